@@ -1,0 +1,1 @@
+"""Jobs, topologies and both sides of the protocol, as pure state: no sockets, threads or clocks."""

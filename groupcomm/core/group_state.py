@@ -1,0 +1,396 @@
+"""The driver's state machine for one group: founding, repairs, admissions and the end.
+
+Events change the state at once. `settle` then draws the conclusions, once for a batch of events.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from groupcomm.core import messages as m
+from groupcomm.core.actions import Action, GroupRecord, Log, Send
+from groupcomm.core.job import GroupSpec
+from groupcomm.core.names import listing, natural_key
+from groupcomm.core.repair import Link, Repair, Ruling, broken_links, most_accused, rule
+from groupcomm.core.roster import Roster, Task
+from groupcomm.core.topology import Topology
+
+# How long a fence waits for answers once a call has timed out.
+ANSWER_SECONDS = 1.0
+# How long the driver waits before it takes the loss of every connection for the group's death.
+RECONNECT_SECONDS = 0.5
+# How far apart tasks may find their way back to the driver after an outage.
+REDIAL_SECONDS = 2.0
+
+
+class GroupState:
+    def __init__(
+        self, name: str, spec: GroupSpec, heartbeat_timeout: float, new_id: Callable[[], str]
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self.heartbeat_timeout = heartbeat_timeout
+        self._new_id = new_id
+        self.roster = Roster()
+        self.view = m.View("")
+        self.repair: Repair | None = None
+        self.actions: list[Action] = []
+        self.unsaved = False
+        self._never_coming = 0
+        # Each verdict needs every survivor to have the one before, so the last is log enough.
+        self._verdict: m.Verdict | None = None
+        self._farewell = m.Leave()
+        self._ending = ""  # how the previous life of this group ended, as a kind of dismissal
+        self._pending = m.Pending()
+        self._queue_changed = False
+        self._retried_links: set[Link] = set()
+        self._waited_in: m.Waiting | None = None
+        self._excused: set[str] = set()  # cut off in an outage that has just ended
+        self._excused_until = 0.0
+        self._last_disconnection = 0.0
+
+    def record(self) -> GroupRecord:
+        tasks = self.roster.records()
+        forgotten = self.roster.forgotten_incarnation
+        return GroupRecord(
+            self.name, self.view, self._verdict, tasks, self._farewell, forgotten, self._ending
+        )
+
+    def restore(self, record: GroupRecord) -> None:
+        self.view, self._verdict = record.view, record.verdict
+        self._farewell, self._ending = record.farewell, record.ending
+        self.roster.forgotten_incarnation = record.forgotten_incarnation
+        self.roster.restore(record.tasks, record.view.members)
+
+    def send(self, tasks: Iterable[Task], message: m.ToTask) -> None:
+        self.actions.append(Send(tuple(t.session for t in tasks if t.link == "up"), message))
+
+    def _log(self, level: str, event: str, **fields: Any) -> None:
+        self.actions.append(Log(level, event, {"group": self.name, **fields}))
+
+    # Events
+
+    def enqueue(self, session: str, hello: m.Hello) -> None:
+        if self.roster.members and self._all_gone():
+            self._dissolve()
+        task = self.roster.enqueue(session, hello.task, hello.contact)
+        task.hello = hello
+        task.met_members = any(member.reachable for member in self.roster.members.values())
+        self.unsaved = self._queue_changed = True
+        self._log("debug", "task arrived", task=task.name, incarnation=task.member.incarnation)
+        self.send([task], m.Queued(""))
+        if hello.replacement and self._ending and not self.roster.members:
+            self._turn_away(task)
+
+    def receive(self, task: Task, message: m.ToDriver, now: float) -> None:
+        if task.dismissal:
+            self.actions.append(Send((task.session,), m.Dismissed(task.dismissal, task.reason)))
+            return
+        self.reconnect(task, now)
+        match message:
+            case m.Hello():
+                self._catch_up(task, message)
+            case m.Leave():
+                if task.state != "waiting" and message.returned > self._farewell.returned:
+                    self._farewell = m.Leave(message.returned, message.result)
+                self.dismiss(task, "left", message.error or "it left", failed=bool(message.error))
+            case _ if task.state == "waiting":
+                pass
+            case m.Ack(epoch=self.view.epoch):
+                task.acknowledged = self.view.version
+            case m.Retire():
+                self.retire(task)
+            case m.Report(epoch=self.view.epoch):
+                self._take_report(task, message, now)
+            case m.Waiting(epoch=self.view.epoch):
+                self._take_waiting(task, message)
+
+    def reconnect(self, task: Task, now: float) -> None:
+        if task.link == "up" or task.dismissal:
+            return
+        members = self.roster.members
+        if not any(member.reachable for member in members.values()):
+            # The fault was on the driver's side: the others get time to come back too.
+            self._excused = {name for name, member in members.items() if not member.dismissal}
+            self._excused_until = now + self.heartbeat_timeout + REDIAL_SECONDS
+        task.link = "up"
+        self._excused.discard(task.name)
+        if self.repair and task.name not in self.repair.reports:
+            self.repair.unanswered.add(task.name)
+            self.send([task], m.Fence(self.view.epoch))
+
+    def disconnect(self, task: Task, now: float, *, closed: bool) -> None:
+        task.link = "closed" if closed else "silent"
+        if task.dismissal:
+            return
+        if task.state == "waiting":
+            self.dismiss(task, "forgotten", "it went away while it waited", failed=True)
+            return
+        self._last_disconnection = now
+        if closed:
+            self._excused.discard(task.name)
+        self._fence().unanswered.discard(task.name)
+
+    def retire(self, task: Task) -> None:
+        if task.state == "waiting":
+            self.dismiss(task, "retired", "it was retired before it joined")
+        elif task.state == "running":
+            task.state = "retiring"
+            self.unsaved = self._queue_changed = True
+
+    def dismiss(self, task: Task, kind: str, reason: str, *, failed: bool = False) -> None:
+        was_member = self.roster.members.get(task.name) is task
+        self.roster.end(task, kind, reason, failed=failed)
+        self.unsaved = self._queue_changed = True
+        self.send([task], m.Dismissed(kind, reason))
+        level = "info" if task.state == "finished" else "warning"
+        self._log(level, f"task {task.state}", task=task.name, reason=reason)
+        if was_member:
+            self._excused.discard(task.name)
+            self._fence().unanswered.discard(task.name)
+
+    def expect_fewer(self, never_coming: int) -> None:
+        self._never_coming = never_coming
+        self._queue_changed = True
+
+    def shut_down(self) -> None:
+        # With no fence: it would only wake tasks that are about to be dismissed.
+        if self.roster.members:
+            self.repair = Repair(set())
+        for task in [*self.roster.queue.values(), *self.roster.members.values()]:
+            if not task.dismissal:
+                self.dismiss(task, "shutdown", f"group {self.name!r} was shut down")
+
+    def _catch_up(self, task: Task, hello: m.Hello) -> None:
+        if task.state == "waiting":
+            self.send([task], m.Queued(self._queue_reason()))
+            return
+        if not hello.group_id:
+            self.send([task], self._welcome())
+        elif self._verdict and hello.epoch < self.view.epoch:
+            self.send([task], self._verdict)
+        if self.repair:
+            self.send([task], m.Fence(self.view.epoch))
+        self.send([task], self._pending)
+
+    def _take_report(self, task: Task, report: m.Report, now: float) -> None:
+        repair = self._fence()
+        repair.reports[task.name] = report
+        repair.unanswered.discard(task.name)
+        if report.retiring:
+            self.retire(task)
+        if report.failure and report.failure.kind == "timeout" and repair.overdue_at is None:
+            repair.overdue_at = now + ANSWER_SECONDS
+
+    def _take_waiting(self, task: Task, waiting: m.Waiting) -> None:
+        task.waiting = waiting if waiting.call else None
+        if waiting.ask:
+            self.send([task], m.Late(waiting.call, self.late_for(waiting.call)))
+        if not waiting.signature:
+            return
+        other, self._waited_in = self._waited_in, waiting
+        if other and other.call == waiting.call and other.signature != waiting.signature:
+            self._fence()
+
+    def late_for(self, call: int) -> tuple[str, ...]:
+        if self.repair and self.repair.unanswered:
+            return tuple(name for name in self.view.names if name in self.repair.unanswered)
+        return tuple(
+            name
+            for name, task in self.roster.members.items()
+            if not task.dismissal and not (task.waiting and task.waiting.call >= call)
+        )
+
+    def _fence(self) -> Repair:
+        if self.repair is None:
+            reachable = [task for task in self.roster.members.values() if task.reachable]
+            self.repair = Repair({task.name for task in reachable})
+            self.send(reachable, m.Fence(self.view.epoch))
+        return self.repair
+
+    # Conclusions
+
+    def settle(self, now: float) -> None:
+        if self.repair:
+            self._conclude(self.repair, now)
+        if not self._queue_changed:
+            return
+        if self.roster.queue and not self.roster.members and not self._shortfall():
+            self._found()
+        self._queue_changed = False
+        members = self.roster.members.values()
+        retiring = tuple(task.name for task in members if task.state == "retiring")
+        pending = m.Pending(tuple(self.roster.queue) if members else (), retiring)
+        if pending != self._pending:
+            self._pending = pending
+            self.send((task for task in members if task.reachable), pending)
+
+    def _shortfall(self) -> int:
+        """How many more tasks must arrive before the group starts."""
+        hellos = [task.hello for task in self.roster.queue.values() if task.hello]
+        needed = [self.spec.min_tasks or 1, *(hello.min_tasks for hello in hellos)]
+        # A launcher counts all its tasks, which says nothing of a group with a size of its own.
+        if self.name == "default" or self.spec.min_tasks is None:
+            needed += [hello.launched - self._never_coming for hello in hellos]
+        return max(0, max(needed) - len(hellos))
+
+    def _queue_reason(self) -> str:
+        members, queue = self.roster.members, self.roster.queue
+        if any(task.reachable for task in members.values()):
+            return f"the members ({listing(members)}) have not reached update_topology() or sync()"
+        if members:
+            return (
+                f"the members ({listing(members)}) are all out of the driver's reach; "
+                "if they are gone for good, `groupcomm shutdown` clears the group"
+            )
+        roots = sorted({spec.root for spec in self.spec.operators.values()} - queue.keys())
+        return (
+            f"{len(queue)} of {len(queue) + self._shortfall()} tasks have joined ({listing(queue)})"
+            + (f"; waiting for the root {listing(roots)}" if roots else "")
+        )
+
+    def _found(self) -> None:
+        topologies = tuple(Topology(name, spec) for name, spec in self.spec.operators.items())
+        self.view = m.View(self._new_id(), self.view.epoch, self.view.version, (), topologies)
+        self._farewell = m.Leave()
+        self._pronounce(Ruling(0, b""), list(self.roster.queue.values()))
+
+    def _conclude(self, repair: Repair, now: float) -> None:
+        overdue = repair.overdue_at is not None and now >= repair.overdue_at
+        excused = self._excused and now < self._excused_until
+        if (repair.unanswered or excused) and not overdue:
+            return
+        members = self.roster.members
+        reports = {
+            name: repair.reports[name]
+            for name, task in members.items()
+            if task.reachable and name in repair.reports
+        }
+        if not reports:
+            # Silence from everyone removes nobody: they may be working on without the driver.
+            ended = all(task.dismissal for task in members.values())
+            if ended or (self._all_gone() and now >= self._last_disconnection + RECONNECT_SECONDS):
+                self._dissolve()
+            return
+        mute = [name for name in members if name in repair.unanswered]
+        ruling = rule(reports, self._farewell, mute)
+        if ruling.admission and not self._can_grant(ruling.admission, reports):
+            return
+        for name in (*mute, *ruling.evict):
+            if not members[name].dismissal:
+                self.dismiss(members[name], "evicted", "a call timed out waiting for it")
+        # Tasks that disagree cannot read each other's messages, which is no fault of the link.
+        self._judge_links(set() if ruling.failure else broken_links(reports), ruling.committed)
+        self._dismiss_unreachable()
+        self._pronounce(ruling, self._grant(ruling.admission) if ruling.admission else [])
+
+    def _all_gone(self) -> bool:
+        return all(t.dismissal or t.link == "closed" for t in self.roster.members.values())
+
+    def _dismiss_unreachable(self) -> None:
+        for task in self.roster.members.values():
+            if task.link == "closed" and not task.dismissal:
+                self.dismiss(task, "evicted", "its connection to the driver closed", failed=True)
+            elif task.link == "silent" and not task.dismissal:
+                reason = f"it sent no heartbeat for {self.heartbeat_timeout:g} s"
+                self.dismiss(task, "evicted", reason)
+
+    def _judge_links(self, links: set[Link], committed: int) -> None:
+        """A broken link gets a second chance in a new epoch. Then one of its ends must go."""
+        retried = self._retried_links if self._verdict and self._verdict.settled == committed else set()
+        self._retried_links = links
+        if not (links and retried):
+            return
+        links |= {link for link in retried if link <= self.view.ranks.keys()}
+        task = self.roster.members[most_accused(links, self.view.ranks)]
+        peers = sorted(peer for link in links if task.name in link for peer in link - {task.name})
+        self._retried_links = set()
+        if not task.dismissal:
+            self.dismiss(task, "evicted", f"its link with {listing(peers)} failed twice")
+
+    def _can_grant(self, admission: m.Admission, survivors: Iterable[str]) -> bool:
+        present = {*survivors, *self.roster.queue}
+        return len(present) >= admission.count and present.issuperset(admission.names)
+
+    def _grant(self, admission: m.Admission) -> list[Task]:
+        newcomers = list(self.roster.queue.values()) if admission.admit else []
+        # A retiring task may be the only holder of the state, which must move first.
+        if admission.release and not (admission.with_state and newcomers):
+            for task in self.roster.members.values():
+                if task.state == "retiring":
+                    self.dismiss(task, "retired", "it retired")
+        return newcomers
+
+    def _pronounce(self, ruling: Ruling, newcomers: list[Task]) -> None:
+        members = self.roster.members
+        gone = [task for task in members.values() if task.dismissal]
+        if len(gone) == len(members) and not newcomers:
+            self._dissolve()
+            return
+        newcomers.sort(key=lambda task: natural_key(task.name))
+        left, joined = [task.name for task in gone], [task.name for task in newcomers]
+        self._verdict = verdict = m.Verdict(
+            epoch=self.view.epoch + 1,
+            version=self.view.version + bool(gone or newcomers),
+            committed=ruling.committed,
+            result=ruling.result,
+            left=tuple(m.Departure(t.name, t.reason, t.state == "finished") for t in gone),
+            joined=tuple(task.member for task in newcomers),
+            rearrangements=tuple(topology.plan(left, joined) for topology in self.view.topologies),
+            failure=ruling.failure,
+            admission=ruling.admission,
+        )
+        self.view = self.view.after(verdict)
+        for task in gone:
+            self.roster.archive(members.pop(task.name))
+        for task in members.values():
+            task.waiting = None
+        self.send(members.values(), verdict)
+        for task in newcomers:
+            self.roster.admit(task)
+        if newcomers:
+            self.send(newcomers, self._welcome())
+        if verdict.admission:
+            self._pending = m.Pending()
+        self._end_repair()
+        if gone or newcomers:
+            changes = {"joined": listing(joined), "left": listing(left)}
+            self._log("info", "new version", version=verdict.version, size=len(members), **changes)
+
+    def _welcome(self) -> m.Welcome:
+        verdict = self._verdict
+        assert verdict
+        admitted_by, warning = "founding", ""
+        if verdict.admission:
+            admitted_by = "sync" if verdict.admission.with_state else "update_topology"
+        elif self._ending == "state_lost":
+            warning = f"the earlier members of group {self.name!r} died: it starts anew"
+        joined = tuple(member.name for member in verdict.joined)
+        left = tuple(departure.task for departure in verdict.left)
+        return m.Welcome(
+            self.view, verdict.settled, admitted_by, joined, left, self.heartbeat_timeout, warning
+        )
+
+    def _dissolve(self) -> None:
+        self._dismiss_unreachable()
+        members = self.roster.members
+        finished = any(task.state == "finished" for task in members.values())
+        self._ending = "shutdown" if finished else "state_lost"
+        for name in list(members):
+            self.roster.archive(members.pop(name))
+        for task in list(self.roster.queue.values()):
+            if task.met_members or (task.hello and task.hello.replacement):
+                self._turn_away(task)
+        self.view = m.View(self.view.group_id, self.view.epoch, self.view.version)
+        self._pending = m.Pending()
+        self._end_repair()
+        self._log("info", "group ended", finished=finished)
+
+    def _turn_away(self, task: Task) -> None:
+        how = "finished" if self._ending == "shutdown" else "died, and its state is lost"
+        reason = f"the last member of group {self.name!r} {how}"
+        self.dismiss(task, self._ending, reason, failed=self._ending == "state_lost")
+
+    def _end_repair(self) -> None:
+        self.repair = self._waited_in = None
+        self._excused = set()
+        self.unsaved = self._queue_changed = True

@@ -1,0 +1,237 @@
+"""What tasks and the driver say to each other. `proto/control.proto` has the same fields.
+
+Every message is idempotent: after a reconnection both sides repeat what still matters.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from groupcomm.core.topology import Rearrangement, Topology
+
+PROTOCOL = 1
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where a task listens. Tasks of one non-empty `domain` can share memory, through `local`."""
+
+    host: str = ""
+    port: int = 0
+    machine: str = ""
+    domain: str = ""
+    local: str = ""
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    incarnation: int
+    contact: Contact
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a call raises on every task. `details` has one entry a task, where the kind needs it."""
+
+    kind: str  # mismatch, failed, timeout, root_lost, membership
+    tasks: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A request, made at a safe point, to let tasks in and out."""
+
+    admit: bool = True
+    release: bool = True
+    with_state: bool = False
+    count: int = 0
+    names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Opens every connection. A member gives its `group_id` and `epoch`; a newcomer has none."""
+
+    group: str
+    task: str
+    contact: Contact
+    min_tasks: int = 0
+    launched: int = 0
+    replacement: bool = False
+    group_id: str = ""
+    epoch: int = 0
+    protocol: int = PROTOCOL
+
+
+@dataclass(frozen=True)
+class Ack:
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """A promise to advance no further in `epoch`. Sent unasked, it starts a repair."""
+
+    epoch: int
+    returned: int
+    result: bytes = b""  # of call `returned`, if that call skipped its closing round
+    call: int = 0  # the call that the task is in, if any
+    signature: str = ""
+    failure: Failure | None = None
+    evict_late: bool = False
+    admission: Admission | None = None
+    broken: tuple[str, ...] = ()
+    retiring: bool = False
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The task has waited a while in `call`, or, with 0, waits no more."""
+
+    epoch: int
+    call: int
+    signature: str = ""
+    ask: bool = False
+
+
+@dataclass(frozen=True)
+class Retire:
+    pass
+
+
+@dataclass(frozen=True)
+class Leave:
+    returned: int = 0
+    result: bytes = b""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Ping:
+    """From the driver, a question; from a task, the answer."""
+
+
+@dataclass(frozen=True)
+class Command:
+    verb: str  # status, retire, evict, shutdown
+    group: str = ""
+    task: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    json: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Queued:
+    """What a task that is not yet a member waits for."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fence:
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Departure:
+    task: str
+    reason: str
+    graceful: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Ends a repair. Calls up to `committed` stand; the next one runs in the new view.
+
+    With a `failure` that next call raises instead, and with an `admission` it is complete.
+    """
+
+    epoch: int
+    version: int
+    committed: int
+    result: bytes = b""
+    left: tuple[Departure, ...] = ()
+    joined: tuple[Member, ...] = ()
+    rearrangements: tuple[Rearrangement, ...] = ()
+    failure: Failure | None = None
+    admission: Admission | None = None
+
+    @property
+    def settled(self) -> int:
+        """The last call whose outcome is decided."""
+        return self.committed + bool(self.failure or self.admission)
+
+
+@dataclass(frozen=True)
+class View:
+    """A group in one epoch. Every verdict raises the epoch; a change of members, the version."""
+
+    group_id: str
+    epoch: int = 0
+    version: int = 0
+    members: tuple[Member, ...] = ()
+    topologies: tuple[Topology, ...] = ()
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(member.name for member in self.members)
+
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        return {name: rank for rank, name in enumerate(self.names)}
+
+    @cached_property
+    def operators(self) -> dict[str, Topology]:
+        return {topology.operator: topology for topology in self.topologies}
+
+    def after(self, verdict: Verdict) -> "View":
+        left = {departure.task for departure in verdict.left}
+        stayed = tuple(member for member in self.members if member.name not in left)
+        topologies = tuple(
+            self.operators[change.operator].rearranged(change) for change in verdict.rearrangements
+        )
+        return View(
+            self.group_id, verdict.epoch, verdict.version, stayed + verdict.joined, topologies
+        )
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """A new member's first view, and the safe point that admitted it."""
+
+    view: View
+    settled: int
+    admitted_by: str  # founding, update_topology, sync
+    joined: tuple[str, ...]
+    left: tuple[str, ...]
+    heartbeat_timeout: float
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Who waits for the next safe point."""
+
+    joining: tuple[str, ...] = ()
+    retiring: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Late:
+    call: int
+    tasks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    kind: str  # left, retired, evicted, shutdown, state_lost, forgotten, refused
+    reason: str
+
+
+ToDriver = Hello | Ack | Report | Waiting | Retire | Leave | Ping | Command
+ToTask = Queued | Welcome | Fence | Verdict | Pending | Late | Ping | Dismissed | Answer

@@ -1,0 +1,210 @@
+"""The driver's state machine: sessions, names and commands, over the groups.
+
+The shell feeds it events and then carries out, in order, the actions that `drain` returns.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from groupcomm.core import messages as m
+from groupcomm.core.actions import Action, GroupRecord, Send, Store
+from groupcomm.core.group_state import GroupState
+from groupcomm.core.job import GroupSpec, Job
+from groupcomm.core.names import check_choice, check_name, listing, suggest
+from groupcomm.core.roster import Task
+from groupcomm.core.status import describe_group
+from groupcomm.errors import ConfigError
+
+
+@dataclass
+class _Claim:
+    """A newcomer wants the name of a task that may or may not be alive."""
+
+    hello: m.Hello
+    holder: Task
+    since: float
+    answered: bool = False
+
+
+class Registry:
+    def __init__(
+        self,
+        job: Job,
+        heartbeat_timeout: float,
+        new_id: Callable[[], str],
+        records: Iterable[GroupRecord] = (),
+        *,
+        durable: bool = True,
+    ) -> None:
+        self._job = job
+        self._heartbeat_timeout = heartbeat_timeout
+        self._new_id = new_id
+        self._durable = durable
+        self.groups: dict[str, GroupState] = {}
+        self._group_of: dict[str, GroupState] = {}  # by session
+        self._claims: dict[str, _Claim] = {}  # by the claimant's session
+        self._replies: list[Action] = []
+        self._never_coming = 0
+        for name in job.groups:
+            self._group(name)
+        for record in records:
+            group = self._group(record.name)
+            group.restore(record)
+            self._group_of.update((task.session, group) for task in group.roster.members.values())
+
+    @property
+    def needs_clock(self) -> bool:
+        """Whether time alone may bring a change, so that `drain` should be called again soon."""
+        return bool(self._claims) or any(group.repair for group in self.groups.values())
+
+    def unheard(self) -> list[Task]:
+        """Members that may be alive, but have no connection."""
+        tasks = (task for group in self.groups.values() for task in group.roster.members.values())
+        return [task for task in tasks if task.link == "silent" and not task.dismissal]
+
+    def received(self, session: str, message: m.ToDriver, now: float) -> None:
+        if isinstance(message, m.Command):
+            self._reply(session, self._obey(message))
+            return
+        group, task = self._find(session, message)
+        if isinstance(message, m.Hello) and (not task or task.dismissal == "forgotten"):
+            self._greet(session, message, now)
+        elif group and task:
+            if isinstance(message, m.Ping):
+                for claim in self._claims.values():
+                    claim.answered |= claim.holder is task
+            group.receive(task, message, now)
+        elif isinstance(message, m.Leave):
+            self._claims.pop(session, None)
+            self._reply(session, m.Dismissed("left", "it left"))
+
+    def reachable(self, session: str, now: float) -> None:
+        """The task's connection is back, though the task itself has not spoken."""
+        group, task = self._find(session)
+        if group and task:
+            group.reconnect(task, now)
+
+    def disconnected(self, session: str, now: float, *, closed: bool) -> None:
+        """The other end `closed` the connection, or else fell silent."""
+        self._claims.pop(session, None)
+        group, task = self._find(session)
+        if group and task:
+            group.disconnect(task, now, closed=closed)
+        if not task or task.dismissal or closed:
+            self._group_of.pop(session, None)
+
+    def expect_one_fewer(self) -> None:
+        """One of the launcher's tasks has ended for good, so no start gate should count on it."""
+        self._never_coming += 1
+        for group in self.groups.values():
+            group.expect_fewer(self._never_coming)
+
+    def drain(self, now: float) -> list[Action]:
+        for session, claim in list(self._claims.items()):
+            self._judge(session, claim, now)
+        stores: list[Action] = []
+        actions, self._replies = self._replies, []
+        for group in self.groups.values():
+            group.settle(now)
+            if group.unsaved and self._durable:
+                stores.append(Store(group.record()))
+            actions += group.actions
+            group.actions, group.unsaved = [], False
+        return stores + actions
+
+    def _group(self, name: str) -> GroupState:
+        if name not in self.groups:
+            spec = self._job.groups.get(name, GroupSpec())
+            self.groups[name] = GroupState(name, spec, self._heartbeat_timeout, self._new_id)
+            self.groups[name].expect_fewer(self._never_coming)
+        return self.groups[name]
+
+    def _find(
+        self, session: str, message: m.ToDriver | None = None
+    ) -> tuple[GroupState | None, Task | None]:
+        if isinstance(message, m.Hello) and message.group in self.groups:
+            self._group_of.setdefault(session, self.groups[message.group])
+        group = self._group_of.get(session)
+        return group, group.roster.by_session.get(session) if group else None
+
+    def _reply(self, session: str, message: m.ToTask) -> None:
+        self._replies.append(Send((session,), message))
+
+    def _greet(self, session: str, hello: m.Hello, now: float) -> None:
+        try:
+            if hello.protocol != m.PROTOCOL:
+                raise ConfigError(
+                    f"the task speaks protocol {hello.protocol} and the driver {m.PROTOCOL}: "
+                    "install the same release of groupcomm on both"
+                )
+            check_name("a group's name", hello.group)
+            check_name("a task's name", hello.task)
+        except ConfigError as error:
+            self._reply(session, m.Dismissed("refused", str(error)))
+            return
+        if hello.group_id:
+            self._reply(session, self._disown(hello))
+            return
+        group = self._group_of[session] = self._group(hello.group)
+        holder = group.roster.latest(hello.task)
+        if holder is None or holder.dismissal:
+            self._claims.pop(session, None)
+            group.enqueue(session, hello)
+        elif session not in self._claims:
+            self._claims[session] = _Claim(hello, holder, now)
+            group.send([holder], m.Ping())
+        else:
+            self._reply(session, m.Queued(f"an earlier task named {hello.task} may be alive"))
+
+    def _disown(self, hello: m.Hello) -> m.Dismissed:
+        group = self.groups.get(hello.group)
+        if group and group.view.group_id:
+            return m.Dismissed("evicted", "the group went on without it")
+        reason = "the driver restarted and does not know this group: run it with --state DIR"
+        return m.Dismissed("forgotten", reason)
+
+    def _judge(self, session: str, claim: _Claim, now: float) -> None:
+        holder, group = claim.holder, self.groups[claim.hello.group]
+        waited = (now - claim.since) / self._heartbeat_timeout
+        # A holder that has kept its connection for this long is alive, if too busy to answer.
+        if holder.reachable and (claim.answered or waited >= 2):
+            del self._claims[session]
+            reason = f"group {group.name!r} already has a live task named {holder.name!r}"
+            self._reply(session, m.Dismissed("refused", reason))
+        elif holder.dismissal or holder.link == "closed" or (holder.link == "silent" and waited >= 1):
+            if not holder.dismissal:
+                group.dismiss(holder, "evicted", "a new task took over its name", failed=True)
+            del self._claims[session]
+            self._greet(session, claim.hello, now)
+
+    def _obey(self, command: m.Command) -> m.Answer:
+        try:
+            check_choice("a command", command.verb, ("status", "retire", "evict", "shutdown"))
+            if command.verb == "status":
+                groups = {name: describe_group(group) for name, group in self.groups.items()}
+                return m.Answer(json.dumps({"groups": groups}))
+            if command.verb == "shutdown":
+                named = [self._known(command.group)] if command.group else self.groups.values()
+                for group in named:
+                    group.shut_down()
+                return m.Answer("{}")
+            group = self._known(command.group)
+            task = group.roster.latest(command.task)
+            if task is None or task.dismissal:
+                present = listing([*group.roster.members, *group.roster.queue]) or "no tasks"
+                raise ConfigError(
+                    f"group {group.name!r} has no task {command.task!r}; it has {present}"
+                )
+            if command.verb == "retire":
+                group.retire(task)
+            else:
+                group.dismiss(task, "evicted", "`groupcomm evict` removed it")
+            return m.Answer("{}")
+        except ConfigError as error:
+            return m.Answer(error=str(error))
+
+    def _known(self, name: str) -> GroupState:
+        if name not in self.groups:
+            raise ConfigError(f"the driver has no group {name!r}{suggest(name, self.groups)}")
+        return self.groups[name]

@@ -1,0 +1,191 @@
+"""`Driver`: runs the driver's state machine on a thread."""
+
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import zmq
+
+from groupcomm.core.actions import Log, Send, Store
+from groupcomm.core.job import Job
+from groupcomm.core.messages import Command
+from groupcomm.core.registry import Registry
+from groupcomm.core.roster import Task
+from groupcomm.driver.job_file import load_job
+from groupcomm.driver.router import Disconnected, Router
+from groupcomm.driver.store import StateStore
+from groupcomm.errors import ArgumentError
+from groupcomm.log import log
+from groupcomm.transport.addresses import Address, parse_address
+from groupcomm.transport.control import ask
+from groupcomm.transport.descriptors import Bell
+from groupcomm.wire import codec
+
+HEARTBEAT_TIMEOUT = 10.0
+_TICK_SECONDS = 0.05
+_KNOCK_SECONDS = 0.5
+
+
+class Driver:
+    """A driver inside this program. It serves from the moment it is made until `close()`.
+
+    `bind` is HOST:PORT, by default a free port on loopback; `address` is what tasks should join.
+    `job` is a `Job` or the path of a job file. With a `state` folder, a later driver on the same
+    folder and address takes up the job.
+    """
+
+    def __init__(
+        self,
+        bind: str = "tcp://127.0.0.1:0",
+        *,
+        job: Job | str | os.PathLike[str] | None = None,
+        state: str | os.PathLike[str] | None = None,
+        heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+    ) -> None:
+        if not isinstance(heartbeat_timeout, int | float) or not 0 < heartbeat_timeout <= 86400:
+            raise ArgumentError(f"heartbeat_timeout must be above 0 and at most 86400 seconds, not {heartbeat_timeout!r}")
+        if not isinstance(job, Job | str | os.PathLike | None):
+            raise ArgumentError(f"job must be a Job or the path of a job file, not {job!r:.200}")
+        job = job if isinstance(job, Job) else Job() if job is None else load_job(job)
+        wanted = parse_address(bind)
+        self._store = None if state is None else StateStore(state)
+        try:
+            self._router = Router(wanted, heartbeat_timeout)
+        except BaseException:
+            if self._store:
+                self._store.close()
+            raise
+        records = self._store.records if self._store else ()
+        self._registry = Registry(job, heartbeat_timeout, _new_id, records, durable=bool(self._store))
+        self._bound = self._router.address
+        everywhere = self._bound.host in ("0.0.0.0", "::")
+        self.address = str(Address(socket.gethostname(), self._bound.port) if everywhere else self._bound)
+        self._errands: deque[Callable[[], None]] = deque()
+        self._bell, self._stopping, self._process = Bell(), False, os.getpid()
+        self._error: BaseException | None = None
+        self._unheard: list[Task] = []
+        self._thread = threading.Thread(target=self._serve, name="groupcomm-driver", daemon=True)
+        if restored := self._registry.unheard():
+            threading.Thread(target=self._knock, args=(restored,), name="groupcomm-knock", daemon=True).start()
+        log.info("driver listening", address=self.address)
+        self._thread.start()
+
+    def status(self) -> dict[str, Any]:
+        """What `groupcomm status --json` prints."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._bound.host, self._bound.host)
+        status: dict[str, Any] = ask(Address(host, self._bound.port), Command("status"), timeout=10.0)
+        return status
+
+    def wait(self) -> None:
+        """Block until the driver is closed. Raises what stopped it, if it failed."""
+        self._thread.join()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self._stopping = True
+            self._bell.ring()
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _expect_one_fewer(self) -> None:
+        self._send_errand(self._registry.expect_one_fewer)
+
+    def _send_errand(self, errand: Callable[[], None]) -> None:
+        self._errands.append(errand)
+        self._bell.ring()
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        for source in (self._router.socket, self._router.monitor, self._bell.fileno()):
+            poller.register(source, zmq.POLLIN)
+        next_roll_call = 0.0
+        try:
+            while not self._stopping:
+                self._take_events()
+                if time.monotonic() >= next_roll_call:
+                    self._roll_call()
+                    next_roll_call = time.monotonic() + 5 * _TICK_SECONDS
+                self._act()
+                timed = self._registry.needs_clock or self._router.in_doubt or self._unheard
+                poller.poll(math.ceil(_TICK_SECONDS * 1000) if timed else None)
+        except BaseException as error:
+            self._error = error
+            log.error("the driver stopped", reason=str(error))
+        finally:
+            self._router.close()
+            self._bell.close()
+            if self._store:
+                self._store.close()
+
+    def _take_events(self) -> None:
+        self._bell.hush()
+        now = time.monotonic()
+        for event in self._router.events():
+            if isinstance(event, Disconnected):
+                self._registry.disconnected(event.session, now, closed=event.closed)
+            else:
+                self._registry.received(event.session, event.message, now)
+        while self._errands:
+            self._errands.popleft()()
+
+    def _roll_call(self) -> None:
+        """A task that holds the GIL reconnects without a word, and is found only by routing."""
+        now = time.monotonic()
+        for lost in self._router.settle_doubts():
+            self._registry.disconnected(lost.session, now, closed=False)
+        self._unheard = self._registry.unheard()
+        for task in self._unheard:
+            if self._router.ping(task.session):
+                self._router.in_doubt.add(task.session)
+                self._registry.reachable(task.session, now)
+
+    def _act(self) -> None:
+        actions = self._registry.drain(time.monotonic())
+        if self._store and (records := [a.record for a in actions if isinstance(a, Store)]):
+            self._store.save(records)
+        for action in actions:
+            if isinstance(action, Send) and action.sessions:
+                payload = codec.encode(action.message)
+                # One copy of a large message serves every task.
+                shared = zmq.Frame(payload) if len(payload) > 1024 else payload
+                for session in action.sessions:
+                    self._router.send(session, shared)
+        for action in actions:
+            if isinstance(action, Log):
+                getattr(log, action.level)(action.event, **action.fields)
+
+    def _knock(self, tasks: list[Task]) -> None:
+        """After a restart: a member whose port refuses connections died while no driver watched."""
+        time.sleep(_KNOCK_SECONDS)
+        for task in tasks:
+            contact = task.member.contact
+            if task.link != "silent" or self._stopping:
+                continue
+            try:
+                socket.create_connection((contact.host or "localhost", contact.port), _KNOCK_SECONDS).close()
+            except ConnectionRefusedError:
+                self._send_errand(partial(self._bury, task))
+            except OSError:
+                continue
+
+    def _bury(self, task: Task) -> None:
+        if task.link == "silent":
+            self._registry.disconnected(task.session, time.monotonic(), closed=True)
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

@@ -1,0 +1,54 @@
+"""The driver's state in SQLite: one protobuf record a group, written before it is acted on."""
+
+import os
+import sqlite3
+from collections.abc import Iterable
+from pathlib import Path
+
+from groupcomm.core.actions import GroupRecord
+from groupcomm.errors import ConfigError
+from groupcomm.wire import codec
+
+STATE_FORMAT = 1
+
+
+class StateStore:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.path = Path(folder, "driver.sqlite")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.touch(mode=0o600)
+            self._database = sqlite3.connect(self.path, timeout=1.0, check_same_thread=False)
+        except (OSError, sqlite3.Error) as error:
+            raise ConfigError(f"cannot keep the driver's state in {folder}: {error}") from error
+        try:
+            self.records = self._open()
+        except (sqlite3.Error, codec.Garbled) as error:
+            self.close()
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise ConfigError(f"another driver is using the state folder {folder}") from error
+            raise ConfigError(f"cannot read the driver's state in {self.path}: {error}") from error
+
+    def _open(self) -> list[GroupRecord]:
+        database = self._database
+        # The lock lasts as long as this process, which keeps a second driver out.
+        for pragma in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=FULL"):
+            database.execute(f"PRAGMA {pragma}")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > STATE_FORMAT:
+            raise codec.Garbled(f"it has format {version}, and this release reads format {STATE_FORMAT}")
+        with database:
+            database.execute("CREATE TABLE IF NOT EXISTS groups (name TEXT PRIMARY KEY, record BLOB)")
+            database.execute(f"PRAGMA user_version={STATE_FORMAT}")
+        return [codec.decode_record(row) for (row,) in database.execute("SELECT record FROM groups")]
+
+    def save(self, records: Iterable[GroupRecord]) -> None:
+        rows = [(record.name, codec.encode_record(record)) for record in records]
+        try:
+            with self._database:
+                self._database.executemany("INSERT OR REPLACE INTO groups VALUES (?, ?)", rows)
+        except sqlite3.Error as error:
+            raise ConfigError(f"cannot write the driver's state to {self.path}: {error}") from error
+
+    def close(self) -> None:
+        self._database.close()

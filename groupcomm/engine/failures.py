@@ -1,0 +1,53 @@
+"""The error that a verdict or a dismissal means."""
+
+import os
+
+from groupcomm import errors
+from groupcomm.core.messages import Dismissed, Failure
+from groupcomm.core.names import listing
+
+_SHOWN = 160
+_DISMISSALS: dict[str, type[errors.GroupCommError]] = {
+    "evicted": errors.Evicted,
+    "state_lost": errors.StateLost,
+    "forgotten": errors.DriverUnavailable,
+    "refused": errors.ConfigError,
+}
+
+
+def error_for(failure: Failure, signature: str) -> errors.GroupCommError:
+    tasks, details = failure.tasks, failure.details
+    call = shorten(signature) or "the call"
+    match failure.kind:
+        case "mismatch":
+            calls = dict(zip(tasks, details, strict=True))
+            return errors.CollectiveMismatch(f"tasks disagree: {_contrast(calls)}", calls)
+        case "timeout":
+            message = f"{call} timed out after {details[0]} s waiting for {listing(tasks) or 'the network'}"
+            return errors.CollectiveTimeout(message, tasks)
+        case "root_lost":
+            return errors.RootLost(f"the root of {call}, {tasks[0]}, is not in the group", tasks[0])
+        case "membership":
+            lost = f"the group lost {listing(tasks)}, and " if tasks else ""
+            return errors.MembershipChanged(f"{call} cannot go on: {lost}{details[0]}", tasks)
+    return errors.CollectiveFailed(f"{call} failed on {tasks[0]}: {details[0]}", tasks[0], details[0])
+
+
+def dismissal_error(task: str, dismissed: Dismissed) -> BaseException:
+    if dismissed.kind == "retired":
+        return errors.Retired()
+    verb = {"refused": "was refused", "evicted": "was evicted"}.get(dismissed.kind, "is out")
+    return _DISMISSALS.get(dismissed.kind, errors.GroupShutdown)(f"task {task} {verb}: {dismissed.reason}")
+
+
+def shorten(text: str, start: int = 0) -> str:
+    return "..." * bool(start) + text[start : start + _SHOWN] + "..." * (len(text) > start + _SHOWN)
+
+
+def _contrast(calls: dict[str, str]) -> str:
+    callers: dict[str, list[str]] = {}
+    for task, signature in calls.items():
+        callers.setdefault(signature, []).append(task)
+    agreed = len(os.path.commonprefix(list(callers)))
+    start = agreed - _SHOWN // 2 if agreed > _SHOWN // 2 else 0
+    return "; ".join(f"{listing(tasks)}: {shorten(text, start)}" for text, tasks in callers.items())

@@ -1,0 +1,252 @@
+"""The calls that only move values: broadcast, scatter, gather, allgather and alltoall."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from groupcomm.algorithms import choice, moves
+from groupcomm.algorithms.schedule import even_counts
+from groupcomm.algorithms.trees import Tree
+from groupcomm.core.messages import View
+from groupcomm.engine.call import Abort, Attempt, Call, Repeat, RootedCall, read_order, read_root
+from groupcomm.engine.mover import Route, Transit, route
+from groupcomm.engine.routes import Routes
+from groupcomm.errors import ArgumentError
+from groupcomm.values import shares
+from groupcomm.values.destination import Destination, Unfit, arrays_in, match
+from groupcomm.values.leaves import Array
+from groupcomm.values.parcel import Parcel
+
+
+class MovingCall(Call):
+    rows = False  # the result is a list with an entry for each sender
+    headers: Array | None = None  # left by a repeat that guessed wrong
+
+    def __init__(self, value: Any, out: Any) -> None:
+        self._value, self._out = value, out
+        self._result: Any = None
+        self._destinations: list[Destination] = []
+
+    def _move(self, routes: Routes, route: Route, outgoing: Mapping[int, Parcel]) -> Attempt:
+        self._transit = transit = Transit(routes, outgoing)
+        self._outgoing = outgoing
+        headers, self.headers = self.headers, None
+        yield from transit.announce(route, headers)
+        values = [transit.value(key) for key in route.kept]
+        self._result = None if not values else values if self.rows else values[0]
+        if self._out is not None and values:
+            self._aim(routes, route)
+        route = self._route_for_data(routes, route)
+        routes.picks[self.kind] = route.name
+        yield from transit.carry(route)
+
+    def _route_for_data(self, routes: Routes, announced: Route) -> Route:
+        return announced
+
+    def _aim(self, routes: Routes, route: Route) -> None:
+        try:
+            targets = iter([target for target, _ in match(self._out, self._result)])
+        except Unfit as unfit:
+            sender = self._sender(routes)
+            if sender in ("", routes.task):
+                raise
+            raise Abort("mismatch", [sender, routes.task], [unfit.result, unfit.out]) from unfit
+        inputs = self._inputs()
+        routes.staging.rewind()
+        self._destinations = []
+        for key in route.kept:
+            segments = self._transit.segments[key]
+            mine = [next(targets) for segment in segments for _ in segment.indexes]
+            self._destinations.append(Destination(mine, segments, inputs, routes.staging))
+            self._transit.buffers[key] = self._destinations[-1].buffers
+        self._result = self._out
+
+    def _sender(self, routes: Routes) -> str:
+        return self.root.task if isinstance(self, RootedCall) and not self.rows else ""
+
+    def _inputs(self) -> list[Array]:
+        return [array for parcel in self._outgoing.values() for array in parcel.arrays]
+
+    def finish(self) -> Any:
+        for destination in self._destinations:
+            destination.deliver()
+        return self._result
+
+    def repeat(self, routes: Routes) -> Repeat | None:
+        closing = self.closing(routes)
+        sizes = [sum(array.nbytes for array in p.arrays) for p in self._outgoing.values()]
+        offsets = dict(zip(self._outgoing, accumulate(sizes, initial=0), strict=False))
+        assert closing
+        if self._outgoing and not isinstance(self._value, np.ndarray | list):
+            return None
+        return self._transit.repeat(closing, None if isinstance(self._value, list) else offsets, rows=self.rows)
+
+
+def broadcast_route(routes: Routes, tree: Tree, *, copy_at_root: bool) -> Route:
+    def make() -> Any:
+        return moves.broadcast(routes.rank, tree, copy_at_root=copy_at_root)
+
+    return route(routes, tree.name, ("broadcast", tree, copy_at_root), make)
+
+
+def gather_route(routes: Routes, tree: Tree) -> Route:
+    return route(routes, tree.name, ("gather", tree), lambda: moves.gather(routes.rank, tree))
+
+
+class Broadcast(MovingCall, RootedCall):
+    kind = "broadcast"
+
+    def __init__(self, view: View, task: str, value: Any, out: Any, root: object) -> None:
+        super().__init__(value, out)
+        self.root = read_root(view, root)
+        self.signature = f"broadcast({self.root})"
+        self._parcel = Parcel(value) if task == self.root.task else None
+        self._has_it = self._parcel is not None and (bool(self.root.operator) or out is value is not None)
+
+    def _tree(self, routes: Routes, nbytes: int) -> Tree:
+        return self.root.tree(routes, nbytes)
+
+    def attempt(self, routes: Routes) -> Attempt:
+        route = broadcast_route(routes, self._tree(routes, 0), copy_at_root=not self._has_it)
+        yield from self._move(routes, route, {routes.rank: self._parcel} if self._parcel else {})
+
+    def _route_for_data(self, routes: Routes, announced: Route) -> Route:
+        nbytes = sum(s.nbytes for segments in self._transit.segments.values() for s in segments)
+        return broadcast_route(routes, self._tree(routes, nbytes), copy_at_root=not self._has_it)
+
+    def _inputs(self) -> list[Array]:
+        # A receiver's value is not sent, but it too must be as it was after an error.
+        return self._parcel.arrays if self._parcel else arrays_in(self._value)
+
+    def finish(self) -> Any:
+        return self._out if self._has_it else super().finish()
+
+
+class Scatter(MovingCall, RootedCall):
+    kind = "scatter"
+
+    def __init__(self, view: View, task: str, items: Any, out: Any, arguments: tuple[Any, Any, Any]) -> None:
+        super().__init__(items, out)
+        root, counts, order = arguments
+        self.root = read_root(view, root)
+        self.signature = f"scatter({self.root})"
+        self._order: list[str] | None = None
+        self._counts: list[int] | None = None
+        if task != self.root.task:
+            return
+        self._length = shares.length(items)
+        if order is not None:
+            self._order = read_order(view, order)
+            if self.root.operator and task in self._order:
+                raise ArgumentError(f"order names the root {task}, which takes no share")
+        if counts is not None:
+            self._order = self._takers(view) if self._order is None else self._order
+            self._counts = _read_counts(counts, len(self._order), self._length)
+        if self._order == [] and self._length:
+            raise ArgumentError("order is empty, so the items would go to nobody")
+
+    def _takers(self, view: View) -> list[str]:
+        return [name for name in view.names if not (self.root.operator and name == self.root.task)]
+
+    def attempt(self, routes: Routes) -> Attempt:
+        tree, outgoing = self.root.star(routes), {}
+        if routes.rank == tree.root:
+            order = self._takers(routes.view) if self._order is None else self._order
+            if gone := [name for name in order if name not in routes.view.ranks]:
+                raise Abort("membership", gone, ["counts or order give them a share"])
+            if self._length and not order:
+                raise Abort("membership", [], ["the scatter has no receivers"])
+            counts = self._counts or even_counts(self._length, len(order) or 1)
+            *parts, nothing = shares.cut(self._value, [*counts, 0])
+            share_of = dict(zip(order, parts, strict=False))
+            outgoing = {rank: Parcel(share_of.get(n, nothing)) for n, rank in routes.view.ranks.items()}
+        scatter = route(routes, tree.name, ("scatter", tree), lambda: moves.scatter(routes.rank, tree))
+        yield from self._move(routes, scatter, outgoing)
+
+    def repeat(self, routes: Routes) -> Repeat | None:
+        evenly = self._order is None and not isinstance(self._value, list)
+        return super().repeat(routes) if evenly else None
+
+
+def _read_counts(counts: Any, takers: int, total: int) -> list[int]:
+    try:
+        numbers = [operator.index(count) for count in counts]
+    except TypeError:
+        raise ArgumentError(f"counts must list whole numbers, not {counts!r:.200}") from None
+    if len(numbers) != takers or sum(numbers) != total or min(numbers, default=0) < 0:
+        raise ArgumentError(
+            f"counts must have one entry, 0 or more, for each of {takers} tasks, "
+            f"and add up to the {total} items, not {numbers!r:.200}"
+        )
+    return numbers
+
+
+class Gather(MovingCall, RootedCall):
+    kind = "gather"
+    rows = True
+
+    def __init__(self, view: View, task: str, value: Any, out: Any, root: object) -> None:
+        super().__init__(value, out)
+        self.root = read_root(view, root)
+        self.signature = f"gather({self.root})"
+        self._parcel = Parcel(value)
+
+    def attempt(self, routes: Routes) -> Attempt:
+        yield from self._move(routes, gather_route(routes, self.root.star(routes)), {routes.rank: self._parcel})
+
+
+class OperatorGather(Gather):
+    """The root gives nothing, and may choose the order."""
+
+    def __init__(self, view: View, task: str, value: Any, out: Any, arguments: tuple[Any, Any]) -> None:
+        root, order = arguments
+        super().__init__(view, task, value, out, root)
+        self._order = None if order is None else read_order(view, order)
+
+    def attempt(self, routes: Routes) -> Attempt:
+        self._names = routes.view.names
+        return super().attempt(routes)
+
+    def finish(self) -> Any:
+        values: Iterable[Any] | None = super().finish()
+        if values is None:
+            return None
+        by_name = dict(zip(self._names, values, strict=True))
+        del by_name[self.root.task]
+        return [by_name.get(name) for name in (by_name if self._order is None else self._order)]
+
+
+class Allgather(MovingCall):
+    kind = "allgather"
+    rows = True
+
+    def __init__(self, view: View, task: str, value: Any, out: Any, label: str | None) -> None:
+        super().__init__(value, out)
+        self.signature = label or "allgather()"
+        self._parcel = Parcel(value)
+
+    def attempt(self, routes: Routes) -> Attempt:
+        chosen = routes.cached("allgather", lambda: Route(*choice.allgather(routes.rank, routes.placement)))
+        yield from self._move(routes, chosen, {routes.rank: self._parcel})
+
+
+class Alltoall(MovingCall):
+    kind = "alltoall"
+    signature = "alltoall()"
+    rows = True
+
+    def __init__(self, view: View, task: str, values: Any, out: Any, _: None) -> None:
+        super().__init__(values, out)
+        self._names = view.names
+        if isinstance(values, Mapping | str | bytes) or shares.length(values) != len(view.names):
+            raise ArgumentError(f"alltoall takes a list of {len(view.names)} values, one for each rank")
+        self._parcels = {rank: Parcel(values[rank]) for rank in range(len(view.names))}
+
+    def attempt(self, routes: Routes) -> Attempt:
+        if gone := [name for name in self._names if name not in routes.view.ranks]:
+            raise Abort("membership", gone, ["alltoall has a value for each rank"])
+        direct = route(routes, "direct", "alltoall", lambda: moves.alltoall(routes.rank, routes.size))
+        yield from self._move(routes, direct, self._parcels)

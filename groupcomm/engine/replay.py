@@ -1,0 +1,56 @@
+"""A repeated call that did not get through at once, handed to the conductor in mid-run."""
+
+from typing import Any
+
+import numpy as np
+
+from groupcomm.engine.call import Attempt, Call, Repeat
+from groupcomm.engine.links import Unexpected
+from groupcomm.engine.moving import MovingCall
+from groupcomm.engine.program import Program, Run
+from groupcomm.engine.routes import Routes
+from groupcomm.values.leaves import raw
+
+
+def hand_over(repeat: Repeat, result: Any, out: Any) -> Any:
+    """What a repeated call returns, once it has committed."""
+    if out is None:
+        return [result[row, ...] for row in range(len(result))] if repeat.rows and repeat.shape else result
+    if repeat.staging is not None:
+        out[...] = result
+    return out if repeat.shape is not None or repeat.in_place else None
+
+
+class Replay(Call):
+    """Goes on with the repeat's program. If that cannot end, the ordinary call takes over."""
+
+    def __init__(self, ordinary: Call, repeat: Repeat, result: Any, out: Any) -> None:
+        self.kind, self.signature = ordinary.kind, ordinary.signature
+        self._ordinary = ordinary
+        self._repeat, self._result, self._out = repeat, result, out
+        self._attempts = 0
+        self._replaying = True
+
+    def attempt(self, routes: Routes) -> Attempt:
+        self._attempts += 1
+        if self._attempts == 1 and routes.view.epoch == self._repeat.epoch:
+            self.shortcut = None if self._repeat.kept is None else raw(self._result)
+            try:
+                yield Run(self._repeat.program, (), under_way=True)
+                return
+            except Unexpected:
+                assert isinstance(self._ordinary, MovingCall) and self._repeat.extra is not None
+                self._ordinary.headers = np.split(self._repeat.extra, 2)[0].copy()
+        self._replaying = False
+        for run in self._ordinary.attempt(routes):
+            self.shortcut = self._ordinary.shortcut
+            yield run
+
+    def closing(self, routes: Routes) -> Program | None:
+        return None if self._replaying else self._ordinary.closing(routes)
+
+    def finish(self) -> Any:
+        return hand_over(self._repeat, self._result, self._out) if self._replaying else self._ordinary.finish()
+
+    def repeat(self, routes: Routes) -> Repeat | None:
+        return None if self._replaying else self._ordinary.repeat(routes)

@@ -1,0 +1,128 @@
+"""One task's routes through one view: its schedules and programs, each worked out once."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+
+from groupcomm.algorithms import choice, reductions, trees
+from groupcomm.algorithms.choice import Placement
+from groupcomm.algorithms.schedule import INPUT, SCRATCH, Block, Schedule, even_counts
+from groupcomm.algorithms.trees import Tree
+from groupcomm.core.messages import View
+from groupcomm.core.topology import Topology
+from groupcomm.engine.program import SCRATCH_BUFFER, Arithmetic, Program, Span, lay_out
+from groupcomm.values.destination import Staging
+from groupcomm.values.kernels import HALVES
+
+T = TypeVar("T")
+
+ARENA_BYTES = 2 << 20
+RESULT_BUFFER, INPUT_BUFFER = 0, 1
+_FOLD_SPACE_BYTES = 16 << 20
+_CACHED = 1024
+_SHORTCUT_BYTES = {choice.MEMORY: 16 << 10, choice.NETWORK: 512 << 10}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Must be the same on every task, so it is part of every call's signature unless default."""
+
+    algorithms: tuple[str, ...] = ()
+    slice_bytes: int = 256 << 10
+
+    def forced(self, among: tuple[str, ...]) -> str | None:
+        return next((name for name in self.algorithms if name in among), None)
+
+
+class Routes:
+    def __init__(
+        self, view: View, task: str, tuning: Tuning, staging: Staging, picks: dict[str, str]
+    ) -> None:
+        self.view = view
+        self.task = task
+        self.rank = view.ranks[task]
+        self.size = len(view.members)
+        self.tuning = tuning
+        self.staging = staging
+        self.picks = picks
+        hosts: dict[object, list[int]] = {}
+        for rank, member in enumerate(view.members):
+            hosts.setdefault(member.contact.domain or rank, []).append(rank)
+        self.placement = Placement(tuple(map(tuple, hosts.values())))
+        # What a round sends must fit in half the arena, and what it folds in bounded space.
+        fits = min(ARENA_BYTES // 2 // self.placement.crowd, _FOLD_SPACE_BYTES // self.size)
+        self.slice_bytes = max(64, min(tuning.slice_bytes, fits) // 64 * 64)
+        # Every task may send the driver a result that it kept, so their sum is what is bounded.
+        self.shortcut_bytes = _SHORTCUT_BYTES[self.placement.medium] // self.size
+        self.kept = np.empty(self.shortcut_bytes, np.uint8)
+        self._cache: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        found: T | None = self._cache.get(key)
+        if found is None:
+            if len(self._cache) >= _CACHED:
+                self._cache.clear()
+            found = self._cache[key] = make()
+        return found
+
+    def tree(self, root: int, nbytes: int) -> Tree:
+        def pick() -> Tree:
+            forced = self.tuning.forced(choice.TREES)
+            return self.named_tree(forced or choice.pick_tree(self.placement, nbytes, self.slice_bytes), root)
+
+        return self.cached(("tree for", root, nbytes), pick)
+
+    def named_tree(self, name: str, root: int) -> Tree:
+        return self.cached(("tree", name, root), lambda: choice.tree(name, root, self.placement))
+
+    def configured_tree(self, topology: Topology) -> Tree:
+        def make() -> Tree:
+            order = [self.view.ranks[task] for task in topology.positions]
+            return trees.heap(topology.spec.topology, order, topology.fanout)
+
+        return self.cached(("operator", topology.operator), make)
+
+    def closing(self, along: Tree | None = None) -> Program:
+        def make() -> Program:
+            schedule = reductions.up_and_down(self.rank, along) if along else choice.closing(self.rank, self.placement)
+            return Program(lay_out(schedule, lambda _: Span(SCRATCH_BUFFER, 0, 0), self.slice_bytes))
+
+        return self.cached(("closing", along), make)
+
+    def allreduce(self, length: int, itemsize: int, arithmetic: Arithmetic) -> tuple[str, Program]:
+        def make() -> tuple[str, Program]:
+            name = self.tuning.forced(choice.ALLREDUCES) or choice.pick_allreduce(
+                self.placement, length * itemsize, one_fold=arithmetic.element in HALVES
+            )
+            schedule, blocks = choice.allreduce(name, self.rank, self.placement)
+            lengths = [count * itemsize for count in even_counts(length, blocks)]
+            return name, self.fold_program(schedule, lengths, arithmetic)
+
+        return self.cached(("allreduce", length, arithmetic), make)
+
+    def reduce(self, tree: Tree, nbytes: int, arithmetic: Arithmetic) -> Program:
+        def make() -> Program:
+            everyone = arithmetic.contributors == self.size
+            schedule = reductions.reduce(self.rank, tree, root_contributes=everyone)
+            return self.fold_program(schedule, [nbytes], arithmetic)
+
+        return self.cached(("reduce", tree, nbytes, arithmetic), make)
+
+    def fold_program(
+        self, schedule: Schedule, lengths: list[int], arithmetic: Arithmetic, *, own_block: bool = False
+    ) -> Program:
+        """Blocks lie end to end. With `own_block`, the result buffer holds just one of them."""
+        offsets = list(accumulate(lengths, initial=0))
+
+        def span_of(block: Block) -> Span:
+            offset, length = offsets[block.key], lengths[block.key]
+            if block.space == SCRATCH:
+                return Span(SCRATCH_BUFFER, 0, length)
+            if block.space == INPUT:
+                return Span(INPUT_BUFFER, offset, length)
+            return Span(RESULT_BUFFER, 0 if own_block else offset, length)
+
+        return Program(lay_out(schedule, span_of, self.slice_bytes, arithmetic))

@@ -1,0 +1,78 @@
+"""No silent wait: a call that stands still tells the driver, then warns, and at last times out."""
+
+from collections.abc import Callable
+
+from groupcomm.core.ledger import Ledger
+from groupcomm.core.messages import Waiting
+from groupcomm.core.names import listing
+from groupcomm.engine.failures import shorten
+from groupcomm.engine.links import Links
+
+NOTICE_SECONDS = 1.0
+WARNING_SECONDS = 5.0
+
+
+class Watch:
+    def __init__(
+        self,
+        ledger: Ledger,
+        links: Links,
+        clock: Callable[[], float],
+        warn: Callable[[str], None],
+        signature: str,
+        timeout: float,
+    ) -> None:
+        self._ledger, self._links, self._clock, self._warn = ledger, links, clock, warn
+        self._signature = signature
+        self._call = ledger.returned + 1
+        self.timeout = timeout
+        self.deadline = clock() + timeout
+        self.wanted = ""  # those that a safe point waits for
+        self._told = False
+        self._traffic = -1
+        self.moved()
+
+    def moved(self) -> None:
+        self._still_since = self._clock()
+        self._next_notice, self._next_warning = NOTICE_SECONDS, WARNING_SECONDS
+
+    def expired(self) -> bool:
+        """Called whenever the call cannot go on."""
+        now, traffic = self._clock(), self._links.traffic()
+        if traffic != self._traffic:
+            self._traffic = traffic
+            self.moved()
+        still = now - self._still_since
+        if still >= self._next_notice:
+            # The last notice before a warning asks the driver who is late.
+            ask_at = self._next_warning - NOTICE_SECONDS
+            ask = still >= ask_at
+            self._next_notice = 2 * self._next_warning - NOTICE_SECONDS if ask else ask_at
+            self._tell(Waiting(self._ledger.view.epoch, self._call, self._signature, ask))
+        elif still >= self._next_warning:
+            self._next_warning *= 2
+            call = shorten(self._signature) or "a call"
+            self._warn(f"{self._ledger.task} has waited {still:.0f} s in {call} for {self._whom()}")
+        return now >= self.deadline
+
+    def awaited(self) -> tuple[str, ...]:
+        return tuple(self._ledger.view.names[rank] for rank in sorted(self._links.awaited()))
+
+    def end(self) -> None:
+        if self._told:
+            self._tell(Waiting(self._ledger.view.epoch, 0))
+
+    def _tell(self, waiting: Waiting) -> None:
+        self._told = True
+        if self._ledger.connected:
+            self._ledger.post(waiting)
+
+    def _whom(self) -> str:
+        ledger = self._ledger
+        if self.wanted:
+            return f"{self.wanted} to join"
+        if ledger.connected and ledger.late.call == self._call and ledger.late.tasks:
+            return listing(ledger.late.tasks)
+        if ledger.fenced:
+            return "the driver's verdict" if ledger.connected else "the driver, which is out of reach"
+        return listing(self.awaited())

@@ -1,0 +1,291 @@
+/* groupcomm._native: the Python face of the pump. groupcomm/transport/epoch_links.py uses it. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+#include "pump.h"
+
+#define PROGRAM "groupcomm.program"
+
+typedef struct {
+    int64_t bytes;
+    int written;
+} Need;
+
+typedef struct {
+    Op *ops;
+    Need *needs;
+    size_t op_count, buffer_count, scratch_bytes, widest_round;
+    int highest_peer, exclusive;
+} Program;
+
+typedef struct {
+    PyObject_HEAD
+    Pump pump;
+    Py_buffer arena, *link_views, *views; /* two link views a peer: its page and its arena */
+    size_t held_views, view_capacity, round_capacity, scratch_capacity;
+    PyObject *program;
+} PumpObject;
+
+/* Programs */
+
+static void free_program(PyObject *capsule) {
+    Program *program = PyCapsule_GetPointer(capsule, PROGRAM);
+    free(program->ops), free(program->needs), free(program);
+}
+
+static int measure(Program *program) {
+    const Op *pass = program->ops;
+    for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
+        if (op->kind == PASS) pass = op;
+        if (op->kind == ROUND && (size_t)op->count > program->widest_round)
+            program->widest_round = (size_t)op->count;
+        if (op->kind == PASS || op->kind == ROUND) continue;
+        if (op->kind == MERGE && !find_kernel(pass->peer, pass->buffer)) return -1;
+        if (op->peer > program->highest_peer) program->highest_peer = op->peer;
+        if (op->buffer == SCRATCH) {
+            size_t end = (size_t)(op->offset + (op->length < pass->offset ? op->length : pass->offset));
+            if (end > program->scratch_bytes) program->scratch_bytes = end;
+            continue;
+        }
+        if (op->buffer < 0 || (size_t)op->buffer >= program->buffer_count) return -1;
+        Need *need = &program->needs[op->buffer];
+        int64_t end = op->offset + op->length * (op->kind == GUARD ? 2 : 1);
+        if (end > need->bytes) need->bytes = end;
+        need->written |= op->kind == RECEIVE || op->kind == COPY || op->kind == MERGE;
+    }
+    return 0;
+}
+
+static PyObject *load(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *bytes;
+    Py_ssize_t length, buffer_count;
+    int exclusive;
+    if (!PyArg_ParseTuple(args, "y#np", &bytes, &length, &buffer_count, &exclusive)) return NULL;
+    Program *program = calloc(1, sizeof *program);
+    if (!program) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(program, PROGRAM, free_program);
+    if (!capsule) return free(program), NULL;
+    program->op_count = (size_t)length / sizeof(Op);
+    program->buffer_count = (size_t)buffer_count;
+    program->exclusive = exclusive;
+    program->ops = malloc((size_t)length + 1);
+    program->needs = calloc((size_t)buffer_count + 1, sizeof(Need));
+    if (!program->ops || !program->needs) return Py_DECREF(capsule), PyErr_NoMemory();
+    memcpy(program->ops, bytes, (size_t)length);
+    if (measure(program) == 0) return capsule;
+    Py_DECREF(capsule);
+    return PyErr_Format(PyExc_ValueError, "a program names a buffer or a kernel that does not exist");
+}
+
+/* Memory */
+
+static int grow(void *pointer, size_t bytes) {
+    void *larger = realloc(*(void **)pointer, bytes);
+    if (!larger) return PyErr_NoMemory(), -1;
+    *(void **)pointer = larger;
+    return 0;
+}
+
+static int make_room(PumpObject *self, const Program *program) {
+    Pump *pump = &self->pump;
+    size_t buffers = program->buffer_count, ops = program->widest_round;
+    if (buffers > self->view_capacity) {
+        if (grow(&self->views, buffers * sizeof(Py_buffer)) || grow(&pump->buffers, buffers * sizeof(char *)))
+            return -1;
+        self->view_capacity = buffers;
+    }
+    if (ops >= self->round_capacity) {
+        ops += 1;
+        if (grow(&pump->progress, ops * sizeof(Progress)) || grow(&pump->sources, ops * sizeof(char *)) ||
+            grow(&pump->scales, ops * sizeof(double)))
+            return -1;
+        self->round_capacity = ops;
+    }
+    if (program->scratch_bytes >= self->scratch_capacity) {
+        if (grow(&pump->scratch, program->scratch_bytes + 1)) return -1;
+        self->scratch_capacity = program->scratch_bytes + 1;
+    }
+    return 0;
+}
+
+static void end_program(PumpObject *self) {
+    while (self->held_views) PyBuffer_Release(&self->views[--self->held_views]);
+    Py_CLEAR(self->program);
+    self->pump.op_count = 0;
+}
+
+static void drop_links(PumpObject *self) {
+    Pump *pump = &self->pump;
+    end_program(self);
+    for (int i = 0; i < 2 * pump->link_count; i++) PyBuffer_Release(&self->link_views[i]);
+    pump->link_count = pump->awaited_count = 0;
+    pump->first_loan = pump->next_loan = pump->arena_head = 0;
+}
+
+/* Running */
+
+static int advance(PumpObject *self, int wait) {
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = pump_advance(&self->pump, wait);
+    Py_END_ALLOW_THREADS
+    if (status != BLOCKED) end_program(self);
+    return status;
+}
+
+static int hold_buffers(PumpObject *self, const Program *program, PyObject *const *buffers) {
+    const Py_buffer *first = &self->views[0];
+    for (size_t i = 0; i < program->buffer_count; i++) {
+        const Need *need = &program->needs[i];
+        self->pump.buffers[i] = self->pump.scratch;
+        if (!need->bytes) continue;
+        Py_buffer *view = &self->views[self->held_views];
+        if (PyObject_GetBuffer(buffers[i], view, need->written ? PyBUF_WRITABLE : PyBUF_SIMPLE))
+            return PyErr_Clear(), -1;
+        self->held_views++;
+        self->pump.buffers[i] = view->buf;
+        uintptr_t start = (uintptr_t)view->buf, first_start = (uintptr_t)first->buf;
+        int overlaps = view != first && program->needs[0].bytes &&
+                       start < first_start + (size_t)first->len && first_start < start + (size_t)view->len;
+        if (view->len < need->bytes || (program->exclusive && overlaps)) return -1;
+    }
+    return 0;
+}
+
+static PyObject *run(PumpObject *self, PyObject *const *args, Py_ssize_t count) {
+    const Program *program = count >= 3 ? PyCapsule_GetPointer(args[0], PROGRAM) : NULL;
+    if (!program || (size_t)count - 3 < program->buffer_count || program->highest_peer >= self->pump.link_count)
+        return PyErr_Format(PyExc_ValueError, "run() needs a program for these links, a tag, wait and buffers");
+    Pump *pump = &self->pump;
+    end_program(self);
+    pump->tag = PyLong_AsUnsignedLongLongMask(args[1]);
+    if (PyErr_Occurred() || make_room(self, program)) return NULL;
+    if (hold_buffers(self, program, args + 3)) return end_program(self), PyLong_FromLong(DECLINED);
+    self->program = Py_NewRef(args[0]);
+    pump->ops = program->ops, pump->op_count = program->op_count;
+    pump->pass = 0, pump->round = 1, pump->slice = 0, pump->fresh_round = 1;
+    return PyLong_FromLong(advance(self, args[2] == Py_True));
+}
+
+static PyObject *resume(PumpObject *self, PyObject *wait) {
+    if (!self->program) return PyErr_Format(PyExc_ValueError, "no program is running");
+    return PyLong_FromLong(advance(self, wait == Py_True));
+}
+
+/* Links */
+
+static PyObject *reset(PumpObject *self, PyObject *args) {
+    Pump *pump = &self->pump;
+    unsigned long long epoch;
+    int size;
+    if (!PyArg_ParseTuple(args, "Kip", &epoch, &size, &pump->spin_before_yield)) return NULL;
+    drop_links(self);
+    size_t slots = (size_t)size + 1;
+    if (grow(&pump->links, slots * sizeof(Link)) || grow(&pump->awaited, 2 * slots * sizeof(int)) ||
+        grow(&pump->polls, slots * sizeof(struct pollfd)) || grow(&self->link_views, 2 * slots * sizeof(Py_buffer)))
+        return NULL;
+    memset(self->link_views, 0, 2 * slots * sizeof(Py_buffer));
+    for (int i = 0; i < size; i++) pump->links[i] = (Link){.fd = -1};
+    pump->link_count = size;
+    pump->epoch = epoch;
+    if (pump->arena) atomic_store(&pump->arena->epoch, epoch);
+    atomic_thread_fence(memory_order_seq_cst); /* before the arena is written again */
+    Py_RETURN_NONE;
+}
+
+static PyObject *attach(PumpObject *self, PyObject *args) {
+    int peer, fd, side = 0;
+    PyObject *page = NULL, *arena = NULL;
+    if (!PyArg_ParseTuple(args, "ii|OOp", &peer, &fd, &page, &arena, &side)) return NULL;
+    if (peer < 0 || peer >= self->pump.link_count || self->pump.links[peer].fd >= 0)
+        return PyErr_Format(PyExc_ValueError, "peer %d is unknown or attached already", peer);
+    Link *link = &self->pump.links[peer];
+    if (arena) {
+        Py_buffer *views = &self->link_views[2 * peer];
+        if (PyObject_GetBuffer(page, &views[0], PyBUF_WRITABLE) || PyObject_GetBuffer(arena, &views[1], PyBUF_SIMPLE))
+            return NULL;
+        if (!self->pump.arena || (size_t)views[0].len < 2 * sizeof(Lane) || (size_t)views[1].len < sizeof(Arena))
+            return PyErr_Format(PyExc_ValueError, "the shared memory of peer %d is too small", peer);
+        link->out = (Lane *)views[0].buf + side, link->in = (Lane *)views[0].buf + !side;
+        link->arena = views[1].buf, link->arena_bytes = (size_t)views[1].len - sizeof(Arena);
+    }
+    link->fd = fd;
+    Py_RETURN_NONE;
+}
+
+static PyObject *awaited(PumpObject *self, PyObject *Py_UNUSED(args)) {
+    PyObject *peers = PyList_New(self->pump.awaited_count);
+    for (int i = 0; peers && i < self->pump.awaited_count; i++)
+        PyList_SetItem(peers, i, PyLong_FromLong(self->pump.awaited[i]));
+    return peers;
+}
+
+static PyObject *culprit(PumpObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(self->pump.culprit);
+}
+
+static PyObject *waited(PumpObject *self, PyObject *Py_UNUSED(args)) {
+    return PyFloat_FromDouble((double)self->pump.waited_ns / 1e9);
+}
+
+static PyObject *traffic(PumpObject *self, PyObject *peer_number) {
+    long peer = PyLong_AsLong(peer_number);
+    if (peer < 0 || peer >= self->pump.link_count) return PyErr_Format(PyExc_ValueError, "unknown peer");
+    const Link *link = &self->pump.links[peer];
+    return Py_BuildValue("KK", (unsigned long long)link->bytes_sent, (unsigned long long)link->bytes_received);
+}
+
+static PyObject *close_pump(PumpObject *self, PyObject *Py_UNUSED(args)) {
+    drop_links(self);
+    PyBuffer_Release(&self->arena);
+    self->pump.arena = NULL;
+    Py_RETURN_NONE;
+}
+
+static int init(PumpObject *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *arena;
+    if (!PyArg_ParseTuple(args, "iO", &self->pump.bell_fd, &arena)) return -1;
+    if (arena == Py_None) return 0;
+    if (PyObject_GetBuffer(arena, &self->arena, PyBUF_WRITABLE)) return -1;
+    self->pump.arena = self->arena.buf;
+    self->pump.arena_bytes = (size_t)self->arena.len - sizeof(Arena);
+    return 0;
+}
+
+static void dealloc(PumpObject *self) {
+    Pump *pump = &self->pump;
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    Py_DECREF(close_pump(self, NULL));
+    void *owned[] = {pump->links, pump->awaited, pump->polls, pump->buffers, pump->scratch, pump->progress,
+                     (void *)pump->sources, pump->scales, self->link_views, self->views};
+    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+static PyMethodDef pump_methods[] = {
+    METHOD("run", run, METH_FASTCALL),        METHOD("resume", resume, METH_O),
+    METHOD("reset", reset, METH_VARARGS),     METHOD("attach", attach, METH_VARARGS),
+    METHOD("awaited", awaited, METH_NOARGS),  METHOD("culprit", culprit, METH_NOARGS),
+    METHOD("traffic", traffic, METH_O),       METHOD("close", close_pump, METH_NOARGS),
+    METHOD("waited", waited, METH_NOARGS),    {NULL, NULL, 0, NULL},
+};
+static PyType_Slot pump_slots[] = {
+    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, init}, {Py_tp_dealloc, dealloc},
+    {Py_tp_methods, pump_methods},  {0, NULL},
+};
+static PyType_Spec pump_spec = {"groupcomm._native.Pump", sizeof(PumpObject), 0, Py_TPFLAGS_DEFAULT, pump_slots};
+static PyMethodDef functions[] = {METHOD("load", load, METH_VARARGS), {NULL, NULL, 0, NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "groupcomm._native", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *type = module ? PyType_FromSpec(&pump_spec) : NULL;
+    if (!type || PyModule_AddObjectRef(module, "Pump", type)) Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
+}

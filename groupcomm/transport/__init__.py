@@ -1,0 +1,1 @@
+"""Sockets and shared memory: the control link to the driver, and data links between tasks."""

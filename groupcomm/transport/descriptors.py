@@ -1,0 +1,54 @@
+"""A forked child closes the sockets that it inherits. Else it would hide its parent's death."""
+
+import contextlib
+import os
+import socket
+import weakref
+from typing import Protocol, TypeVar
+
+
+class Inherited(Protocol):
+    def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=Inherited)
+_inherited: weakref.WeakSet[Inherited] = weakref.WeakSet()
+
+
+def close_on_fork(owner: T) -> T:
+    _inherited.add(owner)
+    return owner
+
+
+def _after_fork() -> None:
+    for owner in list(_inherited):
+        with contextlib.suppress(OSError):
+            owner.close()
+    _inherited.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Bell:
+    """Wakes a thread that is polling. Safe to ring from a signal handler."""
+
+    def __init__(self) -> None:
+        self._ear, self._clapper = map(close_on_fork, socket.socketpair())
+        self._ear.setblocking(False)
+        self._clapper.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._ear.fileno()
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):  # it is ringing already, or closed
+            self._clapper.send(b"\0")
+
+    def hush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._ear.recv(4096)
+
+    def close(self) -> None:
+        self._ear.close()
+        self._clapper.close()

@@ -1,0 +1,223 @@
+"""`send` and `recv`: a one-way link for each pair of tasks, which outlasts repairs.
+
+A thread reads each incoming link, so that two tasks can send to each other at once.
+"""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from groupcomm.core.messages import Contact
+from groupcomm.transport.switchboard import MAIL, Switchboard
+from groupcomm.values.leaves import raw
+from groupcomm.values.parcel import Parcel, build, segments_of
+
+# Beyond this much unclaimed mail from one task, its next send waits for a recv.
+UNCLAIMED_BYTES = 256 << 20
+_LETTER_OVERHEAD = 512
+_ENVELOPE = struct.Struct("<QqQ")  # number, tag, length of the description
+_TICK_SECONDS = 0.1
+
+# Called whenever a send or recv has waited a while. It raises to end the wait.
+Patience = Callable[[], None]
+
+
+class LinkLost(Exception):
+    """Letters from or to this peer were lost, or no more can come."""
+
+
+@dataclass
+class _Inbox:
+    letters: defaultdict[int, deque[tuple[int, Callable[[], Any]]]] = field(
+        default_factory=lambda: defaultdict(deque)
+    )
+    unclaimed: int = 0
+    received: int = 0
+    expected: int = 0
+    wanted: int = 0  # how many recv calls are waiting
+    fault: str = ""
+    links: deque[socket.socket] = field(default_factory=deque)  # the first is being read
+
+
+@dataclass
+class _Outbox:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    link: socket.socket | None = None
+    number: int = 0
+    sent: int = 0
+
+
+class Mail:
+    def __init__(self, switchboard: Switchboard) -> None:
+        self._switchboard = switchboard
+        self._inboxes: defaultdict[bytes, _Inbox] = defaultdict(_Inbox)
+        self._outboxes: dict[bytes, _Outbox] = {}
+        self._changed = threading.Condition()
+        self._readers: list[threading.Thread] = []
+        self._closed = False
+        switchboard.on_mail = self._accept
+
+    def traffic(self, peer: bytes) -> tuple[int, int]:
+        outbox, inbox = self._outboxes.get(peer), self._inboxes.get(peer)
+        return outbox.sent if outbox else 0, inbox.received if inbox else 0
+
+    def send(self, me: bytes, peer: bytes, contact: Contact, tag: int, parcel: Parcel, patience: Patience) -> None:
+        outbox = self._outboxes.setdefault(peer, _Outbox())
+        with outbox.lock:
+            try:
+                outbox.link = outbox.link or self._open(me, contact, patience)
+                for part in _parts(outbox.number, tag, parcel):
+                    _write(outbox.link, memoryview(part), patience)
+                    outbox.sent += len(part)
+                outbox.number += 1
+            except BaseException as error:
+                # The receiver throws away a letter that is cut short.
+                if outbox.link:
+                    outbox.link.close()
+                outbox.link = None
+                if isinstance(error, OSError) and error.errno:
+                    raise LinkLost(f"its link broke ({error})") from error
+                raise
+
+    def _open(self, me: bytes, contact: Contact, patience: Patience) -> socket.socket:
+        dial = self._switchboard.dial(contact, MAIL, me)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(dial.connection.close)
+            while not dial.step():
+                _await(dial.connection.socket, dial.events, patience)
+            on_error.pop_all()
+        return dial.connection.socket
+
+    def receive(self, peer: bytes, tag: int, gone: Callable[[], bool], patience: Patience) -> Any:
+        with self._changed:
+            inbox = self._inboxes[peer]
+            inbox.wanted += 1
+            self._changed.notify_all()
+            try:
+                while tag not in inbox.letters:
+                    if inbox.fault or (gone() and not inbox.links):
+                        raise LinkLost(inbox.fault or "it is no longer in the group")
+                    patience()
+                    self._changed.wait(_TICK_SECONDS)
+            finally:
+                inbox.wanted -= 1
+            size, open_letter = inbox.letters[tag].popleft()
+            if not inbox.letters[tag]:
+                del inbox.letters[tag]
+            inbox.unclaimed -= size
+            self._changed.notify_all()
+        return open_letter()
+
+    def part_with(self, peer: bytes, *, graceful: bool) -> None:
+        """The peer is gone. What it has sent can still be received."""
+        outbox = self._outboxes.get(peer)
+        if outbox and outbox.lock.acquire(blocking=False):
+            if outbox.link:
+                outbox.link.close()
+            del self._outboxes[peer]
+            outbox.lock.release()
+        with self._changed:
+            inbox = self._inboxes.get(peer)
+            if inbox and not graceful:
+                _hang_up(inbox)
+            if inbox and not (inbox.links or inbox.letters or inbox.wanted):
+                del self._inboxes[peer]
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for inbox in self._inboxes.values():
+                _hang_up(inbox)
+            self._changed.notify_all()
+        for reader in self._readers:
+            reader.join()
+        for outbox in self._outboxes.values():
+            if outbox.link:
+                outbox.link.close()
+
+    def _accept(self, peer: bytes, link: socket.socket) -> None:
+        with self._changed:
+            # The answer follows the record of the link, so that no recv can miss a sent letter.
+            inbox = self._inboxes[peer]
+            link.send(b"\1")
+            link.setblocking(True)
+            inbox.links.append(link)
+            if len(inbox.links) == 1:
+                reader = threading.Thread(target=self._read_links, args=(inbox,), name="groupcomm-mail", daemon=True)
+                self._readers = [*(t for t in self._readers if t.is_alive()), reader]
+                reader.start()
+
+    def _read_links(self, inbox: _Inbox) -> None:
+        while True:
+            try:
+                while not self._closed:
+                    self._read_letter(inbox, inbox.links[0])
+            except OSError:
+                pass
+            except Exception as error:
+                inbox.fault = f"a message from it could not be read ({error!r})"
+            with self._changed:
+                inbox.links.popleft().close()
+                self._changed.notify_all()
+                if not inbox.links:
+                    return
+
+    def _read_letter(self, inbox: _Inbox, link: socket.socket) -> None:
+        number, tag, length = _ENVELOPE.unpack(_read(link, bytearray(_ENVELOPE.size)))
+        if number != inbox.expected:
+            raise LinkLost("its link broke, and earlier messages were lost")
+        description = bytes(_read(link, bytearray(length)))
+        segments = segments_of(description)
+        buffers = [_read(link, raw(segment.allocate())).view(segment.dtype) for segment in segments]
+        size = _ENVELOPE.size + length + sum(segment.nbytes for segment in segments)
+        with self._changed:
+            inbox.letters[tag].append((size + _LETTER_OVERHEAD, lambda: build(description, segments, buffers)))
+            inbox.expected += 1
+            inbox.received += size
+            inbox.unclaimed += size + _LETTER_OVERHEAD
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: inbox.unclaimed < UNCLAIMED_BYTES or inbox.wanted or self._closed)
+
+
+def _parts(number: int, tag: int, parcel: Parcel) -> Iterator[Any]:
+    yield _ENVELOPE.pack(number, tag, len(parcel.description)) + parcel.description
+    for segment in parcel.segments:
+        yield raw(segment.packed(parcel.arrays))
+
+
+def _hang_up(inbox: _Inbox) -> None:
+    for link in inbox.links:
+        with contextlib.suppress(OSError):
+            link.shutdown(socket.SHUT_RD)
+
+
+def _await(link: socket.socket, events: int, patience: Patience) -> None:
+    poll = select.poll()
+    poll.register(link, events)
+    if not poll.poll(_TICK_SECONDS * 1000):
+        patience()
+
+
+def _write(link: socket.socket, rest: memoryview, patience: Patience) -> None:
+    while rest:
+        try:
+            rest = rest[link.send(rest) :]
+        except BlockingIOError:
+            _await(link, select.POLLOUT, patience)
+
+
+def _read(link: socket.socket, buffer: Any) -> Any:
+    rest = memoryview(buffer)
+    while rest:
+        count = link.recv_into(rest, 0, socket.MSG_WAITALL)
+        if not count:
+            raise ConnectionResetError
+        rest = rest[count:]
+    return buffer

@@ -1,0 +1,1 @@
+"""Arrays, tensors, numbers and containers: taking them apart, packing them, folding them."""

@@ -1,0 +1,120 @@
+"""A value that only moves: a msgpack description, and its arrays' bytes apart from it.
+
+What msgpack lacks is written as a list that starts with a marker, extension type 127.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from groupcomm.errors import ArgumentError
+from groupcomm.values.leaves import Array, Leaf, as_array, restore
+from groupcomm.values.packing import Segment, pack, unpack
+
+_EXTENSION = 127
+_KINDS = ("numpy", "torch", "scalar", "tuple", "ordered", "integer", "complex")
+_MARKERS = {kind: msgpack.ExtType(_EXTENSION, bytes([code])) for code, kind in enumerate(_KINDS)}
+_KIND_OF = {marker: kind for kind, marker in _MARKERS.items()}
+_CACHED_BYTES = 64 << 10
+
+
+class Parcel:
+    """A value ready to be sent. It reads the value's arrays where they are."""
+
+    def __init__(self, value: object) -> None:
+        self.arrays: list[Array] = []
+        try:
+            self.description: bytes = msgpack.packb(value, default=self._describe, strict_types=True)
+        except (ValueError, OverflowError, RecursionError) as error:
+            if isinstance(error, ArgumentError):
+                raise
+            raise ArgumentError(f"the value cannot be sent: {error}") from error
+        self.segments = segments_of(self.description) if self.arrays else []
+
+    def _describe(self, value: Any) -> object:
+        if found := as_array(value):
+            flavour, array = found
+            self.arrays.append(array)
+            return [_MARKERS[flavour], dtype_to_descr(array.dtype), *array.shape]
+        if isinstance(value, np.generic) and (found := as_array(np.asarray(value))):
+            return [_MARKERS["scalar"], dtype_to_descr(found[1].dtype), found[1].tobytes()]
+        if isinstance(value, tuple):
+            return [_MARKERS["tuple"], *value]
+        if isinstance(value, OrderedDict):
+            return [_MARKERS["ordered"], dict(value)]
+        if isinstance(value, int):
+            size = value.bit_length() // 8 + 1
+            return [_MARKERS["integer"], value.to_bytes(size, "little", signed=True)]
+        if isinstance(value, complex):
+            return [_MARKERS["complex"], value.real, value.imag]
+        if isinstance(value, str):
+            return str.__str__(value)
+        for kind, plain in ((Mapping, dict), (list, list), (float, float), (bytes, bytes)):
+            if isinstance(value, kind):
+                return plain(value)
+        raise ArgumentError(
+            f"a {type(value).__name__} cannot be sent: a value is made of arrays, tensors, "
+            "numbers, strings, bytes, None, dicts, lists and tuples"
+        )
+
+    def copy(self) -> Any:
+        buffers = [segment.fill(segment.allocate(), self.arrays) for segment in self.segments]
+        return build(self.description, self.segments, buffers)
+
+
+def segments_of(description: bytes) -> list[Segment]:
+    short = len(description) <= _CACHED_BYTES
+    return _cached_segments(description) if short else _segments(description)
+
+
+def _segments(description: bytes) -> list[Segment]:
+    leaves: list[Leaf] = []
+
+    def note(flavour: str, descr: Any, shape: list[int]) -> None:
+        leaves.append(Leaf(flavour, _dtype(descr), tuple(shape)))
+
+    _decode(description, note)
+    return pack(enumerate(leaves))
+
+
+_cached_segments = lru_cache(maxsize=256)(_segments)
+
+
+def build(description: bytes, segments: list[Segment], buffers: list[Array]) -> Any:
+    """The value, with arrays that lie in `buffers`, which may be filled later."""
+    arrays, indexes = unpack(segments, buffers), count()
+    return _decode(description, lambda flavour, *_: restore(flavour, arrays[next(indexes)]))
+
+
+def _dtype(descr: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = descr_to_dtype(descr)
+    if dtype.hasobject:
+        raise ValueError("a peer described an array of Python objects")
+    return dtype
+
+
+def _decode(description: bytes, make_array: Callable[[str, Any, list[int]], Any]) -> Any:
+    def revive(items: list[Any]) -> Any:
+        kind = _KIND_OF.get(items[0]) if items and type(items[0]) is msgpack.ExtType else None
+        match kind:
+            case None:
+                return items
+            case "tuple":
+                return tuple(items[1:])
+            case "ordered":
+                return OrderedDict(items[1])
+            case "integer":
+                return int.from_bytes(items[1], "little", signed=True)
+            case "complex":
+                return complex(*items[1:])
+            case "scalar":
+                return restore(kind, np.ndarray((), _dtype(items[1]), bytearray(items[2] or b"\0" * 4)))
+        return make_array(kind, items[1], items[2:])
+
+    return msgpack.unpackb(description, list_hook=revive, strict_map_key=False)

@@ -1,0 +1,39 @@
+"""Training state, which may hold objects with `state_dict` and `load_state_dict`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _has_stateful(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple) and not _is_stateful(value):
+        return any(map(_has_stateful, value.values() if isinstance(value, Mapping) else value))
+    return _is_stateful(value)
+
+
+def export_state(state: Any) -> Any:
+    if _is_stateful(state):
+        return state.state_dict()
+    if not _has_stateful(state):
+        return state
+    if isinstance(state, Mapping):
+        return {key: export_state(part) for key, part in state.items()}
+    parts = [export_state(part) for part in state]
+    return parts if isinstance(state, list) else tuple(parts)
+
+
+def import_state(own: Any, received: Any) -> Any:
+    """`received`, with this task's own objects, loaded, in their places."""
+    if _is_stateful(own):
+        own.load_state_dict(received)
+        return own
+    if not _has_stateful(own):
+        return received
+    if isinstance(own, Mapping):
+        if unloaded := [key for key in own if key not in received and _has_stateful(own[key])]:
+            raise KeyError(f"it has no entry {unloaded[0]!r}")
+        return {key: import_state(own.get(key), part) for key, part in received.items()}
+    return type(received)(import_state(*pair) for pair in zip(own, received, strict=True))

@@ -1,0 +1,1 @@
+"""The control protocol as protobuf."""

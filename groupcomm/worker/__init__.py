@@ -1,0 +1,1 @@
+"""The task as a program: `join`, `Group` and the threads behind them."""

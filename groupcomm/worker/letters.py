@@ -1,0 +1,91 @@
+"""`send` and `recv` as a task sees them: names, timeouts and errors."""
+
+import time
+from typing import Any
+
+from groupcomm.core.messages import Member
+from groupcomm.engine.call import read_task
+from groupcomm.engine.failures import dismissal_error
+from groupcomm.engine.watch import WARNING_SECONDS
+from groupcomm.errors import ArgumentError, CollectiveTimeout, PeerLost
+from groupcomm.log import log
+from groupcomm.transport.mail import LinkLost, Patience
+from groupcomm.transport.switchboard import identity
+from groupcomm.values.parcel import Parcel
+from groupcomm.worker.caller import Caller
+from groupcomm.worker.settings import check_timeout
+
+
+def send(caller: Caller, value: Any, to: Any, tag: Any, timeout: Any) -> None:
+    letter = _Letter(caller, "send", "to", to, tag)
+    parcel, me = Parcel(value), caller.view.members[caller.view.ranks[letter.task]]
+    wait = letter.patience(timeout)
+
+    def patience() -> None:
+        if letter.gone():
+            raise LinkLost("it is no longer in the group")
+        wait()
+
+    try:
+        patience()
+        caller.membership.mail.send(
+            identity(caller.view.group_id, me), letter.key, letter.peer.contact, tag, parcel, patience
+        )
+    except LinkLost as lost:
+        raise PeerLost(f"cannot send to {letter.peer.name}: {lost}", letter.peer.name) from None
+
+
+def receive(caller: Caller, source: Any, tag: Any, timeout: Any) -> Any:
+    letter = _Letter(caller, "recv", "source", source, tag)
+    try:
+        return caller.membership.mail.receive(letter.key, tag, letter.gone, letter.patience(timeout))
+    except LinkLost as lost:
+        raise PeerLost(f"cannot receive from {letter.peer.name}: {lost}", letter.peer.name) from None
+
+
+class _Letter:
+    def __init__(self, caller: Caller, verb: str, argument: str, peer: Any, tag: Any) -> None:
+        caller.check_open()
+        if not caller.safe_points.begun:
+            caller.exclusively(caller.safe_points.begin, verb)
+        self._caller, self._ledger = caller, caller.membership.ledger
+        self.task = self._ledger.task
+        if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
+            raise ArgumentError(f"tag must be a whole number of at most 64 bits, not {tag!r:.200}")
+        name = read_task(caller.view, argument, peer)
+        self.peer = self._find(name)
+        self.key = identity(caller.view.group_id, self.peer)
+        self._call = f"{verb}({argument}={name}, tag={tag})"
+
+    def _find(self, name: str) -> Member:
+        view = self._caller.view
+        if name in view.ranks:
+            return view.members[view.ranks[name]]
+        for member in reversed(self._caller.membership.departed.copy()):
+            if member.name == name:
+                return member
+        raise PeerLost(f"the group has no task named {name}", name)
+
+    def gone(self) -> bool:
+        newest = self._ledger.newest
+        rank = newest.ranks.get(self.peer.name)
+        return rank is None or newest.members[rank] != self.peer
+
+    def patience(self, timeout: Any) -> Patience:
+        limit = self._caller.membership.settings.policy.timeout if timeout is None else check_timeout(timeout)
+        started, next_warning = time.monotonic(), WARNING_SECONDS
+
+        def patience() -> None:
+            nonlocal next_warning
+            self._caller.check_open()
+            if self._ledger.dismissed:
+                raise dismissal_error(self.task, self._ledger.dismissed)
+            waited = time.monotonic() - started
+            if waited >= limit:
+                message = f"{self._call} timed out after {limit:g} s waiting for {self.peer.name}"
+                raise CollectiveTimeout(message, (self.peer.name,))
+            if waited >= next_warning:
+                next_warning *= 2
+                log.warning(f"{self.task} has waited {waited:.0f} s in {self._call}")
+
+        return patience
