@@ -159,4 +159,6 @@ def closing(rank: int, placement: Placement) -> Schedule:
     """
     if placement.size <= (_CLOSING_FANOUT if placement.medium is MEMORY else 3):
         return reductions.exchange(rank, placement.size)
-    return reductions.up_and_down(rank, trees.over_hosts("closing", placement.hosts, _CLOSING_FANOUT))
+    return reductions.up_and_down(
+        rank, trees.over_hosts("closing", placement.hosts, _CLOSING_FANOUT)
+    )

@@ -59,7 +59,9 @@ def _passing(rank: int, tree: Tree) -> list[tuple[int, int, int | None]]:
     turns = {
         key: turn for top in tree.children[tree.root] for turn, key in enumerate(tree.subtree(top))
     }
-    below = [(key, turns[key], child) for child in tree.children[rank] for key in tree.subtree(child)]
+    below = [
+        (key, turns[key], child) for child in tree.children[rank] for key in tree.subtree(child)
+    ]
     return [*below] if rank == tree.root else [(rank, turns[rank], None), *below]
 
 

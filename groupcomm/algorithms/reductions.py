@@ -31,7 +31,9 @@ def _everyone(rank: int, ranks: Sequence[int], mine: Block) -> tuple[Source, ...
 
 def exchange(rank: int, size: int) -> Schedule:
     """One round: every task sends everything to every other. One block."""
-    return Send(0, _MINE, others(rank, size)), Merge(0, _RESULT, _everyone(rank, range(size), _MINE))
+    return Send(0, _MINE, others(rank, size)), Merge(
+        0, _RESULT, _everyone(rank, range(size), _MINE)
+    )
 
 
 def reduce_scatter(rank: int, size: int) -> Schedule:
@@ -65,7 +67,10 @@ def ring(rank: int, hosts: Sequence[Sequence[int]]) -> Schedule:
             outgoing, incoming = (place - hop) % size, (place - hop - 1) % size
             steps.append(Send(size + hop, Block(OUTPUT if hop else own, outgoing), (following,)))
             if hop < size - 1:
-                folded = (Source(previous, carried[hop + 1]), Source(Block(own, incoming), len(host)))
+                folded = (
+                    Source(previous, carried[hop + 1]),
+                    Source(Block(own, incoming), len(host)),
+                )
                 steps.append(Merge(size + hop, Block(OUTPUT, incoming), folded))
             else:
                 steps.append(take(size + hop, Block(OUTPUT, incoming), previous, total))

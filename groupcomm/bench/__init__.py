@@ -1,0 +1,1 @@
+"""Times collectives, and checks what they return."""

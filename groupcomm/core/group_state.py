@@ -77,7 +77,6 @@ class GroupState:
         task.met_members = any(member.reachable for member in self.roster.members.values())
         self.unsaved = self._queue_changed = True
         self._log("debug", "task arrived", task=task.name, incarnation=task.member.incarnation)
-        self.send([task], m.Queued(""))
         if hello.replacement and self._ending and not self.roster.members:
             self._turn_away(task)
 
@@ -90,8 +89,10 @@ class GroupState:
             case m.Hello():
                 self._catch_up(task, message)
             case m.Leave():
-                if task.state != "waiting" and message.returned > self._farewell.returned:
-                    self._farewell = m.Leave(message.returned, message.result)
+                if task.state != "waiting":
+                    task.last_call = message.returned
+                    if message.returned > self._farewell.returned:
+                        self._farewell = m.Leave(message.returned, message.result)
                 self.dismiss(task, "left", message.error or "it left", failed=bool(message.error))
             case _ if task.state == "waiting":
                 pass
@@ -296,7 +297,9 @@ class GroupState:
 
     def _judge_links(self, links: set[Link], committed: int) -> None:
         """A broken link gets a second chance in a new epoch. Then one of its ends must go."""
-        retried = self._retried_links if self._verdict and self._verdict.settled == committed else set()
+        retried = (
+            self._retried_links if self._verdict and self._verdict.settled == committed else set()
+        )
         self._retried_links = links
         if not (links and retried):
             return
@@ -340,8 +343,7 @@ class GroupState:
             admission=ruling.admission,
         )
         self.view = self.view.after(verdict)
-        for task in gone:
-            self.roster.archive(members.pop(task.name))
+        self.roster.remove(gone, ruling.committed)
         for task in members.values():
             task.waiting = None
         self.send(members.values(), verdict)
@@ -375,8 +377,7 @@ class GroupState:
         members = self.roster.members
         finished = any(task.state == "finished" for task in members.values())
         self._ending = "shutdown" if finished else "state_lost"
-        for name in list(members):
-            self.roster.archive(members.pop(name))
+        self.roster.remove(list(members.values()), None)
         for task in list(self.roster.queue.values()):
             if task.met_members or (task.hello and task.hello.replacement):
                 self._turn_away(task)

@@ -33,7 +33,7 @@ class Ledger:
         self._in_call = in_call
         self._mutex = mutex
         self.welcome: m.Welcome | None = None
-        self.queued: m.Queued | None = None
+        self.reason_to_wait = ""
         self.view = m.View("")  # as of the caller's position
         self.newest = self.view  # as of the last verdict heard
         self.returned = 0
@@ -65,7 +65,7 @@ class Ledger:
         with self._mutex:
             match message:
                 case m.Queued():
-                    self.queued = message
+                    self.reason_to_wait = message.reason
                 case m.Welcome() if not self.welcome:
                     self.view = self.newest = message.view
                     self.returned = self._settled = message.settled
@@ -143,7 +143,7 @@ class Ledger:
         return bool(self._verdicts or self.dismissed)
 
     def next_verdict(self) -> m.Verdict | None:
-        """The oldest verdict not yet applied. Unless it commits the current call, this applies it."""
+        """The oldest verdict not yet applied. Applies it, unless it commits the current call."""
         with self._mutex:
             if not self._verdicts:
                 return None

@@ -114,7 +114,7 @@ class Ping:
 
 @dataclass(frozen=True)
 class Command:
-    verb: str  # status, retire, evict, shutdown
+    verb: str  # status, retire, evict, shutdown, excuse
     group: str = ""
     task: str = ""
 

@@ -16,6 +16,8 @@ from groupcomm.core.roster import Task
 from groupcomm.core.status import describe_group
 from groupcomm.errors import ConfigError
 
+_VERBS = ("status", "retire", "evict", "shutdown", "excuse")
+
 
 @dataclass
 class _Claim:
@@ -94,12 +96,6 @@ class Registry:
         if not task or task.dismissal or closed:
             self._group_of.pop(session, None)
 
-    def expect_one_fewer(self) -> None:
-        """One of the launcher's tasks has ended for good, so no start gate should count on it."""
-        self._never_coming += 1
-        for group in self.groups.values():
-            group.expect_fewer(self._never_coming)
-
     def drain(self, now: float) -> list[Action]:
         for session, claim in list(self._claims.items()):
             self._judge(session, claim, now)
@@ -172,7 +168,9 @@ class Registry:
             del self._claims[session]
             reason = f"group {group.name!r} already has a live task named {holder.name!r}"
             self._reply(session, m.Dismissed("refused", reason))
-        elif holder.dismissal or holder.link == "closed" or (holder.link == "silent" and waited >= 1):
+        elif (
+            holder.dismissal or holder.link == "closed" or (holder.link == "silent" and waited >= 1)
+        ):
             if not holder.dismissal:
                 group.dismiss(holder, "evicted", "a new task took over its name", failed=True)
             del self._claims[session]
@@ -180,7 +178,13 @@ class Registry:
 
     def _obey(self, command: m.Command) -> m.Answer:
         try:
-            check_choice("a command", command.verb, ("status", "retire", "evict", "shutdown"))
+            check_choice("a command", command.verb, _VERBS)
+            if command.verb == "excuse":
+                # One of the launcher's tasks has ended for good: no start gate should count on it.
+                self._never_coming += 1
+                for group in self.groups.values():
+                    group.expect_fewer(self._never_coming)
+                return m.Answer("{}")
             if command.verb == "status":
                 groups = {name: describe_group(group) for name, group in self.groups.items()}
                 return m.Answer(json.dumps({"groups": groups}))

@@ -18,6 +18,7 @@ class Task:
     dismissal: str = ""  # the kind of `Dismissed` that it gets, once it is out
     link: str = "up"  # or silent, or closed
     acknowledged: int = 0
+    last_call: int | None = None  # once it is out
     waiting: Waiting | None = None
     hello: Hello | None = None
     met_members: bool = False  # the group was alive when this task began to wait
@@ -64,6 +65,11 @@ class Roster:
         task.dismissal, task.reason, task.waiting = dismissal, reason, None
         if self.queue.get(task.name) is task:
             self.archive(self.queue.pop(task.name))
+
+    def remove(self, members: list[Task], committed: int | None) -> None:
+        for task in members:
+            task.last_call = committed if task.last_call is None else task.last_call
+            self.archive(self.members.pop(task.name))
 
     def archive(self, task: Task) -> None:
         earlier = self.former.pop(task.name, None)

@@ -21,6 +21,7 @@ def describe_group(group: GroupState) -> dict[str, Any]:
             "host": task.member.contact.host,
             "connected": task.reachable,
             "acknowledged": task.acknowledged,
+            "last_call": task.last_call,
             "waiting_in": task.waiting.signature[:200] if task.waiting else None,
             "waiting_for": late[task.waiting.call] if task.waiting else [],
         }
@@ -32,7 +33,9 @@ def describe_group(group: GroupState) -> dict[str, Any]:
         "members": group.view.names,
         "repairing": group.repair is not None,
         "tasks": tasks,
-        "operators": {t.operator: _describe_topology(t) for t in group.view.topologies or unfounded},
+        "operators": {
+            t.operator: _describe_topology(t) for t in group.view.topologies or unfounded
+        },
     }
 
 

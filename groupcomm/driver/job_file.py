@@ -26,7 +26,9 @@ def load_job(path: str | os.PathLike[str]) -> Job:
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from error
     if (version := document.pop("format", JOB_FORMAT)) != JOB_FORMAT:
-        raise ConfigError(f"{path} has format {version!r}, and this release reads format {JOB_FORMAT}")
+        raise ConfigError(
+            f"{path} has format {version!r}, and this release reads format {JOB_FORMAT}"
+        )
     try:
         # As JSON, strict validation builds dataclasses from tables and still converts no values.
         text = json.dumps(document, default=str)

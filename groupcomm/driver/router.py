@@ -58,7 +58,7 @@ class Router:
             self.close()
             cause = os.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
             raise ConfigError(f"the driver cannot listen on {bind}: {cause}") from error
-        self.address = parse_address(router.last_endpoint.decode())
+        self.address = parse_address(router.getsockopt_string(zmq.LAST_ENDPOINT))
 
     def events(self) -> Iterator[Received | Disconnected]:
         """All that has happened. A session's last words come before its disconnection."""
@@ -114,7 +114,10 @@ class Router:
         except OSError:
             self.in_doubt.add(session)
             return
-        self._duplicates[session], self._descriptor_of[session] = close_on_fork(duplicate), descriptor
+        self._duplicates[session], self._descriptor_of[session] = (
+            close_on_fork(duplicate),
+            descriptor,
+        )
         self._sessions_at.setdefault(descriptor, set()).add(session)
 
     def _unwatch(self, session: str) -> None:

@@ -7,8 +7,6 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import zmq
@@ -50,7 +48,9 @@ class Driver:
         heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
     ) -> None:
         if not isinstance(heartbeat_timeout, int | float) or not 0 < heartbeat_timeout <= 86400:
-            raise ArgumentError(f"heartbeat_timeout must be above 0 and at most 86400 seconds, not {heartbeat_timeout!r}")
+            raise ArgumentError(
+                f"heartbeat_timeout must be 0 to 86400 seconds, not {heartbeat_timeout!r}"
+            )
         if not isinstance(job, Job | str | os.PathLike | None):
             raise ArgumentError(f"job must be a Job or the path of a job file, not {job!r:.200}")
         job = job if isinstance(job, Job) else Job() if job is None else load_job(job)
@@ -63,24 +63,32 @@ class Driver:
                 self._store.close()
             raise
         records = self._store.records if self._store else ()
-        self._registry = Registry(job, heartbeat_timeout, _new_id, records, durable=bool(self._store))
+        self._registry = Registry(
+            job, heartbeat_timeout, _new_id, records, durable=bool(self._store)
+        )
         self._bound = self._router.address
         everywhere = self._bound.host in ("0.0.0.0", "::")
-        self.address = str(Address(socket.gethostname(), self._bound.port) if everywhere else self._bound)
-        self._errands: deque[Callable[[], None]] = deque()
+        self.address = str(
+            Address(socket.gethostname(), self._bound.port) if everywhere else self._bound
+        )
+        self._found_dead: deque[Task] = deque()
         self._bell, self._stopping, self._process = Bell(), False, os.getpid()
         self._error: BaseException | None = None
         self._unheard: list[Task] = []
         self._thread = threading.Thread(target=self._serve, name="groupcomm-driver", daemon=True)
         if restored := self._registry.unheard():
-            threading.Thread(target=self._knock, args=(restored,), name="groupcomm-knock", daemon=True).start()
+            threading.Thread(
+                target=self._knock, args=(restored,), name="groupcomm-knock", daemon=True
+            ).start()
         log.info("driver listening", address=self.address)
         self._thread.start()
 
     def status(self) -> dict[str, Any]:
         """What `groupcomm status --json` prints."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._bound.host, self._bound.host)
-        status: dict[str, Any] = ask(Address(host, self._bound.port), Command("status"), timeout=10.0)
+        status: dict[str, Any] = ask(
+            Address(host, self._bound.port), Command("status"), timeout=10.0
+        )
         return status
 
     def wait(self) -> None:
@@ -100,13 +108,6 @@ class Driver:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _expect_one_fewer(self) -> None:
-        self._send_errand(self._registry.expect_one_fewer)
-
-    def _send_errand(self, errand: Callable[[], None]) -> None:
-        self._errands.append(errand)
-        self._bell.ring()
 
     def _serve(self) -> None:
         poller = zmq.Poller()
@@ -139,8 +140,9 @@ class Driver:
                 self._registry.disconnected(event.session, now, closed=event.closed)
             else:
                 self._registry.received(event.session, event.message, now)
-        while self._errands:
-            self._errands.popleft()()
+        while self._found_dead:
+            if (task := self._found_dead.popleft()).link == "silent":
+                self._registry.disconnected(task.session, now, closed=True)
 
     def _roll_call(self) -> None:
         """A task that holds the GIL reconnects without a word, and is found only by routing."""
@@ -176,15 +178,13 @@ class Driver:
             if task.link != "silent" or self._stopping:
                 continue
             try:
-                socket.create_connection((contact.host or "localhost", contact.port), _KNOCK_SECONDS).close()
+                socket.create_connection(
+                    (contact.host or "localhost", contact.port), _KNOCK_SECONDS
+                ).close()
             except ConnectionRefusedError:
-                self._send_errand(partial(self._bury, task))
+                self._found_dead.append(task)
             except OSError:
                 continue
-
-    def _bury(self, task: Task) -> None:
-        if task.link == "silent":
-            self._registry.disconnected(task.session, time.monotonic(), closed=True)
 
 
 def _new_id() -> str:

@@ -36,11 +36,17 @@ class StateStore:
             database.execute(f"PRAGMA {pragma}")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > STATE_FORMAT:
-            raise codec.Garbled(f"it has format {version}, and this release reads format {STATE_FORMAT}")
+            raise codec.Garbled(
+                f"it has format {version}, and this release reads format {STATE_FORMAT}"
+            )
         with database:
-            database.execute("CREATE TABLE IF NOT EXISTS groups (name TEXT PRIMARY KEY, record BLOB)")
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS groups (name TEXT PRIMARY KEY, record BLOB)"
+            )
             database.execute(f"PRAGMA user_version={STATE_FORMAT}")
-        return [codec.decode_record(row) for (row,) in database.execute("SELECT record FROM groups")]
+        return [
+            codec.decode_record(row) for (row,) in database.execute("SELECT record FROM groups")
+        ]
 
     def save(self, records: Iterable[GroupRecord]) -> None:
         rows = [(record.name, codec.encode_record(record)) for record in records]

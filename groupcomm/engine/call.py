@@ -88,7 +88,11 @@ class Root:
     def configured_tree(self, routes: Routes) -> Tree | None:
         self.rank(routes)
         topology = routes.view.operators.get(self.operator)
-        return routes.configured_tree(topology) if topology and topology.spec.topology != "auto" else None
+        return (
+            routes.configured_tree(topology)
+            if topology and topology.spec.topology != "auto"
+            else None
+        )
 
     def tree(self, routes: Routes, nbytes: int) -> Tree:
         return self.configured_tree(routes) or routes.tree(self.rank(routes), nbytes)

@@ -100,7 +100,9 @@ class Conductor:
             watch.end()
         return call.finish()
 
-    def _commit(self, call: Call, signature: str, entry: View, policy: Policy, watch: Watch) -> Steps:
+    def _commit(
+        self, call: Call, signature: str, entry: View, policy: Policy, watch: Watch
+    ) -> Steps:
         ledger = self.ledger
         number = ledger.returned + 1
         cause = call.error if isinstance(call, _Refused) else None

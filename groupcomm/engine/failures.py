@@ -23,21 +23,26 @@ def error_for(failure: Failure, signature: str) -> errors.GroupCommError:
             calls = dict(zip(tasks, details, strict=True))
             return errors.CollectiveMismatch(f"tasks disagree: {_contrast(calls)}", calls)
         case "timeout":
-            message = f"{call} timed out after {details[0]} s waiting for {listing(tasks) or 'the network'}"
+            whom = listing(tasks) or "the network"
+            message = f"{call} timed out after {details[0]} s waiting for {whom}"
             return errors.CollectiveTimeout(message, tasks)
         case "root_lost":
             return errors.RootLost(f"the root of {call}, {tasks[0]}, is not in the group", tasks[0])
         case "membership":
             lost = f"the group lost {listing(tasks)}, and " if tasks else ""
             return errors.MembershipChanged(f"{call} cannot go on: {lost}{details[0]}", tasks)
-    return errors.CollectiveFailed(f"{call} failed on {tasks[0]}: {details[0]}", tasks[0], details[0])
+    return errors.CollectiveFailed(
+        f"{call} failed on {tasks[0]}: {details[0]}", tasks[0], details[0]
+    )
 
 
 def dismissal_error(task: str, dismissed: Dismissed) -> BaseException:
     if dismissed.kind == "retired":
         return errors.Retired()
     verb = {"refused": "was refused", "evicted": "was evicted"}.get(dismissed.kind, "is out")
-    return _DISMISSALS.get(dismissed.kind, errors.GroupShutdown)(f"task {task} {verb}: {dismissed.reason}")
+    return _DISMISSALS.get(dismissed.kind, errors.GroupShutdown)(
+        f"task {task} {verb}: {dismissed.reason}"
+    )
 
 
 def shorten(text: str, start: int = 0) -> str:
@@ -48,6 +53,6 @@ def _contrast(calls: dict[str, str]) -> str:
     callers: dict[str, list[str]] = {}
     for task, signature in calls.items():
         callers.setdefault(signature, []).append(task)
-    agreed = len(os.path.commonprefix(list(callers)))
+    agreed = len(os.path.commonprefix(list(callers)))  # noqa: RUF071
     start = agreed - _SHOWN // 2 if agreed > _SHOWN // 2 else 0
     return "; ".join(f"{listing(tasks)}: {shorten(text, start)}" for text, tasks in callers.items())

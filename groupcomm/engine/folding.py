@@ -38,7 +38,13 @@ def fold_up(
     if root_contributes or rank != tree.root:
         place = rank - (not root_contributes and rank > tree.root)
         # A copy, because the function may change its arguments.
-        runs = [(place, place, Parcel(value).copy() if tree.children[rank] or rank == tree.root else value)]
+        runs = [
+            (
+                place,
+                place,
+                Parcel(value).copy() if tree.children[rank] or rank == tree.root else value,
+            )
+        ]
     for child in tree.children[rank]:
         arrived = yield from move(routes, _hop(routes, child, rank), {})
         runs = _joined(runs + arrived[child], function)
@@ -56,7 +62,9 @@ def hand_down(routes: Routes, tree: Tree, value: Any) -> Generator[Run, None, An
 
 
 def _hop(routes: Routes, sender: int, receiver: int) -> Route:
-    return route(routes, "hop", (sender, receiver), lambda: moves.hop(routes.rank, sender, receiver))
+    return route(
+        routes, "hop", (sender, receiver), lambda: moves.hop(routes.rank, sender, receiver)
+    )
 
 
 def _joined(runs: list[Any], function: Function) -> list[Any]:

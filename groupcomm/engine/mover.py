@@ -107,10 +107,14 @@ class Transit:
     def value(self, key: int) -> Any:
         return build(self.descriptions[key], self.segments[key], self.buffers[key])
 
-    def _run(self, route: Route, buffers: list[Array], lengths: list[int], *, relays_keep: bool = False) -> Run:
+    def _run(
+        self, route: Route, buffers: list[Array], lengths: list[int], *, relays_keep: bool = False
+    ) -> Run:
         def make() -> Program:
             spans = {
-                block: Span(index if relays_keep or block.space != SCRATCH else SCRATCH_BUFFER, 0, length)
+                block: Span(
+                    index if relays_keep or block.space != SCRATCH else SCRATCH_BUFFER, 0, length
+                )
                 for index, (block, length) in enumerate(zip(route.blocks, lengths, strict=True))
             }
             slice_bytes = self._routes.slice_bytes
@@ -118,8 +122,10 @@ class Transit:
 
         return Run(self._routes.cached((route, relays_keep, *lengths), make), buffers)
 
-    def repeat(self, closing: Program, offsets: Mapping[int, int] | None, *, rows: bool) -> Repeat | None:
-        """Guess that the same headers come again. `offsets` place the parcels in one input array."""
+    def repeat(
+        self, closing: Program, offsets: Mapping[int, int] | None, *, rows: bool
+    ) -> Repeat | None:
+        """Guess that the same headers come again. `offsets` place the parcels in one array."""
         kept = self._carried.kept
         if not self._all_short or any(len(segments) != 1 for segments in self.segments.values()):
             return None
@@ -160,7 +166,9 @@ def _header(description: bytes) -> bytes:
     return bytes([_LONG]) + len(description).to_bytes(8, "little")
 
 
-def move(routes: Routes, route: Route, outgoing: Mapping[int, Any]) -> Generator[Run, None, dict[int, Any]]:
+def move(
+    routes: Routes, route: Route, outgoing: Mapping[int, Any]
+) -> Generator[Run, None, dict[int, Any]]:
     """The values that arrive here, by key."""
     transit = Transit(routes, {key: Parcel(value) for key, value in outgoing.items()})
     yield from transit.announce(route)

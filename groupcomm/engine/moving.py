@@ -82,7 +82,9 @@ class MovingCall(Call):
         assert closing
         if self._outgoing and not isinstance(self._value, np.ndarray | list):
             return None
-        return self._transit.repeat(closing, None if isinstance(self._value, list) else offsets, rows=self.rows)
+        return self._transit.repeat(
+            closing, None if isinstance(self._value, list) else offsets, rows=self.rows
+        )
 
 
 def broadcast_route(routes: Routes, tree: Tree, *, copy_at_root: bool) -> Route:
@@ -104,7 +106,9 @@ class Broadcast(MovingCall, RootedCall):
         self.root = read_root(view, root)
         self.signature = f"broadcast({self.root})"
         self._parcel = Parcel(value) if task == self.root.task else None
-        self._has_it = self._parcel is not None and (bool(self.root.operator) or out is value is not None)
+        self._has_it = self._parcel is not None and (
+            bool(self.root.operator) or out is value is not None
+        )
 
     def _tree(self, routes: Routes, nbytes: int) -> Tree:
         return self.root.tree(routes, nbytes)
@@ -128,7 +132,9 @@ class Broadcast(MovingCall, RootedCall):
 class Scatter(MovingCall, RootedCall):
     kind = "scatter"
 
-    def __init__(self, view: View, task: str, items: Any, out: Any, arguments: tuple[Any, Any, Any]) -> None:
+    def __init__(
+        self, view: View, task: str, items: Any, out: Any, arguments: tuple[Any, Any, Any]
+    ) -> None:
         super().__init__(items, out)
         root, counts, order = arguments
         self.root = read_root(view, root)
@@ -162,8 +168,12 @@ class Scatter(MovingCall, RootedCall):
             counts = self._counts or even_counts(self._length, len(order) or 1)
             *parts, nothing = shares.cut(self._value, [*counts, 0])
             share_of = dict(zip(order, parts, strict=False))
-            outgoing = {rank: Parcel(share_of.get(n, nothing)) for n, rank in routes.view.ranks.items()}
-        scatter = route(routes, tree.name, ("scatter", tree), lambda: moves.scatter(routes.rank, tree))
+            outgoing = {
+                rank: Parcel(share_of.get(n, nothing)) for n, rank in routes.view.ranks.items()
+            }
+        scatter = route(
+            routes, tree.name, ("scatter", tree), lambda: moves.scatter(routes.rank, tree)
+        )
         yield from self._move(routes, scatter, outgoing)
 
     def repeat(self, routes: Routes) -> Repeat | None:
@@ -195,13 +205,17 @@ class Gather(MovingCall, RootedCall):
         self._parcel = Parcel(value)
 
     def attempt(self, routes: Routes) -> Attempt:
-        yield from self._move(routes, gather_route(routes, self.root.star(routes)), {routes.rank: self._parcel})
+        yield from self._move(
+            routes, gather_route(routes, self.root.star(routes)), {routes.rank: self._parcel}
+        )
 
 
 class OperatorGather(Gather):
     """The root gives nothing, and may choose the order."""
 
-    def __init__(self, view: View, task: str, value: Any, out: Any, arguments: tuple[Any, Any]) -> None:
+    def __init__(
+        self, view: View, task: str, value: Any, out: Any, arguments: tuple[Any, Any]
+    ) -> None:
         root, order = arguments
         super().__init__(view, task, value, out, root)
         self._order = None if order is None else read_order(view, order)
@@ -229,7 +243,9 @@ class Allgather(MovingCall):
         self._parcel = Parcel(value)
 
     def attempt(self, routes: Routes) -> Attempt:
-        chosen = routes.cached("allgather", lambda: Route(*choice.allgather(routes.rank, routes.placement)))
+        chosen = routes.cached(
+            "allgather", lambda: Route(*choice.allgather(routes.rank, routes.placement))
+        )
         yield from self._move(routes, chosen, {routes.rank: self._parcel})
 
 
@@ -242,11 +258,15 @@ class Alltoall(MovingCall):
         super().__init__(values, out)
         self._names = view.names
         if isinstance(values, Mapping | str | bytes) or shares.length(values) != len(view.names):
-            raise ArgumentError(f"alltoall takes a list of {len(view.names)} values, one for each rank")
+            raise ArgumentError(
+                f"alltoall takes a list of {len(view.names)} values, one for each rank"
+            )
         self._parcels = {rank: Parcel(values[rank]) for rank in range(len(view.names))}
 
     def attempt(self, routes: Routes) -> Attempt:
         if gone := [name for name in self._names if name not in routes.view.ranks]:
             raise Abort("membership", gone, ["alltoall has a value for each rank"])
-        direct = route(routes, "direct", "alltoall", lambda: moves.alltoall(routes.rank, routes.size))
+        direct = route(
+            routes, "direct", "alltoall", lambda: moves.alltoall(routes.rank, routes.size)
+        )
         yield from self._move(routes, direct, self._parcels)

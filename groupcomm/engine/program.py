@@ -66,7 +66,9 @@ class Program:
         self.exclusive = exclusive  # decline to run if the first buffer overlaps another
         self.native: Any = None
         rounds = [round for part in parts if isinstance(part, Pass) for round in part.rounds]
-        senders = {s for r in rounds for fold in r.folds for s in fold.sources if isinstance(s, int)}
+        senders = {
+            s for r in rounds for fold in r.folds for s in fold.sources if isinstance(s, int)
+        }
         self.peers = senders | {peer for r in rounds for post in r.posts for peer in post.peers}
 
 
@@ -101,7 +103,9 @@ def lay_out(
     return Pass([rounds[number] for number in sorted(rounds)], slice_bytes, slices, arithmetic)
 
 
-def _fold(step: Merge, span: Span, span_of: Callable[[Block], Span], arithmetic: Arithmetic) -> Fold:
+def _fold(
+    step: Merge, span: Span, span_of: Callable[[Block], Span], arithmetic: Arithmetic
+) -> Fold:
     """A mean's partial sum of p parts is kept divided by the power of two at or above p.
 
     That is exact, and it cannot overflow. The last fold divides by what is left of the count.

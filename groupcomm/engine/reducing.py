@@ -17,7 +17,16 @@ from groupcomm.engine.call import Abort, Attempt, Call, Repeat, RootedCall, read
 from groupcomm.engine.folding import INTEGER_FOLDS, Function, fold_up, hand_down
 from groupcomm.engine.mover import move
 from groupcomm.engine.moving import gather_route
-from groupcomm.engine.program import NO_ARITHMETIC, Arithmetic, Fold, Pass, Program, Round, Run, Span
+from groupcomm.engine.program import (
+    NO_ARITHMETIC,
+    Arithmetic,
+    Fold,
+    Pass,
+    Program,
+    Round,
+    Run,
+    Span,
+)
 from groupcomm.engine.routes import RESULT_BUFFER, Routes
 from groupcomm.errors import ArgumentError
 from groupcomm.values import shares
@@ -43,6 +52,7 @@ class ReducingCall(Call):
         self._weight = None if weight is None else read_weight(weight, op)
         self._function: Function | None = op if callable(op) else None
         self._result: Any = None
+        self._integers: list[Any] = []
         if self._function:
             Parcel(value)
             self._shape = "any value"
@@ -97,7 +107,6 @@ class ReducingCall(Call):
             yield Run(self._last_program, (raw(buffer), raw(source)))
             if divisor != 1:
                 rescale(buffer, 1.0, divisor)
-        self._integers: list[Any] = []
         if layout.integers:
             pairwise = INTEGER_FOLDS[self._op]
             own = [operands.arrays[index] for index in layout.integers]
@@ -111,7 +120,9 @@ class ReducingCall(Call):
         if self._targets is None:
             return [segment.allocate() for segment in segments]
         routes.staging.rewind()
-        self._destination = Destination(self._targets, segments, self._operands.arrays, routes.staging)
+        self._destination = Destination(
+            self._targets, segments, self._operands.arrays, routes.staging
+        )
         return self._destination.buffers
 
     def _contribution(self, segment: Segment, result: Array, factor: float | None) -> Array:
@@ -156,7 +167,12 @@ class ReducingCall(Call):
             ending = closing.parts
         else:
             repeat.extra = repeat.kept = routes.kept[: value.nbytes]
-            keep = Fold(Span(_KEPT_BUFFER, 0, value.nbytes), (Span(RESULT_BUFFER, 0, value.nbytes),), (1,), 1)
+            keep = Fold(
+                Span(_KEPT_BUFFER, 0, value.nbytes),
+                (Span(RESULT_BUFFER, 0, value.nbytes),),
+                (1,),
+                1,
+            )
             ending = (Pass([Round([], [keep])], routes.shortcut_bytes, 1, NO_ARITHMETIC),)
         repeat.program = Program(*self._last_program.parts, *ending, exclusive=True)
         return repeat
@@ -175,11 +191,15 @@ def read_weight(weight: Any, op: Any) -> float:
 class Allreduce(ReducingCall):
     kind = "allreduce"
 
-    def __init__(self, view: View, task: str, value: Any, out: Any, op: Any, weight: Any = None) -> None:
+    def __init__(
+        self, view: View, task: str, value: Any, out: Any, op: Any, weight: Any = None
+    ) -> None:
         super().__init__(value, out, op, weight)
 
     def _program(self, routes: Routes, segment: Segment, arithmetic: Arithmetic) -> Program:
-        routes.picks[self.kind], program = routes.allreduce(segment.length, segment.dtype.itemsize, arithmetic)
+        routes.picks[self.kind], program = routes.allreduce(
+            segment.length, segment.dtype.itemsize, arithmetic
+        )
         layout = self._operands.layout
         simple = len(layout.segments) == 1 and not layout.integers and self._weight is None
         small = segment.nbytes <= routes.shortcut_bytes
@@ -196,7 +216,13 @@ class Reduce(ReducingCall, RootedCall):
     _root_contributes = True
 
     def __init__(
-        self, view: View, task: str, value: Any, out: Any, arguments: tuple[Any, Any], weight: Any = None
+        self,
+        view: View,
+        task: str,
+        value: Any,
+        out: Any,
+        arguments: tuple[Any, Any],
+        weight: Any = None,
     ) -> None:
         op, root = arguments
         self.root = read_root(view, root)
@@ -216,7 +242,9 @@ class Reduce(ReducingCall, RootedCall):
         return routes.reduce(tree, segment.nbytes, arithmetic)
 
     def _fold(self, routes: Routes, value: Any, function: Function) -> Generator[Run, None, Any]:
-        tree = self.root.configured_tree(routes) or routes.named_tree("binomial", self.root.rank(routes))
+        tree = self.root.configured_tree(routes) or routes.named_tree(
+            "binomial", self.root.rank(routes)
+        )
         return fold_up(routes, tree, value, function, root_contributes=self._root_contributes)
 
 
@@ -224,13 +252,19 @@ class OperatorReduce(Reduce):
     """The root may give nothing, and so not know the shape: it first hears what will come."""
 
     def __init__(
-        self, view: View, task: str, value: Any, out: Any, arguments: tuple[Any, Any], weight: Any = None
+        self,
+        view: View,
+        task: str,
+        value: Any,
+        out: Any,
+        arguments: tuple[Any, Any],
+        weight: Any = None,
     ) -> None:
         self._gives = value is not NO_VALUE
         super().__init__(view, task, value if self._gives else 0, None, arguments, weight)
         self._given_weight = self._weight
         self.signature = f"reduce({self.root})"
-        self._offer = None
+        self._offer: tuple[str, bytes, float | None] | None = None
         if self._gives and self._function:
             self._offer = ("", b"", None)
         elif self._gives:
@@ -257,7 +291,9 @@ class OperatorReduce(Reduce):
             raise Abort("mismatch", given, [f"reduce({text}, {self.root})" for text in texts])
         if not self._gives and not self._function:
             segments = segments_of(descriptions[0])
-            self._value = build(descriptions[0], segments, [segment.allocate() for segment in segments])
+            self._value = build(
+                descriptions[0], segments, [segment.allocate() for segment in segments]
+            )
         if all(weight is None for weight in weights):
             return self._gives, None
         return self._gives, sum(1.0 if weight is None else weight for weight in weights)
@@ -288,13 +324,17 @@ class ReduceScatter(Allreduce):
             yield from super().attempt(routes)
             return
         whole, (segment,) = self._operands, self._operands.layout.segments
-        share = Operands(shares.cut(self._value, self._counts)[self._rank], self._op, weighted=False)
+        share = Operands(
+            shares.cut(self._value, self._counts)[self._rank], self._op, weighted=False
+        )
         routes.staging.rewind()
         if self._share_out is None:
             self._buffers = [share.layout.segments[0].allocate()]
         else:
             targets = share.targets(self._share_out)
-            self._destination = Destination(targets, share.layout.segments, whole.arrays, routes.staging)
+            self._destination = Destination(
+                targets, share.layout.segments, whole.arrays, routes.staging
+            )
             self._buffers = self._destination.buffers
         row_bytes = segment.nbytes // (self._length or 1)
         arithmetic = Arithmetic(dtype_name(segment.dtype), self._op, routes.size)
@@ -311,7 +351,9 @@ class ReduceScatter(Allreduce):
     def finish(self) -> Any:
         if not self._one_array:
             whole = super().finish()
-            return shares.cut(whole, even_counts(shares.length(whole), len(self._counts)))[self._rank]
+            return shares.cut(whole, even_counts(shares.length(whole), len(self._counts)))[
+                self._rank
+            ]
         if self._share_out is None:
             return self._operands.result({0: self._buffers[0]})
         self._destination.deliver()

@@ -1,10 +1,11 @@
-"""A repeated call that did not get through at once, handed to the conductor in mid-run."""
+"""Repeated calls: one program does the whole call, and the conductor steps in if it is held up."""
 
 from typing import Any
 
 import numpy as np
 
 from groupcomm.engine.call import Attempt, Call, Repeat
+from groupcomm.engine.conductor import Conductor
 from groupcomm.engine.links import Unexpected
 from groupcomm.engine.moving import MovingCall
 from groupcomm.engine.program import Program, Run
@@ -12,10 +13,27 @@ from groupcomm.engine.routes import Routes
 from groupcomm.values.leaves import raw
 
 
+def prepare_repeat(conductor: Conductor, *, in_place: bool) -> Repeat | None:
+    """How to do the call that has just ended again, if there is a quick way."""
+    call, routes = conductor.completed, conductor.routes
+    repeat = call and call.repeat(routes)
+    if not call or not repeat:
+        return None
+    repeat.tag, repeat.epoch, repeat.in_place = conductor.tag(call), routes.view.epoch, in_place
+    if in_place and repeat.shape is not None and repeat.dtype is not None:
+        routes.staging.rewind()
+        repeat.staging = routes.staging.take(repeat.dtype, repeat.shape)
+    return repeat
+
+
 def hand_over(repeat: Repeat, result: Any, out: Any) -> Any:
     """What a repeated call returns, once it has committed."""
     if out is None:
-        return [result[row, ...] for row in range(len(result))] if repeat.rows and repeat.shape else result
+        return (
+            [result[row, ...] for row in range(len(result))]
+            if repeat.rows and repeat.shape
+            else result
+        )
     if repeat.staging is not None:
         out[...] = result
     return out if repeat.shape is not None or repeat.in_place else None
@@ -50,7 +68,11 @@ class Replay(Call):
         return None if self._replaying else self._ordinary.closing(routes)
 
     def finish(self) -> Any:
-        return hand_over(self._repeat, self._result, self._out) if self._replaying else self._ordinary.finish()
+        return (
+            hand_over(self._repeat, self._result, self._out)
+            if self._replaying
+            else self._ordinary.finish()
+        )
 
     def repeat(self, routes: Routes) -> Repeat | None:
         return None if self._replaying else self._ordinary.repeat(routes)

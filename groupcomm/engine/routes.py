@@ -32,6 +32,7 @@ class Tuning:
 
     algorithms: tuple[str, ...] = ()
     slice_bytes: int = 256 << 10
+    shortcut_bytes: int = 0  # what all tasks together may keep; by default, as suits the medium
 
     def forced(self, among: tuple[str, ...]) -> str | None:
         return next((name for name in self.algorithms if name in among), None)
@@ -56,7 +57,8 @@ class Routes:
         fits = min(ARENA_BYTES // 2 // self.placement.crowd, _FOLD_SPACE_BYTES // self.size)
         self.slice_bytes = max(64, min(tuning.slice_bytes, fits) // 64 * 64)
         # Every task may send the driver a result that it kept, so their sum is what is bounded.
-        self.shortcut_bytes = _SHORTCUT_BYTES[self.placement.medium] // self.size
+        together = tuning.shortcut_bytes or _SHORTCUT_BYTES[self.placement.medium]
+        self.shortcut_bytes = max(1, together // self.size)
         self.kept = np.empty(self.shortcut_bytes, np.uint8)
         self._cache: dict[Hashable, Any] = {}
 
@@ -71,7 +73,9 @@ class Routes:
     def tree(self, root: int, nbytes: int) -> Tree:
         def pick() -> Tree:
             forced = self.tuning.forced(choice.TREES)
-            return self.named_tree(forced or choice.pick_tree(self.placement, nbytes, self.slice_bytes), root)
+            return self.named_tree(
+                forced or choice.pick_tree(self.placement, nbytes, self.slice_bytes), root
+            )
 
         return self.cached(("tree for", root, nbytes), pick)
 
@@ -87,8 +91,14 @@ class Routes:
 
     def closing(self, along: Tree | None = None) -> Program:
         def make() -> Program:
-            schedule = reductions.up_and_down(self.rank, along) if along else choice.closing(self.rank, self.placement)
-            return Program(lay_out(schedule, lambda _: Span(SCRATCH_BUFFER, 0, 0), self.slice_bytes))
+            schedule = (
+                reductions.up_and_down(self.rank, along)
+                if along
+                else choice.closing(self.rank, self.placement)
+            )
+            return Program(
+                lay_out(schedule, lambda _: Span(SCRATCH_BUFFER, 0, 0), self.slice_bytes)
+            )
 
         return self.cached(("closing", along), make)
 
@@ -112,7 +122,12 @@ class Routes:
         return self.cached(("reduce", tree, nbytes, arithmetic), make)
 
     def fold_program(
-        self, schedule: Schedule, lengths: list[int], arithmetic: Arithmetic, *, own_block: bool = False
+        self,
+        schedule: Schedule,
+        lengths: list[int],
+        arithmetic: Arithmetic,
+        *,
+        own_block: bool = False,
     ) -> Program:
         """Blocks lie end to end. With `own_block`, the result buffer holds just one of them."""
         offsets = list(accumulate(lengths, initial=0))

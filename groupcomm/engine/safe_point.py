@@ -62,7 +62,9 @@ class _StateTransfer(Broadcast):
         order = [self.root.rank(routes), *(ranks[name] for name in self._takers if name in ranks)]
         if len(order) == routes.size:
             return super()._tree(routes, nbytes)
-        return trees.heap("state", order, len(order) if routes.placement.medium is choice.MEMORY else 2)
+        return trees.heap(
+            "state", order, len(order) if routes.placement.medium is choice.MEMORY else 2
+        )
 
 
 class SafePoints:
@@ -110,7 +112,9 @@ class SafePoints:
         while True:
             ledger = self._ledger
             standing = (self._worth, self._source, ledger.retiring, ledger.connected)
-            survey = partial(Allgather, task=ledger.task, value=standing, out=None, label="sync(), surveying")
+            survey = partial(
+                Allgather, task=ledger.task, value=standing, out=None, label="sync(), surveying"
+            )
             standings = yield from self._conductor.conduct(survey, policy)
             worths, sources, retiring, connected = zip(*standings, strict=True)
             named = next(filter(None, sources), None)
@@ -121,7 +125,9 @@ class SafePoints:
                 if named:
                     raise
         if any(retiring) and all(connected):
-            yield from self._conductor.conduct(partial(_Admit, "sync()", Admission(admit=False)), policy)
+            yield from self._conductor.conduct(
+                partial(_Admit, "sync()", Admission(admit=False)), policy
+            )
         return state
 
     def _vote_and_admit(self, name: str, wait_for: Any, source: Any, policy: Policy) -> Steps:
@@ -148,13 +154,19 @@ class SafePoints:
         if not short and (offline or not waiting):
             return lacking
         admission = replace(admission, release=not lacking, with_state=with_state)
-        yield from self._conductor.conduct(partial(_Admit, label, admission), replace(policy, on_failure="heal"))
+        yield from self._conductor.conduct(
+            partial(_Admit, label, admission), replace(policy, on_failure="heal")
+        )
         return True
 
-    def _move_state(self, state: Any, worths: tuple[int, ...], named: str | None, policy: Policy) -> Steps:
+    def _move_state(
+        self, state: Any, worths: tuple[int, ...], named: str | None, policy: Policy
+    ) -> Steps:
         task, names = self._ledger.task, self._ledger.view.names
         if not named and max(worths) == _NEWCOMER:
-            raise StateLost(f"every task that held the state is gone; {listing(names)} never had it")
+            raise StateLost(
+                f"every task that held the state is gone; {listing(names)} never had it"
+            )
         source = named or names[worths.index(max(worths))]
         standings = zip(names, worths, strict=True)
         takers = [n for n, worth in standings if n != source and (named or worth != _HOLDER)]
@@ -165,7 +177,9 @@ class SafePoints:
                 try:
                     state = import_state(state, received)
                 except Exception as error:
-                    raise Misstep(f"task {task} could not load the state of {source}: {error}") from error
+                    raise Misstep(
+                        f"task {task} could not load the state of {source}: {error}"
+                    ) from error
         self._worth = _HOLDER
         return state
 

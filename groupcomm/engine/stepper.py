@@ -68,7 +68,10 @@ class Stepper:
             return index == 0 or position < span.length
 
         transfers = [
-            self._send(peer, cut(span), tag) for span, peers in round.posts if live(span) for peer in peers
+            self._send(peer, cut(span), tag)
+            for span, peers in round.posts
+            if live(span)
+            for peer in peers
         ]
         folds = []
         for fold in (fold for fold in round.folds if live(fold.span)):
@@ -93,7 +96,9 @@ class Stepper:
         self.writing.add(peer)
         while sent < FRAME.size + len(data):
             try:
-                sent += self._streams[peer].sendmsg([frame[sent:], data[max(0, sent - FRAME.size) :]])
+                sent += self._streams[peer].sendmsg(
+                    [frame[sent:], data[max(0, sent - FRAME.size) :]]
+                )
             except BlockingIOError:
                 yield
             except OSError as error:

@@ -1,5 +1,6 @@
 """No silent wait: a call that stands still tells the driver, then warns, and at last times out."""
 
+import math
 from collections.abc import Callable
 
 from groupcomm.core.ledger import Ledger
@@ -47,10 +48,11 @@ class Watch:
             # The last notice before a warning asks the driver who is late.
             ask_at = self._next_warning - NOTICE_SECONDS
             ask = still >= ask_at
-            self._next_notice = 2 * self._next_warning - NOTICE_SECONDS if ask else ask_at
+            self._next_notice = math.inf if ask else ask_at
             self._tell(Waiting(self._ledger.view.epoch, self._call, self._signature, ask))
         elif still >= self._next_warning:
-            self._next_warning *= 2
+            self._next_warning = 2 * still
+            self._next_notice = self._next_warning - NOTICE_SECONDS
             call = shorten(self._signature) or "a call"
             self._warn(f"{self._ledger.task} has waited {still:.0f} s in {call} for {self._whom()}")
         return now >= self.deadline
@@ -74,5 +76,7 @@ class Watch:
         if ledger.connected and ledger.late.call == self._call and ledger.late.tasks:
             return listing(ledger.late.tasks)
         if ledger.fenced:
-            return "the driver's verdict" if ledger.connected else "the driver, which is out of reach"
+            return (
+                "the driver's verdict" if ledger.connected else "the driver, which is out of reach"
+            )
         return listing(self.awaited())

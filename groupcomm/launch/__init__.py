@@ -1,0 +1,1 @@
+"""Starts and watches local tasks."""

@@ -15,7 +15,11 @@ class Address(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"tcp://[{self.host}]:{self.port}" if ":" in self.host else f"tcp://{self.host}:{self.port}"
+        return (
+            f"tcp://[{self.host}]:{self.port}"
+            if ":" in self.host
+            else f"tcp://{self.host}:{self.port}"
+        )
 
     def resolve(self) -> "Address":
         """IPv4 first, so that both ends of a name such as `localhost` pick alike."""
@@ -33,7 +37,12 @@ def parse_address(text: object) -> Address:
     spelt_out = typed.removesuffix(":*") + ":0" if typed.endswith(":*") else typed
     try:
         parts = urlsplit(spelt_out if "://" in spelt_out else f"tcp://{spelt_out}")
-        if parts.scheme == "tcp" and parts.hostname and parts.port is not None and parts.path in ("", "/"):
+        if (
+            parts.scheme == "tcp"
+            and parts.hostname
+            and parts.port is not None
+            and parts.path in ("", "/")
+        ):
             parts.hostname.encode("idna")
             return Address("0.0.0.0" if parts.hostname == "*" else parts.hostname, parts.port)
     except ValueError:

@@ -89,7 +89,9 @@ class ControlLink:
                 dealer.disable_monitor()
             self._descriptor.number = None
 
-    def _turn(self, ready: dict[Any, int], dealer: zmq.Socket[bytes], monitor: zmq.Socket[bytes]) -> None:
+    def _turn(
+        self, ready: dict[Any, int], dealer: zmq.Socket[bytes], monitor: zmq.Socket[bytes]
+    ) -> None:
         if self._bell.fileno() in ready:
             self._bell.hush()
         if monitor in ready:
@@ -129,7 +131,10 @@ class ControlLink:
         welcome, number = self._ledger.welcome, self._descriptor.number
         if welcome and number is not None and hasattr(socket, "TCP_USER_TIMEOUT"):
             milliseconds = min(int(1500 * welcome.heartbeat_timeout), _NEVER_MS)
-            with contextlib.suppress(OSError), socket.fromfd(number, self._driver.family, socket.SOCK_STREAM) as link:
+            with (
+                contextlib.suppress(OSError),
+                socket.fromfd(number, self._driver.family, socket.SOCK_STREAM) as link,
+            ):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 

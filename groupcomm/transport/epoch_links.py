@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from groupcomm.core.messages import View
+from groupcomm.core.roster import REMEMBERED_TASKS
 from groupcomm.engine.links import LinkFault, Unexpected
 from groupcomm.engine.program import Run
 from groupcomm.engine.stepper import Stepper
@@ -22,7 +23,12 @@ _OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 class EpochLinks:
     def __init__(self, task: str, switchboard: Switchboard, bell: Bell, patience: float) -> None:
-        self._task, self._switchboard, self._bell, self._patience = task, switchboard, bell, patience
+        self._task, self._switchboard, self._bell, self._patience = (
+            task,
+            switchboard,
+            bell,
+            patience,
+        )
         arena = switchboard.arena
         self.pump = native.Pump(bell.fileno(), arena.memory if arena else None) if native else None
         self.status = DONE  # of the pump's program
@@ -37,7 +43,10 @@ class EpochLinks:
         self._unstarted: tuple[Run, int] | None = None
 
     def enter(self, view: View) -> None:
-        self._earlier = {name: n for name, n in self.bytes_by_peer().items() if name in view.ranks}
+        totals = self.bytes_by_peer()
+        for name in [name for name in totals if name not in view.ranks][:-REMEMBERED_TASKS]:
+            del totals[name]
+        self._earlier = totals
         self._view, self._rank = view, view.ranks[self._task]
         if self.pump:
             machine = self._switchboard.contact.machine
@@ -83,7 +92,11 @@ class EpochLinks:
         if self._missing and not self._connect(wait):
             return False
         unstarted, self._unstarted = self._unstarted, None
-        done = self._advance_pump(unstarted, wait) if self.pump else self._advance_stepper(unstarted, wait)
+        done = (
+            self._advance_pump(unstarted, wait)
+            if self.pump
+            else self._advance_stepper(unstarted, wait)
+        )
         if not done and (dead := self._silent_for(self._patience, self.awaited())):
             raise LinkFault(dead[0])
         return done
@@ -168,13 +181,17 @@ class EpochLinks:
         view = self._view
         if peer not in self._dials:
             caller = identity(view.group_id, view.members[self._rank])
-            self._dials[peer] = self._switchboard.dial(view.members[peer].contact, view.epoch, caller)
+            self._dials[peer] = self._switchboard.dial(
+                view.members[peer].contact, view.epoch, caller
+            )
             liveness.keep_alive(self._dials[peer].connection.socket, self._patience)
         return self._dials.pop(peer).connection if self._dials[peer].step() else None
 
     def _claim(self, peer: int) -> Connection | None:
         view = self._view
-        connection = self._switchboard.claim(view.epoch, identity(view.group_id, view.members[peer]))
+        connection = self._switchboard.claim(
+            view.epoch, identity(view.group_id, view.members[peer])
+        )
         if connection:
             liveness.keep_alive(connection.socket, self._patience)
         return connection

@@ -52,6 +52,11 @@ class _Outbox:
     number: int = 0
     sent: int = 0
 
+    def disconnect(self) -> None:
+        if self.link:
+            self.link.close()
+        self.link = None
+
 
 class Mail:
     def __init__(self, switchboard: Switchboard) -> None:
@@ -67,7 +72,9 @@ class Mail:
         outbox, inbox = self._outboxes.get(peer), self._inboxes.get(peer)
         return outbox.sent if outbox else 0, inbox.received if inbox else 0
 
-    def send(self, me: bytes, peer: bytes, contact: Contact, tag: int, parcel: Parcel, patience: Patience) -> None:
+    def send(
+        self, me: bytes, peer: bytes, contact: Contact, tag: int, parcel: Parcel, patience: Patience
+    ) -> None:
         outbox = self._outboxes.setdefault(peer, _Outbox())
         with outbox.lock:
             try:
@@ -78,9 +85,7 @@ class Mail:
                 outbox.number += 1
             except BaseException as error:
                 # The receiver throws away a letter that is cut short.
-                if outbox.link:
-                    outbox.link.close()
-                outbox.link = None
+                outbox.disconnect()
                 if isinstance(error, OSError) and error.errno:
                     raise LinkLost(f"its link broke ({error})") from error
                 raise
@@ -118,17 +123,18 @@ class Mail:
         """The peer is gone. What it has sent can still be received."""
         outbox = self._outboxes.get(peer)
         if outbox and outbox.lock.acquire(blocking=False):
-            if outbox.link:
-                outbox.link.close()
-            del self._outboxes[peer]
+            outbox.disconnect()
             outbox.lock.release()
         with self._changed:
             inbox = self._inboxes.get(peer)
             if inbox and not graceful:
                 _hang_up(inbox)
-            if inbox and not (inbox.links or inbox.letters or inbox.wanted):
-                del self._inboxes[peer]
             self._changed.notify_all()
+
+    def forget(self, peer: bytes) -> None:
+        with self._changed:
+            self._inboxes.pop(peer, None)
+            self._outboxes.pop(peer, None)
 
     def close(self) -> None:
         with self._changed:
@@ -139,8 +145,7 @@ class Mail:
         for reader in self._readers:
             reader.join()
         for outbox in self._outboxes.values():
-            if outbox.link:
-                outbox.link.close()
+            outbox.disconnect()
 
     def _accept(self, peer: bytes, link: socket.socket) -> None:
         with self._changed:
@@ -150,7 +155,9 @@ class Mail:
             link.setblocking(True)
             inbox.links.append(link)
             if len(inbox.links) == 1:
-                reader = threading.Thread(target=self._read_links, args=(inbox,), name="groupcomm-mail", daemon=True)
+                reader = threading.Thread(
+                    target=self._read_links, args=(inbox,), name="groupcomm-mail", daemon=True
+                )
                 self._readers = [*(t for t in self._readers if t.is_alive()), reader]
                 reader.start()
 
@@ -175,15 +182,21 @@ class Mail:
             raise LinkLost("its link broke, and earlier messages were lost")
         description = bytes(_read(link, bytearray(length)))
         segments = segments_of(description)
-        buffers = [_read(link, raw(segment.allocate())).view(segment.dtype) for segment in segments]
+        buffers = [segment.allocate() for segment in segments]
+        for buffer in buffers:
+            _read(link, raw(buffer))
         size = _ENVELOPE.size + length + sum(segment.nbytes for segment in segments)
         with self._changed:
-            inbox.letters[tag].append((size + _LETTER_OVERHEAD, lambda: build(description, segments, buffers)))
+            inbox.letters[tag].append(
+                (size + _LETTER_OVERHEAD, lambda: build(description, segments, buffers))
+            )
             inbox.expected += 1
             inbox.received += size
             inbox.unclaimed += size + _LETTER_OVERHEAD
             self._changed.notify_all()
-            self._changed.wait_for(lambda: inbox.unclaimed < UNCLAIMED_BYTES or inbox.wanted or self._closed)
+            self._changed.wait_for(
+                lambda: inbox.unclaimed < UNCLAIMED_BYTES or inbox.wanted or self._closed
+            )
 
 
 def _parts(number: int, tag: int, parcel: Parcel) -> Iterator[Any]:

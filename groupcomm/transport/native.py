@@ -22,7 +22,9 @@ def load(program: Program) -> object:
     if program.native is None:
         ops = list(_program_ops(program))
         buffers = max((op[2] for op in ops if op[0] not in (_PASS, _ROUND)), default=-1) + 1
-        program.native = native.load(b"".join(_OP.pack(*op) for op in ops), buffers, program.exclusive)
+        program.native = native.load(
+            b"".join(_OP.pack(*op) for op in ops), buffers, program.exclusive
+        )
     return program.native
 
 
@@ -36,7 +38,10 @@ def _program_ops(program: Program) -> Iterator[_Op]:
             yield _op(_GUARD, part.span)
         elif part.rounds:
             ops = [op for round in part.rounds for op in _round_ops(round, part.slice_bytes)]
-            element, fold = ELEMENTS.index(part.arithmetic.element), FOLDS.index(part.arithmetic.fold)
+            element, fold = (
+                ELEMENTS.index(part.arithmetic.element),
+                FOLDS.index(part.arithmetic.fold),
+            )
             yield _PASS, element, fold, len(ops), part.slice_bytes, part.slices, 1.0
             yield from ops
 
@@ -57,7 +62,14 @@ def _round_ops(round: Round, slice_bytes: int) -> list[_Op]:
             if isinstance(source, Span):
                 ops.append(_op(_LOCAL, source, scale=scale))
             else:
-                ops.append(_op(_REMOTE, Span(SCRATCH_BUFFER, landing, fold.span.length), source, scale=scale))
+                ops.append(
+                    _op(
+                        _REMOTE,
+                        Span(SCRATCH_BUFFER, landing, fold.span.length),
+                        source,
+                        scale=scale,
+                    )
+                )
                 landing += min(slice_bytes, fold.span.length)
     return [(_ROUND, 0, 0, len(ops), 0, 0, 1.0), *ops]
 

@@ -24,7 +24,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.log import warn_once
 from groupcomm.transport import shared_memory
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.descriptors import Bell, close_on_fork
+from groupcomm.transport.descriptors import Bell, Inherited, close_on_fork
 from groupcomm.transport.shared_memory import Arena
 
 MAIL = 0  # in place of an epoch: a link for send() and recv(), which outlasts repairs
@@ -107,7 +107,9 @@ class Dial:
 
 
 class Switchboard:
-    def __init__(self, bind: str, advertise: str, driver_host: str, arena: Arena | None, bell: Bell) -> None:
+    def __init__(
+        self, bind: str, advertise: str, driver_host: str, arena: Arena | None, bell: Bell
+    ) -> None:
         self.arena = arena
         self.on_mail: Callable[[bytes, socket.socket], None] = lambda _, link: link.close()
         self._driver_host, self._caller_bell = driver_host, bell
@@ -119,9 +121,13 @@ class Switchboard:
             raise ConfigError(f"cannot listen for other tasks on {bind}: {error}") from error
         listeners, local = [tcp], f"groupcomm-{secrets.token_hex(8)}" if arena else ""
         if arena:
-            listeners.append(socket.create_server(f"\0{local}", family=socket.AF_UNIX, backlog=4096))  # type: ignore[arg-type]
+            listeners.append(
+                socket.create_server(f"\0{local}", family=socket.AF_UNIX, backlog=4096)
+            )
         domain = arena.domain if arena else ""
-        self.contact = Contact(advertise, tcp.getsockname()[1], shared_memory.machine_id(), domain, local)
+        self.contact = Contact(
+            advertise, tcp.getsockname()[1], shared_memory.machine_id(), domain, local
+        )
         self._listeners = [_prepared(listener) for listener in listeners]
         self._stop = Bell()
         self._thread = threading.Thread(target=self._serve, name="groupcomm-links", daemon=True)
@@ -151,13 +157,15 @@ class Switchboard:
         if self._thread.is_alive():
             self._thread.join()
         self.drop_before(float("inf"))
-        for owner in (self._stop, *self._listeners, *self._unfinished):
+        owners: list[Inherited] = [self._stop, *self._listeners, *self._unfinished]
+        for owner in owners:
             owner.close()
 
     def _serve(self) -> None:
         with selectors.PollSelector() as selector:
-            for source in (self._stop, *self._listeners):
-                selector.register(source, selectors.EVENT_READ, source)
+            selector.register(self._stop, selectors.EVENT_READ, self._stop)
+            for listener in self._listeners:
+                selector.register(listener, selectors.EVENT_READ, listener)
             while True:
                 for key, _ in selector.select():
                     if key.data is self._stop:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,11 @@ class Unfit(ArgumentError):
     """`out` is not shaped like the result."""
 
     def __init__(self, path: str, out: str, result: str) -> None:
-        super().__init__(f"out{path} is {out}, but the result there is {result}")
+        super().__init__(path, out, result)
         self.out, self.result = f"out{path}={out}", f"value{path}={result}"
+
+    def __str__(self) -> str:
+        return "out{} is {}, but the result there is {}".format(*self.args)
 
 
 class Staging:
@@ -37,12 +41,13 @@ class Staging:
     def rewind(self) -> None:
         self._taken = 0
 
-    def take(self, nbytes: int) -> Array:
+    def take(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        nbytes = prod(shape) * dtype.itemsize
         index, self._taken = self._taken, self._taken + 1
         if index == len(self._buffers) or len(self._buffers[index]) < nbytes:
             self._regrown |= index < len(self._buffers)
             self._buffers[index : index + 1] = [np.empty(nbytes, np.uint8)]
-        return self._buffers[index][:nbytes]
+        return np.ndarray(shape, dtype, self._buffers[index])
 
 
 def match(out: Any, result: Any, path: str = "") -> Iterator[tuple[Array, Array]]:
@@ -60,7 +65,10 @@ def match(out: Any, result: Any, path: str = "") -> Iterator[tuple[Array, Array]
                 yield from match(out[index], part, f"{path}[{index}]")
             return
     wanted = as_array(result)
-    if not (found and wanted) or (found[1].dtype, found[1].shape) != (wanted[1].dtype, wanted[1].shape):
+    if not (found and wanted) or (found[1].dtype, found[1].shape) != (
+        wanted[1].dtype,
+        wanted[1].shape,
+    ):
         raise Unfit(path, _outline(out), _outline(result))
     if not found[1].flags.writeable:
         raise ArgumentError(f"out{path} is read-only")
@@ -104,7 +112,7 @@ class Destination:
         for segment in segments:
             buffer = segment.ready(targets)
             if buffer is None or overlaps(buffer):
-                buffer = staging.take(segment.nbytes).view(segment.dtype)
+                buffer = staging.take(segment.dtype, segment.shape)
                 self._staged.append((segment, buffer))
             self.buffers.append(buffer)
 

@@ -54,7 +54,9 @@ def as_array(value: object) -> tuple[str, Array] | None:
     if torch is None or not isinstance(value, torch.Tensor):
         return None
     if not value.is_cpu or value.layout != torch.strided:
-        raise ArgumentError(f"a tensor must be dense and on the CPU, not {value.layout} on {value.device}")
+        raise ArgumentError(
+            f"a tensor must be dense and on the CPU, not {value.layout} on {value.device}"
+        )
     tensor = value.detach().resolve_conj().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
     if name in np.sctypeDict and np.dtype(name).isbuiltin == 1:

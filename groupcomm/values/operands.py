@@ -59,13 +59,17 @@ class Operands:
         return _rebuild(self._value, leaves)
 
 
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple | Mapping)
+
+
 def _flatten(value: Any, arrays: list[Any], depth: int) -> Hashable:
-    if isinstance(value, dict | list | tuple | Mapping):
+    if _is_container(value):
         if depth > MAX_DEPTH:
             raise ArgumentError(f"the value is nested more than {MAX_DEPTH} deep")
-        keys = None if isinstance(value, list | tuple) else tuple(value)
+        keys = tuple(value) if isinstance(value, Mapping) else None
         children: list[Hashable] = []
-        for child in value if keys is None else value.values():
+        for child in value.values() if isinstance(value, Mapping) else value:
             if type(child) is np.ndarray and (dtype := child.dtype).isbuiltin == 1:
                 arrays.append(child)
                 children.append(("numpy", dtype, child.shape))
@@ -117,7 +121,7 @@ def _layout(skeleton: Any, op: str, weighted: bool) -> Layout:
 
 
 def _rebuild(template: Any, leaves: Iterator[Array]) -> Any:
-    if not isinstance(template, dict | list | tuple | Mapping):
+    if not _is_container(template):
         return next(leaves)
     sequence = isinstance(template, list | tuple)
     children = [

@@ -34,8 +34,12 @@ class Segment:
         self.indexes.append(index)
         self._cuts.append((slice(start, self.length), shape))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,) if self.shared else self._cuts[0][1]
+
     def allocate(self) -> Array:
-        return np.empty(self.length if self.shared else self._cuts[0][1], self.dtype)
+        return np.empty(self.shape, self.dtype)
 
     def ready(self, arrays: Sequence[Array]) -> Array | None:
         """The array that already is this segment, if there is one."""
@@ -45,9 +49,9 @@ class Segment:
 
     def fill(self, buffer: Array, arrays: Sequence[Array]) -> Array:
         if self.shared:
-            np.concatenate([arrays[i] for i in self.indexes], axis=None, out=buffer.reshape(-1))
+            np.concatenate([arrays[i] for i in self.indexes], axis=None, out=buffer)
         else:
-            buffer.reshape(self._cuts[0][1])[...] = arrays[self.indexes[0]]
+            buffer[...] = arrays[self.indexes[0]]
         return buffer
 
     def packed(self, arrays: Sequence[Array]) -> Array:
@@ -56,8 +60,7 @@ class Segment:
 
     def split(self, buffer: Array) -> list[Array]:
         if not self.shared:
-            shape = self._cuts[0][1]
-            return [buffer if buffer.shape == shape else buffer.reshape(shape)]
+            return [buffer]
         return [
             buffer[cut] if len(shape) == 1 else buffer[cut].reshape(shape)
             for cut, shape in self._cuts

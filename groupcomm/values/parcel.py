@@ -21,6 +21,7 @@ _EXTENSION = 127
 _KINDS = ("numpy", "torch", "scalar", "tuple", "ordered", "integer", "complex")
 _MARKERS = {kind: msgpack.ExtType(_EXTENSION, bytes([code])) for code, kind in enumerate(_KINDS)}
 _KIND_OF = {marker: kind for kind, marker in _MARKERS.items()}
+_PLAIN_FORMS: dict[Any, Any] = {Mapping: dict, list: list, float: float, bytes: bytes}
 _CACHED_BYTES = 64 << 10
 
 
@@ -30,7 +31,9 @@ class Parcel:
     def __init__(self, value: object) -> None:
         self.arrays: list[Array] = []
         try:
-            self.description: bytes = msgpack.packb(value, default=self._describe, strict_types=True)
+            self.description: bytes = msgpack.packb(
+                value, default=self._describe, strict_types=True
+            )
         except (ValueError, OverflowError, RecursionError) as error:
             if isinstance(error, ArgumentError):
                 raise
@@ -55,7 +58,7 @@ class Parcel:
             return [_MARKERS["complex"], value.real, value.imag]
         if isinstance(value, str):
             return str.__str__(value)
-        for kind, plain in ((Mapping, dict), (list, list), (float, float), (bytes, bytes)):
+        for kind, plain in _PLAIN_FORMS.items():
             if isinstance(value, kind):
                 return plain(value)
         raise ArgumentError(
@@ -114,7 +117,9 @@ def _decode(description: bytes, make_array: Callable[[str, Any, list[int]], Any]
             case "complex":
                 return complex(*items[1:])
             case "scalar":
-                return restore(kind, np.ndarray((), _dtype(items[1]), bytearray(items[2] or b"\0" * 4)))
+                return restore(
+                    kind, np.ndarray((), _dtype(items[1]), bytearray(items[2] or b"\0" * 4))
+                )
         return make_array(kind, items[1], items[2:])
 
     return msgpack.unpackb(description, list_hook=revive, strict_map_key=False)

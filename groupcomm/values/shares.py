@@ -13,7 +13,9 @@ def length(items: Any) -> int:
     if isinstance(items, Mapping):
         lengths = {key: length(column) for key, column in items.items()}
         if len(set(lengths.values())) != 1:
-            raise ArgumentError(f"a dict is cut entry by entry, and needs one length, not {lengths}")
+            raise ArgumentError(
+                f"a dict is cut entry by entry, and needs one length, not {lengths}"
+            )
         return next(iter(lengths.values()))
     found = as_array(items)
     if not (found[1].ndim if found else isinstance(items, Sequence)):

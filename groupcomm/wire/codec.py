@@ -1,4 +1,4 @@
-"""Turns the core's dataclasses into protobuf and back. Both have the same names for their fields."""
+"""Turns the core's dataclasses into protobuf and back. Their fields have the same names."""
 
 import dataclasses
 import typing

@@ -13,9 +13,16 @@ from groupcomm.core.messages import Dismissed, View
 from groupcomm.engine.call import Call, Repeat
 from groupcomm.engine.conductor import Conductor, Policy, Steps
 from groupcomm.engine.moving import Alltoall
-from groupcomm.engine.replay import Replay, hand_over
+from groupcomm.engine.replay import Replay, hand_over, prepare_repeat
 from groupcomm.engine.safe_point import Misstep, SafePoints
-from groupcomm.errors import ArgumentError, ConfigError, GroupCommError, GroupShutdown, OutOfGroup, Retired
+from groupcomm.errors import (
+    ArgumentError,
+    ConfigError,
+    GroupCommError,
+    GroupShutdown,
+    OutOfGroup,
+    Retired,
+)
 from groupcomm.log import log
 from groupcomm.transport.descriptors import close_on_fork
 from groupcomm.transport.native import DECLINED, load
@@ -37,23 +44,35 @@ class Caller:
         self._ledger = ledger = membership.ledger
         self._busy = membership.busy
         self._policy = membership.settings.policy
-        self.conductor = Conductor(ledger, membership.links, membership.settings.tuning, time.monotonic, log.warning)
+        self.conductor = Conductor(
+            ledger, membership.links, membership.settings.tuning, time.monotonic, log.warning
+        )
         self.safe_points = SafePoints(self.conductor)
         self.view = ledger.view  # what the user sees
         self.ended: BaseException | None = None
-        self._pump = membership.links.pump
+        self._pump: Any = membership.links.pump
         self._repeats: dict[Hashable, Repeat] = {}
         self._after_fork = close_on_fork(_AfterFork(self))
         atexit.register(self._at_exit)
 
-    def call(self, kind: Any, value: Any, out: Any, argument: Any, timeout: Any, on_failure: Any) -> Any:
+    def call(
+        self, kind: Any, value: Any, out: Any, argument: Any, timeout: Any, on_failure: Any
+    ) -> Any:
         """`kind(view, task, value, out, argument)` is the call."""
         try:
             if type(value) is _ndarray:
                 if out is None:
                     key: Any = (kind, argument, value.dtype, value.shape)
                 elif type(out) is _ndarray:
-                    key = (kind, argument, value.dtype, value.shape, out.dtype, out.shape, out is value)
+                    key = (
+                        kind,
+                        argument,
+                        value.dtype,
+                        value.shape,
+                        out.dtype,
+                        out.shape,
+                        out is value,
+                    )
                 else:
                     key = None
             else:
@@ -61,8 +80,12 @@ class Caller:
             repeat = self._repeats.get(key)
         except TypeError:
             key = repeat = None
-        if repeat is None or not (timeout is on_failure is None or _acceptable(timeout, on_failure)):
-            return self.exclusively(self._conduct, kind, value, out, argument, timeout, on_failure, key)
+        if repeat is None or not (
+            timeout is on_failure is None or _acceptable(timeout, on_failure)
+        ):
+            return self.exclusively(
+                self._conduct, kind, value, out, argument, timeout, on_failure, key
+            )
 
         ledger = self._ledger
         if not self._busy.acquire(False):
@@ -74,9 +97,24 @@ class Caller:
                     result = np.empty(repeat.shape, repeat.dtype)
                 number = ledger.returned
                 if type(value) is list:
-                    status = self._pump.run(repeat.program.native, repeat.tag + number, True, result, None, repeat.extra, *value)
+                    status = self._pump.run(
+                        repeat.program.native,
+                        repeat.tag + number,
+                        True,
+                        result,
+                        None,
+                        repeat.extra,
+                        *value,
+                    )
                 else:
-                    status = self._pump.run(repeat.program.native, repeat.tag + number, True, result, value, repeat.extra)
+                    status = self._pump.run(
+                        repeat.program.native,
+                        repeat.tag + number,
+                        True,
+                        result,
+                        value,
+                        repeat.extra,
+                    )
                 if not status:
                     if repeat.kept is not None:
                         ledger.kept = (number + 1, repeat.kept)
@@ -84,7 +122,9 @@ class Caller:
                     return hand_over(repeat, result, out)
                 if status != DECLINED:
                     self.membership.links.status = status
-                    return self._conduct(kind, value, out, argument, timeout, on_failure, key, (repeat, result))
+                    return self._conduct(
+                        kind, value, out, argument, timeout, on_failure, key, (repeat, result)
+                    )
             return self._conduct(kind, value, out, argument, timeout, on_failure, key)
         except BaseException as error:
             self._leave_if_fatal(error)
@@ -135,10 +175,12 @@ class Caller:
         self.check_open()
         self.safe_points.begin(getattr(kind, "func", kind).kind)
         entry = self._ledger.view
-        result = self.drive(lambda policy: self.conductor.conduct(prepare, policy), timeout, on_failure)
-        call, self.conductor.completed = self.conductor.completed, None
-        if call and key and self._pump and self._ledger.view is entry:
-            self._remember(key, call, in_place=out is value is not None)
+        result = self.drive(
+            lambda policy: self.conductor.conduct(prepare, policy), timeout, on_failure
+        )
+        if key and self._pump and self._ledger.view is entry:
+            self._remember(key, prepare_repeat(self.conductor, in_place=out is value is not None))
+        self.conductor.completed = None  # it holds the user's arrays
         return result
 
     def drive(self, start: Callable[[Policy], Steps], timeout: Any, on_failure: Any) -> Any:
@@ -166,16 +208,9 @@ class Caller:
             return replace(policy, refusal=error)
         return policy
 
-    def _remember(self, key: Hashable, call: Call, *, in_place: bool) -> None:
-        routes = self.conductor.routes
-        repeat = call.repeat(routes)
+    def _remember(self, key: Hashable, repeat: Repeat | None) -> None:
         if repeat is None:
             return
-        repeat.tag, repeat.epoch, repeat.in_place = self.conductor.tag(call), routes.view.epoch, in_place
-        if in_place and repeat.shape is not None and repeat.dtype is not None:
-            routes.staging.rewind()
-            nbytes = int(np.prod(repeat.shape)) * repeat.dtype.itemsize
-            repeat.staging = routes.staging.take(nbytes).view(repeat.dtype).reshape(repeat.shape)
         load(repeat.program)
         if len(self._repeats) >= _REPEATS:
             self._repeats.clear()
@@ -191,7 +226,10 @@ class Caller:
         if shared or self.ended:
             return
         ending = error if isinstance(error, OutOfGroup | Retired) else None
-        self._end(ending or GroupShutdown(f"task {self._ledger.task} left the group after {error!r}"), describe(error))
+        self._end(
+            ending or GroupShutdown(f"task {self._ledger.task} left the group after {error!r}"),
+            describe(error),
+        )
 
     def close(self, error: str = "") -> None:
         if self.ended:
@@ -212,7 +250,11 @@ class Caller:
         self.membership.leave(error)
 
     def disown(self, ending: BaseException | None = None) -> None:
-        self.ended = self.ended or ending or GroupShutdown("a forked process cannot use its parent's group: join anew")
+        self.ended = (
+            self.ended
+            or ending
+            or GroupShutdown("a forked process cannot use its parent's group: join anew")
+        )
         self._repeats.clear()
         atexit.unregister(self._at_exit)
 
@@ -229,7 +271,9 @@ def describe(error: BaseException | None) -> str:
 
 def _acceptable(timeout: Any, on_failure: Any) -> bool:
     good_timeout = timeout is None or (type(timeout) in (int, float) and timeout > 0)
-    return good_timeout and (on_failure is None or (type(on_failure) is str and on_failure in ("heal", "raise")))
+    return good_timeout and (
+        on_failure is None or (type(on_failure) is str and on_failure in ("heal", "raise"))
+    )
 
 
 def _other_key(kind: Any, value: Any, out: Any, argument: Any) -> Hashable:

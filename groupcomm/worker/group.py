@@ -37,7 +37,9 @@ def join(
     `driver`, `task` and `min_tasks` default to GROUPCOMM_DRIVER, GROUPCOMM_TASK and
     GROUPCOMM_MIN_TASKS. `timeout` and `on_failure` are also the defaults of the group's calls.
     """
-    settings = read_settings(driver, group, task, min_tasks, Policy(timeout, on_failure, on_timeout))
+    settings = read_settings(
+        driver, group, task, min_tasks, Policy(timeout, on_failure, on_timeout)
+    )
     return Group(Caller(Membership(settings)))
 
 
@@ -74,37 +76,104 @@ class Group:
         """The tasks' names, in rank order."""
         return self._caller.view.names
 
-    def allreduce(self, value: Any, op: Op = "sum", *, out: Any = None, weight: float | None = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def allreduce(
+        self,
+        value: Any,
+        op: Op = "sum",
+        *,
+        out: Any = None,
+        weight: float | None = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """Every task's value folded into one, with the same bits on all."""
         kind = Allreduce if weight is None else partial(Allreduce, weight=weight)
         return self._call(kind, value, out, op, timeout, on_failure)
 
-    def reduce(self, value: Any, op: Op = "sum", *, root: Task = 0, out: Any = None, weight: float | None = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def reduce(
+        self,
+        value: Any,
+        op: Op = "sum",
+        *,
+        root: Task = 0,
+        out: Any = None,
+        weight: float | None = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """The folded value at the root, and None elsewhere."""
         kind = Reduce if weight is None else partial(Reduce, weight=weight)
         return self._call(kind, value, out, (op, root), timeout, on_failure)
 
-    def broadcast(self, value: Any = None, *, root: Task = 0, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def broadcast(
+        self,
+        value: Any = None,
+        *,
+        root: Task = 0,
+        out: Any = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """The root's value. Other tasks need not give one, or know its shape."""
         return self._call(Broadcast, value, out, root, timeout, on_failure)
 
-    def scatter(self, items: Any = None, *, root: Task = 0, counts: Iterable[int] | None = None, order: Iterable[Task] | None = None, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def scatter(
+        self,
+        items: Any = None,
+        *,
+        root: Task = 0,
+        counts: Iterable[int] | None = None,
+        order: Iterable[Task] | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """A contiguous share of the root's items, as even as can be unless `counts` are given."""
         return self._call(Scatter, items, out, (root, counts, order), timeout, on_failure)
 
-    def gather(self, value: Any, *, root: Task = 0, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def gather(
+        self,
+        value: Any,
+        *,
+        root: Task = 0,
+        out: Any = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """The values in rank order at the root, and None elsewhere."""
         return self._call(Gather, value, out, root, timeout, on_failure)
 
-    def allgather(self, value: Any, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def allgather(
+        self,
+        value: Any,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """The values in rank order."""
         return self._call(Allgather, value, out, None, timeout, on_failure)
 
-    def reduce_scatter(self, value: Any, op: Op = "sum", *, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def reduce_scatter(
+        self,
+        value: Any,
+        op: Op = "sum",
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """This task's share, as `scatter` cuts it, of the folded value."""
         return self._call(ReduceScatter, value, out, op, timeout, on_failure)
 
-    def alltoall(self, values: Any, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def alltoall(
+        self,
+        values: Any,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """`values[i]` goes to rank i. Returns what each rank sent here."""
         return self._call(Alltoall, values, out, None, timeout, on_failure)
 
@@ -121,20 +190,34 @@ class Group:
         return letters.receive(self._caller, source, tag, timeout)
 
     def topology_changes(self) -> Changes:
-        """What this task knows to be waiting. It is local, so members may see it at different times."""
+        """What this task knows to be waiting. Members may learn of it at different times."""
         ledger, view = self._ledger, self._caller.view
         pending, staying = ledger.pending, set(ledger.newest.members)
         retiring = {*pending.retiring, *([ledger.task] if ledger.retiring else [])}
         left = tuple(m.name for m in view.members if m.name in retiring or m not in staying)
         return Changes(view.version, pending.joining, left)
 
-    def update_topology(self, *, wait_for: int | Iterable[str] | None = None, timeout: float | None = None, on_failure: str | None = None) -> Changes:
+    def update_topology(
+        self,
+        *,
+        wait_for: int | Iterable[str] | None = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Changes:
         """A safe point: admits newcomers and releases retiring tasks, which get `Retired`."""
         steps = partial(self._caller.safe_points.update_topology, wait_for)
         changes: Changes = self._caller.exclusively(self._caller.drive, steps, timeout, on_failure)
         return changes
 
-    def sync(self, state: Any, *, wait_for: int | Iterable[str] | None = None, source: Task | None = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def sync(
+        self,
+        state: Any,
+        *,
+        wait_for: int | Iterable[str] | None = None,
+        source: Task | None = None,
+        timeout: float | None = None,
+        on_failure: str | None = None,
+    ) -> Any:
         """`update_topology` that also gives the members' state to newcomers. Returns the state.
 
         At the start all get rank 0's state, and with `source` all get that task's.
@@ -161,7 +244,12 @@ class Group:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         self._caller.close(describe(error))
 
     def __repr__(self) -> str:

@@ -29,7 +29,12 @@ def send(caller: Caller, value: Any, to: Any, tag: Any, timeout: Any) -> None:
     try:
         patience()
         caller.membership.mail.send(
-            identity(caller.view.group_id, me), letter.key, letter.peer.contact, tag, parcel, patience
+            identity(caller.view.group_id, me),
+            letter.key,
+            letter.peer.contact,
+            tag,
+            parcel,
+            patience,
         )
     except LinkLost as lost:
         raise PeerLost(f"cannot send to {letter.peer.name}: {lost}", letter.peer.name) from None
@@ -38,9 +43,13 @@ def send(caller: Caller, value: Any, to: Any, tag: Any, timeout: Any) -> None:
 def receive(caller: Caller, source: Any, tag: Any, timeout: Any) -> Any:
     letter = _Letter(caller, "recv", "source", source, tag)
     try:
-        return caller.membership.mail.receive(letter.key, tag, letter.gone, letter.patience(timeout))
+        return caller.membership.mail.receive(
+            letter.key, tag, letter.gone, letter.patience(timeout)
+        )
     except LinkLost as lost:
-        raise PeerLost(f"cannot receive from {letter.peer.name}: {lost}", letter.peer.name) from None
+        raise PeerLost(
+            f"cannot receive from {letter.peer.name}: {lost}", letter.peer.name
+        ) from None
 
 
 class _Letter:
@@ -72,7 +81,11 @@ class _Letter:
         return rank is None or newest.members[rank] != self.peer
 
     def patience(self, timeout: Any) -> Patience:
-        limit = self._caller.membership.settings.policy.timeout if timeout is None else check_timeout(timeout)
+        limit = (
+            self._caller.membership.settings.policy.timeout
+            if timeout is None
+            else check_timeout(timeout)
+        )
         started, next_warning = time.monotonic(), WARNING_SECONDS
 
         def patience() -> None:

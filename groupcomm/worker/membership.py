@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from groupcomm.core import messages as m
 from groupcomm.core.ledger import Ledger
+from groupcomm.core.roster import REMEMBERED_TASKS
 from groupcomm.driver.server import Driver
 from groupcomm.engine.failures import dismissal_error
 from groupcomm.engine.watch import WARNING_SECONDS
@@ -35,7 +36,7 @@ class Membership:
         self._started = time.monotonic()
         self._next_warning = _FIRST_WARNING_SECONDS
         self._known: dict[str, m.Member] = {}
-        self.departed: deque[m.Member] = deque(maxlen=1000)  # whose mail may still be claimed
+        self.departed: deque[m.Member] = deque()  # whose mail may still be claimed
         self.ledger: Ledger
         try:
             self._open()
@@ -77,42 +78,51 @@ class Membership:
                 resolved = self._driver.resolve()
                 return resolved, *own_hosts(self._driver, resolved, self.settings.advertise)
             except OSError as error:
-                self._keep_waiting(lambda cause=error: f"no driver at {self._driver}: {cause}", found=False)  # type: ignore[misc]
+                self._keep_waiting(f"no driver at {self._driver}: {error}", found=False)
                 time.sleep(5 * TICK_SECONDS)
 
     def _await_welcome(self) -> None:
         ledger = self.ledger
-        while not self._wait_until(lambda: bool(ledger.welcome or ledger.dismissed), TICK_SECONDS):
-            self._keep_waiting(self._reason_to_wait, found=ledger.connected)
+        while not self._wait_until(self._answered, TICK_SECONDS):
+            if self._time_to_speak() and (reason := self._reason_to_wait()):
+                self._keep_waiting(reason, found=ledger.connected)
         if not ledger.welcome:
             assert ledger.dismissed
             raise dismissal_error(ledger.task, ledger.dismissed)
         if ledger.welcome.warning:
             log.warning(ledger.welcome.warning)
-        self.links = EpochLinks(ledger.task, self.switchboard, self.bell, ledger.welcome.heartbeat_timeout)
+        self.links = EpochLinks(
+            ledger.task, self.switchboard, self.bell, ledger.welcome.heartbeat_timeout
+        )
         self._resources.callback(self.links.close)
+
+    def _answered(self) -> bool:
+        return bool(self.ledger.welcome or self.ledger.dismissed)
 
     def _reason_to_wait(self) -> str:
         ledger = self.ledger
+        ledger.reason_to_wait = ""
         if ledger.connected:
-            ledger.queued = None
             ledger.greet()
-            if self._wait_until(lambda: bool(ledger.queued and ledger.queued.reason), 1.0) and ledger.queued:
-                return ledger.queued.reason
-        return f"no driver answers at {self._driver}"
+            self._wait_until(lambda: bool(ledger.reason_to_wait) or self._answered(), 1.0)
+        if self._answered():
+            return ""
+        return ledger.reason_to_wait or f"no driver answers at {self._driver}"
 
-    def _keep_waiting(self, reason: Callable[[], str], *, found: bool) -> None:
-        settings, waited = self.settings, time.monotonic() - self._started
-        if waited < min(self._next_warning, settings.policy.timeout):
+    def _time_to_speak(self) -> bool:
+        waited = time.monotonic() - self._started
+        return waited >= min(self._next_warning, self.settings.policy.timeout)
+
+    def _keep_waiting(self, reason: str, *, found: bool) -> None:
+        if not self._time_to_speak():
             return
-        why = reason()
-        if found and (self.ledger.welcome or self.ledger.dismissed):
-            return
-        if waited >= settings.policy.timeout:
+        task, group, timeout = self.settings.task, self.settings.group, self.settings.policy.timeout
+        waited = time.monotonic() - self._started
+        if waited >= timeout:
             error = CollectiveTimeout if found else DriverUnavailable
-            raise error(f"{settings.task} could not join group {settings.group!r} in {settings.policy.timeout:g} s: {why}")
+            raise error(f"{task} could not join group {group!r} in {timeout:g} s: {reason}")
         self._next_warning = max(2 * self._next_warning, 2 * WARNING_SECONDS)
-        log.warning(f"{settings.task} has waited {waited:.0f} s to join group {settings.group!r}: {why}")
+        log.warning(f"{task} has waited {waited:.0f} s to join group {group!r}: {reason}")
 
     def _wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         with self._news:
@@ -125,16 +135,24 @@ class Membership:
         if isinstance(message, m.Verdict):
             for gone in message.left:
                 if member := self._known.pop(gone.task, None):
-                    self.mail.part_with(identity(self.ledger.newest.group_id, member), graceful=gone.graceful)
-                    self.departed.append(member)
+                    self._part_with(member, graceful=gone.graceful)
         if isinstance(message, m.Welcome | m.Verdict):
             self._known = {member.name: member for member in self.ledger.newest.members}
         with self._news:
             self._news.notify_all()
+
+    def _part_with(self, member: m.Member, *, graceful: bool) -> None:
+        group_id = self.ledger.newest.group_id
+        self.mail.part_with(identity(group_id, member), graceful=graceful)
+        self.departed.append(member)
+        if len(self.departed) > REMEMBERED_TASKS:
+            self.mail.forget(identity(group_id, self.departed.popleft()))
 
     def leave(self, error: str = "") -> None:
         with self._resources:
             ledger = getattr(self, "ledger", None)
             if ledger and ledger.connected and not ledger.dismissed:
                 ledger.leave(error[:2000].encode(errors="replace").decode())
-                self._wait_until(lambda: bool(ledger.dismissed or not ledger.connected), _FAREWELL_SECONDS)
+                self._wait_until(
+                    lambda: bool(ledger.dismissed or not ledger.connected), _FAREWELL_SECONDS
+                )

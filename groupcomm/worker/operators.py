@@ -51,50 +51,92 @@ class Operator:
 
 
 class _BroadcastSender(Operator):
-    def send(self, value: Any, *, timeout: float | None = None, on_failure: str | None = None) -> None:
+    def send(
+        self, value: Any, *, timeout: float | None = None, on_failure: str | None = None
+    ) -> None:
         self._caller.call(Broadcast, value, None, self._root, timeout, on_failure)
 
 
 class _BroadcastReceiver(Operator):
-    def receive(self, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def receive(
+        self, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None
+    ) -> Any:
         return self._caller.call(Broadcast, None, out, self._root, timeout, on_failure)
 
 
 class _ScatterSender(Operator):
     def send(
-        self, items: Any, counts: Any = None, order: Any = None, *, timeout: float | None = None, on_failure: str | None = None
+        self,
+        items: Any,
+        counts: Any = None,
+        order: Any = None,
+        *,
+        timeout: float | None = None,
+        on_failure: str | None = None,
     ) -> None:
         self._caller.call(Scatter, items, None, (self._root, counts, order), timeout, on_failure)
 
 
 class _ScatterReceiver(Operator):
-    def receive(self, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None) -> Any:
+    def receive(
+        self, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None
+    ) -> Any:
         return self._caller.call(Scatter, None, out, (self._root, None, None), timeout, on_failure)
 
 
 class _ReduceSender(Operator):
     def send(
-        self, value: Any, weight: float | None = None, *, timeout: float | None = None, on_failure: str | None = None
+        self,
+        value: Any,
+        weight: float | None = None,
+        *,
+        timeout: float | None = None,
+        on_failure: str | None = None,
     ) -> None:
-        self._caller.call(partial(OperatorReduce, weight=weight), value, None, (self._op, self._root), timeout, on_failure)
+        self._caller.call(
+            partial(OperatorReduce, weight=weight),
+            value,
+            None,
+            (self._op, self._root),
+            timeout,
+            on_failure,
+        )
 
 
 class _ReduceReceiver(Operator):
     def receive(
-        self, own: Any = None, weight: float | None = None, *, timeout: float | None = None, on_failure: str | None = None
+        self,
+        own: Any = None,
+        weight: float | None = None,
+        *,
+        timeout: float | None = None,
+        on_failure: str | None = None,
     ) -> Any:
         own = NO_VALUE if own is None else own
-        return self._caller.call(partial(OperatorReduce, weight=weight), own, None, (self._op, self._root), timeout, on_failure)
+        return self._caller.call(
+            partial(OperatorReduce, weight=weight),
+            own,
+            None,
+            (self._op, self._root),
+            timeout,
+            on_failure,
+        )
 
 
 class _GatherSender(Operator):
-    def send(self, value: Any, *, timeout: float | None = None, on_failure: str | None = None) -> None:
+    def send(
+        self, value: Any, *, timeout: float | None = None, on_failure: str | None = None
+    ) -> None:
         self._caller.call(OperatorGather, value, None, (self._root, None), timeout, on_failure)
 
 
 class _GatherReceiver(Operator):
-    def receive(self, order: Any = None, *, timeout: float | None = None, on_failure: str | None = None) -> Any:
-        return self._caller.call(OperatorGather, None, None, (self._root, order), timeout, on_failure)
+    def receive(
+        self, order: Any = None, *, timeout: float | None = None, on_failure: str | None = None
+    ) -> Any:
+        return self._caller.call(
+            OperatorGather, None, None, (self._root, order), timeout, on_failure
+        )
 
 
 _HANDLES = {
@@ -114,7 +156,9 @@ def open_operator(caller: Caller, name: str) -> Operator:
     if not isinstance(name, str) or name not in operators:
         known = f"it has {listing(operators)}" if operators else "the driver's job gives it none"
         group = caller.membership.settings.group
-        raise ArgumentError(f"group {group!r} has no operator {name!r}{suggest(str(name), operators)}; {known}")
+        raise ArgumentError(
+            f"group {group!r} has no operator {name!r}{suggest(str(name), operators)}; {known}"
+        )
     topology = operators[name]
     return _HANDLES[topology.spec.kind, topology.role(caller.membership.ledger.task)](caller, name)
 
@@ -123,7 +167,9 @@ def _import_function(operator: str, name: str) -> Any:
     try:
         function = pkgutil.resolve_name(name)
     except Exception as error:
-        raise ConfigError(f"operator {operator!r} has op={name!r}, which cannot be imported: {error}") from error
+        raise ConfigError(
+            f"operator {operator!r} has op={name!r}, which cannot be imported: {error}"
+        ) from error
     if not callable(function):
         raise ConfigError(f"operator {operator!r} has op={name!r}, which is not a function")
     return function

@@ -13,7 +13,13 @@ from groupcomm.engine.routes import Tuning
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.transport.addresses import Address, parse_address
 
-_TASK_COUNTS = ("GROUPCOMM_MIN_TASKS", "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_TASK_COUNTS = (
+    "GROUPCOMM_MIN_TASKS",
+    "WORLD_SIZE",
+    "SLURM_NTASKS",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,9 @@ class Settings:
 def read_settings(
     driver: object, group: str, task: str | None, min_tasks: int | None, policy: Policy
 ) -> Settings:
-    address = _environment("GROUPCOMM_DRIVER") if driver is None else getattr(driver, "address", driver)
+    address = (
+        _environment("GROUPCOMM_DRIVER") if driver is None else getattr(driver, "address", driver)
+    )
     if address is None:
         _refuse_to_run_alone(min_tasks)
     if task is None:
@@ -49,7 +57,9 @@ def read_settings(
         min_tasks=0 if min_tasks is None else check_count("min_tasks", min_tasks),
         launched=_count("GROUPCOMM_MIN_TASKS") if min_tasks is None else 0,
         replacement=bool(_environment("GROUPCOMM_REPLACEMENT")),
-        policy=Policy(check_timeout(policy.timeout), check_on_failure(policy.on_failure), policy.on_timeout),
+        policy=Policy(
+            check_timeout(policy.timeout), check_on_failure(policy.on_failure), policy.on_timeout
+        ),
         tuning=_read_tuning(),
         shared_memory=transport != "tcp",
         host_label=_environment("GROUPCOMM_HOST") or "",
@@ -58,7 +68,11 @@ def read_settings(
 
 
 def check_timeout(timeout: object) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 < float(timeout) <= math.inf:
+    if (
+        isinstance(timeout, bool)
+        or not isinstance(timeout, Real)
+        or not 0 < float(timeout) <= math.inf
+    ):
         raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r:.200}")
     return float(timeout)
 
@@ -84,7 +98,9 @@ def _read_tuning() -> Tuning:
 
 def _refuse_to_run_alone(min_tasks: int | None) -> None:
     """Each of several tasks would otherwise train by itself, and nobody would notice."""
-    counts = {name: _environment(name) or "" for name in _TASK_COUNTS} | {"min_tasks": str(min_tasks)}
+    counts = {name: _environment(name) or "" for name in _TASK_COUNTS} | {
+        "min_tasks": str(min_tasks)
+    }
     for name, count in counts.items():
         if count.isdecimal() and int(count) > 1:
             raise ConfigError(

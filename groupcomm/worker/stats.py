@@ -13,7 +13,7 @@ class _BytesByPeer(dict[str, int]):
 
 @dataclass(frozen=True)
 class Stats:
-    """Bytes count values and their descriptions, by present member; one that had none reads 0."""
+    """Bytes count values and their descriptions, by peer. A peer that had none reads as 0."""
 
     bytes_sent: dict[str, int]
     bytes_received: dict[str, int]
@@ -25,16 +25,21 @@ class Stats:
 
 def collect_stats(caller: Caller) -> Stats:
     membership, view = caller.membership, caller.view
-    ledger, in_collectives = membership.ledger, membership.links.bytes_by_peer()
-    sent, received, transports = _BytesByPeer(), _BytesByPeer(), {}
-    for member in view.members:
-        if member.name == ledger.task:
-            continue
-        transports[member.name] = "shm" if membership.switchboard.is_local(member.contact) else "tcp"
-        in_letters = membership.mail.traffic(identity(view.group_id, member))
-        for totals, *counts in zip((sent, received), in_collectives.get(member.name, (0, 0)), in_letters, strict=True):
-            if sum(counts):
-                totals[member.name] = sum(counts)
+    ledger, links = membership.ledger, membership.links
+    traffic = list(links.bytes_by_peer().items())
+    for member in {*view.members, *membership.departed.copy()}:
+        traffic.append((member.name, membership.mail.traffic(identity(view.group_id, member))))
+    sent, received = _BytesByPeer(), _BytesByPeer()
+    for name, counts in traffic:
+        for totals, count in zip((sent, received), counts, strict=True):
+            if count and name != ledger.task:
+                totals[name] += count
+    transports = {
+        member.name: "shm" if membership.switchboard.is_local(member.contact) else "tcp"
+        for member in view.members
+        if member.name != ledger.task
+    }
     assert ledger.welcome
     calls = ledger.returned - ledger.welcome.settled
-    return Stats(sent, received, calls, membership.links.seconds_waited(), transports, dict(caller.conductor.routes.picks))
+    picks = dict(caller.conductor.routes.picks)
+    return Stats(sent, received, calls, links.seconds_waited(), transports, picks)

@@ -1,0 +1,3 @@
+from groupcomm.cli import main
+
+main(prog_name="groupcomm")

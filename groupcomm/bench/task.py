@@ -1,0 +1,103 @@
+"""One task of `groupcomm bench`. The first task on each host prints the table."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from groupcomm.bench.timing import measure
+from groupcomm.bench.workloads import BUS_FACTORS, group_call, make_workload
+from groupcomm.errors import GroupCommError
+from groupcomm.worker.group import Group, join
+
+_COLUMNS = "{:>15} {:>12} {:>19} {:>12} {:>12} {:>12} {:>6}"
+_HEADINGS = (
+    "collective",
+    "size (B)",
+    "algorithm",
+    "time (us)",
+    "algbw (GB/s)",
+    "busbw (GB/s)",
+    "wrong",
+)
+
+
+def run(group: Group, plan: dict[str, Any], *, speaks: bool) -> dict[str, Any]:
+    def largest(number: float) -> float:
+        return float(group.allreduce(np.array(number), "max"))
+
+    transports = sorted(
+        {
+            kind
+            for kinds in group.allgather(list(group.stats().transports.values()))
+            for kind in kinds
+        }
+    )
+    cases = [
+        (c, n)
+        for c in plan["collectives"]
+        for n in (plan["sizes"][:1] if c == "barrier" else plan["sizes"])
+    ]
+    if speaks:
+        print(
+            f"# {group.size} tasks, {plan['dtype']}, over {' and '.join(transports) or 'nothing'}"
+        )
+        print(_COLUMNS.format(*_HEADINGS))
+    results = []
+    for index, (collective, nbytes) in enumerate(cases):
+        if speaks:
+            print(
+                f"[{index + 1}/{len(cases)}] {collective}, {nbytes} B",
+                end="\r" if sys.stderr.isatty() else "\n",
+                file=sys.stderr,
+            )
+        work = make_workload(collective, nbytes, plan["dtype"], group.rank, group.size)
+        call = group_call(group, work)
+        call()
+        algorithm = group.stats().algorithms.get(collective, "-")
+        timing = measure(work, call, largest, plan["seconds"])
+        bandwidth = work.nbytes / timing.seconds / 1e9
+        row = {
+            "collective": collective,
+            "bytes": work.nbytes,
+            "algorithm": algorithm,
+            "latency_us": timing.seconds * 1e6,
+            "algorithm_gb_per_s": bandwidth,
+            "bus_gb_per_s": bandwidth * BUS_FACTORS[collective](group.size),
+            "wrong": timing.wrong,
+        }
+        results.append(
+            row | {"calls": timing.calls, "samples_us": [s * 1e6 for s in timing.samples]}
+        )
+        if speaks:
+            print(
+                _COLUMNS.format(*(f"{x:.2f}" if isinstance(x, float) else x for x in row.values()))
+            )
+    return {
+        "format": 1,
+        "tasks": group.size,
+        "dtype": plan["dtype"],
+        "transports": transports,
+        "results": results,
+    }
+
+
+def main(plan: dict[str, Any]) -> str | None:
+    speaks = os.environ["LOCAL_RANK"] == "0"
+    try:
+        with join(group=plan["group"], on_failure="raise") as group:
+            report = run(group, plan, speaks=speaks)
+    except GroupCommError as error:
+        return f"Error: {error}"
+    if speaks and plan["json"]:
+        Path(plan["json"]).write_text(json.dumps(report, indent=1) + "\n")
+    return (
+        "Error: some results were wrong" if any(row["wrong"] for row in report["results"]) else None
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main(json.loads(sys.argv[1])))

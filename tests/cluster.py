@@ -1,0 +1,175 @@
+"""Real tasks in real processes, and events that a test and its tasks pass to each other."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+
+import cloudpickle
+
+import groupcomm
+from groupcomm.core.messages import Command
+from groupcomm.transport.addresses import parse_address
+from groupcomm.transport.control import ask
+
+PATIENCE = 90
+COMMAND = [sys.executable, "-m", "groupcomm"]
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["groupcomm", "pytest", "tests.cluster"])
+_pipe = None
+
+
+def tell(event=None):
+    """In a task: pass an event to the test."""
+    _pipe.send(("event", event))
+
+
+def hear():
+    """In a task: wait for the test's word."""
+    return _pipe.recv()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def tell_warnings():
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: tell(record.getMessage())
+    logging.getLogger("groupcomm").addHandler(handler)
+
+
+def caught(function, *arguments, **keywords):
+    """The error that a call must raise."""
+    try:
+        result = function(*arguments, **keywords)
+    except BaseException as error:
+        return error
+    raise AssertionError(f"it returned {result!r}")
+
+
+def until(condition):
+    """For state in another process that offers no event to wait on."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+def _main(pipe, job, environment):
+    global _pipe
+    _pipe = pipe
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        before, function, arguments = cloudpickle.loads(job)
+        if before:
+            before()
+        with groupcomm.join(**arguments) as group:
+            result = function(group)
+        pipe.send(("result", result))
+    except BaseException as error:
+        error.add_note(traceback.format_exc())
+        pipe.send(("error", error))
+
+
+class Worker:
+    def __init__(self, function, arguments, environment, before):
+        self.pipe, theirs = _processes.Pipe()
+        job = cloudpickle.dumps((before, function, arguments))
+        self.process = _processes.Process(target=_main, args=(theirs, job, environment))
+        self.process.start()
+        theirs.close()
+
+    def _next(self, wanted):
+        while True:
+            assert self.pipe.poll(PATIENCE), "the task hangs"
+            kind, value = self.pipe.recv()
+            if kind == "error":
+                raise value
+            if kind == wanted:
+                return value
+
+    def event(self):
+        return self._next("event")
+
+    def result(self):
+        return self._next("result")
+
+    def say(self, word=None):
+        self.pipe.send(word)
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {}
+        self.workers, self.driver, self.daemon, self.address = [], None, None, None
+
+    def embed_driver(self, **settings):
+        self.driver = groupcomm.Driver(**settings)
+        self.address = self.driver.address
+
+    def start_daemon(self, *flags, **popen):
+        file = self.folder / "address"
+        file.unlink(missing_ok=True)
+        bind = ["--bind", self.address or "127.0.0.1:0", "--address-file", file]
+        self.daemon = subprocess.Popen([*COMMAND, "driver", *bind, *map(str, flags)], **popen)
+        until(lambda: file.exists() or self.daemon.poll() is not None)
+        self.address = file.read_text().strip()
+
+    def kill_daemon(self):
+        self.daemon.kill()
+        self.daemon.wait()
+
+    def status(self, group="default"):
+        return ask(parse_address(self.address), Command("status"), PATIENCE)["groups"].get(group)
+
+    def await_state(self, task, state):
+        until(lambda: (self.status() or {"tasks": {}})["tasks"].get(task, {}).get("state") == state)
+
+    def spawn(self, task, function, environment=None, before=None, **arguments):
+        if not self.address:
+            self.embed_driver()
+        arguments = {"driver": self.address, "task": task, "timeout": PATIENCE, **arguments}
+        worker = Worker(function, arguments, self.environment | (environment or {}), before)
+        self.workers.append(worker)
+        return worker
+
+    def start(self, count, function, **arguments):
+        return [self.spawn(f"w{i}", function, min_tasks=count, **arguments) for i in range(count)]
+
+    def run(self, count, function, without=(), **arguments):
+        """The results of the tasks, but for the ranks that are meant to die."""
+        workers = self.start(count, function, **arguments)
+        return [worker.result() for rank, worker in enumerate(workers) if rank not in without]
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+            worker.pipe.close()
+        if self.driver:
+            self.driver.close()
+        if self.daemon:
+            self.kill_daemon()
+
+
+def command(*arguments, **keywords):
+    arguments = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=PATIENCE, **keywords)

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from tests.cluster import Cluster
+
+for name in [name for name in os.environ if name.startswith("GROUPCOMM_")]:
+    del os.environ[name]
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def each_transport(request, cluster):
+    """The cluster, once on each transport."""
+    cluster.environment["GROUPCOMM_TRANSPORT"] = request.param
+    return cluster

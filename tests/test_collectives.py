@@ -1,0 +1,235 @@
+"""Every collective against NumPy. Each call is made three times: the later ones are repeats."""
+
+import functools
+import operator
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from groupcomm.algorithms.choice import ALLREDUCES, TREES
+from groupcomm.transport import epoch_links, shared_memory
+
+FOLDS = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def same(actual, expected):
+    assert_array_equal(actual, expected, strict=True)
+
+
+def check_everything(group, lengths=(0, 1, 7, 3000, 70_001)):
+    rank, size = group.rank, group.size
+    for length in lengths:
+        for turn in range(3):
+            values = np.random.default_rng([length, turn]).integers(-9, 9, (size, length, 2))
+            mine, out = values[rank], np.empty_like(values[0])
+            for op, fold in FOLDS.items():
+                same(group.allreduce(mine, op), functools.reduce(fold, values))
+            assert_allclose(group.allreduce(mine, "mean"), values.mean(0))
+            assert_allclose(group.allreduce(mine.astype("f4"), "mean"), values.mean(0), rtol=1e-6)
+            assert group.allreduce(mine, out=out) is out
+            same(out, values.sum(0))
+            out[...] = mine
+            same(group.allreduce(out, out=out), values.sum(0))
+            same(group.reduce_scatter(mine), np.array_split(values.sum(0), size)[rank])
+            same(np.stack(group.allgather(mine)), values)
+            same(group.allgather(mine, out=np.empty_like(values)), values)
+            same(np.stack(group.alltoall([mine + peer for peer in range(size)])), values + rank)
+            same(group.alltoall(values + rank, out=np.empty_like(values))[-1], mine + size - 1)
+            group.barrier()
+            for root in range(size):
+                check_rooted(group, root, values)
+    return set(group.stats().transports.values())
+
+
+def check_rooted(group, root, values):
+    rank, size, mine = group.rank, group.size, values[group.rank]
+    same(group.broadcast(mine if rank == root else None, root=root), values[root])
+    buffer = mine.copy()
+    assert group.broadcast(buffer, root=root, out=buffer) is buffer
+    same(buffer, values[root])
+    share = group.scatter(mine if rank == root else None, root=f"w{root}")
+    same(share, np.array_split(values[root], size)[rank])
+    total, mean = group.reduce(mine, root=root), group.reduce(mine * 1.0, "mean", root=root)
+    gathered = group.gather(mine, root=root)
+    if rank == root:
+        same(total, values.sum(0))
+        assert_allclose(mean, values.mean(0))
+        same(np.stack(gathered), values)
+    else:
+        assert total is mean is gathered is None
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+def test_every_collective_matches_numpy_for_every_root(each_transport, size):
+    used = {each_transport.environment["GROUPCOMM_TRANSPORT"]} if size > 1 else set()
+    assert each_transport.run(size, check_everything) == [used] * size
+
+
+@pytest.mark.parametrize("names", list(zip(ALLREDUCES, [*TREES, "flat"], strict=True)))
+def test_forced_algorithms_on_uneven_hosts_in_small_slices(cluster, names):
+    def work(group):
+        return check_everything(group, lengths=(0, 3, 333)), group.stats().algorithms
+
+    cluster.environment = {"GROUPCOMM_ALGORITHM": ",".join(names), "GROUPCOMM_SLICE_BYTES": "192"}
+    workers = [
+        cluster.spawn(f"w{i}", work, {"GROUPCOMM_HOST": host}, min_tasks=6)
+        for i, host in enumerate("abacba")
+    ]
+    transports, picks = workers[0].result()
+    assert transports == {"shm", "tcp"}
+    assert (picks["allreduce"], picks["broadcast"]) == names
+    assert all(worker.result()[1] == picks for worker in workers[1:])
+
+
+def without_the_extension():
+    epoch_links.native = shared_memory.native = None
+
+
+def test_a_task_without_the_extension_works_with_those_that_have_it(cluster):
+    def work(group):
+        return check_everything(group, lengths=(0, 7, 70_001))
+
+    workers = [
+        cluster.spawn(f"w{i}", work, before=without_the_extension if i == 1 else None, min_tasks=3)
+        for i in range(3)
+    ]
+    assert [worker.result() for worker in workers] == [{"shm", "tcp"}, {"tcp"}, {"shm", "tcp"}]
+
+
+def test_a_group_past_the_size_of_direct_schedules(each_transport):
+    def work(group):
+        return check_everything(group, lengths=(5,))
+
+    assert len(each_transport.run(10, work)) == 10
+
+
+def test_floats_have_the_same_bits_on_every_task(each_transport):
+    def work(group):
+        draw = np.random.default_rng(group.rank)
+        return [
+            group.allreduce(draw.normal(size=length).astype(dtype), op).tobytes()
+            for length in (5, 200_000)
+            for dtype in ("f2", "f4", "f8")
+            for op in ("sum", "mean")
+        ]
+
+    first, *others = each_transport.run(5, work)
+    assert all(other == first for other in others)
+
+
+def test_scatter_shares(cluster):
+    def work(group):
+        items = list(range(1, 9)) if group.rank == 1 else None
+        return (
+            group.scatter(items, root=1),
+            group.scatter(items, root=1, order=["w2", 1, "w0"]),
+            group.scatter(items, root=1, counts=[0, 1, 7]),
+            group.scatter(items, root=1, order=[2, 0], counts=[3, 5]),
+            group.scatter({"x": range(3), "y": "abc"}),
+        )
+
+    assert list(zip(*cluster.run(3, work), strict=True)) == [
+        ([1, 2, 3], [4, 5, 6], [7, 8]),
+        ([7, 8], [4, 5, 6], [1, 2, 3]),
+        ([], [1], [2, 3, 4, 5, 6, 7, 8]),
+        ([4, 5, 6, 7, 8], [], [1, 2, 3]),
+        ({"x": [0], "y": "a"}, {"x": [1], "y": "b"}, {"x": [2], "y": "c"}),
+    ]
+
+
+def test_shapes_may_differ_by_task_and_change_between_calls(each_transport):
+    def work(group):
+        for length in (3, 3, 3, 4, 4, 90_000, 90_000, 3):
+            same(group.broadcast(np.arange(length) if group.rank == 0 else None), np.arange(length))
+            for ragged in (0, 0, 1):
+                gathered = group.allgather(np.full(length + ragged * group.rank, group.rank))
+                for rank, part in enumerate(gathered):
+                    same(part, np.full(length + ragged * rank, rank))
+        return group.alltoall([f"{group.rank}>{peer}" * (1 + 30 * peer) for peer in range(3)])
+
+    assert each_transport.run(3, work)[2] == [f"{rank}>2" * 61 for rank in range(3)]
+
+
+def test_a_function_folds_whole_values_in_rank_order(cluster):
+    def extend(left, right):
+        left += right
+        return left
+
+    def work(group):
+        mine, matrix = [group.task], np.array([[1, group.rank], [group.rank % 2, 1]])
+        results = [group.reduce(mine, extend, root=root) for root in range(group.size)]
+        product = group.allreduce(matrix, operator.matmul).tolist()
+        return results[group.rank], group.allreduce(mine, extend), mine, product
+
+    names = [f"w{rank}" for rank in range(7)]
+    product = functools.reduce(operator.matmul, [np.array([[1, r], [r % 2, 1]]) for r in range(7)])
+    assert cluster.run(7, work) == [(names, names, [name], product.tolist()) for name in names]
+
+
+def test_weights(each_transport):
+    def work(group):
+        value, weight = {"x": np.array([1.0, 2.0]) * (group.rank + 1), "n": group.rank}, group.rank
+        if weight == 0:
+            value["x"][0] = np.nan
+        mean = group.allreduce(value, "mean", weight=weight)
+        total = group.reduce(np.array([1, 2]), weight=weight + 0.5, root=2)
+        halves = group.allreduce(np.float16([60000]), "mean", weight=1000 * (group.rank + 1))
+        return mean["x"].tolist(), mean["n"], None if total is None else total.tolist(), halves[0]
+
+    results = each_transport.run(3, work)
+    assert [result[:3] for result in results] == [
+        ([8 / 3, 16 / 3], 5 / 3, total) for total in (None, None, [4.5, 9.0])
+    ]
+    assert results[0][3] == pytest.approx(60000, rel=2e-3)
+
+
+def test_send_and_recv_keep_order_by_tag_and_do_not_deadlock(each_transport):
+    def work(group):
+        other, large = 1 - group.rank, np.full(4_000_000, group.rank)
+        group.send(large, other)
+        large[:] = -1
+        for number in range(50):
+            group.send({"n": number}, f"w{other}", tag=number % 2 + 1)
+        group.send(None, group.rank)
+        odd = [group.recv(other, tag=2)["n"] for _ in range(25)]
+        even = [group.recv(other, tag=1)["n"] for _ in range(25)]
+        same(group.recv(other), np.full(4_000_000, other))
+        return odd, even, group.recv(group.task), group.stats().bytes_sent[f"w{other}"] > 32e6
+
+    expected = list(range(1, 50, 2)), list(range(0, 50, 2)), None, True
+    assert each_transport.run(2, work) == [expected] * 2
+
+
+def test_rounds_never_mix_however_far_ahead_a_task_could_run(each_transport):
+    def work(group):
+        return all(
+            group.broadcast(np.array([turn]) if group.rank == turn % 3 else None, root=turn % 3)
+            == turn
+            and group.allreduce(np.array([turn * group.rank])) == 3 * turn
+            for turn in range(3000)
+        )
+
+    assert each_transport.run(3, work) == [True] * 3
+
+
+def test_a_process_may_be_in_several_groups(cluster):
+    address = cluster.embed_driver() or cluster.address
+
+    def work(group):
+        import groupcomm
+
+        with groupcomm.join(
+            address, group=f"pair{group.rank % 2}", task=group.task, min_tasks=2
+        ) as pair:
+            return pair.members, pair.allreduce(group.rank), group.allreduce(group.rank)
+
+    assert cluster.run(4, work) == [(("w0", "w2"), 2, 6), (("w1", "w3"), 4, 6)] * 2
