@@ -2,6 +2,7 @@
 
 from glob import glob
 
+import numpy
 from setuptools import Extension, setup
 
 setup(
@@ -10,9 +11,16 @@ setup(
             "groupcomm._native",
             sources=sorted(glob("groupcomm/native/*.c")),
             depends=sorted(glob("groupcomm/native/*.h")),
+            include_dirs=[numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             # Fused multiply-adds would give different bits on different processors.
-            extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off"],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-g0",
+                "-ffp-contract=off",
+                "-fvisibility=hidden",
+            ],
             py_limited_api=True,
             optional=True,
         )

@@ -15,7 +15,7 @@ def in_c(sources, element, fold, scales, divisor):
     spans = tuple(Span(index + 1, 0, length) for index in range(len(sources)))
     rounds = [Round([], [Fold(Span(0, 0, length), spans, scales, divisor)])]
     pump = native.Pump(-1, None)
-    pump.reset(1, 1, False)
+    pump.reset(1, 1)
     program = load(Program(Pass(rounds, length, 1, Arithmetic(element, fold))))
     assert pump.run(program, 0, False, target, *sources) == DONE
     return target

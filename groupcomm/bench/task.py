@@ -2,17 +2,19 @@
 
 import json
 import os
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from groupcomm.bench.timing import measure
+from groupcomm.bench.timing import Timer
 from groupcomm.bench.workloads import BUS_FACTORS, group_call, make_workload
 from groupcomm.errors import GroupCommError
 from groupcomm.worker.group import Group, join
 
+_BATCHES = 5
 _COLUMNS = "{:>15} {:>12} {:>19} {:>12} {:>12} {:>12} {:>6}"
 _HEADINGS = (
     "collective",
@@ -58,19 +60,21 @@ def run(group: Group, plan: dict[str, Any], *, speaks: bool) -> dict[str, Any]:
         call = group_call(group, work)
         call()
         algorithm = group.stats().algorithms.get(collective, "-")
-        timing = measure(work, call, largest, plan["seconds"])
-        bandwidth = work.nbytes / timing.seconds / 1e9
+        timer = Timer(work, call, largest, plan["seconds"] / _BATCHES)
+        samples = [timer.batch() for _ in range(_BATCHES)]
+        seconds = statistics.median(samples)
+        bandwidth = work.nbytes / seconds / 1e9
         row = {
             "collective": collective,
             "bytes": work.nbytes,
             "algorithm": algorithm,
-            "latency_us": timing.seconds * 1e6,
+            "latency_us": seconds * 1e6,
             "algorithm_gb_per_s": bandwidth,
             "bus_gb_per_s": bandwidth * BUS_FACTORS[collective](group.size),
-            "wrong": timing.wrong,
+            "wrong": timer.wrong,
         }
         results.append(
-            row | {"calls": timing.calls, "samples_us": [s * 1e6 for s in timing.samples]}
+            row | {"calls": timer.calls * _BATCHES, "samples_us": [s * 1e6 for s in samples]}
         )
         if speaks:
             print(

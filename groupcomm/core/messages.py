@@ -17,7 +17,6 @@ class Contact:
 
     host: str = ""
     port: int = 0
-    machine: str = ""
     domain: str = ""
     local: str = ""
 

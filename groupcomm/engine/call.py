@@ -30,7 +30,7 @@ class Abort(Exception):
 class Repeat:
     """A whole call as one program, for the next call with arrays of the same types and shapes.
 
-    Its buffers are the result, the input and `extra`, and then the input's rows if it is a list.
+    Its buffers are the result, the input and `extra`.
     """
 
     program: Program
@@ -41,7 +41,7 @@ class Repeat:
     kept: Array | None = None  # where the program leaves a copy of a result with no closing round
     tag: int = 0
     epoch: int = 0
-    in_place: bool = False
+    returns_out: bool = False  # although the program gives this task no result
     staging: Array | None = None  # stands in for an `out` that is also the input
     pick: str = ""
 

@@ -84,10 +84,12 @@ class Conductor:
         """Add the number of the last call returned from, for the tag of this one's messages."""
         return _sign(call.signature, self.routes.tuning)[1]
 
-    def conduct(self, prepare: Callable[[View], Call], policy: Policy) -> Steps:
-        """Yields whenever it has waited a while."""
+    def conduct(
+        self, prepare: Callable[[View], Call], policy: Policy, entry: View | None = None
+    ) -> Steps:
+        """Yields whenever it has waited a while. Arguments are read against `entry`."""
         self.completed = None
-        entry = self.ledger.view
+        entry = entry or self.ledger.view
         try:
             call = _Refused(policy.refusal) if policy.refusal else prepare(entry)
         except Exception as error:

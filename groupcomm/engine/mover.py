@@ -20,7 +20,7 @@ from groupcomm.values.parcel import Parcel, build, segments_of
 HEADER_BYTES = 40  # what fits beside a shared-memory signal
 _LONG = 255
 _NOTHING = np.empty(0, np.uint8)
-_TABLE_BUFFER, _FIRST_ROW_BUFFER = 2, 3
+_TABLE_BUFFER = 2
 
 
 class Route:
@@ -122,9 +122,7 @@ class Transit:
 
         return Run(self._routes.cached((route, relays_keep, *lengths), make), buffers)
 
-    def repeat(
-        self, closing: Program, offsets: Mapping[int, int] | None, *, rows: bool
-    ) -> Repeat | None:
+    def repeat(self, closing: Program, offsets: Mapping[int, int], *, rows: bool) -> Repeat | None:
         """Guess that the same headers come again. `offsets` place the parcels in one array."""
         kept = self._carried.kept
         if not self._all_short or any(len(segments) != 1 for segments in self.segments.values()):
@@ -146,8 +144,6 @@ class Transit:
                 return Span(RESULT_BUFFER, row_of[block.key] * length, length)
             if block.space == SCRATCH:
                 return Span(SCRATCH_BUFFER, 0, length)
-            if offsets is None:
-                return Span(_FIRST_ROW_BUFFER + block.key, 0, length)
             return Span(INPUT_BUFFER, offsets[block.key], length)
 
         repeat.program = Program(

@@ -2,10 +2,9 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
-
-import numpy as np
 
 from groupcomm.algorithms import choice, moves
 from groupcomm.algorithms.schedule import even_counts
@@ -80,11 +79,7 @@ class MovingCall(Call):
         sizes = [sum(array.nbytes for array in p.arrays) for p in self._outgoing.values()]
         offsets = dict(zip(self._outgoing, accumulate(sizes, initial=0), strict=False))
         assert closing
-        if self._outgoing and not isinstance(self._value, np.ndarray | list):
-            return None
-        return self._transit.repeat(
-            closing, None if isinstance(self._value, list) else offsets, rows=self.rows
-        )
+        return self._transit.repeat(closing, offsets, rows=self.rows)
 
 
 def broadcast_route(routes: Routes, tree: Tree, *, copy_at_root: bool) -> Route:
@@ -127,6 +122,10 @@ class Broadcast(MovingCall, RootedCall):
 
     def finish(self) -> Any:
         return self._out if self._has_it else super().finish()
+
+    def repeat(self, routes: Routes) -> Repeat | None:
+        repeat = super().repeat(routes)
+        return repeat and replace(repeat, returns_out=self._has_it)
 
 
 class Scatter(MovingCall, RootedCall):
@@ -177,8 +176,7 @@ class Scatter(MovingCall, RootedCall):
         yield from self._move(routes, scatter, outgoing)
 
     def repeat(self, routes: Routes) -> Repeat | None:
-        evenly = self._order is None and not isinstance(self._value, list)
-        return super().repeat(routes) if evenly else None
+        return super().repeat(routes) if self._order is None else None
 
 
 def _read_counts(counts: Any, takers: int, total: int) -> list[int]:

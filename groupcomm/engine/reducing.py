@@ -77,7 +77,7 @@ class ReducingCall(Call):
         raise NotImplementedError
 
     def attempt(self, routes: Routes) -> Attempt:
-        total = 0.0
+        total, self.shortcut = 0.0, None
         if self._weight is not None:
             weights = np.array([self._weight, 0.0])
             _, program = routes.allreduce(1, 8, Arithmetic("float64", "sum"))
@@ -103,8 +103,7 @@ class ReducingCall(Call):
         for segment, buffer in zip(layout.segments, self._buffers, strict=True):
             source = self._contribution(segment, buffer, factor)
             arithmetic = Arithmetic(dtype_name(segment.dtype), fold, contributors)
-            self._last_program = self._program(routes, segment, arithmetic)
-            yield Run(self._last_program, (raw(buffer), raw(source)))
+            yield from self._reduce_segment(routes, segment, arithmetic, source, buffer)
             if divisor != 1:
                 rescale(buffer, 1.0, divisor)
         if layout.integers:
@@ -112,6 +111,12 @@ class ReducingCall(Call):
             own = [operands.arrays[index] for index in layout.integers]
             totals = yield from self._fold(routes, own, lambda a, b: list(map(pairwise, a, b)))
             self._integers = [t / contributors if self._op == "mean" else t for t in totals or ()]
+
+    def _reduce_segment(
+        self, routes: Routes, segment: Segment, arithmetic: Arithmetic, source: Array, result: Array
+    ) -> Attempt:
+        self._last_program = self._program(routes, segment, arithmetic)
+        yield Run(self._last_program, (raw(result), raw(source)))
 
     def _result_buffers(self, routes: Routes) -> list[Array]:
         segments = self._operands.layout.segments

@@ -19,7 +19,7 @@ def prepare_repeat(conductor: Conductor, *, in_place: bool) -> Repeat | None:
     repeat = call and call.repeat(routes)
     if not call or not repeat:
         return None
-    repeat.tag, repeat.epoch, repeat.in_place = conductor.tag(call), routes.view.epoch, in_place
+    repeat.tag, repeat.epoch = conductor.tag(call), routes.view.epoch
     if in_place and repeat.shape is not None and repeat.dtype is not None:
         routes.staging.rewind()
         repeat.staging = routes.staging.take(repeat.dtype, repeat.shape)
@@ -36,7 +36,7 @@ def hand_over(repeat: Repeat, result: Any, out: Any) -> Any:
         )
     if repeat.staging is not None:
         out[...] = result
-    return out if repeat.shape is not None or repeat.in_place else None
+    return out if repeat.shape is not None or repeat.returns_out else None
 
 
 class Replay(Call):

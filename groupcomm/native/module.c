@@ -1,11 +1,8 @@
 /* groupcomm._native: the Python face of the pump. groupcomm/transport/epoch_links.py uses it. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <stdlib.h>
-#include <string.h>
+#define IMPORTS_NUMPY
+#include "module.h"
 
 #include "kernels.h"
-#include "pump.h"
 
 #define PROGRAM "groupcomm.program"
 
@@ -24,8 +21,9 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Pump pump;
-    Py_buffer arena, *link_views, *views; /* two link views a peer: its page and its arena */
-    size_t held_views, view_capacity, round_capacity, scratch_capacity;
+    Py_buffer arena, *link_views; /* two link views a peer: its page and its arena */
+    PyObject **arrays;            /* those of the running program */
+    size_t held_arrays, array_capacity, round_capacity, scratch_capacity;
     PyObject *program;
 } PumpObject;
 
@@ -92,10 +90,10 @@ static int grow(void *pointer, size_t bytes) {
 static int make_room(PumpObject *self, const Program *program) {
     Pump *pump = &self->pump;
     size_t buffers = program->buffer_count, ops = program->widest_round;
-    if (buffers > self->view_capacity) {
-        if (grow(&self->views, buffers * sizeof(Py_buffer)) || grow(&pump->buffers, buffers * sizeof(char *)))
+    if (buffers > self->array_capacity) {
+        if (grow(&self->arrays, buffers * sizeof(PyObject *)) || grow(&pump->buffers, buffers * sizeof(char *)))
             return -1;
-        self->view_capacity = buffers;
+        self->array_capacity = buffers;
     }
     if (ops >= self->round_capacity) {
         ops += 1;
@@ -112,7 +110,7 @@ static int make_room(PumpObject *self, const Program *program) {
 }
 
 static void end_program(PumpObject *self) {
-    while (self->held_views) PyBuffer_Release(&self->views[--self->held_views]);
+    while (self->held_arrays) Py_DECREF(self->arrays[--self->held_arrays]);
     Py_CLEAR(self->program);
     self->pump.op_count = 0;
 }
@@ -137,37 +135,46 @@ static int advance(PumpObject *self, int wait) {
 }
 
 static int hold_buffers(PumpObject *self, const Program *program, PyObject *const *buffers) {
-    const Py_buffer *first = &self->views[0];
+    uintptr_t first_start = 0, first_end = 0;
     for (size_t i = 0; i < program->buffer_count; i++) {
         const Need *need = &program->needs[i];
+        PyArrayObject *array = (PyArrayObject *)buffers[i];
         self->pump.buffers[i] = self->pump.scratch;
         if (!need->bytes) continue;
-        Py_buffer *view = &self->views[self->held_views];
-        if (PyObject_GetBuffer(buffers[i], view, need->written ? PyBUF_WRITABLE : PyBUF_SIMPLE))
-            return PyErr_Clear(), -1;
-        self->held_views++;
-        self->pump.buffers[i] = view->buf;
-        uintptr_t start = (uintptr_t)view->buf, first_start = (uintptr_t)first->buf;
-        int overlaps = view != first && program->needs[0].bytes &&
-                       start < first_start + (size_t)first->len && first_start < start + (size_t)view->len;
-        if (view->len < need->bytes || (program->exclusive && overlaps)) return -1;
+        int flags = NPY_ARRAY_C_CONTIGUOUS | (need->written ? NPY_ARRAY_WRITEABLE : 0);
+        if (Py_TYPE(buffers[i]) != &PyArray_Type || !PyArray_CHKFLAGS(array, flags)) return -1;
+        uintptr_t start = (uintptr_t)PyArray_DATA(array), end = start + array_bytes(array);
+        if (end - start < (size_t)need->bytes || (program->exclusive && start < first_end && first_start < end))
+            return -1;
+        if (i == 0) first_start = start, first_end = end;
+        self->pump.buffers[i] = PyArray_DATA(array);
+        self->arrays[self->held_arrays++] = Py_NewRef(buffers[i]);
     }
     return 0;
 }
 
-static PyObject *run(PumpObject *self, PyObject *const *args, Py_ssize_t count) {
-    const Program *program = count >= 3 ? PyCapsule_GetPointer(args[0], PROGRAM) : NULL;
-    if (!program || (size_t)count - 3 < program->buffer_count || program->highest_peer >= self->pump.link_count)
-        return PyErr_Format(PyExc_ValueError, "run() needs a program for these links, a tag, wait and buffers");
+int run_program(PyObject *object, PyObject *capsule, uint64_t tag, int wait, PyObject *const *buffers,
+                size_t buffer_count) {
+    PumpObject *self = (PumpObject *)object;
     Pump *pump = &self->pump;
+    const Program *program = PyCapsule_GetPointer(capsule, PROGRAM);
+    if (!program || buffer_count < program->buffer_count || program->highest_peer >= pump->link_count)
+        return PyErr_Format(PyExc_ValueError, "this is no program for these links and buffers"), -1;
     end_program(self);
-    pump->tag = PyLong_AsUnsignedLongLongMask(args[1]);
-    if (PyErr_Occurred() || make_room(self, program)) return NULL;
-    if (hold_buffers(self, program, args + 3)) return end_program(self), PyLong_FromLong(DECLINED);
-    self->program = Py_NewRef(args[0]);
-    pump->ops = program->ops, pump->op_count = program->op_count;
-    pump->pass = 0, pump->round = 1, pump->slice = 0, pump->fresh_round = 1;
-    return PyLong_FromLong(advance(self, args[2] == Py_True));
+    if (make_room(self, program)) return -1;
+    if (hold_buffers(self, program, buffers)) return end_program(self), DECLINED;
+    self->program = Py_NewRef(capsule);
+    pump->tag = tag, pump->ops = program->ops, pump->op_count = program->op_count;
+    pump->pass = 0, pump->round = 1, pump->slice = 0, pump->fresh_round = 1, pump->idle_since = 0;
+    return advance(self, wait);
+}
+
+/* run(program, tag, wait, *buffers) */
+static PyObject *run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count < 3) return PyErr_Format(PyExc_TypeError, "run() takes at least 3 arguments");
+    uint64_t tag = PyLong_AsUnsignedLongLongMask(args[1]);
+    int status = PyErr_Occurred() ? -1 : run_program(self, args[0], tag, args[2] == Py_True, args + 3, (size_t)count - 3);
+    return status < 0 ? NULL : PyLong_FromLong(status);
 }
 
 static PyObject *resume(PumpObject *self, PyObject *wait) {
@@ -181,7 +188,7 @@ static PyObject *reset(PumpObject *self, PyObject *args) {
     Pump *pump = &self->pump;
     unsigned long long epoch;
     int size;
-    if (!PyArg_ParseTuple(args, "Kip", &epoch, &size, &pump->spin_before_yield)) return NULL;
+    if (!PyArg_ParseTuple(args, "Ki", &epoch, &size)) return NULL;
     drop_links(self);
     size_t slots = (size_t)size + 1;
     if (grow(&pump->links, slots * sizeof(Link)) || grow(&pump->awaited, 2 * slots * sizeof(int)) ||
@@ -260,13 +267,12 @@ static void dealloc(PumpObject *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     Py_DECREF(close_pump(self, NULL));
     void *owned[] = {pump->links, pump->awaited, pump->polls, pump->buffers, pump->scratch, pump->progress,
-                     (void *)pump->sources, pump->scales, self->link_views, self->views};
+                     (void *)pump->sources, pump->scales, self->link_views, self->arrays};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
     PyObject_Free(self);
     Py_DECREF(type);
 }
 
-#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 static PyMethodDef pump_methods[] = {
     METHOD("run", run, METH_FASTCALL),        METHOD("resume", resume, METH_O),
     METHOD("reset", reset, METH_VARARGS),     METHOD("attach", attach, METH_VARARGS),
@@ -279,13 +285,20 @@ static PyType_Slot pump_slots[] = {
     {Py_tp_methods, pump_methods},  {0, NULL},
 };
 static PyType_Spec pump_spec = {"groupcomm._native.Pump", sizeof(PumpObject), 0, Py_TPFLAGS_DEFAULT, pump_slots};
-static PyMethodDef functions[] = {METHOD("load", load, METH_VARARGS), {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {
+    METHOD("load", load, METH_VARARGS),              METHOD("fits", bundle_fits, METH_VARARGS),
+    METHOD("shuttle", bundle_shuttle, METH_VARARGS), METHOD("views", bundle_views, METH_VARARGS),
+    {NULL, NULL, 0, NULL},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "groupcomm._native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject *module = PyModule_Create(&definition);
-    PyObject *type = module ? PyType_FromSpec(&pump_spec) : NULL;
-    if (!type || PyModule_AddObjectRef(module, "Pump", type)) Py_CLEAR(module);
-    Py_XDECREF(type);
+    PyObject *module = PyArray_ImportNumPyAPI() ? NULL : PyModule_Create(&definition);
+    PyType_Spec *specs[] = {&pump_spec, &repeater_spec};
+    for (int i = 0; module && i < 2; i++) {
+        PyObject *type = PyType_FromSpec(specs[i]);
+        if (!type || PyModule_AddType(module, (PyTypeObject *)type)) Py_CLEAR(module);
+        Py_XDECREF(type);
+    }
     return module;
 }

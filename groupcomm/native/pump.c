@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "kernels.h"
@@ -14,16 +13,14 @@
 #ifndef MSG_NOSIGNAL
 #define MSG_NOSIGNAL 0 /* Python ignores SIGPIPE */
 #endif
-#define SPINS 400            /* looks at the links before the core is offered to others */
-#define YIELD_NS 500000      /* how long to stay awake with nothing to do */
+#define SPINS 48             /* looks at the links before the core is offered to others */
+#define SWITCH_NS 1500       /* a yield that takes longer has let another task run */
+#define CROWDED_YIELDS 64    /* how many yields must find nobody before spinning resumes */
+#define AWAKE_NS 5000000     /* waking can take milliseconds, in which the peer would doze off too */
+#define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
 #define TICK_NS 100000000    /* how long to stay away from Python, which handles signals */
 #define MOVED (-1)           /* a further Status: not done, but something happened */
-
-static int64_t now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
+#define AGAIN (-2)           /* and another: nothing happened, but it is too soon to sleep */
 
 static inline void relax(void) {
 #if defined(__x86_64__)
@@ -73,7 +70,7 @@ static int lend(Pump *pump, const Op *op, Progress *progress, const char *data, 
         if (!has_consumed(oldest->link, oldest->sequence)) return await(pump, oldest->link, POLLIN);
     }
     uint32_t offset = (uint32_t)(start % pump->arena_bytes);
-    memcpy(pump->arena->bytes + offset, data, length);
+    copy_out(&pump->copier, pump->arena->bytes + offset, data, length);
     pump->arena_head = start + size;
     for (int i = 0; i < op->count; i++) {
         Link *link = &pump->links[op[i].peer];
@@ -157,10 +154,15 @@ static int64_t extent(const Op *op, int64_t position, int64_t slice_bytes) {
     return position && left <= 0 ? -1 : left < slice_bytes ? left : slice_bytes;
 }
 
+static void deliver(const Op *op, char *to, const char *from, size_t length) {
+    if (op->length >= UNCACHED_BYTES && op->buffer != SCRATCH) copy_past_cache(to, from, length);
+    else memcpy(to, from, length);
+}
+
 static int transfer(Pump *pump, const Op *op, Progress *progress, int64_t position, size_t length) {
     if (op->kind == COPY) {
         char *to = address(pump, op, position), *from = address(pump, op + 1, position);
-        if (to != from) memcpy(to, from, length);
+        if (to != from) deliver(op, to, from, length);
         return DONE;
     }
     Link *link = &pump->links[op->peer];
@@ -179,7 +181,7 @@ static int transfer(Pump *pump, const Op *op, Progress *progress, int64_t positi
     if (status != DONE) return status;
     link->bytes_received += length;
     if (op->kind == REMOTE || !link->out) return DONE;
-    memcpy(data, progress->arrived, length);
+    deliver(op, data, progress->arrived, length);
     return consume_shared(pump, link);
 }
 
@@ -282,32 +284,34 @@ static int doze(Pump *pump, int64_t nanoseconds) {
     return status;
 }
 
+/* Lets others run, or sleeps once nothing has happened for a while. */
+static int rest(Pump *pump, int64_t now, int64_t until) {
+    int status = BLOCKED, drowsy = now - pump->idle_since >= AWAKE_NS;
+    if (drowsy) status = doze(pump, until - now);
+    else sched_yield();
+    int64_t took = now_ns() - now;
+    pump->waited_ns += took;
+    if (!drowsy) pump->crowded = took > SWITCH_NS ? CROWDED_YIELDS : pump->crowded - (pump->crowded > 0);
+    return drowsy ? status : AGAIN;
+}
+
 int pump_advance(Pump *pump, int wait) {
-    int64_t started = 0, idle_since = 0;
+    int64_t until = 0;
     for (int looks = 0, moves = 0;;) {
         int status = try_program(pump);
-        if (status == BLOCKED) {
-            if (!wait) return BLOCKED;
-            if (pump->spin_before_yield && looks++ < SPINS && pump->links[pump->awaited[0]].out) {
-                relax();
-                continue;
-            }
-            int64_t now = now_ns();
-            if (!started) started = now;
-            if (!idle_since) idle_since = now;
-            if (now - started > TICK_NS) return BLOCKED;
-            int drowsy = now - idle_since >= YIELD_NS;
-            if (drowsy) status = doze(pump, started + TICK_NS - now);
-            else sched_yield();
-            pump->waited_ns += now_ns() - now;
-            if (!drowsy) continue;
+        if (status == BLOCKED && wait && !pump->crowded && looks++ < SPINS && pump->links[pump->awaited[0]].out) {
+            relax();
+            continue;
         }
+        if (status == MOVED ? ++moves % 64 == 0 : status == BLOCKED && wait) {
+            int64_t now = now_ns();
+            if (!until) until = now + TICK_NS;
+            if (now > until) return BLOCKED;
+            if (!pump->idle_since) pump->idle_since = now;
+            if (status == BLOCKED) status = rest(pump, now, until);
+        }
+        if (status == AGAIN) continue;
+        if (status != BLOCKED) looks = 0, pump->idle_since = 0;
         if (status != MOVED) return status;
-        looks = 0, idle_since = 0;
-        if (++moves % 64 == 0) {
-            int64_t now = now_ns();
-            if (!started) started = now;
-            if (now - started > TICK_NS) return BLOCKED;
-        }
     }
 }

@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "copy.h"
+
 #define CACHE_LINE 64
 #define NOTES 16
 #define INLINE_BYTES 40
@@ -82,8 +84,8 @@ typedef struct {
 
 typedef struct {
     uint64_t epoch;
-    int64_t waited_ns;
-    int bell_fd, spin_before_yield;
+    int64_t waited_ns, idle_since;
+    int bell_fd, crowded;
     Link *links;
     int link_count;
     int *awaited, awaited_count, culprit;
@@ -91,6 +93,7 @@ typedef struct {
     Arena *arena;
     size_t arena_bytes;
     uint64_t arena_head;
+    Copier copier;
     Loan loans[LOANS];
     uint64_t first_loan, next_loan;
 

@@ -1,7 +1,6 @@
 """The engine's links for one epoch, opened as they are first needed. The lower rank dials."""
 
 import errno
-import os
 import select
 import socket
 import time
@@ -49,9 +48,7 @@ class EpochLinks:
         self._earlier = totals
         self._view, self._rank = view, view.ranks[self._task]
         if self.pump:
-            machine = self._switchboard.contact.machine
-            neighbours = sum(member.contact.machine == machine for member in view.members)
-            self.pump.reset(view.epoch, len(view.members), neighbours <= _cores())
+            self.pump.reset(view.epoch, len(view.members))
         self._drop(reset=True)
         self._switchboard.drop_before(view.epoch)
 
@@ -202,7 +199,3 @@ class EpochLinks:
             self.pump.attach(peer, connection.socket.fileno(), *shared)
         self._connections[peer], self._sockets[peer] = connection, connection.socket
         self._missing.remove(peer)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,7 +6,6 @@ It is nameless (memfd) and passed over a Unix socket. So nothing outlives its us
 
 import mmap
 import os
-import socket
 from pathlib import Path
 
 from groupcomm.engine.routes import ARENA_BYTES
@@ -16,11 +15,6 @@ from groupcomm.transport.native import native
 PAGE_BYTES = 4096
 _ARENA_HEADER_BYTES = 64
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-
-def machine_id() -> str:
-    """The same for tasks that compete for the same cores."""
-    return _BOOT_ID.read_text()[:18] if _BOOT_ID.exists() else socket.gethostname()
 
 
 def create(size: int) -> int:
@@ -39,7 +33,7 @@ class Arena:
     def __init__(self, host_label: str) -> None:
         # Containers that were kept apart, by network or by /dev/shm, count as separate hosts.
         network, shm = os.stat("/proc/self/ns/net").st_ino, os.stat("/dev/shm").st_dev
-        self.domain = f"{machine_id()}/{network:x}/{shm:x}/{os.geteuid()}/{host_label}"
+        self.domain = f"{_BOOT_ID.read_text()[:18]}/{network:x}/{shm:x}/{os.geteuid()}/{host_label}"
         self.descriptor = create(_ARENA_HEADER_BYTES + ARENA_BYTES)
         self.memory = mmap.mmap(self.descriptor, 0)
 

@@ -125,9 +125,7 @@ class Switchboard:
                 socket.create_server(f"\0{local}", family=socket.AF_UNIX, backlog=4096)
             )
         domain = arena.domain if arena else ""
-        self.contact = Contact(
-            advertise, tcp.getsockname()[1], shared_memory.machine_id(), domain, local
-        )
+        self.contact = Contact(advertise, tcp.getsockname()[1], domain, local)
         self._listeners = [_prepared(listener) for listener in listeners]
         self._stop = Bell()
         self._thread = threading.Thread(target=self._serve, name="groupcomm-links", daemon=True)

@@ -243,18 +243,16 @@ class Member(_message.Message):
     def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ...) -> None: ...
 
 class Contact(_message.Message):
-    __slots__ = ("host", "port", "machine", "domain", "local")
+    __slots__ = ("host", "port", "domain", "local")
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
-    MACHINE_FIELD_NUMBER: _ClassVar[int]
     DOMAIN_FIELD_NUMBER: _ClassVar[int]
     LOCAL_FIELD_NUMBER: _ClassVar[int]
     host: str
     port: int
-    machine: str
     domain: str
     local: str
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., machine: _Optional[str] = ..., domain: _Optional[str] = ..., local: _Optional[str] = ...) -> None: ...
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., domain: _Optional[str] = ..., local: _Optional[str] = ...) -> None: ...
 
 class Topology(_message.Message):
     __slots__ = ("operator", "spec", "positions")

@@ -3,8 +3,9 @@
 import atexit
 import sys
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ import numpy as np
 from groupcomm.core.messages import Dismissed, View
 from groupcomm.engine.call import Call, Repeat
 from groupcomm.engine.conductor import Conductor, Policy, Steps
-from groupcomm.engine.moving import Alltoall
 from groupcomm.engine.replay import Replay, hand_over, prepare_repeat
 from groupcomm.engine.safe_point import Misstep, SafePoints
 from groupcomm.errors import (
@@ -25,12 +25,10 @@ from groupcomm.errors import (
 )
 from groupcomm.log import log
 from groupcomm.transport.descriptors import close_on_fork
-from groupcomm.transport.native import DECLINED, load
-from groupcomm.worker.membership import Membership
+from groupcomm.transport.native import DECLINED, load, native
+from groupcomm.worker.membership import CLOSING, Membership
+from groupcomm.worker.plain_arrays import as_plain_arrays
 from groupcomm.worker.settings import check_on_failure, check_timeout
-
-_REPEATS = 512
-_ndarray = np.ndarray
 
 
 class _AfterFork:
@@ -39,125 +37,75 @@ class _AfterFork:
 
 
 class Caller:
+    """`call(kind, value, out, argument, timeout, on_failure)` makes a collective call.
+
+    `kind(view, task, value, out, argument)` must give the engine's `Call`.
+    """
+
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
         self._ledger = ledger = membership.ledger
-        self._busy = membership.busy
         self._policy = membership.settings.policy
         self.conductor = Conductor(
             ledger, membership.links, membership.settings.tuning, time.monotonic, log.warning
         )
         self.safe_points = SafePoints(self.conductor)
         self.view = ledger.view  # what the user sees
+        self.in_background = False  # calls are running that the user has not yet waited for
         self.ended: BaseException | None = None
-        self._pump: Any = membership.links.pump
-        self._repeats: dict[Hashable, Repeat] = {}
+        self.call: Callable[..., Any] = self.first_time
+        self._repeater: Any = None
+        if membership.links.pump:
+            self._repeater = native.Repeater(membership.links.pump, ledger, self)
+            membership.busy, self.call = self._repeater, self._repeater.call
         self._after_fork = close_on_fork(_AfterFork(self))
+        self.before_close: Callable[[], object] = lambda: None
         atexit.register(self._at_exit)
 
-    def call(
+    def first_time(
         self, kind: Any, value: Any, out: Any, argument: Any, timeout: Any, on_failure: Any
     ) -> Any:
-        """`kind(view, task, value, out, argument)` is the call."""
-        try:
-            if type(value) is _ndarray:
-                if out is None:
-                    key: Any = (kind, argument, value.dtype, value.shape)
-                elif type(out) is _ndarray:
-                    key = (
-                        kind,
-                        argument,
-                        value.dtype,
-                        value.shape,
-                        out.dtype,
-                        out.shape,
-                        out is value,
-                    )
-                else:
-                    key = None
-            else:
-                key = _other_key(kind, value, out, argument)
-            repeat = self._repeats.get(key)
-        except TypeError:
-            key = repeat = None
-        if repeat is None or not (
-            timeout is on_failure is None or _acceptable(timeout, on_failure)
-        ):
-            return self.exclusively(
-                self._conduct, kind, value, out, argument, timeout, on_failure, key
-            )
+        if self._repeater and (plain := as_plain_arrays(kind, value, out, argument, self.view)):
+            *call, restore = plain
+            return restore(self.call(*call, timeout, on_failure))
+        return self.exclusively(self.conduct, kind, value, out, argument, timeout, on_failure)
 
-        ledger = self._ledger
-        if not self._busy.acquire(False):
-            raise self._contended()
-        try:
-            if not ledger.attention:
-                result = out if repeat.staging is None else repeat.staging
-                if result is None and repeat.shape is not None:
-                    result = np.empty(repeat.shape, repeat.dtype)
-                number = ledger.returned
-                if type(value) is list:
-                    status = self._pump.run(
-                        repeat.program.native,
-                        repeat.tag + number,
-                        True,
-                        result,
-                        None,
-                        repeat.extra,
-                        *value,
-                    )
-                else:
-                    status = self._pump.run(
-                        repeat.program.native,
-                        repeat.tag + number,
-                        True,
-                        result,
-                        value,
-                        repeat.extra,
-                    )
-                if not status:
-                    if repeat.kept is not None:
-                        ledger.kept = (number + 1, repeat.kept)
-                    ledger.returned = number + 1
-                    return hand_over(repeat, result, out)
-                if status != DECLINED:
-                    self.membership.links.status = status
-                    return self._conduct(
-                        kind, value, out, argument, timeout, on_failure, key, (repeat, result)
-                    )
-            return self._conduct(kind, value, out, argument, timeout, on_failure, key)
-        except BaseException as error:
-            self._leave_if_fatal(error)
-            raise
-        finally:
-            self._busy.release()
-            if ledger.attention:
-                self._answer()
+    def held_up(self, *arguments: Any) -> Any:
+        """The repeater's program did not get through at once."""
+        kind, value, out, argument, timeout, on_failure, (repeat, result, status) = arguments
+        self.membership.links.status = status
+        under_way = None if status == DECLINED else (repeat, result)
+        return self.conduct(kind, value, out, argument, timeout, on_failure, under_way)
 
     def exclusively(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if not self._busy.acquire(False):
-            raise self._contended()
+        if not self.membership.busy.acquire(False):
+            raise self.ended or ConfigError(
+                "two threads are calling this group at once; its calls have one order, "
+                "so take turns, or give each thread a group of its own"
+            )
         try:
-            return function(*arguments)
+            result = function(*arguments)
         except BaseException as error:
-            self._leave_if_fatal(error)
+            self.end_call(error)
             raise
-        finally:
-            self._busy.release()
-            if self._ledger.attention:
-                self._answer()
+        self.end_call(None)
+        return result
 
-    def _answer(self) -> None:
-        if not self.ended:
+    def end_call(self, error: BaseException | None) -> None:
+        # After any error that the others do not share, this task is out of step with them.
+        shared = isinstance(error, GroupCommError) and not isinstance(error, OutOfGroup | Misstep)
+        try:
+            if error and not shared and not self.ended:
+                left = GroupShutdown(f"task {self._ledger.task} left the group after {error!r}")
+                self._end(
+                    error if isinstance(error, OutOfGroup | Retired) else left, describe(error)
+                )
+        finally:
+            self.membership.busy.release()
+        if self._ledger.attention and not self.ended:
             self._ledger.answer_if_idle()
 
-    def _contended(self) -> BaseException:
-        return self.ended or ConfigError(
-            "two threads are calling this group at once; its calls have one order, "
-            "so take turns, or give each thread a group of its own"
-        )
-
-    def _conduct(
+    def conduct(
         self,
         kind: Any,
         value: Any,
@@ -165,8 +113,8 @@ class Caller:
         argument: Any,
         timeout: Any,
         on_failure: Any,
-        key: Hashable,
         under_way: tuple[Repeat, Any] | None = None,
+        entry: View | None = None,
     ) -> Any:
         def prepare(view: View) -> Call:
             call: Call = kind(view, self._ledger.task, value, out, argument)
@@ -174,28 +122,31 @@ class Caller:
 
         self.check_open()
         self.safe_points.begin(getattr(kind, "func", kind).kind)
-        entry = self._ledger.view
+        entry = entry or self._ledger.view
         result = self.drive(
-            lambda policy: self.conductor.conduct(prepare, policy), timeout, on_failure
+            partial(self.conductor.conduct, prepare, entry=entry), timeout, on_failure
         )
-        if key and self._pump and self._ledger.view is entry:
-            self._remember(key, prepare_repeat(self.conductor, in_place=out is value is not None))
+        arrays_only = {type(value), type(out)} <= {np.ndarray, type(None)}
+        if self._repeater and arrays_only and isinstance(kind, type) and self._ledger.view is entry:
+            self._remember(kind, value, out, argument)
         self.conductor.completed = None  # it holds the user's arrays
         return result
 
     def drive(self, start: Callable[[Policy], Steps], timeout: Any, on_failure: Any) -> Any:
         self.check_open()
-        routes = self.conductor.routes
-        steps = start(self._read_policy(timeout, on_failure))
+        routes, steps = self.conductor.routes, start(self._read_policy(timeout, on_failure))
         try:
             while True:
                 next(steps)
         except StopIteration as stop:
             return stop.value
         finally:
-            self.view = self._ledger.view
-            if routes is not self.conductor.routes or routes.staging.take_regrown():
-                self._repeats.clear()
+            if not self.in_background:
+                self.view = self._ledger.view
+            if self._repeater and (
+                routes is not self.conductor.routes or routes.staging.take_regrown()
+            ):
+                self._repeater.forget()
 
     def _read_policy(self, timeout: Any, on_failure: Any) -> Policy:
         policy = self._policy
@@ -208,41 +159,50 @@ class Caller:
             return replace(policy, refusal=error)
         return policy
 
-    def _remember(self, key: Hashable, repeat: Repeat | None) -> None:
+    def _remember(self, kind: Any, value: Any, out: Any, argument: Any) -> None:
+        repeat = prepare_repeat(self.conductor, in_place=out is value is not None)
         if repeat is None:
             return
-        load(repeat.program)
-        if len(self._repeats) >= _REPEATS:
-            self._repeats.clear()
-        self._repeats[key] = repeat
+        make_result: Callable[[], Any] | None = None  # with None, the result is `out`
+        if repeat.staging is not None:
+            make_result = repeat.staging.view
+        elif out is None and repeat.shape is not None:
+            make_result = partial(np.empty, repeat.shape, repeat.dtype)
+        elif out is not None and repeat.shape is None and not repeat.returns_out:
+            make_result = type(None)
+        needs_python = repeat.staging is not None or (repeat.rows and out is None and repeat.shape)
+        finish = partial(hand_over, repeat) if needs_python else None
+        self._repeater.remember(
+            kind,
+            value,
+            out,
+            argument,
+            repeat,
+            load(repeat.program),
+            repeat.extra,
+            repeat.kept,
+            make_result,
+            finish,
+            repeat.tag,
+        )
 
     def check_open(self) -> None:
         if self.ended:
             raise self.ended.with_traceback(None)
 
-    def _leave_if_fatal(self, error: BaseException) -> None:
-        """After any error that the others do not share, this task is out of step with them."""
-        shared = isinstance(error, GroupCommError) and not isinstance(error, OutOfGroup | Misstep)
-        if shared or self.ended:
-            return
-        ending = error if isinstance(error, OutOfGroup | Retired) else None
-        self._end(
-            ending or GroupShutdown(f"task {self._ledger.task} left the group after {error!r}"),
-            describe(error),
-        )
-
     def close(self, error: str = "") -> None:
+        if not self.ended and not error:
+            self.before_close()
         if self.ended:
             return
-        ending = GroupShutdown(f"task {self._ledger.task} has left the group")
-        if self._busy.acquire(False):
+        if self.membership.busy.acquire(False):
             try:
-                self._end(ending, error)
+                self._end(GroupShutdown(f"task {self._ledger.task} has left the group"), error)
             finally:
-                self._busy.release()
+                self.membership.busy.release()
         else:
             # A call is running, on another thread or under a signal handler. It will end and leave.
-            self._ledger.receive(Dismissed("left", "it closed the group"))
+            self._ledger.receive(Dismissed(CLOSING, error or "it closed the group"))
             self.membership.bell.ring()
 
     def _end(self, ending: BaseException, error: str) -> None:
@@ -250,12 +210,10 @@ class Caller:
         self.membership.leave(error)
 
     def disown(self, ending: BaseException | None = None) -> None:
-        self.ended = (
-            self.ended
-            or ending
-            or GroupShutdown("a forked process cannot use its parent's group: join anew")
-        )
-        self._repeats.clear()
+        forked = GroupShutdown("a forked process cannot use its parent's group: join anew")
+        self.ended = self.ended or ending or forked
+        if self._repeater:
+            self._repeater.forget()
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
@@ -267,22 +225,3 @@ def describe(error: BaseException | None) -> str:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return ""
     return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def _acceptable(timeout: Any, on_failure: Any) -> bool:
-    good_timeout = timeout is None or (type(timeout) in (int, float) and timeout > 0)
-    return good_timeout and (
-        on_failure is None or (type(on_failure) is str and on_failure in ("heal", "raise"))
-    )
-
-
-def _other_key(kind: Any, value: Any, out: Any, argument: Any) -> Hashable:
-    if value is None:
-        given = None
-    elif kind is Alltoall and type(value) is list and all(type(row) is _ndarray for row in value):
-        given = tuple([(row.dtype, row.shape) for row in value])
-    else:
-        return None
-    if out is None:
-        return kind, argument, given
-    return (kind, argument, given, out.dtype, out.shape) if type(out) is _ndarray else None

@@ -8,18 +8,15 @@ from typing import Any, Self
 from groupcomm.core.messages import Retire
 from groupcomm.driver.server import Driver
 from groupcomm.engine.conductor import Policy
-from groupcomm.engine.moving import Allgather, Alltoall, Broadcast, Gather, Scatter
-from groupcomm.engine.reducing import Allreduce, Barrier, Reduce, ReduceScatter
 from groupcomm.engine.safe_point import Changes
 from groupcomm.worker import letters
+from groupcomm.worker.background import Background, Future
 from groupcomm.worker.caller import Caller, describe
+from groupcomm.worker.collectives import Collectives, Task
 from groupcomm.worker.membership import Membership
 from groupcomm.worker.operators import Operator, open_operator
 from groupcomm.worker.settings import read_settings
 from groupcomm.worker.stats import Stats, collect_stats
-
-Op = str | Callable[[Any, Any], Any]
-Task = int | str
 
 
 def join(
@@ -43,7 +40,7 @@ def join(
     return Group(Caller(Membership(settings)))
 
 
-class Group:
+class Group(Collectives):
     """This task's place in a group. Get one from `join`.
 
     Every member makes the same collective calls in the same order. A call returns on every
@@ -51,8 +48,27 @@ class Group:
     """
 
     def __init__(self, caller: Caller) -> None:
-        self._caller, self._call = caller, caller.call
-        self._ledger = caller.membership.ledger
+        super().__init__(caller.call)
+        self._caller, self._ledger = caller, caller.membership.ledger
+        self._background = Background(caller)
+
+    @property
+    def nonblocking(self) -> Collectives:
+        """The same collectives, returning a future at once. Leave their arrays alone meanwhile."""
+        return Collectives(self._start)
+
+    def _start(self, *call: Any) -> Future:
+        self._call = self._call_after_the_futures  # so that other calls need not check for any
+        return self._background.start(*call)
+
+    def _call_after_the_futures(self, *call: Any) -> Any:
+        entry = self._background.catch_up()
+        self._call = self._caller.call
+        return self._background.call_from(entry, *call)
+
+    def _reach_safe_point(self, steps: Callable[[Policy], Any], *options: Any) -> Any:
+        self._background.catch_up()
+        return self._caller.exclusively(self._caller.drive, steps, *options)
 
     @property
     def task(self) -> str:
@@ -75,111 +91,6 @@ class Group:
     def members(self) -> tuple[str, ...]:
         """The tasks' names, in rank order."""
         return self._caller.view.names
-
-    def allreduce(
-        self,
-        value: Any,
-        op: Op = "sum",
-        *,
-        out: Any = None,
-        weight: float | None = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """Every task's value folded into one, with the same bits on all."""
-        kind = Allreduce if weight is None else partial(Allreduce, weight=weight)
-        return self._call(kind, value, out, op, timeout, on_failure)
-
-    def reduce(
-        self,
-        value: Any,
-        op: Op = "sum",
-        *,
-        root: Task = 0,
-        out: Any = None,
-        weight: float | None = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """The folded value at the root, and None elsewhere."""
-        kind = Reduce if weight is None else partial(Reduce, weight=weight)
-        return self._call(kind, value, out, (op, root), timeout, on_failure)
-
-    def broadcast(
-        self,
-        value: Any = None,
-        *,
-        root: Task = 0,
-        out: Any = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """The root's value. Other tasks need not give one, or know its shape."""
-        return self._call(Broadcast, value, out, root, timeout, on_failure)
-
-    def scatter(
-        self,
-        items: Any = None,
-        *,
-        root: Task = 0,
-        counts: Iterable[int] | None = None,
-        order: Iterable[Task] | None = None,
-        out: Any = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """A contiguous share of the root's items, as even as can be unless `counts` are given."""
-        return self._call(Scatter, items, out, (root, counts, order), timeout, on_failure)
-
-    def gather(
-        self,
-        value: Any,
-        *,
-        root: Task = 0,
-        out: Any = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """The values in rank order at the root, and None elsewhere."""
-        return self._call(Gather, value, out, root, timeout, on_failure)
-
-    def allgather(
-        self,
-        value: Any,
-        *,
-        out: Any = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """The values in rank order."""
-        return self._call(Allgather, value, out, None, timeout, on_failure)
-
-    def reduce_scatter(
-        self,
-        value: Any,
-        op: Op = "sum",
-        *,
-        out: Any = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """This task's share, as `scatter` cuts it, of the folded value."""
-        return self._call(ReduceScatter, value, out, op, timeout, on_failure)
-
-    def alltoall(
-        self,
-        values: Any,
-        *,
-        out: Any = None,
-        timeout: float | None = None,
-        on_failure: str | None = None,
-    ) -> Any:
-        """`values[i]` goes to rank i. Returns what each rank sent here."""
-        return self._call(Alltoall, values, out, None, timeout, on_failure)
-
-    def barrier(self, *, timeout: float | None = None, on_failure: str | None = None) -> None:
-        """Returns once every member has called it."""
-        self._call(Barrier, None, None, None, timeout, on_failure)
 
     def send(self, value: Any, to: Task, *, tag: int = 0, timeout: float | None = None) -> None:
         """Returns once the value is on its way. It does not wait for the `recv`."""
@@ -206,7 +117,7 @@ class Group:
     ) -> Changes:
         """A safe point: admits newcomers and releases retiring tasks, which get `Retired`."""
         steps = partial(self._caller.safe_points.update_topology, wait_for)
-        changes: Changes = self._caller.exclusively(self._caller.drive, steps, timeout, on_failure)
+        changes: Changes = self._reach_safe_point(steps, timeout, on_failure)
         return changes
 
     def sync(
@@ -223,7 +134,7 @@ class Group:
         At the start all get rank 0's state, and with `source` all get that task's.
         """
         steps = partial(self._caller.safe_points.sync, state, wait_for, source)
-        return self._caller.exclusively(self._caller.drive, steps, timeout, on_failure)
+        return self._reach_safe_point(steps, timeout, on_failure)
 
     def retire(self) -> None:
         """Leave at the next safe point. Safe in a signal handler."""
@@ -232,7 +143,7 @@ class Group:
 
     def operator(self, name: str) -> Operator:
         """This task's handle on one of the job's configured operators."""
-        return open_operator(self._caller, name)
+        return open_operator(self._caller, lambda *call: self._call(*call), name)
 
     def stats(self) -> Stats:
         return collect_stats(self._caller)

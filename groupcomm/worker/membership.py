@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from groupcomm.core import messages as m
 from groupcomm.core.ledger import Ledger
@@ -23,6 +24,7 @@ from groupcomm.transport.shared_memory import open_arena
 from groupcomm.transport.switchboard import Switchboard, identity
 from groupcomm.worker.settings import Settings
 
+CLOSING = "closing"  # a dismissal that the task gives itself, to end a call in another thread
 _FAREWELL_SECONDS = 2.0
 _FIRST_WARNING_SECONDS = 2.0
 
@@ -30,7 +32,7 @@ _FIRST_WARNING_SECONDS = 2.0
 class Membership:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.busy = threading.Lock()  # held for the length of a call
+        self.busy: Any = threading.Lock()  # held for the length of a call
         self._news = threading.Condition()
         self._resources = contextlib.ExitStack()
         self._started = time.monotonic()
@@ -68,7 +70,9 @@ class Membership:
             settings.replacement,
         )
         control = keep.enter_context(contextlib.closing(ControlLink(resolved)))
-        self.ledger = Ledger(self._hello, control.post, self.busy.locked, threading.RLock())
+        self.ledger = Ledger(
+            self._hello, control.post, lambda: self.busy.locked(), threading.RLock()
+        )
         control.start(self.ledger, self._hear)
 
     def _find_driver(self) -> tuple[Address, str, str]:
@@ -151,6 +155,8 @@ class Membership:
     def leave(self, error: str = "") -> None:
         with self._resources:
             ledger = getattr(self, "ledger", None)
+            if ledger and ledger.dismissed and ledger.dismissed.kind == CLOSING:
+                ledger.dismissed = None
             if ledger and ledger.connected and not ledger.dismissed:
                 ledger.leave(error[:2000].encode(errors="replace").decode())
                 self._wait_until(

@@ -1,6 +1,7 @@
 """Handles on configured operators. Each has only its role's method."""
 
 import pkgutil
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,9 @@ from groupcomm.worker.caller import Caller
 class Operator:
     """This task's handle on a configured operator. Its neighbours follow the group's version."""
 
-    def __init__(self, caller: Caller, name: str) -> None:
+    def __init__(self, caller: Caller, call: Callable[..., Any], name: str) -> None:
         self._caller, self._task = caller, caller.membership.ledger.task
-        self.name = name
+        self._call, self.name = call, name
         spec = self._topology.spec
         self.kind, self.root, self.role = spec.kind, spec.root, self._topology.role(self._task)
         self._root = Root(spec.root, name)
@@ -54,14 +55,14 @@ class _BroadcastSender(Operator):
     def send(
         self, value: Any, *, timeout: float | None = None, on_failure: str | None = None
     ) -> None:
-        self._caller.call(Broadcast, value, None, self._root, timeout, on_failure)
+        self._call(Broadcast, value, None, self._root, timeout, on_failure)
 
 
 class _BroadcastReceiver(Operator):
     def receive(
         self, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None
     ) -> Any:
-        return self._caller.call(Broadcast, None, out, self._root, timeout, on_failure)
+        return self._call(Broadcast, None, out, self._root, timeout, on_failure)
 
 
 class _ScatterSender(Operator):
@@ -74,14 +75,14 @@ class _ScatterSender(Operator):
         timeout: float | None = None,
         on_failure: str | None = None,
     ) -> None:
-        self._caller.call(Scatter, items, None, (self._root, counts, order), timeout, on_failure)
+        self._call(Scatter, items, None, (self._root, counts, order), timeout, on_failure)
 
 
 class _ScatterReceiver(Operator):
     def receive(
         self, *, out: Any = None, timeout: float | None = None, on_failure: str | None = None
     ) -> Any:
-        return self._caller.call(Scatter, None, out, (self._root, None, None), timeout, on_failure)
+        return self._call(Scatter, None, out, (self._root, None, None), timeout, on_failure)
 
 
 class _ReduceSender(Operator):
@@ -93,7 +94,7 @@ class _ReduceSender(Operator):
         timeout: float | None = None,
         on_failure: str | None = None,
     ) -> None:
-        self._caller.call(
+        self._call(
             partial(OperatorReduce, weight=weight),
             value,
             None,
@@ -113,7 +114,7 @@ class _ReduceReceiver(Operator):
         on_failure: str | None = None,
     ) -> Any:
         own = NO_VALUE if own is None else own
-        return self._caller.call(
+        return self._call(
             partial(OperatorReduce, weight=weight),
             own,
             None,
@@ -127,16 +128,14 @@ class _GatherSender(Operator):
     def send(
         self, value: Any, *, timeout: float | None = None, on_failure: str | None = None
     ) -> None:
-        self._caller.call(OperatorGather, value, None, (self._root, None), timeout, on_failure)
+        self._call(OperatorGather, value, None, (self._root, None), timeout, on_failure)
 
 
 class _GatherReceiver(Operator):
     def receive(
         self, order: Any = None, *, timeout: float | None = None, on_failure: str | None = None
     ) -> Any:
-        return self._caller.call(
-            OperatorGather, None, None, (self._root, order), timeout, on_failure
-        )
+        return self._call(OperatorGather, None, None, (self._root, order), timeout, on_failure)
 
 
 _HANDLES = {
@@ -151,7 +150,7 @@ _HANDLES = {
 }
 
 
-def open_operator(caller: Caller, name: str) -> Operator:
+def open_operator(caller: Caller, call: Callable[..., Any], name: str) -> Operator:
     operators = caller.view.operators
     if not isinstance(name, str) or name not in operators:
         known = f"it has {listing(operators)}" if operators else "the driver's job gives it none"
@@ -160,7 +159,9 @@ def open_operator(caller: Caller, name: str) -> Operator:
             f"group {group!r} has no operator {name!r}{suggest(str(name), operators)}; {known}"
         )
     topology = operators[name]
-    return _HANDLES[topology.spec.kind, topology.role(caller.membership.ledger.task)](caller, name)
+    return _HANDLES[topology.spec.kind, topology.role(caller.membership.ledger.task)](
+        caller, call, name
+    )
 
 
 def _import_function(operator: str, name: str) -> Any:

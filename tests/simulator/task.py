@@ -110,7 +110,7 @@ class Task:
             return Replay(call, repeat, None if repeat.shape is None else result, out)
 
         outcome = yield from conductor.conduct(prepare, self.world.policy)
-        if conductor.completed and ledger.view is entry and kind != "alltoall":
+        if conductor.completed and ledger.view is entry and isinstance(value, np.ndarray | None):
             self.repeats[key] = prepare_repeat(conductor, in_place=out is not None)
         return outcome
 

@@ -1,0 +1,1 @@
+"""Measurements beside other libraries, and soaks. The Makefile runs them."""

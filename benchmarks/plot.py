@@ -1,0 +1,30 @@
+"""The README's plot."""
+
+COLOURS = {"groupcomm": "#d55e00", "Open MPI": "#0072b2", "MPICH": "#009e73", "Gloo": "#777777"}
+
+
+def size_label(nbytes):
+    power = min((nbytes.bit_length() - 1) // 10, 2)
+    return f"{nbytes >> 10 * power} {('B', 'KiB', 'MiB')[power]}"
+
+
+def draw(results_by_tasks, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(results_by_tasks), sharey=True)
+    for panel, (tasks, results) in zip(panels, results_by_tasks.items(), strict=True):
+        sizes = list(results)
+        for library, colour in COLOURS.items():
+            median, least, most = (
+                [results[n][library][k] for n in sizes] for k in ("median", "least", "most")
+            )
+            panel.loglog(sizes, median, "o-", color=colour, label=library, markersize=3)
+            panel.fill_between(sizes, least, most, color=colour, alpha=0.15, linewidth=0)
+        panel.set_xticks(sizes[::2], map(size_label, sizes[::2]))
+        panel.minorticks_off()
+        panel.set_title(f"float32 allreduce, {tasks} tasks on one host")
+        panel.grid(alpha=0.3)
+    panels[0].set_ylabel("µs a call (lower is better)")
+    panels[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)

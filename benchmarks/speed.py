@@ -1,0 +1,199 @@
+"""Speed beside Open MPI, MPICH and Gloo, in turn within one run. Prints Markdown, and plots."""
+
+import argparse
+import contextlib
+import json
+import statistics
+from pathlib import Path
+
+from benchmarks.plot import draw, size_label
+from benchmarks.teams import Team, race
+from groupcomm.algorithms import choice
+from groupcomm.bench.workloads import BUS_FACTORS
+from tests import namespaces
+
+SIZES = [8 << 2 * step for step in range(13)]
+MIB = 1 << 20
+RESULTS = Path("benchmarks/results")
+
+
+@contextlib.contextmanager
+def teams(libraries, size, **settings):
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(Team(name, size, **settings)) for name in libraries}
+
+
+def table(title, headings, rows):
+    print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|---|{'--:|' * (len(headings) - 1)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def figure(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def cell(times):
+    return f"{figure(times['median'])} ({figure(times['least'])}-{figure(times['most'])})"
+
+
+def speedups(results, peer):
+    return {n: row[peer]["median"] / row["groupcomm"]["median"] for n, row in results.items()}
+
+
+def allreduce(tcp=False):
+    libraries = ["groupcomm", "Open MPI", *["MPICH"] * (not tcp), "Gloo"]
+    found = {}
+    for size in (2, 4):
+        with teams(libraries, size, tcp=tcp) as entries:
+            results = found[size] = {n: race(entries, "allreduce", n) for n in SIZES}
+        rows = ([size_label(n), *map(cell, row.values())] for n, row in results.items())
+        table(
+            f"allreduce, {size} tasks, {'TCP' if tcp else 'one host'}, µs",
+            ["size", *libraries],
+            rows,
+        )
+        print()
+        for peer in libraries[1:]:
+            ratios = speedups(results, peer)
+            worst, mean = min(ratios, key=ratios.get), statistics.geometric_mean(ratios.values())
+            print(f"- {mean:.2f} times {peer}; least {ratios[worst]:.2f}, at {size_label(worst)}")
+    return found
+
+
+def other_collectives():
+    found, rows = {}, []
+    for size in (2, 4):
+        with teams(["groupcomm", "Open MPI"], size) as entries:
+            for collective in list(BUS_FACTORS)[1:]:
+                sizes = SIZES[:1] if collective == "barrier" else SIZES
+                results = found[f"{collective} {size}"] = {
+                    n: race(entries, collective, n) for n in sizes
+                }
+                ratios = speedups(results, "Open MPI")
+                losses = ", ".join(f"{size_label(n)} ({r:.2f})" for n, r in ratios.items() if r < 1)
+                smallest = " / ".join(figure(times["median"]) for times in results[8].values())
+                mean = statistics.geometric_mean(ratios.values())
+                rows.append([collective, size, f"{mean:.2f}", smallest, losses or "none"])
+    headings = [
+        "collective",
+        "tasks",
+        "times Open MPI",
+        "8 B, µs: ours / theirs",
+        "where Open MPI wins",
+    ]
+    table("Other collectives, one host", headings, rows)
+    return found
+
+
+def slow_links():
+    if not namespaces.available():
+        print("\nSkipped the 1 Gbit/s links: they need root, ip, tc and nft.")
+        return {}
+    found, rows, nbytes = {}, [], 16 * MIB
+    for count in (4, 2):
+        with (
+            namespaces.Hosts(count, "1gbit") as hosts,
+            teams(["groupcomm", "Gloo"], 4, hosts=hosts) as entries,
+        ):
+            for collective, *form in (
+                ["allreduce"],
+                ["broadcast"],
+                ["allreduce", "bfloat16"],
+                ["allreduce", "int8"],
+            ):
+                entrants = entries | {"groupcomm": (entries["groupcomm"], *form)}
+                name = f"{count} hosts, {' '.join([collective, *form])}"
+                ours, gloo = (found.setdefault(name, race(entrants, collective, nbytes))).values()
+                wire = nbytes * 8 / 1e3 * BUS_FACTORS[collective](count)
+                in_ms = [cell({k: v / 1e3 for k, v in times.items()}) for times in (ours, gloo)]
+                rows.append(
+                    [
+                        name,
+                        *in_ms,
+                        f"{wire / ours['median']:.0%}",
+                        f"{gloo['median'] / ours['median']:.2f}",
+                    ]
+                )
+    table(
+        "4 tasks on 1 Gbit/s links, 16 MiB, ms",
+        ["call", "groupcomm", "Gloo", "of the wire's limit", "times Gloo"],
+        rows,
+    )
+    return found
+
+
+def many_arrays():
+    found, rows = {}, []
+    for size in (2, 4):
+        with Team("groupcomm", size) as one, Team("groupcomm", size) as many:
+            for each in (256, 1024, 4096, 16384):
+                rows.append([size_label(each), size])
+                for forms in (("array", "dict"), ("out", "dict, out")):
+                    entries = dict(zip(forms, zip((one, many), forms, strict=True), strict=True))
+                    times = found[f"{size} {each} {forms[1]}"] = race(
+                        entries, "allreduce", 200 * each
+                    )
+                    array, parts = (entry["median"] for entry in times.values())
+                    rows[-1] += [f"{figure(parts)} / {figure(array)}", f"{parts / array:.1f}"]
+    headings = ["each array", "tasks", "dict / one array", "ratio", "the same with out=", "ratio"]
+    table("A dict of 200 arrays, µs", headings, rows)
+    return found
+
+
+def memory():
+    rows = []
+    for tcp in (False, True):
+        for form in ("out", "in place"):
+            for nbytes in (128 * MIB, 1280 * MIB):
+                with Team("groupcomm", 2, tcp=tcp) as team:
+                    (times,) = race({"": (team, form)}, "allreduce", nbytes).values()
+                    extra = max(team.order("memory")) - (form == "in place") * nbytes / MIB
+                name = f"{'TCP' if tcp else 'shared memory'}, {form}"
+                rows.append(
+                    [name, size_label(nbytes), figure(times["median"] / 1e3), f"{extra:.1f}"]
+                )
+    table(
+        "Memory, 2 tasks",
+        ["allreduce", "size", "ms", "MiB beyond input, output and undo copy"],
+        rows,
+    )
+    return rows
+
+
+def forecast():
+    rows = []
+    for hosts in (64, 1024):
+        placement = choice.Placement(tuple((rank,) for rank in range(hosts)))
+        for nbytes in (8, MIB, 128 * MIB):
+            name = choice.pick_allreduce(placement, nbytes)
+            seconds = choice.allreduce_costs(placement, nbytes)[name]
+            rows.append([f"{hosts:,}", size_label(nbytes), name, figure(seconds * 1e3)])
+    table("Forecast, not measured", ["hosts", "size", "algorithm", "ms"], rows)
+    return rows
+
+
+PARTS = {
+    "allreduce": allreduce,
+    "tcp": lambda: allreduce(tcp=True),
+    "others": other_collectives,
+    "links": slow_links,
+    "dict": many_arrays,
+    "memory": memory,
+    "forecast": forecast,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    RESULTS.mkdir(exist_ok=True)
+    for part in parser.parse_args().only:
+        found = PARTS[part]()
+        (RESULTS / f"{part}.json").write_text(json.dumps(found, indent=1))
+        if part == "allreduce":
+            draw(found, Path("docs/allreduce.png"))
+
+
+if __name__ == "__main__":
+    main()

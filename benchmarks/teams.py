@@ -1,0 +1,105 @@
+"""A team is one library's tasks. Teams stay alive, asleep, so that they can take turns."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+from tests.cluster import until
+from tests.namespaces import DRIVER_HOST
+
+BATCHES = 7
+_TCP_ONLY = ("--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo")
+
+
+class Team(contextlib.ExitStack):
+    def __init__(self, library, size, tcp=False, hosts=None):
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        listener = self.enter_context(Listener(str(self.folder / "orders"), backlog=size))
+        task = [
+            "-m",
+            "benchmarks.speed_task",
+            {"groupcomm": "groupcomm", "Gloo": "gloo"}.get(library, "mpi"),
+            listener.address,
+        ]
+        environment = {"WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "eth0" if hosts else "lo"}
+        if library == "groupcomm":
+            environment |= self._start_driver(size, tcp, hosts)
+        if library == "Open MPI":
+            crowded = ["--oversubscribe", "--bind-to", "none"] * (size > os.cpu_count())
+            mpirun = [
+                Path(sys.executable).with_name("mpirun"),
+                "--allow-run-as-root",
+                "-n",
+                str(size),
+            ]
+            self._start([*mpirun, *crowded, *_TCP_ONLY * tcp, sys.executable, *task], {})
+        elif library == "MPICH":
+            self._start(
+                [".venv-mpich/bin/mpirun", "-n", str(size), ".venv-mpich/bin/python", *task], {}
+            )
+        else:
+            for rank in range(size):
+                prefix = hosts.prefix(rank * hosts.count // size) if hosts else []
+                own = {"RANK": str(rank), "GROUPCOMM_TASK": f"w{rank}"}
+                self._start([*prefix, sys.executable, *task], environment | own)
+        self.tasks = [self.enter_context(listener.accept()) for _ in range(size)]
+        self.callback(self._dismiss)
+
+    def _start_driver(self, size, tcp, hosts):
+        bind = f"{DRIVER_HOST if hosts else '127.0.0.1'}:0"
+        file = self.folder / "address"
+        command = [
+            sys.executable,
+            "-m",
+            "groupcomm",
+            "driver",
+            "--bind",
+            bind,
+            "--log-level",
+            "warning",
+        ]
+        prefix = hosts.prefix("hub") if hosts else []
+        driver = self._start([*prefix, *command, "--address-file", file], {})
+        self.callback(driver.terminate)
+        until(file.exists)
+        return {
+            "GROUPCOMM_DRIVER": file.read_text(),
+            "GROUPCOMM_MIN_TASKS": str(size),
+            "GROUPCOMM_TRANSPORT": "tcp" if tcp else "auto",
+        }
+
+    def _start(self, command, environment):
+        environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+        return self.enter_context(subprocess.Popen(command, env=environment))
+
+    def _dismiss(self):
+        for task in self.tasks:
+            task.send(None)
+
+    def order(self, order):
+        for task in self.tasks:
+            task.send(order)
+        return [task.recv() for task in self.tasks]
+
+
+def race(entries, collective, nbytes, seconds=0.02):
+    """Microseconds a call for each entry, a team or a team and a form, batch by batch in turn."""
+    entries = {name: e if isinstance(e, tuple) else (e,) for name, e in entries.items()}
+    samples = {name: [] for name in entries}
+    for team, *form in entries.values():
+        team.order((collective, nbytes, seconds, *form))
+    for _ in range(BATCHES):
+        for name, (team, *_) in entries.items():
+            time, wrong = team.order("batch")[0]
+            assert not wrong, f"{name} gave a wrong {collective} of {nbytes} bytes"
+            samples[name].append(time * 1e6)
+    return {
+        name: {"median": statistics.median(times), "least": min(times), "most": max(times)}
+        for name, times in samples.items()
+    }

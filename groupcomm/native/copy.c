@@ -1,0 +1,59 @@
+#include "copy.h"
+
+#include <string.h>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+
+#define SMALLEST_BYPASS 4096
+#define TRIAL_BYTES 16384
+#define BYTES_BETWEEN_TRIALS (2 << 20)
+#define VOTES 3
+
+void copy_past_cache(char *to, const char *from, size_t length) {
+    size_t head = -(uintptr_t)to % 64 < length ? -(uintptr_t)to % 64 : length;
+    memcpy(to, from, head);
+    to += head, from += head, length -= head;
+    size_t whole = length & ~(size_t)63;
+    for (size_t line = 0; line < whole; line += 64)
+        for (size_t at = line; at < line + 64; at += 16)
+            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    memcpy(to + whole, from + whole, length - whole);
+    _mm_sfence();
+}
+
+/* Copies the start of the message half one way and half the other, and gives how much that was. */
+static size_t hold_trial(Copier *copier, char *to, const char *from, size_t length) {
+    size_t half = (length / 2 < TRIAL_BYTES ? length / 2 : TRIAL_BYTES) & ~(size_t)63;
+    int64_t start = now_ns();
+    memcpy(to, from, half);
+    _mm_mfence();
+    int64_t middle = now_ns();
+    copy_past_cache(to + half, from + half, half);
+    _mm_mfence();
+    int bypass_won = 2 * (middle - start) > 3 * (now_ns() - middle);
+    int votes = copier->bypass_votes + (bypass_won ? 1 : -1);
+    copier->bypass_votes = votes < 0 ? 0 : votes > VOTES ? VOTES : votes;
+    /* A split vote is settled at once. */
+    copier->bytes_until_trial = copier->bypass_votes % VOTES ? 0 : BYTES_BETWEEN_TRIALS;
+    return 2 * half;
+}
+
+void copy_out(Copier *copier, char *to, const char *from, size_t length) {
+    if (length < SMALLEST_BYPASS) {
+        memcpy(to, from, length);
+        return;
+    }
+    size_t done = 0;
+    if ((copier->bytes_until_trial -= (int64_t)length) < 0) done = hold_trial(copier, to, from, length);
+    if (2 * copier->bypass_votes > VOTES) copy_past_cache(to + done, from + done, length - done);
+    else memcpy(to + done, from + done, length - done);
+}
+#else
+void copy_past_cache(char *to, const char *from, size_t length) { memcpy(to, from, length); }
+
+void copy_out(Copier *copier, char *to, const char *from, size_t length) {
+    (void)copier;
+    memcpy(to, from, length);
+}
+#endif

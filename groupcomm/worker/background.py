@@ -1,0 +1,98 @@
+"""Non-blocking calls: a thread makes them, in the order in which they were started."""
+
+import concurrent.futures
+import threading
+from collections import deque
+from functools import partial
+from typing import Any
+
+from groupcomm.core.messages import View
+from groupcomm.errors import ConfigError
+from groupcomm.worker.caller import Caller
+
+_IDLE_SECONDS = 1.0  # the thread ends after this long with nothing to do
+
+
+class Future(concurrent.futures.Future[Any]):
+    """A call that has been started. It cannot be cancelled, since the other tasks make it too."""
+
+    def __init__(self, caller: Caller) -> None:
+        super().__init__()
+        self._caller = caller
+        self._view = caller.view
+        self.set_running_or_notify_cancel()
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """Waits for the call, and gives the tasks that its result is made of."""
+        self.exception()
+        return self._view.names
+
+    def result(self, timeout: float | None = None) -> Any:
+        """The call's result. The group's `members` catch up with the call here."""
+        self.exception(timeout)
+        if self._view.epoch > self._caller.view.epoch:
+            self._caller.view = self._view
+        return super().result()
+
+
+class Background:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._backlog: deque[tuple[Future, tuple[Any, ...]]] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        caller.before_close = self.catch_up
+
+    def start(self, *call: Any) -> Future:
+        self._caller.check_open()
+        future = Future(self._caller)
+        with self._changed:
+            self._caller.in_background = True
+            self._backlog.append((future, call))
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._work, name="groupcomm-calls", daemon=True
+                )
+                self._thread.start()
+            self._changed.notify_all()
+        return future
+
+    def catch_up(self) -> View:
+        """Wait for every call that has been started. Gives the view that the user had before."""
+        caller, seen = self._caller, self._caller.view
+        if not caller.in_background or caller.ended:
+            return seen
+        if threading.current_thread() is self._thread:
+            raise ConfigError("a future's callback cannot make a blocking call on the same group")
+        with self._changed:
+            self._changed.wait_for(lambda: not self._backlog)
+            caller.in_background = False
+        caller.view = caller.membership.ledger.view
+        return seen
+
+    def call_from(self, entry: View, *call: Any) -> Any:
+        """Ranks in the arguments mean what they did in the view that the user saw."""
+        caller = self._caller
+        if entry is caller.membership.ledger.view:
+            return caller.call(*call)
+        return caller.exclusively(caller.conduct, *call, None, entry)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._backlog, _IDLE_SECONDS):
+                    self._thread = None
+                    return
+            self._make(*self._backlog[0])
+            with self._changed:
+                self._backlog.popleft()
+                self._changed.notify_all()
+
+    def _make(self, future: Future, call: tuple[Any, ...]) -> None:
+        try:
+            settle = partial(future.set_result, self.call_from(future._view, *call))
+        except BaseException as error:
+            settle = partial(future.set_exception, error)
+        future._view = self._caller.membership.ledger.view
+        settle()

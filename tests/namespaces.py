@@ -1,0 +1,69 @@
+"""Several hosts on one machine: network namespaces around a bridge. Needs root, ip, tc and nft."""
+
+import os
+import shutil
+import subprocess
+
+DRIVER_HOST = "10.77.0.100"
+
+
+def available():
+    tools = all(map(shutil.which, ("ip", "tc", "nft")))
+    return tools and subprocess.run(["unshare", "--net", "true"], check=False).returncode == 0
+
+
+class Hosts:
+    """Hosts 0 to count - 1, and `hub`, which holds the bridge and the driver's address."""
+
+    def __init__(self, count, rate=None):
+        self.names = {host: f"groupcomm-{os.getpid()}-{host}" for host in ("hub", *range(count))}
+        self.count, self.rate = count, rate
+
+    def prefix(self, host):
+        return ["ip", "netns", "exec", self.names[host]]
+
+    def run(self, host, line):
+        subprocess.run([*self.prefix(host), *line.split()], check=True)
+
+    def address(self, host):
+        return DRIVER_HOST if host == "hub" else f"10.77.0.{host + 1}"
+
+    def __enter__(self):
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _build(self):
+        for host, name in self.names.items():
+            subprocess.run(["ip", "netns", "add", name], check=True)
+            self.run(host, "ip link set lo up")
+        self.run("hub", "ip link add name hub0 up type bridge")
+        self.run("hub", f"ip address add {DRIVER_HOST}/24 dev hub0")
+        for host in range(self.count):
+            port, peer = f"port{host}", f"eth0 netns {self.names[host]}"
+            self.run("hub", f"ip link add name {port} up master hub0 type veth peer name {peer}")
+            self.run(host, f"ip address add {self.address(host)}/24 dev eth0")
+            self.run(host, "ip link set eth0 up")
+            for where, device in ((host, "eth0"), ("hub", port)) if self.rate else ():
+                limit = f"tbf rate {self.rate} burst 128kb latency 50ms"
+                self.run(where, f"tc qdisc add dev {device} root {limit}")
+
+    def cut(self, some, others):
+        """Drop every packet between the two sides, without a word to either."""
+        for near, far in ((some, others), (others, some)):
+            for host in near:
+                self.run(host, "nft add table ip cut")
+                self.run(host, "nft add chain ip cut in { type filter hook input priority 0 ; }")
+                for peer in far:
+                    self.run(host, f"nft add rule ip cut in ip saddr {self.address(peer)} drop")
+
+    def mend(self):
+        for host in self.names:
+            self.run(host, "nft flush ruleset")
+
+    def __exit__(self, *_):
+        for name in self.names.values():
+            subprocess.run(["ip", "netns", "delete", name], check=False)
