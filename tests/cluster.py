@@ -126,11 +126,13 @@ class Cluster:
         self.driver = groupcomm.Driver(**settings)
         self.address = self.driver.address
 
-    def start_daemon(self, *flags, **popen):
+    def start_daemon(self, *flags, prefix=(), **popen):
         file = self.folder / "address"
         file.unlink(missing_ok=True)
         bind = ["--bind", self.address or "127.0.0.1:0", "--address-file", file]
-        self.daemon = subprocess.Popen([*COMMAND, "driver", *bind, *map(str, flags)], **popen)
+        self.daemon = subprocess.Popen(
+            [*prefix, *COMMAND, "driver", *bind, *map(str, flags)], **popen
+        )
         until(lambda: file.exists() or self.daemon.poll() is not None)
         self.address = file.read_text().strip()
 

@@ -218,3 +218,26 @@ leaves = (
 )
 def test_any_value_survives_packing(value):
     assert repr(Parcel(value).copy()) == repr(value)
+
+
+def test_many_small_arrays_travel_as_one_call_by_either_way(each_transport):
+    """Rank 1's arrays are strided at first, so only rank 0 packs them in C."""
+
+    def work(group):
+        for turn in range(8):
+            rows, stride = 2 + turn // 6, 2 if group.rank and turn < 4 else 1
+            names = [f"layer{index}" for index in range(200)][:: 1 if group.rank else -1]
+            value = {
+                name: np.full((rows, 3 * stride), int(name[5:]))[:, ::stride] for name in names
+            }
+            calls = group.stats().calls
+            total = group.allreduce(value)
+            assert list(total) == names and group.stats().calls == calls + 1
+            assert group.allreduce(value, out=value) is value
+            listed = group.allreduce([value[name] for name in sorted(names)], "max")
+            for name, maximum in zip(sorted(names), listed, strict=True):
+                for result in (total[name], value[name], maximum):
+                    same(result, np.full((rows, 3), 2 * int(name[5:])))
+        return True
+
+    assert all(each_transport.run(2, work))

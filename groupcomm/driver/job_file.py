@@ -31,7 +31,7 @@ def load_job(path: str | os.PathLike[str]) -> Job:
         )
     try:
         # As JSON, strict validation builds dataclasses from tables and still converts no values.
-        text = json.dumps(document, default=str)
+        text = json.dumps(document, default=lambda date: [str(date)])  # a date fits no key
         return pydantic.TypeAdapter(Job).validate_json(text, strict=True, extra="forbid")
     except pydantic.ValidationError as error:
         raise ConfigError("\n".join(f"{path}: {_explain(e)}" for e in error.errors())) from None

@@ -1,0 +1,7 @@
+from benchmarks.chaos import Chaos
+
+
+def test_a_short_chaos_run(cluster):
+    chaos = Chaos(cluster, seed=1)
+    chaos.run(events=60, restarts=2)
+    assert min(chaos.counts[kind] for kind in ("kills", "joins", "freezes", "driver restarts")) >= 2

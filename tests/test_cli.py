@@ -1,0 +1,183 @@
+import json
+import signal
+import subprocess
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster import COMMAND, command, hear
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text):
+        path = tmp_path / "script.py"
+        path.write_text("import os, sys, signal, groupcomm\n" + textwrap.dedent(text))
+        return path
+
+    return write
+
+
+def test_run_prefixes_output_and_passes_arguments_and_environment(script):
+    done = command(
+        "run",
+        "-n",
+        2,
+        script("""
+        with groupcomm.join() as group:
+            print(group.allreduce(1), sys.argv[1:], [os.environ[name] for name in ("RANK", "WORLD_SIZE")])
+            print("no newline", end="", file=sys.stderr)
+    """),
+        "-n",
+        "5",
+        "--help",
+        "a b",
+    )
+    lines = [f"[w{rank}] 2 ['-n', '5', '--help', 'a b'] ['{rank}', '2']" for rank in range(2)]
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (0, lines)
+    assert "[w1] no newline\n" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "after", "code", "line"),
+    [
+        ("", "os.kill(os.getpid(), 9)", "", 0, "lost w1: it was killed by signal 9"),
+        ("", "1 / 0", "", 0, "lost w1: it exited with code 1"),
+        ("", "os.kill(os.getpid(), signal.SIGSTOP)", "", 0, "w1 was evicted but has not ended"),
+        ("sys.exit(3)", "", "", 0, "lost w1: it exited with code 3"),
+        ("", "", "sys.exit(4)", 4, "lost w1: it exited with code 4"),
+    ],
+)
+def test_run_succeeds_if_the_group_went_on_without_the_lost(
+    script, before, during, after, code, line
+):
+    done = command(
+        "run",
+        "-n",
+        3,
+        "--heartbeat-timeout",
+        1,
+        script(f"""
+        odd = os.environ["GROUPCOMM_TASK"] == "w1"
+        if odd: {before or "pass"}
+        with groupcomm.join() as group:
+            if odd: {during or "pass"}
+            group.barrier()
+        if odd: {after or "pass"}
+    """),
+    )
+    assert done.returncode == code and line in done.stderr
+
+
+def test_run_fails_if_the_last_members_fail(script):
+    done = command(
+        "run",
+        "-n",
+        2,
+        "--respawn",
+        script("""
+        with groupcomm.join() as group:
+            if group.task == "w1":
+                group.barrier()
+                sys.exit(5)
+    """),
+    )
+    assert done.returncode == 5 and "starting it again" not in done.stderr
+
+
+def test_respawn_gives_up_on_a_script_that_always_crashes(script):
+    done = command("run", "-n", 2, "--respawn", script("sys.exit(2)"))
+    assert done.returncode == 2
+
+
+def test_a_signal_to_run_ends_its_tasks(script):
+    path = script("group = groupcomm.join(); print(os.getpid()); signal.pause()")
+    with subprocess.Popen([*COMMAND, "run", "-n", "2", path], stdout=subprocess.PIPE) as run:
+        tasks = [int(run.stdout.readline().split()[1]) for _ in range(2)]
+        run.terminate()
+    assert run.returncode == 128 + signal.SIGTERM and not any(map(psutil.pid_exists, tasks))
+
+
+def test_two_runs_join_one_driver(cluster, script):
+    cluster.embed_driver()
+    path = script("with groupcomm.join() as group: print(len(set(group.allgather(group.task))))")
+    arguments = [*COMMAND, "run", "-n", "2", "--min-tasks", "4", "--driver", cluster.address, path]
+    runs = [subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert [line[-1] for run in runs for line in run.communicate()[0].splitlines()] == ["4"] * 4
+
+
+def test_status_and_topology(cluster):
+    cluster.embed_driver(job=FIXTURES / "job-1.toml")
+    cluster.start(4, lambda group: hear())
+    cluster.await_state("w3", "running")
+
+    def show(*arguments):
+        return command(*arguments, "--driver", cluster.address.removeprefix("tcp://")).stdout
+
+    group = json.loads(show("status", "--json"))["groups"]["default"]
+    assert (group["version"], group["members"]) == (1, ["w0", "w1", "w2", "w3"])
+    assert group["tasks"]["w2"].items() >= {"state": "running", "incarnation": 1}.items()
+    assert "group default: version 1, 4 members" in show("status")
+    exported = json.loads(show("topology", "--operator", "weights", "--format", "json"))
+    assert exported == json.loads((FIXTURES / "topology-1.json").read_text())
+    assert '"w1" -> "w0";' in show("topology", "--operator", "gradients", "--format", "dot")
+    assert "w0 (sender)\n|-- w1 (receiver)\n|   `-- w3 (receiver)\n`-- w2 (receiver)" in show(
+        "topology"
+    )
+    unknown = command("topology", "--operator", "wieghts", "--driver", cluster.address)
+    assert unknown.returncode == 1 and "did you mean 'weights'" in unknown.stderr
+
+
+def test_bench_checks_every_collective_and_writes_json(tmp_path):
+    file = tmp_path / "new" / "bench.json"
+    done = command(
+        "bench", "-n", 3, "-c", "all", "-e", "1MiB", "-f", 256, "--seconds", 0.01, "--json", file
+    )
+    assert done.returncode == 0 and "busbw" in done.stdout and "[25/25]" in done.stderr
+    rows = json.loads(file.read_text())["results"]
+    assert len(rows) == 25 and not any(row["wrong"] for row in rows)
+    assert rows[0]["bus_gb_per_s"] == pytest.approx(8 / rows[0]["latency_us"] / 1e3 * 4 / 3)
+
+
+def test_bench_joins_a_driver(cluster):
+    cluster.embed_driver()
+    flags = (
+        "-n",
+        "1",
+        "--min-tasks",
+        "2",
+        "-e",
+        "8",
+        "--transport",
+        "tcp",
+        "--driver",
+        cluster.address,
+    )
+    runs = [
+        subprocess.Popen([*COMMAND, "bench", *flags], stdout=subprocess.PIPE, text=True)
+        for _ in range(2)
+    ]
+    assert all("# 2 tasks, float32, over tcp" in run.communicate()[0] for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["status", "--driver", "127.0.0.1:1"], "no driver answered at tcp://127.0.0.1:1"),
+        (["topology", "--driver", "nonsense"], "'nonsense' is not an address"),
+        (["run", "-n", "2", "absent.py"], "there is no script absent.py"),
+        (["run", "-n", "0", "x.py"], "0 is not in the range"),
+        (["driver", "--job", "absent.toml"], "cannot read the job file absent.toml"),
+        (["driver", "--heartbeat-timeout", "0"], "heartbeat_timeout must be"),
+        (["driver", "--state", "/dev/null/state"], "cannot keep the driver's state in"),
+        (["bench", "-e", "lots"], "'lots' is not a size"),
+    ],
+)
+def test_bad_input_names_its_cause_with_no_traceback(arguments, cause):
+    done = command(*arguments)
+    assert done.returncode and cause in done.stderr
+    assert "Traceback" not in done.stderr and not done.stdout

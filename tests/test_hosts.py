@@ -1,0 +1,144 @@
+"""Several hosts, as network namespaces: partitions, broken links and separate containers."""
+
+import ctypes
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+from groupcomm import DriverUnavailable, Evicted
+from groupcomm.transport.addresses import Address, own_hosts
+from tests import namespaces
+from tests.cluster import COMMAND, hear, tell, until
+
+pytestmark = pytest.mark.skipif(not namespaces.available(), reason="needs root, ip, tc and nft")
+CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
+
+
+@pytest.fixture
+def hosts(cluster):
+    with namespaces.Hosts(4) as hosts:
+        cluster.address = f"{namespaces.DRIVER_HOST}:7570"
+        cluster.start_daemon("--heartbeat-timeout", 1.5, prefix=hosts.prefix("hub"))
+        yield hosts
+
+
+def enter(name):
+    with open(f"/run/netns/{name}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
+
+
+def start(cluster, hosts, work, places=(0, 1, 2, 3)):
+    return [
+        cluster.spawn(
+            f"w{i}", work, before=lambda name=hosts.names[place]: enter(name), min_tasks=len(places)
+        )
+        for i, place in enumerate(places)
+    ]
+
+
+def count_on_request(group):
+    while timeout := hear():
+        try:
+            tell((group.allreduce(np.ones(50_000), timeout=timeout)[0], group.members))
+        except (DriverUnavailable, Evicted) as error:
+            return tell(type(error))
+    return None
+
+
+def count(workers, timeouts=(60,) * 4):
+    for worker, timeout in zip(workers, timeouts, strict=False):
+        worker.say(timeout)
+    return [worker.event() for worker in workers]
+
+
+def status(cluster, hosts):
+    command = [*hosts.prefix("hub"), *COMMAND, "status", "--json", "--driver", cluster.address]
+    return json.loads(subprocess.check_output(command))["groups"]["default"]
+
+
+EVERYONE = [(4, ("w0", "w1", "w2", "w3"))] * 4
+
+
+@pytest.mark.parametrize("near", [1, 2, 3])
+def test_of_a_partitions_two_sides_only_the_drivers_goes_on(cluster, hosts, near):
+    workers = start(cluster, hosts, count_on_request)
+    assert count(workers) == EVERYONE
+    hosts.cut(["hub", *range(near)], range(near, 4))
+    outcomes = count(workers, [60] * near + [5] * 4)
+    assert outcomes[:near] == [(near, EVERYONE[0][1][:near])] * near
+    assert outcomes[near:] == [DriverUnavailable] * (4 - near)
+
+
+def test_a_task_that_was_cut_off_learns_of_its_eviction(cluster, hosts):
+    workers = start(cluster, hosts, count_on_request)
+    assert count(workers) == EVERYONE
+    hosts.cut(["hub", 0, 1, 2], [3])
+    assert count(workers[:3])[0][0] == 3
+    hosts.mend()
+    assert count(workers[3:]) == [Evicted]
+
+
+def test_a_driver_that_is_cut_off_removes_nobody_and_founds_no_rival(cluster, hosts):
+    workers = start(cluster, hosts, count_on_request)
+    assert count(workers) == EVERYONE
+    hosts.cut(["hub"], range(4))
+    until(lambda: not any(task["connected"] for task in status(cluster, hosts)["tasks"].values()))
+    cluster.spawn("rival", hear, before=lambda name=hosts.names["hub"]: enter(name))
+    until(lambda: "rival" in status(cluster, hosts)["tasks"])
+    assert count(workers) == EVERYONE
+    hosts.mend()
+    until(lambda: not status(cluster, hosts)["repairing"])
+    assert count(workers) == EVERYONE
+    assert status(cluster, hosts)["tasks"]["rival"]["state"] == "waiting"
+
+
+@pytest.mark.parametrize(("some", "others", "evicted"), [([1], [2], 2), ([1], [0, 2, 3], 1)])
+def test_a_broken_link_costs_the_more_accused_end(cluster, hosts, some, others, evicted):
+    workers = start(cluster, hosts, count_on_request)
+    assert count(workers) == EVERYONE
+    hosts.cut(some, others)
+    survivors = tuple(f"w{rank}" for rank in range(4) if rank != evicted)
+    assert count(workers) == [Evicted if rank == evicted else (3, survivors) for rank in range(4)]
+    assert "failed twice" in status(cluster, hosts)["tasks"][f"w{evicted}"]["reason"]
+
+
+def test_a_hosts_data_crosses_its_link_once(cluster, hosts):
+    def work(group):
+        assert (group.allreduce(np.ones(1_000_000)) == 4).all()
+        stats = group.stats()
+        return sum(n for peer, n in stats.bytes_sent.items() if stats.transports[peer] == "tcp")
+
+    assert [w.result() for w in start(cluster, hosts, work, (0, 1, 0, 1))] == [8e6, 8e6, 0, 0]
+
+
+def own_dev_shm(size):
+    assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", "/dev/shm"], check=True)
+
+
+def test_containers_with_one_host_name_and_separate_dev_shm_use_tcp(cluster):
+    def work(group):
+        return group.allreduce(1), set(group.stats().transports.values())
+
+    assert cluster.run(2, work, before=lambda: own_dev_shm("64m")) == [(2, {"tcp"})] * 2
+
+
+def test_a_full_dev_shm_does_no_harm(tmp_path):
+    script = tmp_path / "sum.py"
+    script.write_text(
+        "import groupcomm, numpy\nwith groupcomm.join() as g:\n"
+        "    print(g.allreduce(numpy.ones(20_000_000)).min(), g.stats().transports)"
+    )
+    shell = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && fallocate -l 1M /dev/shm/full && exec "$@"'
+    command = ["unshare", "--mount", "sh", "-c", shell, "sh", *COMMAND, "run", "-n", "2", script]
+    assert "[w0] 2.0 {'w1': 'shm'}" in subprocess.check_output(command, text=True)
+
+
+def test_a_host_name_that_means_loopback_is_not_advertised():
+    named, resolved = Address("node7", 7570), Address("127.0.1.1", 7570)
+    assert own_hosts(named, resolved, None) == ("0.0.0.0", "")
+    assert own_hosts(resolved, resolved, None) == ("127.0.0.1", "127.0.0.1")
+    assert own_hosts(named, resolved, "node7-fast") == ("0.0.0.0", "node7-fast")

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+
+from groupcomm import ConfigError, GroupSpec, Job, OperatorSpec
+from groupcomm.driver.job_file import load_job
+
+TEXT = (Path(__file__).parent / "fixtures" / "job-1.toml").read_text()
+OPERATORS = {
+    "weights": OperatorSpec("broadcast", "w0", "tree", 2),
+    "gradients": OperatorSpec("reduce", "w1", "flat", op="operator:add"),
+}
+
+
+@pytest.mark.parametrize(
+    "text", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("format = 1", "")]
+)
+def test_format_1_opens_whole_however_it_was_saved(tmp_path, text):
+    (tmp_path / "job.toml").write_bytes(text.encode())
+    expected = Job({"default": GroupSpec(4, OPERATORS), "evaluation": GroupSpec()})
+    assert load_job(tmp_path / "job.toml") == expected
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        (
+            "fanout",
+            "fan_out",
+            "[groups.default.operators.weights] has an unknown key 'fan_out' (did you mean 'fanout'?)",
+        ),
+        ("min_tasks", "mintasks", "[groups.default] has an unknown key 'mintasks' (did you mean"),
+        ("[groups.evaluation]", "[group.evaluation]", "the top level has an unknown key 'group'"),
+        ('"broadcast"', '"brodcast"', "not 'brodcast' (did you mean 'broadcast'?)"),
+        ('root = "w0"', "", "[groups.default.operators.weights] lacks the key 'root'"),
+        ('"w0"', "0", "root in [groups.default.operators.weights] should be a valid string"),
+        (
+            '"w0"',
+            "2026-01-01",
+            "root in [groups.default.operators.weights] should be a valid string",
+        ),
+        ("= 2", "= 0", "fanout must be a whole number of at least 1"),
+        ("= 4", "= true", "min_tasks in [groups.default] should be a valid integer"),
+        ("operator:add", "average", "op must be one of"),
+        ("fanout = 2", 'op = "max"', "op belongs to a reduce"),
+        ("evaluation", '"a b"', "a name in groups must be"),
+        ('"tree"', "tree", "is not valid TOML: Invalid value (at line 9"),
+        ("format = 1", "format = 2", "has format 2"),
+    ],
+)
+def test_a_typo_is_named_with_its_place(tmp_path, right, wrong, message):
+    (tmp_path / "job.toml").write_text(TEXT.replace(right, wrong))
+    with pytest.raises(ConfigError) as raised:
+        load_job(tmp_path / "job.toml")
+    assert message in str(raised.value) and "job.toml" in str(raised.value)
+
+
+def test_a_file_in_utf_16_says_how_to_save_it(tmp_path):
+    (tmp_path / "job.toml").write_text(TEXT, encoding="utf-16")
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        load_job(tmp_path / "job.toml")

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from groupcomm import CollectiveMismatch, RootLost
+from tests.cluster import die, hear, tell
+
+
+def test_futures_progress_alone_and_keep_one_order_with_blocking_calls(each_transport):
+    def work(group):
+        values = [np.full(length, group.rank) for length in (1, 500_000, 1, 500_000)]
+        futures = [group.nonblocking.allreduce(value, out=value) for value in values]
+        futures[-1].add_done_callback(lambda _: tell("done"))
+        hear()  # nothing here drives the calls
+        names = group.nonblocking.allgather(group.task)
+        count = group.allreduce(1)
+        assert names.done() and not names.cancel()
+        return [set(future.result().tolist()) for future in futures], names.result(), count
+
+    workers = each_transport.start(3, work)
+    for worker in workers:
+        assert worker.event() == "done"
+        worker.say()
+    assert [worker.result() for worker in workers] == [([{3}] * 4, ["w0", "w1", "w2"], 3)] * 3
+
+
+def test_futures_heal_and_members_change_only_when_a_result_is_taken(each_transport):
+    def work(group):
+        before = group.nonblocking.allreduce(np.ones(2))
+        if group.task == "w0":
+            before.result()
+            die()
+        after = group.nonblocking.allreduce(np.ones(2))
+        # Rank 0 must still mean w0, or a task with nothing to give would become the root.
+        orphaned = group.nonblocking.broadcast(None, root=0)
+        assert isinstance(orphaned.exception(), RootLost)
+        return (
+            group.size,
+            before.result()[0],
+            group.size,
+            after.members,
+            after.result()[0],
+            group.size,
+        )
+
+    assert each_transport.run(3, work, without=[0]) == [(3, 3, 3, ("w1", "w2"), 2, 2)] * 2
+
+
+def test_an_error_goes_to_its_own_future(cluster):
+    def work(group):
+        bad, good = (
+            group.nonblocking.allreduce(np.ones(1 + group.rank)),
+            group.nonblocking.allreduce(1),
+        )
+        with pytest.raises(CollectiveMismatch):
+            bad.result()
+        return good.result(), group.sync(group.rank)
+
+    assert cluster.run(2, work) == [(2, 0)] * 2
+
+
+def test_closing_waits_for_the_calls_that_were_started(cluster):
+    def work(group):
+        if group.rank == 0:
+            group.nonblocking.allreduce(1)
+            return tell()
+        hear()
+        return group.allreduce(1)
+
+    first, second = cluster.start(2, work)
+    first.event()
+    second.say()
+    assert second.result() == 2
