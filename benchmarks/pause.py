@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import logging
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -19,7 +19,7 @@ from tests.cluster import until
 
 TASKS, LENGTH = 4, 1024
 # torchft's defaults pause for a minute. Of the settings tried, these paused least.
-HEARTBEAT_MS, JOIN_TIMEOUT_MS, TICK_MS = 100, 100, 10
+HEARTBEAT_MS, JOIN_TIMEOUT_MS, TICK_MS, GLOO_TIMEOUT_MS = 50, 50, 5, 100
 
 
 def groupcomm_steps(address, rank):
@@ -36,7 +36,7 @@ def torchft_steps(address, rank):
 
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
+        pg=torchft.ProcessGroupGloo(timeout=timedelta(milliseconds=GLOO_TIMEOUT_MS)),
         load_state_dict=lambda _: None,
         state_dict=dict,
         min_replica_size=1,
@@ -83,24 +83,31 @@ def task(library, address, rank, board):
         last = now
 
 
-@contextlib.contextmanager
-def coordinator(library):
-    if library != "torchft":
-        with groupcomm.Driver() as driver:
-            yield driver.address
-        return
-    from torchft.coordination import LighthouseServer
+def start_coordinator(library, stack):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = "{}:{}".format(*spare.getsockname())
+    command = [sys.executable, "-m", "groupcomm", "driver", "--bind", address]
+    if library == "torchft":
+        command = [Path(sys.executable).with_name("torchft_lighthouse"), f"--bind={address}"]
+        command += [f"--min_replicas={TASKS - 1}", f"--heartbeat_timeout_ms={HEARTBEAT_MS}"]
+        command += [f"--join_timeout_ms={JOIN_TIMEOUT_MS}", f"--quorum_tick_ms={TICK_MS}"]
+    start(command, os.environ, stack)
+    return f"http://{address}" if library == "torchft" else address
 
-    lighthouse = LighthouseServer("127.0.0.1:0", TASKS - 1, JOIN_TIMEOUT_MS, TICK_MS, HEARTBEAT_MS)
-    yield f"http://127.0.0.1:{lighthouse.address().rsplit(':', 1)[1]}"
-    lighthouse.shutdown()
+
+def start(command, environment, stack):
+    process = stack.enter_context(
+        subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+    )
+    stack.callback(process.kill)
+    return process
 
 
 def trial(library, victim):
     with contextlib.ExitStack() as stack:
         board = Path(stack.enter_context(tempfile.TemporaryDirectory()), "board")
         records = np.memmap(board, float, "w+", shape=(TASKS, 3))
-        address, processes = stack.enter_context(coordinator(library)), []
+        address, processes = start_coordinator(library, stack), []
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         environment["GROUPCOMM_TRANSPORT"] = "tcp" if "TCP" in library else "auto"
         for rank in range(TASKS):
@@ -114,12 +121,7 @@ def trial(library, victim):
                 str(rank),
                 board,
             ]
-            processes.append(
-                stack.enter_context(
-                    subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
-                )
-            )
-            stack.callback(processes[-1].kill)
+            processes.append(start(command, environment, stack))
         survivors = [rank for rank in range(TASKS) if rank != victim]
 
         def await_steps(ranks):
@@ -141,8 +143,6 @@ def main():
     arguments = parser.parse_args()
     if arguments.task:
         task(*arguments.task)
-    os.environ["RUST_LOG"] = "off"
-    logging.getLogger("groupcomm").setLevel(logging.ERROR)
     pauses = {"groupcomm, shared memory": [], "groupcomm, TCP": [], "torchft": []}
     for number in range(arguments.trials):
         for library, found in pauses.items():

@@ -6,6 +6,8 @@ import json
 import statistics
 from pathlib import Path
 
+import psutil
+
 from benchmarks.plot import draw, size_label
 from benchmarks.teams import Team, race
 from groupcomm.algorithms import choice
@@ -189,7 +191,11 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     RESULTS.mkdir(exist_ok=True)
     for part in parser.parse_args().only:
+        before = psutil.cpu_times()
         found = PARTS[part]()
+        after = psutil.cpu_times()
+        stolen = (after.steal - before.steal) / max(sum(after) - sum(before), 1e-9)
+        print(f"\nThe hypervisor took {stolen:.0%} of the processors' time.", flush=True)
         (RESULTS / f"{part}.json").write_text(json.dumps(found, indent=1))
         if part == "allreduce":
             draw(found, Path("docs/allreduce.png"))

@@ -248,7 +248,8 @@ static PyObject *traffic(PumpObject *self, PyObject *peer_number) {
 static PyObject *close_pump(PumpObject *self, PyObject *Py_UNUSED(args)) {
     drop_links(self);
     PyBuffer_Release(&self->arena);
-    self->pump.arena = NULL;
+    free(self->pump.loans), free(self->pump.scratch);
+    self->pump.arena = NULL, self->pump.loans = NULL, self->pump.scratch = NULL, self->scratch_capacity = 0;
     Py_RETURN_NONE;
 }
 
@@ -256,7 +257,8 @@ static int init(PumpObject *self, PyObject *args, PyObject *Py_UNUSED(keywords))
     PyObject *arena;
     if (!PyArg_ParseTuple(args, "iO", &self->pump.bell_fd, &arena)) return -1;
     if (arena == Py_None) return 0;
-    if (PyObject_GetBuffer(arena, &self->arena, PyBUF_WRITABLE)) return -1;
+    if (grow(&self->pump.loans, LOANS * sizeof(Loan)) || PyObject_GetBuffer(arena, &self->arena, PyBUF_WRITABLE))
+        return -1;
     self->pump.arena = self->arena.buf;
     self->pump.arena_bytes = (size_t)self->arena.len - sizeof(Arena);
     return 0;
@@ -266,7 +268,7 @@ static void dealloc(PumpObject *self) {
     Pump *pump = &self->pump;
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     Py_DECREF(close_pump(self, NULL));
-    void *owned[] = {pump->links, pump->awaited, pump->polls, pump->buffers, pump->scratch, pump->progress,
+    void *owned[] = {pump->links, pump->awaited, pump->polls, pump->buffers, pump->progress,
                      (void *)pump->sources, pump->scales, self->link_views, self->arrays};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
     PyObject_Free(self);

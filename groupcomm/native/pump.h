@@ -94,7 +94,7 @@ typedef struct {
     size_t arena_bytes;
     uint64_t arena_head;
     Copier copier;
-    Loan loans[LOANS];
+    Loan *loans; /* a ring of LOANS */
     uint64_t first_loan, next_loan;
 
     const Op *ops;

@@ -97,6 +97,8 @@ static void release_entry(Entry entry) {
 
 static PyObject *forget(Repeater *self, PyObject *Py_UNUSED(args)) {
     while (self->count) release_entry(self->entries[--self->count]);
+    free(self->entries);
+    self->entries = NULL;
     Py_RETURN_NONE;
 }
 
@@ -112,6 +114,8 @@ static PyObject *remember(Repeater *self, PyObject *const *args, Py_ssize_t coun
     Entry *place = find(self, &entry.key);
     if (place) release_entry(*place);
     else if (self->count == MOST_ENTRIES) Py_DECREF(forget(self, NULL));
+    if (!self->entries && !(self->entries = malloc(MOST_ENTRIES * sizeof(Entry))))
+        return release_entry(entry), PyErr_NoMemory();
     *(place ? place : &self->entries[self->count++]) = entry;
     Py_RETURN_NONE;
 }
@@ -204,7 +208,6 @@ static int init(Repeater *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     if (!PyArg_ParseTuple(args, "OOO", &pump, &ledger, &caller)) return -1;
     self->pump = Py_NewRef(pump), self->ledger = Py_NewRef(ledger);
     self->caller = Py_NewRef(caller);
-    if (!(self->entries = malloc(MOST_ENTRIES * sizeof(Entry)))) return PyErr_NoMemory(), -1;
     int named = (self->attention_name = PyUnicode_InternFromString("attention")) &&
                 (self->returned_name = PyUnicode_InternFromString("returned")) &&
                 (self->kept_name = PyUnicode_InternFromString("kept"));
@@ -223,7 +226,6 @@ static void dealloc(Repeater *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyObject_GC_UnTrack(self);
     Py_DECREF(forget(self, NULL));
-    free(self->entries);
     PyObject *owned[] = {self->pump,           self->ledger,        self->caller,
                          self->attention_name, self->returned_name, self->kept_name};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) Py_XDECREF(owned[i]);

@@ -38,6 +38,9 @@ class Staging:
         regrown, self._regrown = self._regrown, False
         return regrown
 
+    def release(self) -> None:
+        self._buffers = []
+
     def rewind(self) -> None:
         self._taken = 0
 

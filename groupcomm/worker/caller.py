@@ -207,6 +207,7 @@ class Caller:
 
     def _end(self, ending: BaseException, error: str) -> None:
         self.disown(ending)
+        self.conductor.routes.staging.release()
         self.membership.leave(error)
 
     def disown(self, ending: BaseException | None = None) -> None:
