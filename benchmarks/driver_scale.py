@@ -86,9 +86,8 @@ def measure(cluster, count):
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{driver}/status").read_text())[1])
     context.destroy()
     repair, cpu = statistics.median(repairs), statistics.median(work)
-    print(
-        f"| {count:,} | {founding:.2f} | {repair * 1e3:.0f} | {cpu * 1e3:.0f} | {cpu / count * 1e6:.0f} | {peak / 1024:.0f} |"
-    )
+    figures = repair * 1e3, cpu * 1e3, cpu / count * 1e6, peak / 1024
+    print(f"| {count:,} | {founding:.2f} |", *(f"{figure:.0f} |" for figure in figures))
 
 
 def main():

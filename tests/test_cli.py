@@ -29,7 +29,8 @@ def test_run_prefixes_output_and_passes_arguments_and_environment(script):
         2,
         script("""
         with groupcomm.join() as group:
-            print(group.allreduce(1), sys.argv[1:], [os.environ[name] for name in ("RANK", "WORLD_SIZE")])
+            place = [os.environ[name] for name in ("RANK", "WORLD_SIZE")]
+            print(group.allreduce(1), sys.argv[1:], place)
             print("no newline", end="", file=sys.stderr)
     """),
         "-n",

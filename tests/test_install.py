@@ -13,7 +13,8 @@ ROOT = Path(__file__).parent.parent
 SCRIPT = """
 import groupcomm, numpy
 with groupcomm.join() as group:
-    print(group.allreduce(numpy.ones(2)), set(group.stats().transports.values()), groupcomm.__file__)
+    transports = set(group.stats().transports.values())
+    print(group.allreduce(numpy.ones(2)), transports, groupcomm.__file__)
 """
 
 

@@ -27,7 +27,7 @@ def test_format_1_opens_whole_however_it_was_saved(tmp_path, text):
         (
             "fanout",
             "fan_out",
-            "[groups.default.operators.weights] has an unknown key 'fan_out' (did you mean 'fanout'?)",
+            ".operators.weights] has an unknown key 'fan_out' (did you mean 'fanout'?)",
         ),
         ("min_tasks", "mintasks", "[groups.default] has an unknown key 'mintasks' (did you mean"),
         ("[groups.evaluation]", "[group.evaluation]", "the top level has an unknown key 'group'"),
@@ -45,6 +45,7 @@ def test_format_1_opens_whole_however_it_was_saved(tmp_path, text):
         ("fanout = 2", 'op = "max"', "op belongs to a reduce"),
         ("evaluation", '"a b"', "a name in groups must be"),
         ('"tree"', "tree", "is not valid TOML: Invalid value (at line 9"),
+        (TEXT, "", "is empty"),
         ("format = 1", "format = 2", "has format 2"),
     ],
 )

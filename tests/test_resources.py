@@ -37,12 +37,16 @@ def test_joining_and_closing_1000_times_leaks_nothing(cluster):
 
 def test_a_script_that_ends_without_close_leaves_gracefully(cluster):
     cluster.embed_driver()
-    script = "import groupcomm, sys; groupcomm.join(sys.argv[1], task=sys.argv[2]); assert sys.argv[2] == 'good'"
+    script = "import groupcomm, sys; g = groupcomm.join(sys.argv[1]); 1 / (g.task == 'good')"
     for task in ("good", "bad"):
-        subprocess.run([sys.executable, "-c", script, cluster.address, task], timeout=60)
+        environment = os.environ | {"GROUPCOMM_TASK": task}
+        subprocess.run([sys.executable, "-c", script, cluster.address], env=environment, timeout=60)
     tasks = cluster.status()["tasks"]
     assert tasks["good"]["state"] == "finished"
-    assert (tasks["bad"]["state"], tasks["bad"]["reason"]) == ("failed", "AssertionError")
+    assert (tasks["bad"]["state"], tasks["bad"]["reason"]) == (
+        "failed",
+        "ZeroDivisionError: division by zero",
+    )
 
 
 def test_kill_leaves_nothing_in_dev_shm(cluster):

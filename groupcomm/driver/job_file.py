@@ -27,8 +27,10 @@ def load_job(path: str | os.PathLike[str]) -> Job:
         raise ConfigError(f"{path} is not valid TOML: {error}") from error
     if (version := document.pop("format", JOB_FORMAT)) != JOB_FORMAT:
         raise ConfigError(
-            f"{path} has format {version!r}, and this release reads format {JOB_FORMAT}"
+            f"{path} has format {version!r}, and this release reads format = {JOB_FORMAT}"
         )
+    if not document:
+        raise ConfigError(f"{path} is empty: a job file needs a table such as [groups.default]")
     try:
         # As JSON, strict validation builds dataclasses from tables and still converts no values.
         text = json.dumps(document, default=lambda date: [str(date)])  # a date fits no key

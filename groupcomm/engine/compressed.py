@@ -1,7 +1,7 @@
 """An allreduce that sends floats in a lossy code.
 
 Each task sums one share of everyone's coded values and codes the sum. All, that task too, then
-decode the same bytes: so they get the same bits, and a value is coded twice whatever the group's size.
+decode the same bytes. So they get the same bits, and in a group of any size a value is coded twice.
 """
 
 from typing import Any

@@ -13,13 +13,12 @@ from groupcomm.algorithms.schedule import INPUT, OUTPUT, SCRATCH, Block, Merge, 
 from groupcomm.engine.call import Attempt, Repeat
 from groupcomm.engine.program import SCRATCH_BUFFER, Guard, Pass, Program, Run, Span, lay_out
 from groupcomm.engine.routes import INPUT_BUFFER, RESULT_BUFFER, Routes
-from groupcomm.values.leaves import Array, raw
+from groupcomm.values.leaves import NO_BYTES, Array, raw
 from groupcomm.values.packing import Segment
 from groupcomm.values.parcel import Parcel, build, segments_of
 
 HEADER_BYTES = 40  # what fits beside a shared-memory signal
 _LONG = 255
-_NOTHING = np.empty(0, np.uint8)
 _TABLE_BUFFER = 2
 
 
@@ -81,7 +80,7 @@ class Transit:
                     long[key].data[:] = self._outgoing[key].description
         self._all_short = not long
         if long:
-            buffers = [long.get(block.key, _NOTHING) for block in route.blocks]
+            buffers = [long.get(block.key, NO_BYTES) for block in route.blocks]
             yield self._run(route, buffers, [len(b) for b in buffers], relays_keep=True)
             self.descriptions.update((key, buffer.tobytes()) for key, buffer in long.items())
         for key, description in self.descriptions.items():
@@ -95,7 +94,7 @@ class Transit:
         for index in range(max(map(len, self.segments.values()), default=0)):
             buffers, lengths = [], []
             for space, key in route.blocks:
-                segments, buffer = self.segments[key], _NOTHING
+                segments, buffer = self.segments[key], NO_BYTES
                 lengths.append(segments[index].nbytes if index < len(segments) else 0)
                 if lengths[-1] and space == INPUT:
                     buffer = raw(segments[index].packed(self._outgoing[key].arrays))

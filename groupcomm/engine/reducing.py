@@ -1,4 +1,4 @@
-"""The calls that fold values: allreduce, reduce, reduce_scatter and barrier."""
+"""What all calls that fold values share; and allreduce and barrier."""
 
 import math
 from collections.abc import Generator
@@ -7,16 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from groupcomm.algorithms import reductions
-from groupcomm.algorithms.schedule import even_counts
-from groupcomm.algorithms.trees import Tree
 from groupcomm.core.job import OPS
 from groupcomm.core.messages import View
 from groupcomm.core.names import check_choice
-from groupcomm.engine.call import Abort, Attempt, Call, Repeat, RootedCall, read_root
+from groupcomm.engine.call import Attempt, Call, Repeat
 from groupcomm.engine.folding import INTEGER_FOLDS, Function, fold_up, hand_down
-from groupcomm.engine.mover import move
-from groupcomm.engine.moving import gather_route
 from groupcomm.engine.program import (
     NO_ARITHMETIC,
     Arithmetic,
@@ -29,16 +24,13 @@ from groupcomm.engine.program import (
 )
 from groupcomm.engine.routes import RESULT_BUFFER, Routes
 from groupcomm.errors import ArgumentError
-from groupcomm.values import shares
 from groupcomm.values.destination import Destination, match
-from groupcomm.values.kernels import HALVES, rescale
-from groupcomm.values.leaves import Array, dtype_name, raw
+from groupcomm.values.kernels import rescale
+from groupcomm.values.leaves import NO_BYTES, Array, dtype_name, raw
 from groupcomm.values.operands import Operands
 from groupcomm.values.packing import Segment, unpack
-from groupcomm.values.parcel import Parcel, build, segments_of
+from groupcomm.values.parcel import Parcel
 
-NO_VALUE: Any = type("NoValue", (), {"__repr__": lambda self: "<no value>"})()
-_NOTHING = np.empty(0, np.uint8)
 _KEPT_BUFFER = 2
 
 
@@ -121,7 +113,7 @@ class ReducingCall(Call):
     def _result_buffers(self, routes: Routes) -> list[Array]:
         segments = self._operands.layout.segments
         if not self._gets_result:
-            return [_NOTHING] * len(segments)
+            return [NO_BYTES] * len(segments)
         if self._targets is None:
             return [segment.allocate() for segment in segments]
         routes.staging.rewind()
@@ -214,155 +206,6 @@ class Allreduce(ReducingCall):
     def _fold(self, routes: Routes, value: Any, function: Function) -> Generator[Run, None, Any]:
         result = yield from fold_up(routes, routes.named_tree("binomial", 0), value, function)
         return (yield from hand_down(routes, routes.tree(0, 0), result))
-
-
-class Reduce(ReducingCall, RootedCall):
-    kind = "reduce"
-    _root_contributes = True
-
-    def __init__(
-        self,
-        view: View,
-        task: str,
-        value: Any,
-        out: Any,
-        arguments: tuple[Any, Any],
-        weight: Any = None,
-    ) -> None:
-        op, root = arguments
-        self.root = read_root(view, root)
-        self._gets_result = task == self.root.task
-        super().__init__(value, out, op, weight, f", {self.root}")
-
-    def attempt(self, routes: Routes) -> Attempt:
-        self.root.rank(routes)
-        return super().attempt(routes)
-
-    def _tree(self, routes: Routes, nbytes: int, element: str = "") -> Tree:
-        return self.root.star(routes) if element in HALVES else self.root.tree(routes, nbytes)
-
-    def _program(self, routes: Routes, segment: Segment, arithmetic: Arithmetic) -> Program:
-        tree = self._tree(routes, segment.nbytes, arithmetic.element)
-        routes.picks[self.kind] = tree.name
-        return routes.reduce(tree, segment.nbytes, arithmetic)
-
-    def _fold(self, routes: Routes, value: Any, function: Function) -> Generator[Run, None, Any]:
-        tree = self.root.configured_tree(routes) or routes.named_tree(
-            "binomial", self.root.rank(routes)
-        )
-        return fold_up(routes, tree, value, function, root_contributes=self._root_contributes)
-
-
-class OperatorReduce(Reduce):
-    """The root may give nothing, and so not know the shape: it first hears what will come."""
-
-    def __init__(
-        self,
-        view: View,
-        task: str,
-        value: Any,
-        out: Any,
-        arguments: tuple[Any, Any],
-        weight: Any = None,
-    ) -> None:
-        self._gives = value is not NO_VALUE
-        super().__init__(view, task, value if self._gives else 0, None, arguments, weight)
-        self._given_weight = self._weight
-        self.signature = f"reduce({self.root})"
-        self._offer: tuple[str, bytes, float | None] | None = None
-        if self._gives and self._function:
-            self._offer = ("", b"", None)
-        elif self._gives:
-            text = Operands(value, self._op, weighted=False).layout.text
-            self._offer = (text, Parcel(value).description, self._weight)
-
-    def attempt(self, routes: Routes) -> Attempt:
-        tree = self.root.star(routes)
-        offers = yield from move(routes, gather_route(routes, tree), {routes.rank: self._offer})
-        terms = self._read_offers(routes, offers) if self._gets_result else None
-        self._root_contributes, total_weight = yield from hand_down(routes, tree, terms)
-        if not self._function:
-            own = 1.0 if self._given_weight is None else self._given_weight
-            self._weight = None if total_weight is None else own
-            self._read_operands(self._value)
-        yield from self._reduce(routes, routes.size - (not self._root_contributes), total_weight)
-
-    def _read_offers(self, routes: Routes, offers: dict[int, Any]) -> tuple[bool, float | None]:
-        given = {routes.view.names[rank]: offer for rank, offer in offers.items() if offer}
-        if not given:
-            raise Abort("membership", [], ["the reduce has no senders"])
-        texts, descriptions, weights = zip(*given.values(), strict=True)
-        if len(set(texts)) > 1:
-            raise Abort("mismatch", given, [f"reduce({text}, {self.root})" for text in texts])
-        if not self._gives and not self._function:
-            segments = segments_of(descriptions[0])
-            self._value = build(
-                descriptions[0], segments, [segment.allocate() for segment in segments]
-            )
-        if all(weight is None for weight in weights):
-            return self._gives, None
-        return self._gives, sum(1.0 if weight is None else weight for weight in weights)
-
-    def _contribution(self, segment: Segment, result: Array, factor: float | None) -> Array:
-        return super()._contribution(segment, result, factor) if self._gives else _NOTHING
-
-    def repeat(self, routes: Routes) -> None:
-        return None
-
-
-class ReduceScatter(Allreduce):
-    """One array is folded share by share. Any other value is allreduced, and then cut."""
-
-    kind = "reduce_scatter"
-
-    def __init__(self, view: View, task: str, value: Any, out: Any, op: Any) -> None:
-        self._length = shares.length(value)
-        super().__init__(view, task, value, None, op)
-        self._share_out = out
-        self._one_array = not self._function and hasattr(value, "shape")
-        if out is not None and not self._one_array:
-            raise ArgumentError("reduce_scatter takes out= only for one array and a built-in op")
-
-    def attempt(self, routes: Routes) -> Attempt:
-        self._counts, self._rank = even_counts(self._length, routes.size), routes.rank
-        if not self._one_array:
-            yield from super().attempt(routes)
-            return
-        whole, (segment,) = self._operands, self._operands.layout.segments
-        share = Operands(
-            shares.cut(self._value, self._counts)[self._rank], self._op, weighted=False
-        )
-        routes.staging.rewind()
-        if self._share_out is None:
-            self._buffers = [share.layout.segments[0].allocate()]
-        else:
-            targets = share.targets(self._share_out)
-            self._destination = Destination(
-                targets, share.layout.segments, whole.arrays, routes.staging
-            )
-            self._buffers = self._destination.buffers
-        row_bytes = segment.nbytes // (self._length or 1)
-        arithmetic = Arithmetic(dtype_name(segment.dtype), self._op, routes.size)
-
-        def make() -> Program:
-            schedule = reductions.reduce_scatter(routes.rank, routes.size)
-            lengths = [count * row_bytes for count in self._counts]
-            return routes.fold_program(schedule, lengths, arithmetic, own_block=True)
-
-        self._last_program = routes.cached((self.kind, self._length, row_bytes, arithmetic), make)
-        routes.picks[self.kind] = "direct"
-        yield Run(self._last_program, (raw(self._buffers[0]), raw(segment.packed(whole.arrays))))
-
-    def finish(self) -> Any:
-        if not self._one_array:
-            whole = super().finish()
-            return shares.cut(whole, even_counts(shares.length(whole), len(self._counts)))[
-                self._rank
-            ]
-        if self._share_out is None:
-            return self._operands.result({0: self._buffers[0]})
-        self._destination.deliver()
-        return self._share_out
 
 
 class Barrier(Call):

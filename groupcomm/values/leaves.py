@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from groupcomm.errors import ArgumentError
 
 Array = NDArray[Any]
+NO_BYTES = np.empty(0, np.uint8)
 _FOREIGN = "groupcomm."
 
 
@@ -82,4 +83,4 @@ def restore(flavour: str, array: Array) -> Any:
 
 def raw(array: Array) -> Array:
     """The bytes of a contiguous array."""
-    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+    return array.reshape(-1).view(np.uint8) if array.nbytes else NO_BYTES

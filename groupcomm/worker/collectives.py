@@ -6,7 +6,9 @@ from typing import Any
 
 from groupcomm.engine.compressed import CompressedAllreduce
 from groupcomm.engine.moving import Allgather, Alltoall, Broadcast, Gather, Scatter
-from groupcomm.engine.reducing import Allreduce, Barrier, Reduce, ReduceScatter
+from groupcomm.engine.reduce_scatter import ReduceScatter
+from groupcomm.engine.reducing import Allreduce, Barrier
+from groupcomm.engine.rooted_reduce import Reduce
 
 Op = str | Callable[[Any, Any], Any]
 Task = int | str

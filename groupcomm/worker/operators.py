@@ -10,7 +10,7 @@ from groupcomm.core.names import listing, suggest
 from groupcomm.core.topology import Topology
 from groupcomm.engine.call import Root
 from groupcomm.engine.moving import Broadcast, OperatorGather, Scatter
-from groupcomm.engine.reducing import NO_VALUE, OperatorReduce
+from groupcomm.engine.rooted_reduce import NO_VALUE, OperatorReduce
 from groupcomm.errors import ArgumentError, ConfigError, RoleError
 from groupcomm.worker.caller import Caller
 

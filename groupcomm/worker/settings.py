@@ -11,6 +11,7 @@ from groupcomm.core.names import check_choice, check_count, check_name
 from groupcomm.engine.conductor import Policy
 from groupcomm.engine.routes import Tuning
 from groupcomm.errors import ArgumentError, ConfigError
+from groupcomm.log import warn_once
 from groupcomm.transport.addresses import Address, parse_address
 
 _TASK_COUNTS = (
@@ -47,6 +48,8 @@ def read_settings(
         _refuse_to_run_alone(min_tasks)
     if task is None:
         task = _environment("GROUPCOMM_TASK") or f"task-{secrets.token_hex(4)}"
+    if _environment("GROUPCOMM_SECRET"):
+        warn_once("GROUPCOMM_SECRET is set, but this release does not authenticate anyone")
     check_choice("on_timeout", policy.on_timeout, ("raise", "evict"))
     transport = (_environment("GROUPCOMM_TRANSPORT") or "auto").lower()
     check_choice("GROUPCOMM_TRANSPORT", transport, ("auto", "shm", "tcp"))

@@ -8,14 +8,9 @@ import numpy as np
 from groupcomm.core.job import GroupSpec, Job, OperatorSpec
 from groupcomm.engine.call import Root
 from groupcomm.engine.moving import Allgather, Alltoall, Broadcast, Gather, Scatter
-from groupcomm.engine.reducing import (
-    NO_VALUE,
-    Allreduce,
-    Barrier,
-    OperatorReduce,
-    Reduce,
-    ReduceScatter,
-)
+from groupcomm.engine.reduce_scatter import ReduceScatter
+from groupcomm.engine.reducing import Allreduce, Barrier
+from groupcomm.engine.rooted_reduce import NO_VALUE, OperatorReduce, Reduce
 
 JOB = Job(
     {
