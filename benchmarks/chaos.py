@@ -158,31 +158,29 @@ class Chaos:
         until(reached)
         self.longest_stall = max(self.longest_stall, time.monotonic() - started)
 
-    def run(self, events, restarts):
-        def done():
-            return sum(self.counts[kind] for kind in ("kills", "joins", "freezes"))
+    @property
+    def events(self):
+        return sum(self.counts[kind] for kind in ("kills", "joins", "freezes"))
 
-        first, restarted = done(), 0
-        while done() - first < events or restarted < restarts:
+    def run(self, events, restarts):
+        first, restarted = self.events, 0
+        while self.events - first < events or restarted < restarts:
             choices = [self.join] * 2 * (len(self.workers) < SLOTS)
             choices += [self.kill, self.kill, self.freeze] * (len(self.workers) > FEWEST)
             self.random.choice(choices)()
-            if restarted * events < restarts * (done() - first) and restarted < restarts:
+            if restarted * events < restarts * (self.events - first) and restarted < restarts:
                 self.restart_driver()  # at once, so often in mid-repair
                 restarted += 1
             self.await_progress()
 
     def usage(self):
-        """Descriptors and MiB, at a fixed size of group, of the driver and of the spared task."""
-        while len(self.workers) < SLOTS:
-            self.join()
-        self.await_progress()
+        """Of the driver and of the spared task."""
         ids = {"driver": self.cluster.daemon.pid, "task": self.workers[self.spared].process.pid}
         found = {"/dev/shm entries": len(os.listdir("/dev/shm"))}
         for name, process in ((name, psutil.Process(id)) for name, id in ids.items()):
             memory = process.memory_info()
             found[f"{name} descriptors"] = process.num_fds()
-            found[f"{name} MiB"] = round((memory.rss - memory.shared) / 2**20, 1)
+            found[f"{name} MiB"] = (memory.rss - memory.shared) / 2**20
         return found
 
 
@@ -190,18 +188,20 @@ def soak(cluster, events, restarts, seed):
     """First anyone may die. Then one task and the driver are spared, to see if they grow."""
     chaos = Chaos(cluster, seed)
     chaos.run(events // 2, restarts)
-    chaos.spared = chaos.victim()
-    chaos.run(events // 8, 0)
-    before = chaos.usage()
-    chaos.run(events - events // 2 - events // 8, 0)
-    after = chaos.usage()
+    chaos.spared, samples = chaos.victim(), []
+    while chaos.events < events:
+        chaos.run(1, 0)
+        samples.append(chaos.usage())
     print(f"{dict(chaos.counts)}, {chaos.steps.max()} steps, no disagreement")
     print(f"longest wait for twelve steps: {chaos.longest_stall:.2f} s")
-    for name in before:
-        print(f"{name}: {before[name]} -> {after[name]}")
-        # A link takes one descriptor by TCP and three by shared memory, and the mix is random.
-        slack = {"task descriptors": 2 * (SLOTS - 1)}.get(name, 4 if "MiB" in name else 0)
-        assert after[name] <= before[name] + slack, f"{name} grew"
+    # One sample depends on the group's size and on the call in progress, so compare means.
+    third = len(samples) // 3
+    for name in samples[0]:
+        early, late = (
+            np.mean([s[name] for s in part]) for part in (samples[:third], samples[-third:])
+        )
+        print(f"{name}: {early:.1f} -> {late:.1f}")
+        assert late <= early + (0 if "shm" in name else 3), f"{name} grew"
 
 
 def main():

@@ -213,3 +213,23 @@ def test_the_others_wait_for_a_root_that_starts_last_and_say_so(cluster):
     assert "1 of 2 tasks have joined (w0); waiting for the root boss" in early.event()
     cluster.spawn("boss", lambda group: group.operator("news").send("go"))
     assert early.result() == "go"
+
+
+def test_send_and_recv_do_not_count_as_a_first_call(cluster):
+    def work(group):
+        if group.rank < 2:
+            group.send(0, 1 - group.rank)
+        return group.update_topology().joined, group.allreduce(1)
+
+    assert cluster.run(3, work) == [(("w0", "w1", "w2"), 3)] * 3
+
+
+def test_a_close_during_a_call_that_succeeds_is_not_lost(cluster):
+    def work(group):
+        model = Model(0)
+        model.load_state_dict = lambda _: group.close()
+        group.sync(model, source=0)
+        return hear() if group.rank else group.allreduce(1)
+
+    assert cluster.start(2, work)[0].result() == 1
+    assert cluster.status()["tasks"]["w1"]["state"] == "finished"

@@ -231,6 +231,7 @@ def test_closing_from_another_thread_ends_a_blocked_call(cluster):
     until(lambda: (cluster.status() or {}).get("tasks", {}).get("w1", {}).get("waiting_in"))
     leaving.say()
     assert leaving.result() is GroupShutdown
+    assert cluster.status()["tasks"]["w1"]["state"] == "finished"
     staying.say()
     assert staying.result() == 1
 

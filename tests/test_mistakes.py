@@ -53,18 +53,19 @@ BAD_ARGUMENTS = [
     (lambda g: g.allreduce(ONES, "summ"), "did you mean 'sum'"),
     (lambda g: g.allreduce(ONES, ["sum"]), "op must be one of"),
     (lambda g: g.allreduce(ONES, "xor"), "no meaning for float32"),
-    (lambda g: g.allreduce("text"), "a str cannot be reduced"),
+    (lambda g: g.allreduce("text"), "type str cannot be reduced"),
     (lambda g: g.allreduce(np.array([None])), "dtype object"),
     (lambda g: g.allreduce(np.ma.array([1], mask=[1])), "mask"),
     (lambda g: g.allreduce(ONES, out=np.ones(4)), "out is float64[4]"),
     (lambda g: g.allreduce(ONES, out=np.broadcast_to(ONES, 4)), "read-only"),
+    (lambda g: g.allreduce(ONES, out=np.ndarray(4, "f4", ONES.copy(), strides=0)), "expanded"),
     (lambda g: g.allreduce(ONES, weight=-1), "weight must be"),
     (lambda g: g.allreduce(ONES, "max", weight=1), "weight= goes with"),
     (lambda g: g.allreduce(ONES, timeout=-1), "timeout must be"),
     (lambda g: g.allreduce(ONES, on_failure="hope"), "on_failure must be"),
     (lambda g: g.broadcast(1, root=7), "root=7 is no rank"),
     (lambda g: g.broadcast(1, root=None), "root must be"),
-    (lambda g: g.allgather({1, 2}), "a set cannot be sent"),
+    (lambda g: g.allgather({1, 2}), "type set cannot be sent"),
     (lambda g: g.scatter(5), "cannot be cut"),
     (lambda g: g.scatter([1, 2], counts=[2, 2]), "add up to the 2 items"),
     (lambda g: g.scatter([1, 2], order=[0, "w0"]), "more than once"),
@@ -172,3 +173,16 @@ def test_join_names_an_absent_driver_and_an_unmet_gate(cluster):
 def test_errors_keep_their_fields_through_pickle():
     error = pickle.loads(pickle.dumps(groupcomm.CollectiveTimeout("late", ("w1",))))
     assert (str(error), error.tasks) == ("late", ("w1",))
+
+
+def test_a_repeated_call_refuses_what_a_first_one_would(cluster):
+    def work(group):
+        value = np.ones(2)
+        for _ in range(3):
+            group.allreduce(value, out=value), group.reduce(value, root=1)
+        value.flags.writeable = group.rank == 0
+        errors = caught(group.allreduce, value, out=value), caught(group.reduce, value, root=1.0)
+        return [str(error) for error in errors], group.allreduce(1)
+
+    for (read_only, root), count in cluster.run(2, work):
+        assert "read-only" in read_only and "root must be" in root and count == 2

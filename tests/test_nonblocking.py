@@ -1,8 +1,10 @@
+import concurrent.futures
+
 import numpy as np
 import pytest
 
 from groupcomm import CollectiveMismatch, RootLost
-from tests.cluster import die, hear, tell
+from tests.cluster import die, hear, tell, tell_warnings
 
 
 def test_futures_progress_alone_and_keep_one_order_with_blocking_calls(each_transport):
@@ -32,17 +34,36 @@ def test_futures_heal_and_members_change_only_when_a_result_is_taken(each_transp
         after = group.nonblocking.allreduce(np.ones(2))
         # Rank 0 must still mean w0, or a task with nothing to give would become the root.
         orphaned = group.nonblocking.broadcast(None, root=0)
-        assert isinstance(orphaned.exception(), RootLost)
-        return (
-            group.size,
-            before.result()[0],
-            group.size,
-            after.members,
-            after.result()[0],
-            group.size,
-        )
+        concurrent.futures.wait([orphaned])
+        seen = [group.size, before.result()[0], group.size, after.result()[0], group.size]
+        return seen, after.members, type(orphaned.exception())
 
-    assert each_transport.run(3, work, without=[0]) == [(3, 3, 3, ("w1", "w2"), 2, 2)] * 2
+    expected = [3, 3, 3, 2, 2], ("w1", "w2"), RootLost
+    assert each_transport.run(3, work, without=[0]) == [expected] * 2
+
+
+def test_a_safe_point_reads_ranks_as_the_user_saw_them(cluster):
+    def work(group):
+        group.sync(None)
+        if group.task == "w0":
+            die()
+        group.nonblocking.barrier()
+        return group.sync(group.task, source=1)
+
+    assert cluster.run(3, work, without=[0]) == ["w1", "w1"]
+
+
+def test_containers_may_be_refilled_at_once(cluster):
+    def work(group):
+        bucket, out, futures = {}, [np.zeros(1), np.zeros(1)], []
+        for turn in range(5):
+            bucket |= {"a": np.full(1, turn), "b": np.zeros(1, int)}
+            futures.append(group.nonblocking.allreduce(bucket))
+        bucket.clear()
+        assert group.nonblocking.allreduce(out, out=out).result() is out
+        return [future.result()["a"].item() for future in futures]
+
+    assert cluster.run(2, work) == [[0, 2, 4, 6, 8]] * 2
 
 
 def test_an_error_goes_to_its_own_future(cluster):
@@ -55,7 +76,9 @@ def test_an_error_goes_to_its_own_future(cluster):
             bad.result()
         return good.result(), group.sync(group.rank)
 
-    assert cluster.run(2, work) == [(2, 0)] * 2
+    workers = cluster.start(2, work, before=tell_warnings)
+    assert "a non-blocking call raised CollectiveMismatch" in workers[0].event()
+    assert [worker.result() for worker in workers] == [(2, 0)] * 2
 
 
 def test_closing_waits_for_the_calls_that_were_started(cluster):

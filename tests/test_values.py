@@ -153,6 +153,12 @@ def test_tensors_come_back_as_tensors(cluster):
                     group.reduce_scatter(mine), 2 * mine[group.rank : group.rank + 1]
                 )
                 assert group.allreduce(mine, out=mine) is mine and mine[1, 2] == 10
+        saved = torch.ones(2)
+        for _ in range(3):
+            loss = (torch.ones(2, requires_grad=True) * saved).sum()
+            group.allreduce(saved, out=saved)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
         parameter = torch.nn.Parameter(torch.tensor(float(group.rank)))
         group.allreduce({"p": parameter}, "mean", out={"p": parameter})
         torch.manual_seed(group.rank)

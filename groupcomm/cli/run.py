@@ -50,6 +50,8 @@ def run(
     """Run SCRIPT as several local tasks. The survivors go on when one dies."""
     if job and driver:
         raise ConfigError(f"--job is for an embedded driver: give it to the driver at {driver}")
+    if not driver and (min_tasks or 0) > tasks:
+        raise ConfigError(f"--min-tasks {min_tasks} is above -n {tasks}, and no --driver is named")
     if name_prefix:
         check_name("--name-prefix", name_prefix)
     command = [*_interpreter(script, module=module), script, *args]

@@ -38,6 +38,7 @@ class Policy:
     on_failure: str = "heal"
     on_timeout: str = "raise"
     refusal: ArgumentError | None = None  # the call's own timeout or on_failure was wrong
+    entry: View | None = None  # what the user saw, if calls in the background have since moved on
 
 
 class _Stopped(Exception):
@@ -51,6 +52,9 @@ class _Refused(Call):
         self.error = error
 
     def attempt(self, routes: Routes) -> Attempt:
+        raise self.error
+
+    def finish(self) -> None:
         raise self.error
 
 
@@ -84,12 +88,10 @@ class Conductor:
         """Add the number of the last call returned from, for the tag of this one's messages."""
         return _sign(call.signature, self.routes.tuning)[1]
 
-    def conduct(
-        self, prepare: Callable[[View], Call], policy: Policy, entry: View | None = None
-    ) -> Steps:
-        """Yields whenever it has waited a while. Arguments are read against `entry`."""
+    def conduct(self, prepare: Callable[[View], Call], policy: Policy) -> Steps:
+        """Yields whenever it has waited a while."""
         self.completed = None
-        entry = entry or self.ledger.view
+        entry = policy.entry or self.ledger.view
         try:
             call = _Refused(policy.refusal) if policy.refusal else prepare(entry)
         except Exception as error:

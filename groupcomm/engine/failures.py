@@ -29,7 +29,7 @@ def error_for(failure: Failure, signature: str) -> errors.GroupCommError:
         case "root_lost":
             return errors.RootLost(f"the root of {call}, {tasks[0]}, is not in the group", tasks[0])
         case "membership":
-            lost = f"the group lost {listing(tasks)}, and " if tasks else ""
+            lost = f"the group is without {listing(tasks)}, and " if tasks else ""
             return errors.MembershipChanged(f"{call} cannot go on: {lost}{details[0]}", tasks)
     return errors.CollectiveFailed(
         f"{call} failed on {tasks[0]}: {details[0]}", tasks[0], details[0]

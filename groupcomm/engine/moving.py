@@ -15,7 +15,7 @@ from groupcomm.engine.mover import Route, Transit, route
 from groupcomm.engine.routes import Routes
 from groupcomm.errors import ArgumentError
 from groupcomm.values import shares
-from groupcomm.values.destination import Destination, Unfit, arrays_in, match
+from groupcomm.values.destination import Destination, OutMismatch, arrays_in, match
 from groupcomm.values.leaves import Array
 from groupcomm.values.parcel import Parcel
 
@@ -48,7 +48,7 @@ class MovingCall(Call):
     def _aim(self, routes: Routes, route: Route) -> None:
         try:
             targets = iter([target for target, _ in match(self._out, self._result)])
-        except Unfit as unfit:
+        except OutMismatch as unfit:
             sender = self._sender(routes)
             if sender in ("", routes.task):
                 raise

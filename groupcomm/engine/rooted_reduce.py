@@ -16,6 +16,7 @@ from groupcomm.engine.program import (
 )
 from groupcomm.engine.reducing import ReducingCall
 from groupcomm.engine.routes import Routes
+from groupcomm.errors import ArgumentError
 from groupcomm.values.kernels import HALVES
 from groupcomm.values.leaves import NO_BYTES, Array
 from groupcomm.values.operands import Operands
@@ -75,6 +76,8 @@ class OperatorReduce(Reduce):
         weight: Any = None,
     ) -> None:
         self._gives = value is not NO_VALUE
+        if weight is not None and not self._gives:
+            raise ArgumentError("weight= weighs the root's own value, and none was given")
         super().__init__(view, task, value if self._gives else 0, None, arguments, weight)
         self._given_weight = self._weight
         self.signature = f"reduce({self.root})"

@@ -74,12 +74,17 @@ class SafePoints:
         assert self._ledger.welcome
         self._welcome = self._ledger.welcome
         self._worth = _FOUNDER if self._welcome.admitted_by == "founding" else _NEWCOMER
-        self.begun = False
+        self._begun = False
         self._source: str | None = None
 
+    @property
+    def owes_sync(self) -> bool:
+        """The members are waiting in `sync()` for this newcomer."""
+        return not self._begun and self._welcome.admitted_by == "sync"
+
     def begin(self, call: str) -> bool:
-        """Every call passes here, unless it repeats one. True if it is this task's first."""
-        first, self.begun = not self.begun, True
+        """Every collective passes here, unless it repeats one. True if it is this task's first."""
+        first, self._begun = not self._begun, True
         admitted_by = self._welcome.admitted_by
         if first and admitted_by not in ("founding", call) and "sync" in (admitted_by, call):
             raise Misstep(
@@ -89,7 +94,7 @@ class SafePoints:
         return first
 
     def update_topology(self, wait_for: Any, policy: Policy) -> Steps:
-        before, welcome = self._ledger.view, self._welcome
+        before, welcome = policy.entry or self._ledger.view, self._welcome
         first = self.begin("update_topology")
         if first and (welcome.admitted_by != "founding" or wait_for is None):
             return Changes(before.version, welcome.joined, welcome.left)

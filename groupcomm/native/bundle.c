@@ -11,7 +11,8 @@ static int is_like(PyArrayObject *array, PyArrayObject *model, int flags) {
            PyArray_SAMESHAPE(array, model) && PyArray_EquivTypes(PyArray_DESCR(array), PyArray_DESCR(model));
 }
 
-static int all_alike(PyObject *arrays, PyObject *models, int flags) {
+static int all_alike(PyObject *arrays, PyObject *models, int writable) {
+    int flags = NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0);
     Py_ssize_t count = PyTuple_Size(models), index = 0;
     if (PyTuple_Size(arrays) != count) return 0;
     while (index < count && is_like(item(arrays, index), item(models, index), flags)) index++;
@@ -30,7 +31,7 @@ PyObject *bundle_fits(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *arrays, *models;
     int writable;
     if (!PyArg_ParseTuple(args, "O!O!p", &PyTuple_Type, &arrays, &PyTuple_Type, &models, &writable)) return NULL;
-    return PyBool_FromLong(all_alike(arrays, models, NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0)));
+    return PyBool_FromLong(all_alike(arrays, models, writable));
 }
 
 /* shuttle(arrays, buffer, to_buffer): copies arrays that fit into the buffer, or out of it */
@@ -38,9 +39,10 @@ PyObject *bundle_shuttle(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *arrays;
     PyArrayObject *buffer;
     int to_buffer;
-    if (!PyArg_ParseTuple(args, "O!O!p", &PyTuple_Type, &arrays, &PyArray_Type, &buffer, &to_buffer) ||
-        !holds(buffer, arrays))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "O!O!p", &PyTuple_Type, &arrays, &PyArray_Type, &buffer, &to_buffer)) return NULL;
+    if (!all_alike(arrays, arrays, !to_buffer))
+        return PyErr_Format(PyExc_ValueError, "`out` was changed while the call ran");
+    if (!holds(buffer, arrays)) return NULL;
     char *place = PyArray_DATA(buffer);
     for (Py_ssize_t i = 0, count = PyTuple_Size(arrays); i < count; i++) {
         char *data = PyArray_DATA(item(arrays, i));

@@ -58,13 +58,20 @@ static int read_key(PyObject *const *args, Key *key) {
     key->fingerprint = key->value.axes = key->out.axes = 0;
     key->value.dtype = key->out.dtype = NULL;
     if (read_form(args[VALUE], &key->value, &key->fingerprint) &&
-        (key->in_place || read_form(args[OUT], &key->out, &key->fingerprint)))
+        (key->in_place || read_form(args[OUT], &key->out, &key->fingerprint)) &&
+        (args[OUT] == Py_None || PyArray_ISWRITEABLE((PyArrayObject *)args[OUT])))
         return 1;
     return release_key(key), 0;
 }
 
 static int equal(PyObject *a, PyObject *b) {
     if (a == b || !a || !b || Py_TYPE(a) != Py_TYPE(b)) return a == b;
+    if (PyTuple_CheckExact(a)) { /* item by item, since 1 == 1.0 and only one of them is a rank */
+        Py_ssize_t left = PyTuple_Size(a);
+        if (left != PyTuple_Size(b)) return 0;
+        while (left && equal(PyTuple_GetItem(a, left - 1), PyTuple_GetItem(b, left - 1))) left--;
+        return !left;
+    }
     int same = PyObject_RichCompareBool(a, b, Py_EQ);
     if (same < 0) PyErr_Clear();
     return same > 0;

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from groupcomm.errors import ArgumentError
-from groupcomm.values.leaves import Array, as_array, describe
+from groupcomm.values.leaves import Array, as_array, describe, mark_written
 from groupcomm.values.packing import Segment
 
 
-class Unfit(ArgumentError):
+class OutMismatch(ArgumentError):
     """`out` is not shaped like the result."""
 
     def __init__(self, path: str, out: str, result: str) -> None:
@@ -62,7 +62,7 @@ def match(out: Any, result: Any, path: str = "") -> Iterator[tuple[Array, Array]
     found = as_array(out)
     if isinstance(result, list | tuple):
         if found and found[1].ndim:
-            out = [found[1][row, ...] for row in range(len(found[1]))]
+            out = [out[row, ...] for row in range(len(found[1]))]
         if isinstance(out, list | tuple) and len(out) == len(result):
             for index, part in enumerate(result):
                 yield from match(out[index], part, f"{path}[{index}]")
@@ -72,11 +72,16 @@ def match(out: Any, result: Any, path: str = "") -> Iterator[tuple[Array, Array]
         wanted[1].dtype,
         wanted[1].shape,
     ):
-        raise Unfit(path, _outline(out), _outline(result))
+        raise OutMismatch(path, _outline(out), _outline(result))
     if not found[1].flags.writeable:
         raise ArgumentError(f"out{path} is read-only")
-    if found[0] == "torch" and (out.is_conj() or out.is_neg()):
-        raise ArgumentError(f"out{path} is a lazily conjugated or negated view")
+    axes = zip(found[1].shape, found[1].strides, strict=True)
+    if found[1].size and any(length > 1 and not stride for length, stride in axes):
+        raise ArgumentError(f"out{path} is an expanded view, whose elements share memory")
+    if found[0] == "torch":
+        if out.is_conj() or out.is_neg():
+            raise ArgumentError(f"out{path} is a lazily conjugated or negated view")
+        mark_written(out)
     yield found[1], wanted[1]
 
 
@@ -95,7 +100,7 @@ def _outline(value: Any) -> str:
         return f"a dict with the keys {list(value)!r:.300}"
     if isinstance(value, list | tuple):
         return f"a list of {len(value)}"
-    return f"a {type(value).__name__}, not an array"
+    return f"of type {type(value).__name__}, not an array"
 
 
 class Destination:

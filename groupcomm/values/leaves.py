@@ -66,6 +66,11 @@ def as_array(value: object) -> tuple[str, Array] | None:
     return "torch", bits.numpy().view(foreign_dtype(name, tensor.itemsize))
 
 
+def mark_written(tensor: Any) -> None:
+    """So that autograd refuses a backward pass that needed the tensor's earlier values."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def restore(flavour: str, array: Array) -> Any:
     """The inverse of `as_array`. An array or tensor shares the array's memory."""
     foreign = _foreign_name(array.dtype)

@@ -86,7 +86,7 @@ def _flatten(value: Any, arrays: list[Any], depth: int) -> Hashable:
         flavour, array = "scalar" if isinstance(value, np.generic) else "number", found[1]
     else:
         raise ArgumentError(
-            f"a {type(value).__name__} cannot be reduced element by element: pass arrays, "
+            f"a value of type {type(value).__name__} cannot be reduced: pass arrays, "
             "tensors, numbers, or dicts, lists and tuples of those, or give a function as op"
         )
     arrays.append(array)

@@ -62,7 +62,7 @@ class Parcel:
             if isinstance(value, kind):
                 return plain(value)
         raise ArgumentError(
-            f"a {type(value).__name__} cannot be sent: a value is made of arrays, tensors, "
+            f"a value of type {type(value).__name__} cannot be sent: use arrays, tensors, "
             "numbers, strings, bytes, None, dicts, lists and tuples"
         )
 

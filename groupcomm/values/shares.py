@@ -19,7 +19,7 @@ def length(items: Any) -> int:
         return next(iter(lengths.values()))
     found = as_array(items)
     if not (found[1].ndim if found else isinstance(items, Sequence)):
-        what = "an array with no axes" if found else f"a {type(items).__name__}"
+        what = "an array with no axes" if found else f"a value of type {type(items).__name__}"
         raise ArgumentError(f"{what} cannot be cut into shares: pass a list, an array or a tensor")
     return len(items)
 

@@ -1,15 +1,20 @@
 """Non-blocking calls: a thread makes them, in the order in which they were started."""
 
 import concurrent.futures
+import copy
 import threading
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from groupcomm.core.messages import View
 from groupcomm.errors import ConfigError
+from groupcomm.log import log
+from groupcomm.values.operands import MAX_DEPTH
 from groupcomm.worker.caller import Caller
 
+_THREAD = "groupcomm-calls"
 _IDLE_SECONDS = 1.0  # the thread ends after this long with nothing to do
 
 
@@ -28,32 +33,56 @@ class Future(concurrent.futures.Future[Any]):
         self.exception()
         return self._view.names
 
-    def result(self, timeout: float | None = None) -> Any:
-        """The call's result. The group's `members` catch up with the call here."""
-        self.exception(timeout)
-        if self._view.epoch > self._caller.view.epoch:
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """The group's `members` catch up with the call here, unless this is in a callback."""
+        error = super().exception(timeout)
+        in_callback = threading.current_thread().name == _THREAD
+        if self._view.epoch > self._caller.view.epoch and not in_callback:
             self._caller.view = self._view
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
         return super().result()
+
+
+def _snapshot(value: Any, depth: int = 0) -> Any:
+    """New containers around the same leaves, since the user may refill theirs at once."""
+    if depth > MAX_DEPTH or not isinstance(value, dict | list | tuple):
+        return value
+    if isinstance(value, tuple):
+        items = [_snapshot(item, depth + 1) for item in value]
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    twin = copy.copy(value)
+    for key in value if isinstance(value, dict) else range(len(value)):
+        twin[key] = _snapshot(value[key], depth + 1)
+    return twin
 
 
 class Background:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._backlog: deque[tuple[Future, tuple[Any, ...]]] = deque()
+        self._backlog: deque[tuple[Future, Callable[[], Any]]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         caller.before_close = self.catch_up
 
-    def start(self, *call: Any) -> Future:
+    def start(self, kind: Any, value: Any, out: Any, argument: Any, *options: Any) -> Future:
         self._caller.check_open()
         future = Future(self._caller)
+        given = _snapshot(value)
+        target = given if out is value else _snapshot(out)
+        arguments = (kind, given, target, _snapshot(argument), *options)
+
+        def call() -> Any:
+            result = self.call_from(future._view, *arguments)
+            return out if result is target else result
+
         with self._changed:
             self._caller.in_background = True
             self._backlog.append((future, call))
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._work, name="groupcomm-calls", daemon=True
-                )
+                self._thread = threading.Thread(target=self._work, name=_THREAD, daemon=True)
                 self._thread.start()
             self._changed.notify_all()
         return future
@@ -89,10 +118,12 @@ class Background:
                 self._backlog.popleft()
                 self._changed.notify_all()
 
-    def _make(self, future: Future, call: tuple[Any, ...]) -> None:
+    def _make(self, future: Future, call: Callable[[], Any]) -> None:
         try:
-            settle = partial(future.set_result, self.call_from(future._view, *call))
+            settle = partial(future.set_result, call())
         except BaseException as error:
+            # Nobody may ever look at the future.
+            log.warning(f"a non-blocking call raised {type(error).__name__}: {error}")
             settle = partial(future.set_exception, error)
         future._view = self._caller.membership.ledger.view
         settle()

@@ -53,6 +53,7 @@ class Caller:
         self.view = ledger.view  # what the user sees
         self.in_background = False  # calls are running that the user has not yet waited for
         self.ended: BaseException | None = None
+        self._closing: str | None = None  # once close() is called, why the task failed, if it did
         self.call: Callable[..., Any] = self.first_time
         self._repeater: Any = None
         if membership.links.pump:
@@ -80,7 +81,8 @@ class Caller:
     def exclusively(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self.membership.busy.acquire(False):
             raise self.ended or ConfigError(
-                "two threads are calling this group at once; its calls have one order, "
+                "two threads are calling this group at once, or a call was made inside another; "
+                "its calls have one order, "
                 "so take turns, or give each thread a group of its own"
             )
         try:
@@ -95,13 +97,14 @@ class Caller:
         # After any error that the others do not share, this task is out of step with them.
         shared = isinstance(error, GroupCommError) and not isinstance(error, OutOfGroup | Misstep)
         try:
-            if error and not shared and not self.ended:
+            if error and not shared and not self.ended and self._closing is None:
                 left = GroupShutdown(f"task {self._ledger.task} left the group after {error!r}")
                 self._end(
                     error if isinstance(error, OutOfGroup | Retired) else left, describe(error)
                 )
         finally:
             self.membership.busy.release()
+        self._leave_if_closing()
         if self._ledger.attention and not self.ended:
             self._ledger.answer_if_idle()
 
@@ -123,18 +126,20 @@ class Caller:
         self.check_open()
         self.safe_points.begin(getattr(kind, "func", kind).kind)
         entry = entry or self._ledger.view
-        result = self.drive(
-            partial(self.conductor.conduct, prepare, entry=entry), timeout, on_failure
-        )
+        result = self.drive(partial(self.conductor.conduct, prepare), timeout, on_failure, entry)
         arrays_only = {type(value), type(out)} <= {np.ndarray, type(None)}
         if self._repeater and arrays_only and isinstance(kind, type) and self._ledger.view is entry:
             self._remember(kind, value, out, argument)
         self.conductor.completed = None  # it holds the user's arrays
         return result
 
-    def drive(self, start: Callable[[Policy], Steps], timeout: Any, on_failure: Any) -> Any:
+    def drive(
+        self, start: Callable[[Policy], Steps], timeout: Any, on_failure: Any, entry: View
+    ) -> Any:
         self.check_open()
-        routes, steps = self.conductor.routes, start(self._read_policy(timeout, on_failure))
+        policy = self._read_policy(timeout, on_failure)
+        steps = start(policy if entry is self._ledger.view else replace(policy, entry=entry))
+        routes = self.conductor.routes
         try:
             while True:
                 next(steps)
@@ -195,15 +200,20 @@ class Caller:
             self.before_close()
         if self.ended:
             return
-        if self.membership.busy.acquire(False):
+        # If a call is running, on another thread or under a signal handler, it ends and leaves.
+        self._closing = error
+        self._ledger.receive(Dismissed(CLOSING, "it closed the group"))
+        self.membership.bell.ring()
+        self._leave_if_closing()
+
+    def _leave_if_closing(self) -> None:
+        if self._closing is not None and not self.ended and self.membership.busy.acquire(False):
             try:
-                self._end(GroupShutdown(f"task {self._ledger.task} has left the group"), error)
+                self._end(
+                    GroupShutdown(f"task {self._ledger.task} has left the group"), self._closing
+                )
             finally:
                 self.membership.busy.release()
-        else:
-            # A call is running, on another thread or under a signal handler. It will end and leave.
-            self._ledger.receive(Dismissed(CLOSING, error or "it closed the group"))
-            self.membership.bell.ring()
 
     def _end(self, ending: BaseException, error: str) -> None:
         self.disown(ending)

@@ -67,8 +67,8 @@ class Group(Collectives):
         return self._background.call_from(entry, *call)
 
     def _reach_safe_point(self, steps: Callable[[Policy], Any], *options: Any) -> Any:
-        self._background.catch_up()
-        return self._caller.exclusively(self._caller.drive, steps, *options)
+        entry = self._background.catch_up()
+        return self._caller.exclusively(self._caller.drive, steps, *options, entry)
 
     @property
     def task(self) -> str:

@@ -55,7 +55,7 @@ def receive(caller: Caller, source: Any, tag: Any, timeout: Any) -> Any:
 class _Letter:
     def __init__(self, caller: Caller, verb: str, argument: str, peer: Any, tag: Any) -> None:
         caller.check_open()
-        if not (caller.safe_points.begun or caller.in_background):
+        if caller.safe_points.owes_sync and not caller.in_background:
             caller.exclusively(caller.safe_points.begin, verb)
         self._caller, self._ledger = caller, caller.membership.ledger
         self.task = self._ledger.task

@@ -10,7 +10,7 @@ import numpy as np
 from groupcomm.core.messages import View
 from groupcomm.engine.moving import Alltoall
 from groupcomm.engine.reducing import Allreduce
-from groupcomm.values.leaves import Array
+from groupcomm.values.leaves import Array, mark_written
 from groupcomm.worker import bundles
 
 _STACKED_BYTES = 256 << 10  # beyond this, the copy would cost more than the engine does
@@ -48,6 +48,8 @@ def as_plain_arrays(kind: Any, value: Any, out: Any, argument: Any, view: View) 
         target = None if out is None else array if out is value else out.numpy()
     except (TypeError, RuntimeError):  # NumPy cannot show it as it is
         return None
+    if out is not None:
+        mark_written(out)
     return PlainCall(
         kind, array, target, argument, torch.from_numpy if out is None else lambda _: out
     )
