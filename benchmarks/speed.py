@@ -103,20 +103,16 @@ def slow_links():
                 ["broadcast"],
                 ["allreduce", "bfloat16"],
                 ["allreduce", "int8"],
+                ["allreduce", "beside 200 ms of other work"],
             ):
-                entrants = entries | {"groupcomm": (entries["groupcomm"], *form)}
+                entrants = {"groupcomm": (entries["groupcomm"], *form)} if form else entries
                 name = f"{count} hosts, {' '.join([collective, *form])}"
-                ours, gloo = (found.setdefault(name, race(entrants, collective, nbytes))).values()
+                times = found[name] = race(entrants, collective, nbytes)
+                ours, gloo = times["groupcomm"], times.get("Gloo", times["groupcomm"])
                 wire = nbytes * 8 / 1e3 * BUS_FACTORS[collective](count)
                 in_ms = [cell({k: v / 1e3 for k, v in times.items()}) for times in (ours, gloo)]
-                rows.append(
-                    [
-                        name,
-                        *in_ms,
-                        f"{wire / ours['median']:.0%}",
-                        f"{gloo['median'] / ours['median']:.2f}",
-                    ]
-                )
+                ratios = f"{wire / ours['median']:.0%}", f"{gloo['median'] / ours['median']:.2f}"
+                rows.append([name, in_ms[0], *(("", "", "") if form else (in_ms[1], *ratios))])
     table(
         "4 tasks on 1 Gbit/s links, 16 MiB, ms",
         ["call", "groupcomm", "Gloo", "of the wire's limit", "times Gloo"],

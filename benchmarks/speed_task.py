@@ -4,6 +4,8 @@ import dataclasses
 import os
 import re
 import sys
+import time
+from functools import partial
 from multiprocessing.connection import Client
 from pathlib import Path
 
@@ -28,6 +30,9 @@ class Groupcomm:
             return work, group_call(group, work)
         if form in ("bfloat16", "int8"):
             return work, lambda: group.allreduce(value, out=out, compress=form)
+        if form == "beside 200 ms of other work":
+            start = partial(group.nonblocking.allreduce, value, out=out)
+            return work, lambda: (start(), time.sleep(0.2))[0].result()
         if form == "in place":
             return work, lambda: group.allreduce(out, "max", out=out)
         if form.startswith("dict"):

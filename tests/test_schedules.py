@@ -127,8 +127,9 @@ def test_unrooted_schedules_deliver(size):
         assert execute([moves.allgather_ring(rank, ring) for rank in everyone])[0] == gathered
         outputs, _ = execute([choice.closing(rank, placement) for rank in everyone])
         assert all(Counter(parts(output[0])) == once_each(size, 0) for output in outputs)
-    outputs, _ = execute([moves.alltoall(rank, size) for rank in everyone])
-    assert outputs == [{size + peer: (peer, rank) for peer in everyone} for rank in everyone]
+    for in_turns in (False, True):
+        outputs, _ = execute([moves.alltoall(rank, size, in_turns=in_turns) for rank in everyone])
+        assert outputs == [{size + peer: (peer, rank) for peer in everyone} for rank in everyone]
     outputs, _ = execute([reductions.reduce_scatter(rank, size) for rank in everyone])
     assert [parts(outputs[r][r]) for r in everyone] == [
         [(p, r) for p in everyone] for r in everyone

@@ -81,13 +81,19 @@ def allgather_ring(rank: int, ring: tuple[int, ...]) -> Schedule:
     return tuple(steps)
 
 
-def alltoall(rank: int, size: int) -> Schedule:
-    """What goes to a peer has that peer's key, and what comes from it has `size` more."""
+def alltoall(rank: int, size: int, *, in_turns: bool = False) -> Schedule:
+    """What goes to a peer has that peer's key, and what comes from it has `size` more.
+
+    `in_turns`, a task sends to one peer and hears from one at a time, so flows share no link.
+    """
     peers = others(rank, size)
     return (
-        *(Send(0, Block(INPUT, peer), (peer,)) for peer in peers),
+        *(Send((peer - rank) % size * in_turns, Block(INPUT, peer), (peer,)) for peer in peers),
         take(0, Block(OUTPUT, size + rank), Block(INPUT, rank)),
-        *(take(0, Block(OUTPUT, size + peer), peer) for peer in peers),
+        *(
+            take((rank - peer) % size * in_turns, Block(OUTPUT, size + peer), peer)
+            for peer in peers
+        ),
     )
 
 

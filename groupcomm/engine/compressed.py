@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from groupcomm.algorithms import moves
-from groupcomm.algorithms.schedule import INPUT, Block, Schedule
+from groupcomm.algorithms.schedule import INPUT, Block
 from groupcomm.core.messages import View
 from groupcomm.core.names import check_choice
 from groupcomm.engine.call import Attempt
@@ -22,7 +22,7 @@ from groupcomm.values.kernels import HALVES, narrow, widen
 from groupcomm.values.leaves import Array, raw
 from groupcomm.values.packing import Segment
 
-_PIECE_BLOCKS = 1024  # few enough that coding stays in the cache
+_PIECE_BLOCKS = 4096  # 4 MiB of floats: in shorter bursts, TCP does not find the link's rate
 
 
 class CompressedAllreduce(Allreduce):
@@ -44,28 +44,38 @@ class CompressedAllreduce(Allreduce):
             yield from super()._reduce_segment(routes, segment, arithmetic, source, result)
             return
         routes.picks[self.kind] = "compressed"
-        step = -(-_PIECE_BLOCKS // routes.size) * routes.size * BLOCK * segment.dtype.itemsize
-        for start in range(0, segment.nbytes, step):
-            values = widen(raw(source)[start : start + step], element)
-            target = raw(result)[start : start + step]
-            padded = np.zeros(
-                -(-len(values) // (routes.size * BLOCK)) * routes.size * BLOCK, np.float32
-            )
-            padded[: len(values)] = values
-            yield from self._reduce_piece(routes, padded, mean=arithmetic.fold == "mean")
+        unit, itemsize = routes.size * BLOCK, segment.dtype.itemsize
+        piece = -(-_PIECE_BLOCKS // routes.size) * unit
+        workspace = routes.cached("coding", lambda: np.empty((4, piece), np.float32))
+        for start in range(0, segment.nbytes, piece * itemsize):
+            values = widen(raw(source)[start : start + piece * itemsize], element)
+            target = raw(result)[start : start + piece * itemsize]
+            padded, *buffers = workspace[:, : -(-len(values) // unit) * unit]
             total = padded[: len(values)]
-            target[:] = narrow(total.astype(np.float64) if element == "float64" else total, element)
+            total[:], padded[len(values) :] = values, 0
+            yield from self._reduce_piece(routes, padded, buffers, mean=arithmetic.fold == "mean")
+            if element in HALVES:
+                target[:] = narrow(total, element)
+            else:
+                target.view(element)[:] = total
 
-    def _reduce_piece(self, routes: Routes, values: Array, *, mean: bool) -> Attempt:
+    def _reduce_piece(
+        self, routes: Routes, values: Array, buffers: list[Array], *, mean: bool
+    ) -> Attempt:
         code, size = self._code, routes.size
-        outgoing = code.encode(values)
-        incoming, share_bytes = np.empty_like(outgoing), len(outgoing) // size
+        share = len(values) // size
+        share_bytes = share // BLOCK * code.bytes_per_block
+        spare, outgoing, incoming = buffers[0], *(raw(b)[: size * share_bytes] for b in buffers[1:])
+        code.encode(values, outgoing, spare)
         yield Run(_program(routes, "alltoall", share_bytes), (incoming, outgoing))
-        shares = code.decode(incoming).reshape(size, -1)
+        code.decode(incoming, values)
         with np.errstate(all="ignore"):
-            total = (shares / np.float32(size) if mean else shares).sum(axis=0)
-        yield Run(_program(routes, "allgather", share_bytes), (incoming, code.encode(total)))
-        values[:] = code.decode(incoming)
+            if mean:
+                values /= size
+            total = values.reshape(size, share).sum(axis=0, out=spare[:share])
+        code.encode(total, outgoing[:share_bytes], values[:share])
+        yield Run(_program(routes, "allgather", share_bytes), (incoming, outgoing))
+        code.decode(incoming, values)
 
 
 def _program(routes: Routes, kind: str, share_bytes: int) -> Program:
@@ -76,8 +86,10 @@ def _program(routes: Routes, kind: str, share_bytes: int) -> Program:
         return Span(RESULT_BUFFER, offset, share_bytes)
 
     def make() -> Program:
-        plan = moves.alltoall if kind == "alltoall" else moves.allgather_direct
-        schedule: Schedule = plan(routes.rank, routes.size)
+        if kind == "alltoall":
+            schedule = moves.alltoall(routes.rank, routes.size, in_turns=True)
+        else:
+            schedule = moves.allgather_ring(routes.rank, routes.placement.ranks)
         return Program(lay_out(schedule, span_of, routes.slice_bytes))
 
     return routes.cached(("coded", kind, share_bytes), make)

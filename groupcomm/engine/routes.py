@@ -54,7 +54,9 @@ class Routes:
             hosts.setdefault(member.contact.domain or rank, []).append(rank)
         self.placement = Placement(tuple(map(tuple, hosts.values())))
         # What a round sends must fit in half the arena, and what it folds in bounded space.
-        fits = min(ARENA_BYTES // 2 // self.placement.crowd, _FOLD_SPACE_BYTES // self.size)
+        fits, crowd = _FOLD_SPACE_BYTES // self.size, self.placement.crowd
+        if crowd > 1:
+            fits = min(fits, ARENA_BYTES // 2 // crowd)
         self.slice_bytes = max(64, min(tuning.slice_bytes, fits) // 64 * 64)
         # Every task may send the driver a result that it kept, so their sum is what is bounded.
         together = tuning.shortcut_bytes or _SHORTCUT_BYTES[self.placement.medium]
