@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -121,6 +122,25 @@ def slow_links():
     return found
 
 
+def delayed_link():
+    if not (namespaces.available() and shutil.which("wirefilter")):
+        print("\nSkipped the delayed link: it needs root, ip, vde_switch and wirefilter.")
+        return {}
+    slices = {"GROUPCOMM_SLICE_BYTES": str(8 * MIB)}
+    with namespaces.Hosts(2) as hosts:
+        hosts.delay(1, 10)
+        with (
+            teams(["groupcomm", "Gloo"], 2, hosts=hosts) as entries,
+            Team("groupcomm", 2, hosts=hosts, settings=slices) as wide,
+            Team("groupcomm", 2, hosts=hosts, settings=slices) as parallel,
+        ):
+            entries |= {"8 MiB slices": wide, "the same, on 4 streams": (parallel, "4 streams")}
+            found = race(entries, "allreduce", 16 * MIB)
+    rows = ([name, cell({k: v / 1e3 for k, v in t.items()})] for name, t in found.items())
+    table("2 hosts with a 20 ms round trip, 16 MiB", ["allreduce", "ms"], rows)
+    return found
+
+
 def many_arrays():
     found, rows = {}, []
     for size in (2, 4):
@@ -176,6 +196,7 @@ PARTS = {
     "tcp": lambda: allreduce(tcp=True),
     "others": other_collectives,
     "links": slow_links,
+    "delay": delayed_link,
     "dict": many_arrays,
     "memory": memory,
     "forecast": forecast,

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from concurrent.futures import wait
 from functools import partial
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -33,6 +34,10 @@ class Groupcomm:
         if form == "beside 200 ms of other work":
             start = partial(group.nonblocking.allreduce, value, out=out)
             return work, lambda: (start(), time.sleep(0.2))[0].result()
+        if form == "4 streams":  # each group has links of its own
+            groups = [groupcomm.join(group=f"stream{i}").nonblocking for i in range(4)]
+            parts = list(zip(groups, np.split(value, 4), np.split(out, 4), strict=True))
+            return work, lambda: wait([g.allreduce(part, out=to) for g, part, to in parts])
         if form == "in place":
             return work, lambda: group.allreduce(out, "max", out=out)
         if form.startswith("dict"):

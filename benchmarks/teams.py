@@ -17,7 +17,7 @@ _TCP_ONLY = ("--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tc
 
 
 class Team(contextlib.ExitStack):
-    def __init__(self, library, size, tcp=False, hosts=None):
+    def __init__(self, library, size, tcp=False, hosts=None, settings=()):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         listener = self.enter_context(Listener(str(self.folder / "orders"), backlog=size))
@@ -29,7 +29,7 @@ class Team(contextlib.ExitStack):
         ]
         environment = {"WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "eth0" if hosts else "lo"}
         if library == "groupcomm":
-            environment |= self._start_driver(size, tcp, hosts)
+            environment |= self._start_driver(size, tcp, hosts) | dict(settings)
         if library == "Open MPI":
             crowded = ["--oversubscribe", "--bind-to", "none"] * (size > os.cpu_count())
             mpirun = [

@@ -1,8 +1,12 @@
 """Several hosts on one machine: network namespaces around a bridge. Needs root, ip, tc and nft."""
 
+import contextlib
 import os
 import shutil
 import subprocess
+import tempfile
+
+from tests.cluster import until
 
 DRIVER_HOST = "10.77.0.100"
 
@@ -18,6 +22,7 @@ class Hosts:
     def __init__(self, count, rate=None):
         self.names = {host: f"groupcomm-{os.getpid()}-{host}" for host in ("hub", *range(count))}
         self.count, self.rate = count, rate
+        self._wires = contextlib.ExitStack()
 
     def prefix(self, host):
         return ["ip", "netns", "exec", self.names[host]]
@@ -51,6 +56,25 @@ class Hosts:
                 limit = f"tbf rate {self.rate} burst 128kb latency 50ms"
                 self.run(where, f"tc qdisc add dev {device} root {limit}")
 
+    def delay(self, host, milliseconds):
+        """Pass the host's packets through VDE's wirefilter, which holds each for a while."""
+        near, far, side = f"near{host}", f"far{host}", f"side{host}"
+        self.run("hub", f"ip link add name {side} up type bridge")
+        self.run("hub", f"ip link set port{host} master {side}")
+        for tap, bridge in ((near, side), (far, "hub0")):
+            self.run("hub", f"ip tuntap add {tap} mode tap")
+            self.run("hub", f"ip link set {tap} up master {bridge}")
+        folder = f"{self._wires.enter_context(tempfile.TemporaryDirectory())}/switch"
+        for line in (
+            f"vde_switch --hub --tap {near} --sock {folder}",
+            f"wirefilter -v {folder}:tap://{far} -d {milliseconds}",
+        ):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            wire = subprocess.Popen([*self.prefix("hub"), *line.split()], **pipes)
+            self._wires.enter_context(wire)
+            self._wires.callback(wire.kill)
+            until(lambda: os.path.exists(f"{folder}/ctl"))
+
     def cut(self, some, others):
         """Drop every packet between the two sides, without a word to either."""
         for near, far in ((some, others), (others, some)):
@@ -65,5 +89,6 @@ class Hosts:
             self.run(host, "nft flush ruleset")
 
     def __exit__(self, *_):
+        self._wires.close()
         for name in self.names.values():
             subprocess.run(["ip", "netns", "delete", name], check=False)

@@ -154,6 +154,13 @@ def test_shapes_may_differ_by_task_and_change_between_calls(each_transport):
                 gathered = group.allgather(np.full(length + ragged * group.rank, group.rank))
                 for rank, part in enumerate(gathered):
                     same(part, np.full(length + ragged * rank, rank))
+        for odd in ("text" * 20, np.ones((2, 2)), [np.ones(1), np.ones(1, int)], np.ones(200_000)):
+            for _ in range(3):
+                group.allgather(np.arange(50)), group.gather(np.arange(50))
+            mine = odd if group.rank == 1 else np.arange(50)
+            expected = repr([np.arange(50), odd, np.arange(50)])
+            assert repr(group.allgather(mine)) == expected
+            assert repr(group.gather(mine)) == (expected if group.rank == 0 else "None")
         return group.alltoall([f"{group.rank}>{peer}" * (1 + 30 * peer) for peer in range(3)])
 
     assert each_transport.run(3, work)[2] == [f"{rank}>2" * 61 for rank in range(3)]

@@ -39,6 +39,7 @@ class Repeat:
     dtype: np.dtype[Any] | None = None
     rows: bool = False  # the result is a list of the array's rows
     kept: Array | None = None  # where the program leaves a copy of a result with no closing round
+    sends_first: bool = False  # its data goes out before its guard has passed
     tag: int = 0
     epoch: int = 0
     returns_out: bool = False  # although the program gives this task no result

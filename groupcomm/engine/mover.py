@@ -11,7 +11,7 @@ import numpy as np
 
 from groupcomm.algorithms.schedule import INPUT, OUTPUT, SCRATCH, Block, Merge, Schedule
 from groupcomm.engine.call import Attempt, Repeat
-from groupcomm.engine.program import SCRATCH_BUFFER, Guard, Pass, Program, Run, Span, lay_out
+from groupcomm.engine.program import SCRATCH_BUFFER, Guard, Pass, Program, Round, Run, Span, lay_out
 from groupcomm.engine.routes import INPUT_BUFFER, RESULT_BUFFER, Routes
 from groupcomm.values.leaves import NO_BYTES, Array, raw
 from groupcomm.values.packing import Segment
@@ -89,8 +89,11 @@ class Transit:
         for key in route.kept:
             self.buffers[key] = [segment.allocate() for segment in self.segments[key]]
 
-    def carry(self, route: Route) -> Attempt:
+    def carry(self, route: Route, *, sent: bool = False) -> Attempt:
+        """With `sent`, this task's own part has gone out already."""
         self._carried = route
+        if sent:
+            route = Route(route.name, tuple(s for s in route.schedule if isinstance(s, Merge)))
         for index in range(max(map(len, self.segments.values()), default=0)):
             buffers, lengths = [], []
             for space, key in route.blocks:
@@ -145,14 +148,23 @@ class Transit:
                 return Span(SCRATCH_BUFFER, 0, length)
             return Span(INPUT_BUFFER, offsets[block.key], length)
 
-        repeat.program = Program(
-            self._announced.header_pass(_TABLE_BUFFER),
-            Guard(Span(_TABLE_BUFFER, 0, len(self._headers))),
-            lay_out(self._carried.schedule, span_of, self._routes.slice_bytes, skip_empty=True),
-            *closing.parts,
-            exclusive=True,
-        )
+        headers = self._announced.header_pass(_TABLE_BUFFER)
+        guard = Guard(Span(_TABLE_BUFFER, 0, len(self._headers)))
+        data = lay_out(self._carried.schedule, span_of, self._routes.slice_bytes, skip_empty=True)
+        parts: tuple[Pass | Guard, ...] = (headers, guard, data)
+        # Where all send to all, waiting for the headers would cost a round. Shared memory has
+        # room for a slice to each peer, so the data can follow its header at once.
+        if len(headers.rounds) == len(data.rounds) == data.slices == 1 and self._routes.one_host:
+            (header_posts, header_folds), (data_posts, data_folds) = _halves(headers), _halves(data)
+            parts = (header_posts, data_posts, header_folds, guard, data_folds)
+            repeat.sends_first = True
+        repeat.program = Program(*parts, *closing.parts, exclusive=True)
         return repeat
+
+
+def _halves(whole: Pass) -> tuple[Pass, Pass]:
+    ((posts, folds),) = whole.rounds
+    return whole._replace(rounds=[Round(posts, [])]), whole._replace(rounds=[Round([], folds)])
 
 
 def _header(description: bytes) -> bytes:

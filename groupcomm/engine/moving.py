@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from groupcomm.algorithms import choice, moves
 from groupcomm.algorithms.schedule import even_counts
 from groupcomm.algorithms.trees import Tree
@@ -22,7 +24,7 @@ from groupcomm.values.parcel import Parcel
 
 class MovingCall(Call):
     rows = False  # the result is a list with an entry for each sender
-    headers: Array | None = None  # left by a repeat that guessed wrong
+    wrong_guess: Repeat | None = None  # a repeat of this call, which its guard stopped
 
     def __init__(self, value: Any, out: Any) -> None:
         self._value, self._out = value, out
@@ -32,7 +34,8 @@ class MovingCall(Call):
     def _move(self, routes: Routes, route: Route, outgoing: Mapping[int, Parcel]) -> Attempt:
         self._transit = transit = Transit(routes, outgoing)
         self._outgoing = outgoing
-        headers, self.headers = self.headers, None
+        guess, self.wrong_guess = self.wrong_guess, None
+        headers = None if guess is None else np.split(np.array(guess.extra), 2)[0]
         yield from transit.announce(route, headers)
         values = [transit.value(key) for key in route.kept]
         self._result = None if not values else values if self.rows else values[0]
@@ -40,7 +43,7 @@ class MovingCall(Call):
             self._aim(routes, route)
         route = self._route_for_data(routes, route)
         routes.picks[self.kind] = route.name
-        yield from transit.carry(route)
+        yield from transit.carry(route, sent=bool(guess and guess.sends_first))
 
     def _route_for_data(self, routes: Routes, announced: Route) -> Route:
         return announced

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from groupcomm.engine.call import Attempt, Call, Repeat
 from groupcomm.engine.conductor import Conductor
 from groupcomm.engine.links import Unexpected
@@ -57,8 +55,8 @@ class Replay(Call):
                 yield Run(self._repeat.program, (), under_way=True)
                 return
             except Unexpected:
-                assert isinstance(self._ordinary, MovingCall) and self._repeat.extra is not None
-                self._ordinary.headers = np.split(self._repeat.extra, 2)[0].copy()
+                assert isinstance(self._ordinary, MovingCall)
+                self._ordinary.wrong_guess = self._repeat
         self._replaying = False
         for run in self._ordinary.attempt(routes):
             self.shortcut = self._ordinary.shortcut

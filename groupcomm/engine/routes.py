@@ -53,6 +53,7 @@ class Routes:
         for rank, member in enumerate(view.members):
             hosts.setdefault(member.contact.domain or rank, []).append(rank)
         self.placement = Placement(tuple(map(tuple, hosts.values())))
+        self.one_host = len(hosts) == 1
         # What a round sends must fit in half the arena, and what it folds in bounded space.
         fits, crowd = _FOLD_SPACE_BYTES // self.size, self.placement.crowd
         if crowd > 1:

@@ -87,6 +87,7 @@ class Task:
             assert np.array_equal(out, original), "an error changed the input"
         if not error:
             right = workload.expected(kind, step, self.name, self.ledger.view.names, entry.names)
+            result = np.concatenate(result) if kind == "allgather" else result
             assert np.array_equal(result, right), f"{self}: {kind} gave {result}, not {right}"
         self.world.judge.record(self, kind, error)
 

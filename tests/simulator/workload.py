@@ -36,6 +36,11 @@ def share(name, step, length):
     return np.arange(length) + (1 << 8 + 3 * int(name[1:])) + step
 
 
+def ragged(name, step):
+    """Now and then one task's shape changes, so that the others guess wrong."""
+    return 6 + (name == "w1" and step % 3 == 2)
+
+
 def make_call(kind, step, name, view):
     """The call's class, value, out and argument."""
     value, odd = share(name, step, 2 if kind == "small allreduce" else 20), name == view.names[-1]
@@ -49,7 +54,7 @@ def make_call(kind, step, name, view):
         "scatter": (Scatter, np.arange(ITEMS), None, (0, None, None)),
         "gather": (Gather, value, None, 0),
         "reduce": (Reduce, value, None, ("sum", 0)),
-        "allgather": (Allgather, value, None, None),
+        "allgather": (Allgather, share(name, step, ragged(name, step)), None, None),
         "alltoall": (Alltoall, [(name, peer) for peer in view.names], None, None),
         "reduce_scatter": (ReduceScatter, value, None, "sum"),
         "tree scatter": (Scatter, list(range(ITEMS)), None, (Root("w0", "down"), None, None)),
@@ -88,7 +93,7 @@ def expected(kind, step, name, members, entry):
         case "reduce":
             return sum(shares) if name == root else None
         case "allgather":
-            return shares
+            return np.concatenate([share(m, step, ragged(m, step)) for m in members])
         case "alltoall":
             return [(member, name) for member in members]
         case "reduce_scatter":

@@ -30,6 +30,7 @@ class World:
         self.trace = print if trace else lambda *_: None
         self.now, self.steps = 0.0, 0
         self.delay, self.capacity = draw.choice([0, 0.1, 0.4]), draw.choice([48, 4096, 4096])
+        self.one_host = self.capacity == 4096 and draw.random() < 0.4
         algorithms = draw.choice([(), (draw.choice(ALLREDUCES), draw.choice(TREES))])
         self.tuning = Tuning(algorithms, draw.choice([64, 4096]), shortcut_bytes=100)
         self.policy = Policy(
@@ -160,7 +161,7 @@ class World:
 
     def _spawn(self, name, founders=0):
         session = f"s{len(self.tasks)}"
-        host = self.random.choice(["a", "a", "b", ""])
+        host = "a" if self.one_host else self.random.choice(["a", "a", "b", ""])
         self.tasks[session] = task = Task(self, name, session, host, founders)
         # A task that nobody admits gives up, as join() does.
         self._later(4 * TIMEOUT, lambda: task.ledger.welcome or self._end(task))
