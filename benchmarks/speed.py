@@ -134,7 +134,8 @@ def delayed_link():
             Team("groupcomm", 2, hosts=hosts, settings=slices) as wide,
             Team("groupcomm", 2, hosts=hosts, settings=slices) as parallel,
         ):
-            entries |= {"8 MiB slices": wide, "the same, on 4 streams": (parallel, "4 streams")}
+            entries["groupcomm, 8 MiB slices"] = wide
+            entries["the same, on 4 streams"] = parallel, "4 streams"
             found = race(entries, "allreduce", 16 * MIB)
     rows = ([name, cell({k: v / 1e3 for k, v in t.items()})] for name, t in found.items())
     table("2 hosts with a 20 ms round trip, 16 MiB", ["allreduce", "ms"], rows)

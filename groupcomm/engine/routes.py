@@ -22,6 +22,7 @@ T = TypeVar("T")
 ARENA_BYTES = 2 << 20
 RESULT_BUFFER, INPUT_BUFFER = 0, 1
 _FOLD_SPACE_BYTES = 16 << 20
+_WIDE_SLICE_BYTES = 1 << 20  # more would leave a fast link idle while a slice is folded
 _CACHED = 1024
 _SHORTCUT_BYTES = {choice.MEMORY: 16 << 10, choice.NETWORK: 512 << 10}
 
@@ -59,6 +60,10 @@ class Routes:
         if crowd > 1:
             fits = min(fits, ARENA_BYTES // 2 // crowd)
         self.slice_bytes = max(64, min(tuning.slice_bytes, fits) // 64 * 64)
+        # Slices go in lockstep, so between machines each waits out the link's delay.
+        apart = crowd == 1 and len({member.contact.host for member in view.members}) > 1
+        wide = apart and tuning.slice_bytes == Tuning.slice_bytes
+        self._allreduce_slice = max(self.slice_bytes, min(fits, _WIDE_SLICE_BYTES) // 64 * 64 * wide)
         # Every task may send the driver a result that it kept, so their sum is what is bounded.
         together = tuning.shortcut_bytes or _SHORTCUT_BYTES[self.placement.medium]
         self.shortcut_bytes = max(1, together // self.size)
@@ -112,7 +117,9 @@ class Routes:
             )
             schedule, blocks = choice.allreduce(name, self.rank, self.placement)
             lengths = [count * itemsize for count in even_counts(length, blocks)]
-            return name, self.fold_program(schedule, lengths, arithmetic)
+            return name, self.fold_program(
+                schedule, lengths, arithmetic, slice_bytes=self._allreduce_slice
+            )
 
         return self.cached(("allreduce", length, arithmetic), make)
 
@@ -131,6 +138,7 @@ class Routes:
         arithmetic: Arithmetic,
         *,
         own_block: bool = False,
+        slice_bytes: int = 0,
     ) -> Program:
         """Blocks lie end to end. With `own_block`, the result buffer holds just one of them."""
         offsets = list(accumulate(lengths, initial=0))
@@ -143,4 +151,4 @@ class Routes:
                 return Span(INPUT_BUFFER, offset, length)
             return Span(RESULT_BUFFER, 0 if own_block else offset, length)
 
-        return Program(lay_out(schedule, span_of, self.slice_bytes, arithmetic))
+        return Program(lay_out(schedule, span_of, slice_bytes or self.slice_bytes, arithmetic))
