@@ -31,7 +31,9 @@ class Stream:
         self._check()
         if self.peer.ended:
             raise BrokenPipeError
-        room = self.world.capacity - len(self.outgoing.data)
+        # Shared memory always has room for a round's slices, and repeated calls count on that.
+        shared = self.task.host and self.task.host == self.peer.host
+        room = (4096 if shared else self.world.capacity) - len(self.outgoing.data)
         if room <= 0:
             raise BlockingIOError
         data = b"".join(map(bytes, buffers))[:room]

@@ -18,7 +18,7 @@ from tests.simulator.network import Links
 
 class Task:
     def __init__(self, world, name, session, host, founders):
-        self.world, self.name, self.session = world, name, session
+        self.world, self.name, self.session, self.host = world, name, session, host
         self.inbox, self.outbox = deque(), deque()
         self.busy = self.ended = self.frozen = self.holds_gil = self.stalled = False
         self.runnable = True

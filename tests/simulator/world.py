@@ -30,7 +30,7 @@ class World:
         self.trace = print if trace else lambda *_: None
         self.now, self.steps = 0.0, 0
         self.delay, self.capacity = draw.choice([0, 0.1, 0.4]), draw.choice([48, 4096, 4096])
-        self.one_host = self.capacity == 4096 and draw.random() < 0.4
+        self.one_host = draw.random() < 0.25
         algorithms = draw.choice([(), (draw.choice(ALLREDUCES), draw.choice(TREES))])
         self.tuning = Tuning(algorithms, draw.choice([64, 4096]), shortcut_bytes=100)
         self.policy = Policy(
