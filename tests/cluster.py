@@ -19,7 +19,7 @@ from groupcomm.transport.control import ask
 PATIENCE = 90
 COMMAND = [sys.executable, "-m", "groupcomm"]
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["groupcomm", "pytest", "tests.cluster"])
+_processes.set_forkserver_preload(["groupcomm.torch", "torch._dynamo", "pytest", "tests.cluster"])
 _pipe = None
 
 
@@ -74,7 +74,7 @@ def _main(pipe, job, environment):
         before, function, arguments = cloudpickle.loads(job)
         if before:
             before()
-        with groupcomm.join(**arguments) as group:
+        with arguments.pop("join", groupcomm.join)(**arguments) as group:
             result = function(group)
         pipe.send(("result", result))
     except BaseException as error:

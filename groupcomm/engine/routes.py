@@ -63,7 +63,9 @@ class Routes:
         # Slices go in lockstep, so between machines each waits out the link's delay.
         apart = crowd == 1 and len({member.contact.host for member in view.members}) > 1
         wide = apart and tuning.slice_bytes == Tuning.slice_bytes
-        self._allreduce_slice = max(self.slice_bytes, min(fits, _WIDE_SLICE_BYTES) // 64 * 64 * wide)
+        self._allreduce_slice = max(
+            self.slice_bytes, min(fits, _WIDE_SLICE_BYTES) // 64 * 64 * wide
+        )
         # Every task may send the driver a result that it kept, so their sum is what is bounded.
         together = tuning.shortcut_bytes or _SHORTCUT_BYTES[self.placement.medium]
         self.shortcut_bytes = max(1, together // self.size)

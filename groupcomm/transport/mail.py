@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,25 +99,33 @@ class Mail:
             on_error.pop_all()
         return dial.connection.socket
 
-    def receive(self, peer: bytes, tag: int, gone: Callable[[], bool], patience: Patience) -> Any:
+    def receive(
+        self, peers: Sequence[bytes], tag: int, gone: Callable[[bytes], bool], patience: Patience
+    ) -> tuple[bytes, Any]:
+        """The next letter from any of the peers, and whose it is."""
         with self._changed:
-            inbox = self._inboxes[peer]
-            inbox.wanted += 1
+            inboxes = {peer: self._inboxes[peer] for peer in peers}
+            for inbox in inboxes.values():
+                inbox.wanted += 1
             self._changed.notify_all()
             try:
-                while tag not in inbox.letters:
-                    if inbox.fault or (gone() and not inbox.links):
-                        raise LinkLost(inbox.fault or "it is no longer in the group")
+                while not (ready := [peer for peer in peers if tag in inboxes[peer].letters]):
+                    if fault := next((box.fault for box in inboxes.values() if box.fault), ""):
+                        raise LinkLost(fault)
+                    if all(gone(peer) and not inboxes[peer].links for peer in peers):
+                        raise LinkLost("it is no longer in the group")
                     patience()
                     self._changed.wait(_TICK_SECONDS)
             finally:
-                inbox.wanted -= 1
+                for inbox in inboxes.values():
+                    inbox.wanted -= 1
+            inbox = inboxes[ready[0]]
             size, open_letter = inbox.letters[tag].popleft()
             if not inbox.letters[tag]:
                 del inbox.letters[tag]
             inbox.unclaimed -= size
             self._changed.notify_all()
-        return open_letter()
+        return ready[0], open_letter()
 
     def part_with(self, peer: bytes, *, graceful: bool) -> None:
         """The peer is gone. What it has sent can still be received."""

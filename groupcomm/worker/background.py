@@ -38,7 +38,7 @@ class Future(concurrent.futures.Future[Any]):
         error = super().exception(timeout)
         in_callback = threading.current_thread().name == _THREAD
         if self._view.epoch > self._caller.view.epoch and not in_callback:
-            self._caller.view = self._view
+            self._caller.show(self._view)
         return error
 
     def result(self, timeout: float | None = None) -> Any:
@@ -65,7 +65,7 @@ class Background:
         self._backlog: deque[tuple[Future, Callable[[], Any]]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        caller.before_close = self.catch_up
+        caller.before_close.append(self.catch_up)
 
     def start(self, kind: Any, value: Any, out: Any, argument: Any, *options: Any) -> Future:
         self._caller.check_open()
@@ -97,7 +97,7 @@ class Background:
         with self._changed:
             self._changed.wait_for(lambda: not self._backlog)
             caller.in_background = False
-        caller.view = caller.membership.ledger.view
+        caller.show(caller.membership.ledger.view)
         return seen
 
     def call_from(self, entry: View, *call: Any) -> Any:

@@ -51,6 +51,7 @@ class Caller:
         )
         self.safe_points = SafePoints(self.conductor)
         self.view = ledger.view  # what the user sees
+        self.on_new_view: Callable[[], None] = lambda: None
         self.in_background = False  # calls are running that the user has not yet waited for
         self.ended: BaseException | None = None
         self._closing: str | None = None  # once close() is called, why the task failed, if it did
@@ -60,7 +61,7 @@ class Caller:
             self._repeater = native.Repeater(membership.links.pump, ledger, self)
             membership.busy, self.call = self._repeater, self._repeater.call
         self._after_fork = close_on_fork(_AfterFork(self))
-        self.before_close: Callable[[], object] = lambda: None
+        self.before_close: list[Callable[[], object]] = []
         atexit.register(self._at_exit)
 
     def first_time(
@@ -147,11 +148,16 @@ class Caller:
             return stop.value
         finally:
             if not self.in_background:
-                self.view = self._ledger.view
+                self.show(self._ledger.view)
             if self._repeater and (
                 routes is not self.conductor.routes or routes.staging.take_regrown()
             ):
                 self._repeater.forget()
+
+    def show(self, view: View) -> None:
+        if view is not self.view:
+            self.view = view
+            self.on_new_view()
 
     def _read_policy(self, timeout: Any, on_failure: Any) -> Policy:
         policy = self._policy
@@ -197,7 +203,8 @@ class Caller:
 
     def close(self, error: str = "") -> None:
         if not self.ended and not error:
-            self.before_close()
+            for finish in self.before_close:
+                finish()
         if self.ended:
             return
         # If a call is running, on another thread or under a signal handler, it ends and leaves.

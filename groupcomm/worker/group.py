@@ -98,7 +98,7 @@ class Group(Collectives):
 
     def recv(self, source: Task, *, tag: int = 0, timeout: float | None = None) -> Any:
         """The next value that `source` sent with this tag."""
-        return letters.receive(self._caller, source, tag, timeout)
+        return letters.receive_any(self._caller, [source], tag, timeout)[1]
 
     def topology_changes(self) -> Changes:
         """What this task knows to be waiting. Members may learn of it at different times."""

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from groupcomm.core.messages import Member
+from groupcomm.core.names import listing
 from groupcomm.engine.call import read_task
 from groupcomm.engine.failures import dismissal_error
 from groupcomm.engine.watch import WARNING_SECONDS
@@ -17,43 +18,42 @@ from groupcomm.worker.settings import check_timeout
 
 
 def send(caller: Caller, value: Any, to: Any, tag: Any, timeout: Any) -> None:
-    letter = _Letter(caller, "send", "to", to, tag)
+    letter = _Letter(caller, "send", "to", [to], tag)
     parcel, me = Parcel(value), caller.view.members[caller.view.ranks[letter.task]]
+    ((key, peer),) = letter.peers.items()
     wait = letter.patience(timeout)
 
     def patience() -> None:
-        if letter.gone():
+        if letter.gone(key):
             raise LinkLost("it is no longer in the group")
         wait()
 
     try:
         patience()
         caller.membership.mail.send(
-            identity(caller.view.group_id, me),
-            letter.key,
-            letter.peer.contact,
-            tag,
-            parcel,
-            patience,
+            identity(caller.view.group_id, me), key, peer.contact, tag, parcel, patience
         )
     except LinkLost as lost:
-        raise PeerLost(f"cannot send to {letter.peer.name}: {lost}", letter.peer.name) from None
+        raise PeerLost(f"cannot send to {peer.name}: {lost}", peer.name) from None
 
 
-def receive(caller: Caller, source: Any, tag: Any, timeout: Any) -> Any:
-    letter = _Letter(caller, "recv", "source", source, tag)
+def receive_any(caller: Caller, sources: list[Any], tag: Any, timeout: Any) -> tuple[str, Any]:
+    """The sender's name, and the value."""
+    letter = _Letter(caller, "recv", "source", sources, tag)
     try:
-        return caller.membership.mail.receive(
-            letter.key, tag, letter.gone, letter.patience(timeout)
+        key, value = caller.membership.mail.receive(
+            list(letter.peers), tag, letter.gone, letter.patience(timeout)
         )
     except LinkLost as lost:
-        raise PeerLost(
-            f"cannot receive from {letter.peer.name}: {lost}", letter.peer.name
-        ) from None
+        names = listing(letter.names)
+        raise PeerLost(f"cannot receive from {names}: {lost}", names) from None
+    return letter.peers[key].name, value
 
 
 class _Letter:
-    def __init__(self, caller: Caller, verb: str, argument: str, peer: Any, tag: Any) -> None:
+    def __init__(
+        self, caller: Caller, verb: str, argument: str, peers: list[Any], tag: Any
+    ) -> None:
         caller.check_open()
         if caller.safe_points.owes_sync and not caller.in_background:
             caller.exclusively(caller.safe_points.begin, verb)
@@ -61,10 +61,9 @@ class _Letter:
         self.task = self._ledger.task
         if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
             raise ArgumentError(f"tag must be a whole number of at most 64 bits, not {tag!r:.200}")
-        name = read_task(caller.view, argument, peer)
-        self.peer = self._find(name)
-        self.key = identity(caller.view.group_id, self.peer)
-        self._call = f"{verb}({argument}={name}, tag={tag})"
+        self.names = tuple(read_task(caller.view, argument, peer) for peer in peers)
+        self.peers = {identity(caller.view.group_id, m): m for m in map(self._find, self.names)}
+        self._call = f"{verb}({argument}={listing(self.names)}, tag={tag})"
 
     def _find(self, name: str) -> Member:
         view = self._caller.view
@@ -75,10 +74,10 @@ class _Letter:
                 return member
         raise PeerLost(f"the group has no task named {name}", name)
 
-    def gone(self) -> bool:
-        newest = self._ledger.newest
-        rank = newest.ranks.get(self.peer.name)
-        return rank is None or newest.members[rank] != self.peer
+    def gone(self, key: bytes) -> bool:
+        newest, peer = self._ledger.newest, self.peers[key]
+        rank = newest.ranks.get(peer.name)
+        return rank is None or newest.members[rank] != peer
 
     def patience(self, timeout: Any) -> Patience:
         limit = (
@@ -95,8 +94,9 @@ class _Letter:
                 raise dismissal_error(self.task, self._ledger.dismissed)
             waited = time.monotonic() - started
             if waited >= limit:
-                message = f"{self._call} timed out after {limit:g} s waiting for {self.peer.name}"
-                raise CollectiveTimeout(message, (self.peer.name,))
+                late = listing(self.names)
+                message = f"{self._call} timed out after {limit:g} s waiting for {late}"
+                raise CollectiveTimeout(message, self.names)
             if waited >= next_warning:
                 next_warning *= 2
                 log.warning(f"{self.task} has waited {waited:.0f} s in {self._call}")

@@ -19,7 +19,7 @@ from groupcomm.transport.addresses import Address, own_hosts, parse_address
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.descriptors import Bell
 from groupcomm.transport.epoch_links import TICK_SECONDS, EpochLinks
-from groupcomm.transport.mail import Mail
+from groupcomm.transport.mail import Mail, Patience
 from groupcomm.transport.shared_memory import open_arena
 from groupcomm.transport.switchboard import Switchboard, identity
 from groupcomm.worker.settings import Settings
@@ -30,7 +30,7 @@ _FIRST_WARNING_SECONDS = 2.0
 
 
 class Membership:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
         self.settings = settings
         self.busy: Any = threading.Lock()  # held for the length of a call
         self._news = threading.Condition()
@@ -42,7 +42,7 @@ class Membership:
         self.ledger: Ledger
         try:
             self._open()
-            self._await_welcome()
+            self._await_welcome(patience)
         except BaseException:
             self.leave("it gave up before it was admitted")
             raise
@@ -85,9 +85,10 @@ class Membership:
                 self._keep_waiting(f"no driver at {self._driver}: {error}", found=False)
                 time.sleep(5 * TICK_SECONDS)
 
-    def _await_welcome(self) -> None:
+    def _await_welcome(self, patience: Patience) -> None:
         ledger = self.ledger
         while not self._wait_until(self._answered, TICK_SECONDS):
+            patience()
             if self._time_to_speak() and (reason := self._reason_to_wait()):
                 self._keep_waiting(reason, found=ledger.connected)
         if not ledger.welcome:

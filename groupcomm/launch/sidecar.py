@@ -1,0 +1,57 @@
+"""A driver in a process of its own, for tasks that were started without one.
+
+It outlives the task that starts it, and ends once no task is connected.
+"""
+
+import subprocess
+import sys
+import threading
+import time
+
+from groupcomm.driver.server import Driver
+from groupcomm.errors import DriverUnavailable
+from groupcomm.transport.addresses import parse_address
+from groupcomm.transport.descriptors import close_on_fork
+
+_LOOK_SECONDS = 0.5
+
+
+class Sidecar:
+    def __init__(self, host: str) -> None:
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, host],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        self._leash = close_on_fork(process.stdin)
+        threading.Thread(target=process.wait, name="groupcomm-sidecar", daemon=True).start()
+        with process.stdout:
+            said = []
+            for line in process.stdout:
+                said.append(line.decode(errors="replace"))
+                if said[-1].startswith("tcp://"):
+                    self.port = parse_address(said[-1]).port
+                    return
+        raise DriverUnavailable(f"could not start a driver on {host}: {''.join(said)}")
+
+    def release(self) -> None:
+        self._leash.close()
+
+
+def _serve(host: str) -> None:
+    with Driver(f"{host}:0") as driver:
+        print(driver.address, flush=True)
+        sys.stdin.read()
+        while any(
+            task["connected"]
+            for group in driver.status()["groups"].values()
+            for task in group["tasks"].values()
+        ):
+            time.sleep(_LOOK_SECONDS)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,63 @@
+"""A folder of checkpoints, each one whole or absent, and named by its step."""
+
+import os
+import re
+import secrets
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+from groupcomm.errors import ConfigError
+from groupcomm.log import log
+
+_KEPT = 2
+_NAME = re.compile(r"step-(\d+)\.pt")
+
+
+class Checkpoints:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # Tasks that see the same mark share the folder, and one of them writes for all.
+            with suppress(FileExistsError):
+                (self._folder / ".folder-id").symlink_to(secrets.token_hex(8))
+            self.identity = os.readlink(self._folder / ".folder-id")
+        except OSError as error:
+            raise ConfigError(f"cannot keep checkpoints in {folder}: {error.strerror}") from error
+
+    def _by_step(self) -> list[tuple[int, Path]]:
+        matches = ((_NAME.fullmatch(path.name), path) for path in self._folder.iterdir())
+        return sorted(((int(found[1]), path) for found, path in matches if found), reverse=True)
+
+    def newest(self) -> tuple[int, Path] | None:
+        """The newest that is undamaged."""
+        found = self._by_step()
+        for step, path in found:
+            with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+                if archive.testzip() is None:
+                    return step, path
+            log.warning(f"the checkpoint {path} is damaged, and is passed over")
+        if found:
+            raise ConfigError(f"every checkpoint in {self._folder} is damaged")
+        return None
+
+    def save(self, step: int, data: memoryview) -> None:
+        for leftover in self._folder.glob(".unfinished-*"):
+            leftover.unlink(missing_ok=True)
+        unfinished = self._folder / f".unfinished-{secrets.token_hex(8)}"
+        try:
+            with unfinished.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(self._folder / f"step-{step:09}.pt")
+        finally:
+            unfinished.unlink(missing_ok=True)
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+        for _, path in [entry for entry in self._by_step() if entry[0] <= step][_KEPT:]:
+            path.unlink(missing_ok=True)

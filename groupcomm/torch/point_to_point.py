@@ -1,0 +1,70 @@
+"""`isend` and `irecv`. Each runs on a thread, after the earlier ones that it must not overtake."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from groupcomm.engine.call import read_task
+from groupcomm.errors import CollectiveMismatch
+from groupcomm.torch.staging import Staging
+from groupcomm.torch.work import Work
+from groupcomm.worker import letters
+from groupcomm.worker.caller import Caller
+
+
+class PointToPoint:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._last: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
+
+    def send(self, tensor: Tensor, rank: int, tag: int) -> Work:
+        name = read_task(self._caller.view, "dst", rank)
+        send = partial(letters.send, self._caller, Staging().read(tensor), name, tag, None)
+        return Work(self._start(name, send), None, [tensor])
+
+    def receive(self, tensor: Tensor, rank: int | None, tag: int) -> Work:
+        view = self._caller.view
+        others = [name for name in view.names if name != self._caller.membership.ledger.task]
+        sources = others if rank is None else [read_task(view, "src", rank)]
+
+        def finish(letter: tuple[str, Tensor]) -> None:
+            name, value = letter
+            if (value.dtype, value.numel()) != (tensor.dtype, tensor.numel()):
+                raise CollectiveMismatch(
+                    f"{name} sent {value.dtype}{list(value.shape)} with tag {tag}, "
+                    f"but it is received into {tensor.dtype}{list(tensor.shape)}"
+                )
+            tensor.data.copy_(value.view(tensor.shape))
+            work.source = view.ranks[name]
+
+        receive = partial(letters.receive_any, self._caller, sources, tag, None)
+        work = Work(self._start((*sources, tag), receive), finish, [tensor])
+        return work
+
+    def finish_sending(self) -> None:
+        with self._lock:
+            sends = [future for line, future in self._last.items() if isinstance(line, str)]
+        wait(sends)
+
+    def _start(self, line: Hashable, action: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            earlier, self._last[line] = self._last.get(line), future
+
+        def run() -> None:
+            wait([earlier] if earlier else [])
+            try:
+                future.set_result(action())
+            except BaseException as error:
+                future.set_exception(error)
+            with self._lock:
+                if self._last.get(line) is future:
+                    del self._last[line]
+
+        threading.Thread(target=run, name="groupcomm-letter", daemon=True).start()
+        return future

@@ -1,0 +1,108 @@
+"""Deals each example of an epoch to exactly one task whose work counts.
+
+Every task keeps the same books, so no message is needed: a batch is dealt to each member, and goes
+back on the pile if its member was not among those whose gradients were averaged.
+"""
+
+from collections.abc import Collection, Iterator, Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from groupcomm.algorithms.schedule import even_counts
+from groupcomm.core.names import check_count
+from groupcomm.errors import ConfigError
+from groupcomm.values.leaves import Array
+
+
+class ElasticSampler:
+    """A DataLoader's `batch_sampler`, for `Elastic.batches`. `batch_size` is for each task."""
+
+    def __init__(
+        self, dataset: Sized, batch_size: int, *, shuffle: bool = True, seed: int = 0
+    ) -> None:
+        self._length = check_count("the dataset's length", len(dataset))
+        self._batch_size = check_count("batch_size", batch_size)
+        self._shuffle, self._seed = shuffle, seed
+        self.indices: list[int] = []  # of this task's current batch; none for a stand-in
+        self._seat: tuple[int, int] | None = None
+        self._begin(0)
+
+    def _begin(self, epoch: int) -> None:
+        self.epoch = epoch
+        shuffler = np.random.default_rng([self._seed, epoch])
+        self._order = (
+            shuffler.permutation(self._length) if self._shuffle else np.arange(self._length)
+        )
+        self._taken = 0
+        self._returned: list[int] = []
+        self._dealt: dict[str, list[int]] = {}
+
+    def _hands(self, size: int) -> Iterator[list[list[int]]]:
+        """Each coming step's batches, by rank. A short last step is spread evenly."""
+        returned, taken, wanted = list(self._returned), self._taken, size * self._batch_size
+        order: Array = self._order
+        while returned or taken < self._length:
+            step, returned = returned[:wanted], returned[wanted:]
+            fresh = order[taken : taken + wanted - len(step)].tolist()
+            taken += len(fresh)
+            step += fresh
+            ends = np.cumsum([0, *even_counts(len(step), size)]).tolist()
+            yield [step[ends[rank] : ends[rank + 1]] for rank in range(size)]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """This task's batches if no member comes or goes. A loader may read ahead freely."""
+        if self._seat is None:
+            raise ConfigError(
+                "iterate over an ElasticSampler's loader with Elastic.batches(loader)"
+            )
+        rank, size = self._seat
+        # A task with no example must still take part, so it gets a stand-in that has no weight.
+        return (hands[rank] or hands[0][:1] for hands in self._hands(size))
+
+    def __len__(self) -> int:
+        """The steps left in this epoch with the members as they are."""
+        size = self._seat[1] if self._seat else 1
+        return -(-self._remaining() // (size * self._batch_size))
+
+    def _remaining(self) -> int:
+        return len(self._returned) + self._length - self._taken
+
+    def _deal(self, members: Sequence[str], task: str) -> dict[str, int]:
+        """Gives the number of examples that each member has in this step."""
+        hands = dict(zip(members, next(self._hands(len(members))), strict=True))
+        count = sum(map(len, hands.values()))
+        self._taken += max(0, count - len(self._returned))
+        del self._returned[:count]
+        for name, hand in hands.items():
+            self._dealt.setdefault(name, []).extend(hand)
+        self.indices = hands[task]
+        return {name: len(hand) for name, hand in hands.items()}
+
+    def _settle(self, contributors: Collection[str]) -> bool:
+        """True if examples went back on the pile."""
+        lost = [i for name, hand in self._dealt.items() if name not in contributors for i in hand]
+        self._returned += lost
+        self._dealt = {}
+        return bool(lost)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "length": self._length,
+            "batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+            "epoch": self.epoch,
+            "taken": self._taken,
+            "returned": list(self._returned),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["length"] != self._length:
+            raise ConfigError(
+                f"the dataset has {self._length} examples here, but {state['length']} in the state"
+            )
+        self._batch_size, self._shuffle = state["batch_size"], state["shuffle"]
+        self._seed = state["seed"]
+        self._begin(state["epoch"])
+        self._taken, self._returned = state["taken"], list(state["returned"])

@@ -1,0 +1,246 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import groupcomm
+from groupcomm.torch import DiLoCo, Elastic, ElasticSampler, LocalSGD
+from tests.cluster import caught, command, die, hear, tell, until
+from tests.torch_tasks import data, network, weights, world
+
+
+def trainer(seed=0):
+    model = network(seed)
+    model.append(nn.Linear(1, 16).double()).append(nn.Linear(16, 16).double())
+    model[-1].weight = model[2].weight
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 6], 0.5)
+    return model, optimizer, scheduler
+
+
+def run_steps(last, seed=0, at_step=lambda _: None, **options):
+    """All tasks see the same data, so the outcome does not depend on who takes part."""
+    model, optimizer, scheduler = trainer(seed)
+    elastic = Elastic(model, optimizer=optimizer, scheduler=scheduler, **options)
+    first = elastic.step
+    for step in elastic.steps(last):
+        at_step(step)
+        optimizer.zero_grad()
+        elastic(data(step)).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+    assert model[-1].weight is model[2].weight
+    return first, weights(model)
+
+
+def undisturbed(steps):
+    model, optimizer, scheduler = trainer()
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(data(step)).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+    return weights(model)
+
+
+def test_newcomers_take_over_from_the_founders(cluster):
+    def founder(group):
+        last = {"w0": 2, "w1": 5}[group.task]
+        run_steps(9, at_step=lambda step: step == last and die(), min_tasks=2)
+
+    def newcomer(_):
+        return run_steps(9, seed=7, min_tasks=2)
+
+    cluster.start(2, founder, join=world)
+    newcomers = []
+    for lost, name in (("w0", "w2"), ("w1", "w3")):
+        cluster.await_state(lost, "failed")
+        newcomers.append(cluster.spawn(name, newcomer, join=world))
+    (first, one), (second, other) = (worker.result() for worker in newcomers)
+    assert (first, second) == (3, 6) and np.array_equal(one, other)
+    assert np.allclose(one, undisturbed(9))
+
+
+def test_a_run_resumes_from_the_newest_checkpoint_that_any_member_has(cluster, tmp_path):
+    def task(group, last):
+        return run_steps(last, checkpoints=tmp_path / group.task, checkpoint_every=2)
+
+    cluster.run(2, lambda group: task(group, 7), join=world)
+    assert sorted(path.name for path in (tmp_path / "w1").glob("*.pt")) == [
+        "step-000000004.pt",
+        "step-000000006.pt",
+    ]
+    damaged = tmp_path / "w0" / "step-000000006.pt"
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    for first, found in cluster.run(3, lambda group: task(group, 9), join=world):
+        assert first == 6 and np.allclose(found, undisturbed(9))
+
+
+def test_a_folder_of_damaged_checkpoints_is_no_fresh_start(cluster, tmp_path):
+    (tmp_path / "step-000000002.pt").write_bytes(b"PK")
+    (error,) = cluster.run(1, lambda _: caught(run_steps, 3, checkpoints=tmp_path), join=world)
+    assert isinstance(error, groupcomm.ConfigError) and "damaged" in str(error)
+
+
+def test_a_checkpoint_of_format_1_opens(cluster, tmp_path):
+    shutil.copy(Path(__file__).parent / "fixtures" / "checkpoint-1.pt", tmp_path / "step-4.pt")
+    ((first, found),) = cluster.run(1, lambda _: run_steps(9, checkpoints=tmp_path), join=world)
+    assert first == 4 and np.allclose(found, undisturbed(9))
+
+
+def test_state_that_could_not_be_loaded_is_refused_when_saved(cluster, tmp_path):
+    def task(_):
+        return caught(Elastic(network(), notes={"path": tmp_path}, checkpoints=tmp_path).save)
+
+    assert "PosixPath" in str(cluster.run(1, task, join=world)[0])
+
+
+class Tally(nn.Module):
+    """The gradient of its output, summed over a batch, marks the examples in the batch."""
+
+    def __init__(self, examples):
+        super().__init__()
+        self.seen = nn.Parameter(torch.zeros(examples, dtype=torch.float64))
+
+    def forward(self, indices):
+        return self.seen[indices]
+
+
+@pytest.mark.parametrize("loaders", [0, 2])
+@pytest.mark.parametrize("examples", [37, 41])
+def test_each_example_counts_once_and_alike_while_members_come_and_go(cluster, loaders, examples):
+    deaths = {"w0": (1, "before"), "w2": (3, "after")}
+
+    def task(group):
+        model, sampler = Tally(examples), ElasticSampler(range(examples), 2)
+        loader = DataLoader(
+            range(examples),
+            batch_sampler=sampler,
+            num_workers=loaders,
+            persistent_workers=bool(loaders),
+            multiprocessing_context="fork" if loaders else None,
+        )
+        record = {"steps": []}
+        elastic = Elastic(model, sampler=sampler, record=record, min_tasks=3)
+        for epoch in range(sampler.epoch, 2):
+            for batch in elastic.batches(loader):
+                if deaths.get(group.task) == (elastic.step, "before"):
+                    die()
+                if (group.task, elastic.step) == ("w1", 7):
+                    group.retire()
+                model.zero_grad()
+                elastic(batch).mean().backward()
+                if deaths.get(group.task) == (elastic.step, "after"):
+                    die()
+                group.barrier()  # a loss seen here does not undo the step
+                record["steps"].append((epoch, model.seen.grad.clone()))
+        return [(epoch, grad.numpy()) for epoch, grad in record["steps"]]
+
+    cluster.start(3, task, join=world)
+    newcomers = []
+    for lost, state in (("w0", "failed"), ("w2", "failed"), ("w1", "finished")):
+        cluster.await_state(lost, state)
+        newcomers.append(cluster.spawn(f"new-{lost}", task, join=world))
+    steps = newcomers[-1].result()
+    counted = Counter((epoch, i) for epoch, grad in steps for i in np.flatnonzero(grad))
+    assert counted == Counter((epoch, i) for epoch in range(2) for i in range(examples))
+    for _, grad in steps:
+        assert np.allclose(grad[grad != 0], 1 / np.count_nonzero(grad))
+
+
+def test_a_death_in_the_last_step_of_an_epoch_loses_no_example(cluster):
+    def task(group):
+        model, sampler = Tally(7), ElasticSampler(range(7), 3, shuffle=False)
+        elastic, found = Elastic(model, sampler=sampler), []
+        for batch in elastic.batches(DataLoader(range(7), batch_sampler=sampler)):
+            if group.task == "w2":
+                die()
+            model.zero_grad()
+            elastic(batch).mean().backward()
+            found.append(model.seen.grad.tolist())
+        return found
+
+    for found in cluster.run(3, task, without=[2], join=world):
+        assert np.allclose(found, [[0.2] * 5 + [0] * 2, [0] * 5 + [0.5] * 2])
+
+
+def test_accumulated_batches_of_a_lost_task_are_dealt_again(cluster):
+    def task(group):
+        model, sampler = Tally(12), ElasticSampler(range(12), 2)
+        elastic = Elastic(model, sampler=sampler)
+        for batch in elastic.batches(DataLoader(range(12), batch_sampler=sampler)):
+            if elastic.step == 0:
+                with elastic.no_sync():
+                    elastic(batch).sum().backward()
+                continue
+            if group.task == "w1":
+                die()
+            elastic(batch).sum().backward()
+        return model.seen.grad.tolist()
+
+    assert cluster.run(2, task, without=[1], join=world) == [[1] * 12]
+
+
+@pytest.mark.parametrize("kind", [LocalSGD, DiLoCo])
+def test_local_steps_match_the_method_done_by_hand(cluster, kind):
+    def local_steps(model, optimizer, rank, steps):
+        for step in steps:
+            optimizer.zero_grad()
+            model(data(rank, step)).square().mean().backward()
+            optimizer.step()
+
+    def task(group):
+        model = network()
+        optimizer = kind(torch.optim.SGD(model.parameters(), lr=0.1), every=3)
+        local_steps(model, optimizer, group.rank, range(6))
+        return weights(model)
+
+    anchor, momentum = weights(network()), 0
+    for steps in (range(3), range(3, 6)):
+        models = [network(), network()]
+        for rank, model in enumerate(models):
+            nn.utils.vector_to_parameters(torch.tensor(anchor), model.parameters())
+            local_steps(model, torch.optim.SGD(model.parameters(), lr=0.1), rank, steps)
+        change = anchor - np.mean([weights(model) for model in models], axis=0)
+        momentum = 0.9 * momentum + change
+        anchor = anchor - (change if kind is LocalSGD else 0.7 * (change + 0.9 * momentum))
+    one, other = cluster.run(2, task, join=world)
+    assert np.array_equal(one, other) and np.allclose(one, anchor)
+
+
+def test_diloco_admits_a_newcomer_between_averagings(cluster):
+    def task(group):
+        model = network(int(group.task[1]))
+        optimizer = DiLoCo(torch.optim.Adam(model.parameters()), every=3, compress="bfloat16")
+        elastic = Elastic(model, optimizer=optimizer)
+        first = elastic.step
+        for step in elastic.steps(9):
+            if step == 1:
+                tell()
+                hear()
+                until(group.topology_changes)
+            optimizer.zero_grad()
+            elastic(data(group.rank, step)).square().mean().backward()
+            optimizer.step()
+        return first, weights(model).tolist()
+
+    founder = cluster.spawn("w0", task, join=world)
+    founder.event()
+    newcomer = cluster.spawn("w1", task, join=world)
+    founder.say()
+    assert newcomer.result() == (3, founder.result()[1])
+
+
+def test_a_pretrained_model_is_tuned_while_all_its_first_workers_are_replaced():
+    example = Path(__file__).parent.parent / "examples" / "fine_tune.py"
+    done = command("run", "-n", 2, "--respawn", example, "--churn", "--examples", 301)
+    assert done.returncode == 0, done.stderr
+    for line in ("first workers left: 0", "replicas are bit-identical", "counted once: 301 of 301"):
+        assert line in done.stdout
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if "held-out" in line]
+    assert losses[-1] < 0.8 * losses[0]
