@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet
 TORCH := torch==2.13.0
 SOURCES := pyproject.toml setup.py $(wildcard groupcomm/native/*)
 
-.PHONY: run test lint proto sanitize simulate chaos bench bench-faults
+.PHONY: run test lint proto sanitize simulate chaos torch-suite bench bench-faults bench-ddp
 
 run: $(VENV)/.examples  ## Train on digits with four tasks; one is killed and replaced
 	$(BIN)/groupcomm run -n 4 --respawn examples/digits.py --kill w2
@@ -31,12 +31,18 @@ chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, and 50 driver restarts
 sanitize: $(VENV)/.dev  ## The data-path tests, with the C code under AddressSanitizer and UBSan
 	PYTHON=$(abspath $(BIN))/python tests/sanitize.sh
 
+torch-suite: $(VENV)/.dev  ## torch's own distributed tests, on Gloo and on groupcomm
+	$(BIN)/python -m tests.torch_suite
+
 bench: $(VENV)/.bench .venv-mpich/.ready  ## Speed beside Open MPI, MPICH and Gloo
 	$(BIN)/python -m benchmarks.speed
 
 bench-faults: $(VENV)/.bench  ## The pause after a kill beside torchft, and the driver at scale
 	$(BIN)/python -m benchmarks.pause
 	$(BIN)/python -m benchmarks.driver_scale
+
+bench-ddp: $(VENV)/.dev  ## A DDP step beside Gloo
+	for tasks in 2 4; do $(BIN)/groupcomm run -n $$tasks -m benchmarks.ddp; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,13 +15,18 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def scripts(page):
+    after = (re.sub(r"(?m)^-.*\n|^[+ ]", "", diff) for diff in blocks(page, "diff"))
+    return [*blocks(page, "python"), *after]
+
+
 @pytest.mark.parametrize(
     ("page", "code"),
-    [pytest.param(page, code, id=page.name) for page in PAGES for code in blocks(page, "python")],
+    [pytest.param(page, code, id=page.name) for page in PAGES for code in scripts(page)],
 )
 def test_a_block_of_python_runs(tmp_path, page, code):
     (tmp_path / "script.py").write_text(code)
-    (tmp_path / "job.toml").write_text("".join(blocks(page, "toml")))
+    (tmp_path / "job.toml").write_text("".join(blocks(page, "toml")) or "[groups.default]")
     done = command("run", "-n", 3, "--job", "job.toml", "script.py", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
 

@@ -188,6 +188,22 @@ def test_ddp_matches_gloo_after_50_steps(cluster, tmp_path, staged):
     assert np.allclose(found[0], cluster.run(3, task, join=gloo)[0], rtol=0, atol=1e-12)
 
 
+def test_a_compiled_wrapper_heals(cluster):
+    def task(_):
+        rank, model = dist.get_rank(), network()
+        wrapped = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+        train(model, wrapped, 2, [0])
+        if rank == 0:
+            die()
+        return weights(train(model, wrapped, 2, [rank]))
+
+    alone = network()
+    train(alone, alone, 2, [0])
+    train(alone, alone, 2, [1, 2])
+    for found in cluster.run(3, task, without=[0], join=world):
+        assert np.allclose(found, weights(alone))
+
+
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 def test_fsdp2_trains_and_then_refuses_to_go_on_without_a_shard(cluster, shape):
     def task(_):

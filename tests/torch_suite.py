@@ -11,11 +11,12 @@ import re
 import sys
 import tempfile
 import unittest
+from collections import Counter
 from pathlib import Path
 
 parser = argparse.ArgumentParser(prog="python -m tests.torch_suite", description=__doc__)
 parser.add_argument("-k", default="", help="only tests whose names match this pattern")
-parser.add_argument("--tasks", default="3")
+parser.add_argument("--tasks", default="8")
 arguments = parser.parse_args()
 os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": arguments.tasks, "OMP_NUM_THREADS": "1"}
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
@@ -70,9 +71,12 @@ def main():
     logging.disable(logging.INFO)
     names = [n for n in unittest.TestLoader().getTestCaseNames(Suite) if re.search(arguments.k, n)]
     listed = re.findall(r"`(test_[\w*]+)`", PAGE.read_text())
-    passed, excused, unexpected = 0, 0, []
+    gloo, passed, excused, unexpected = Counter(), 0, 0, []
     for name in names:
-        if outcome(name, "gloo")[0] != "passed":
+        theirs = outcome(name, "gloo")[0]
+        gloo[theirs] += 1
+        if theirs != "passed":
+            print(f"Gloo {theirs} {name}", flush=True)
             continue
         ours, fault = outcome(name, "groupcomm")
         print(f"{ours:8}{name}", flush=True)
@@ -83,7 +87,7 @@ def main():
         else:
             unexpected.append(name)
             print(fault[-1500:], flush=True)
-    print(f"Of {len(names)} tests, Gloo passes {passed + excused + len(unexpected)} here.")
+    print(f"Of {len(names)} tests, on Gloo: {dict(gloo)}.")
     print(
         f"groupcomm passes {passed} of those, and {PAGE.name} lists {excused}. Others: {unexpected}"
     )

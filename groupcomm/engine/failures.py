@@ -24,7 +24,7 @@ def error_for(failure: Failure, signature: str) -> errors.GroupCommError:
             return errors.CollectiveMismatch(f"tasks disagree: {_contrast(calls)}", calls)
         case "timeout":
             whom = listing(tasks) or "the network"
-            message = f"{call} timed out after {details[0]} s waiting for {whom}"
+            message = f"{call} timed out waiting for {whom} (its timeout is {details[0]} s)"
             return errors.CollectiveTimeout(message, tasks)
         case "root_lost":
             return errors.RootLost(f"the root of {call}, {tasks[0]}, is not in the group", tasks[0])

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import _register_comm_hook
+from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from groupcomm.torch import sparse
@@ -30,16 +31,20 @@ def install() -> None:
     """At the first forward pass, since until then the user may register a hook of their own."""
     usual: Callable[..., Any] = DistributedDataParallel._pre_forward
 
-    @functools.wraps(usual)
-    def pre_forward(self: Any, *inputs: Any, **keywords: Any) -> Any:
-        ours = isinstance(self.process_group, ProcessGroup) and not self._use_python_reducer
-        if ours and self not in _prepared and torch.is_grad_enabled():
+    @_disable_dynamo  # it cannot trace a process group that is written in Python
+    def with_hook(self: Any, *inputs: Any, **keywords: Any) -> Any:
+        if self not in _prepared and torch.is_grad_enabled():
             _prepared.add(self)
             if hasattr(self, "reducer") and not self._get_ddp_logging_data().get("comm_hook"):
                 # With that option, the last bucket may never come.
                 averager = _Averager(self.process_group, self.skip_all_reduce_unused_params)
                 _register_comm_hook(self.reducer, averager, _Averager.take)
         return usual(self, *inputs, **keywords)
+
+    @functools.wraps(usual)
+    def pre_forward(self: Any, *inputs: Any, **keywords: Any) -> Any:
+        ours = not self._use_python_reducer and isinstance(self.process_group, ProcessGroup)
+        return (with_hook if ours else usual)(self, *inputs, **keywords)
 
     DistributedDataParallel._pre_forward = pre_forward  # type: ignore[method-assign]
 

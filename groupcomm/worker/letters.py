@@ -95,7 +95,7 @@ class _Letter:
             waited = time.monotonic() - started
             if waited >= limit:
                 late = listing(self.names)
-                message = f"{self._call} timed out after {limit:g} s waiting for {late}"
+                message = f"{self._call} timed out waiting for {late} (its timeout is {limit:g} s)"
                 raise CollectiveTimeout(message, self.names)
             if waited >= next_warning:
                 next_warning *= 2
