@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet
 TORCH := torch==2.13.0
 SOURCES := pyproject.toml setup.py $(wildcard groupcomm/native/*)
 
-.PHONY: run test lint proto sanitize simulate chaos torch-suite bench bench-faults bench-ddp
+.PHONY: run test lint proto sanitize simulate chaos torch-suite bench bench-faults bench-ddp bench-rounds
 
 run: $(VENV)/.examples  ## Train on digits with four tasks; one is killed and replaced
 	$(BIN)/groupcomm run -n 4 --respawn examples/digits.py --kill w2
@@ -44,6 +44,9 @@ bench-faults: $(VENV)/.bench  ## The pause after a kill beside torchft, and the 
 bench-ddp: $(VENV)/.dev  ## A DDP step beside Gloo
 	for tasks in 2 4; do $(BIN)/groupcomm run -n $$tasks -m benchmarks.ddp; done
 
+bench-rounds: $(VENV)/.dev .venv-flower/.ready  ## Rounds beside Flower, and the coordinator's memory
+	$(BIN)/python -m benchmarks.rounds
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -64,4 +67,10 @@ $(VENV)/.bench: $(VENV)/.dev
 .venv-mpich/.ready: $(SOURCES)
 	$(PYTHON) -m venv .venv-mpich
 	.venv-mpich/bin/pip install --quiet mpich mpi4py --editable .
+	touch $@
+
+# Flower pins its own protobuf and click.
+.venv-flower/.ready:
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install --quiet flwr
 	touch $@

@@ -1,6 +1,6 @@
 """Collective communication for distributed training that goes on when workers die or join."""
 
-from groupcomm.core.job import GroupSpec, Job, OperatorSpec
+from groupcomm.core.job import GroupSpec, Job, OperatorSpec, RoundSpec
 from groupcomm.driver.server import Driver
 from groupcomm.engine.safe_point import Changes
 from groupcomm.errors import (
@@ -17,7 +17,9 @@ from groupcomm.errors import (
     PeerLost,
     Retired,
     RootLost,
+    RoundAborted,
     StateLost,
+    TooFewReplies,
 )
 from groupcomm.worker.group import Group, join
 from groupcomm.worker.operators import Operator
@@ -46,7 +48,10 @@ __all__ = [
     "PeerLost",
     "Retired",
     "RootLost",
+    "RoundAborted",
+    "RoundSpec",
     "StateLost",
     "Stats",
+    "TooFewReplies",
     "join",
 ]

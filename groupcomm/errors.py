@@ -1,6 +1,7 @@
 """Every error that groupcomm raises. Each has a sentence for people and fields for programs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
 class GroupCommError(Exception):
@@ -71,6 +72,23 @@ class CollectiveFailed(GroupCommError):
         super().__init__(message)
         self.task = task
         self.cause = cause
+
+
+class TooFewReplies(GroupCommError):
+    """A round ended short of its `min_responses`. `result` is made of what did arrive."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class RoundAborted(GroupCommError):
+    """`task`, a site or the coordinator, called the round off. The next round can go ahead."""
+
+    def __init__(self, message: str, task: str = "", reason: str = "") -> None:
+        super().__init__(message)
+        self.task = task
+        self.reason = reason
 
 
 class OutOfGroup(GroupCommError):

@@ -47,7 +47,7 @@ def tell_warnings():
     logging.getLogger("groupcomm").addHandler(handler)
 
 
-def caught(function, *arguments, **keywords):
+def caught(function, /, *arguments, **keywords):
     """The error that a call must raise."""
     try:
         result = function(*arguments, **keywords)

@@ -48,6 +48,23 @@ def test_digits_match_one_process_with_or_without_a_death(flags):
     )
 
 
+def test_federated_averaging_comes_within_two_points_despite_a_straggler_and_a_death():
+    done = command("run", "-n", 9, ROOT / "examples" / "federated.py")
+    federated, central = re.search(r"federated: (.*)%, central: (.*)%", done.stdout).groups()
+    assert done.returncode == 0 and float(federated) >= float(central) - 2 > 90
+    assert "w3 was missing" in done.stdout and "lost w5" in done.stderr
+
+
+def test_two_tiers_give_the_weights_of_one():
+    done = command("run", "-n", 11, ROOT / "examples" / "two_tiers.py")
+    assert done.returncode == 0 and float(done.stdout.split()[-1]) < 1e-12
+
+
+def test_cyclic_training_learns():
+    done = command("run", "-n", 9, ROOT / "examples" / "cyclic.py")
+    assert done.returncode == 0 and float(re.search(r"accuracy: (.*)%", done.stdout)[1]) >= 95
+
+
 def test_tree_descent_learns_the_truth():
     example = ROOT / "examples" / "tree_descent"
     done = command("run", "-n", 7, "--job", f"{example}.toml", f"{example}.py")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from groupcomm import ConfigError, GroupSpec, Job, OperatorSpec
+from groupcomm import ConfigError, GroupSpec, Job, OperatorSpec, RoundSpec
 from groupcomm.driver.job_file import load_job
 
 TEXT = (Path(__file__).parent / "fixtures" / "job-1.toml").read_text()
@@ -54,6 +54,19 @@ def test_a_typo_is_named_with_its_place(tmp_path, right, wrong, message):
     with pytest.raises(ConfigError) as raised:
         load_job(tmp_path / "job.toml")
     assert message in str(raised.value) and "job.toml" in str(raised.value)
+
+
+def test_rounds_open_whole_and_a_typo_in_a_project_has_its_place(tmp_path):
+    file = Path(__file__).parent / "fixtures" / "job-1-rounds.toml"
+    trial = RoundSpec(kind="relay", hop_timeout=10, transform="sites:clip")
+    assert load_job(file).groups["default"].rounds["train"] == RoundSpec(
+        *(None, "trimmed_mean", ("a", "b"), 2, 5, 60.5, None, 1, 0.2),
+        function="sites:train",
+        projects={"trial": trial},
+    )
+    (tmp_path / "job.toml").write_text(file.read_text().replace("hop_timeout", "hoptimeout"))
+    with pytest.raises(ConfigError, match=r"projects.trial\] has .* mean 'hop_timeout'"):
+        load_job(tmp_path / "job.toml")
 
 
 def test_a_file_in_utf_16_says_how_to_save_it(tmp_path):

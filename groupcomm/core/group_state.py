@@ -35,7 +35,7 @@ class GroupState:
         self.repair: Repair | None = None
         self.actions: list[Action] = []
         self.unsaved = False
-        self._never_coming = 0
+        self._never_coming: frozenset[str] = frozenset()
         # Each verdict needs every survivor to have the one before, so the last is log enough.
         self._verdict: m.Verdict | None = None
         self._farewell = m.Leave()
@@ -61,6 +61,21 @@ class GroupState:
         self.roster.forgotten_incarnation = record.forgotten_incarnation
         self.roster.restore(record.tasks, record.view.members)
 
+    def handed_to(self, kind: "type[GroupState]") -> "GroupState | None":
+        """This group's history under other rules, unless tasks are using it."""
+        if self.roster.queue or not self._all_gone():
+            return None
+        if self.roster.members:
+            self._dissolve()
+        successor = kind(self.name, self.spec, self.heartbeat_timeout, self._new_id)
+        vars(successor).update(vars(self))
+        return successor
+
+    def rival(self, hello: m.Hello) -> Task | None:
+        """The task that must be gone before this one can come in."""
+        holder = self.roster.latest(hello.task)
+        return None if holder is None or holder.dismissal else holder
+
     def send(self, tasks: Iterable[Task], message: m.ToTask) -> None:
         self.actions.append(Send(tuple(t.session for t in tasks if t.link == "up"), message))
 
@@ -72,8 +87,7 @@ class GroupState:
     def enqueue(self, session: str, hello: m.Hello) -> None:
         if self.roster.members and self._all_gone():
             self._dissolve()
-        task = self.roster.enqueue(session, hello.task, hello.contact)
-        task.hello = hello
+        task = self.roster.enqueue(session, hello)
         task.met_members = any(member.reachable for member in self.roster.members.values())
         self.unsaved = self._queue_changed = True
         self._log("debug", "task arrived", task=task.name, incarnation=task.member.incarnation)
@@ -115,6 +129,9 @@ class GroupState:
             self._excused_until = now + self.heartbeat_timeout + REDIAL_SECONDS
         task.link = "up"
         self._excused.discard(task.name)
+        self._include_in_repair(task)
+
+    def _include_in_repair(self, task: Task) -> None:
         if self.repair and task.name not in self.repair.reports:
             self.repair.unanswered.add(task.name)
             self.send([task], m.Fence(self.view.epoch))
@@ -149,7 +166,7 @@ class GroupState:
             self._excused.discard(task.name)
             self._fence().unanswered.discard(task.name)
 
-    def expect_fewer(self, never_coming: int) -> None:
+    def expect_fewer(self, never_coming: frozenset[str]) -> None:
         self._never_coming = never_coming
         self._queue_changed = True
 
@@ -228,10 +245,11 @@ class GroupState:
     def _shortfall(self) -> int:
         """How many more tasks must arrive before the group starts."""
         hellos = [task.hello for task in self.roster.queue.values() if task.hello]
+        launched = [hello for hello in hellos if hello.role != m.SITE]
         needed = [self.spec.min_tasks or 1, *(hello.min_tasks for hello in hellos)]
         # A launcher counts all its tasks, which says nothing of a group with a size of its own.
         if self.name == "default" or self.spec.min_tasks is None:
-            needed += [hello.launched - self._never_coming for hello in hellos]
+            needed += [hello.launched - len(self._never_coming) for hello in launched]
         return max(0, max(needed) - len(hellos))
 
     def _queue_reason(self) -> str:
@@ -267,10 +285,7 @@ class GroupState:
             if task.reachable and name in repair.reports
         }
         if not reports:
-            # Silence from everyone removes nobody: they may be working on without the driver.
-            ended = all(task.dismissal for task in members.values())
-            if ended or (self._all_gone() and now >= self._last_disconnection + RECONNECT_SECONDS):
-                self._dissolve()
+            self._dissolve_if_dead(now)
             return
         mute = [name for name in members if name in repair.unanswered]
         ruling = rule(reports, self._farewell, mute)
@@ -283,6 +298,12 @@ class GroupState:
         self._judge_links(set() if ruling.failure else broken_links(reports), ruling.committed)
         self._dismiss_unreachable()
         self._pronounce(ruling, self._grant(ruling.admission) if ruling.admission else [])
+
+    def _dissolve_if_dead(self, now: float) -> None:
+        # Silence from everyone removes nobody: they may be working on without the driver.
+        ended = all(task.dismissal for task in self.roster.members.values())
+        if ended or (self._all_gone() and now >= self._last_disconnection + RECONNECT_SECONDS):
+            self._dissolve()
 
     def _all_gone(self) -> bool:
         return all(t.dismissal or t.link == "closed" for t in self.roster.members.values())

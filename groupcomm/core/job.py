@@ -1,16 +1,19 @@
 """A job: the groups and configured operators that a driver serves."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from groupcomm.core.names import check_choice, check_count, check_name, suggest
+from groupcomm.core.names import check_choice, check_count, check_name, check_seconds, suggest
 from groupcomm.errors import ArgumentError
 
 JOB_FORMAT = 1
 KINDS = ("broadcast", "reduce", "scatter", "gather")
 TOPOLOGIES = ("auto", "flat", "tree")
 OPS = ("sum", "prod", "min", "max", "mean", "and", "or", "xor")
+AGGREGATORS = ("mean", "sum", "median", "trimmed_mean", "none")
 FUNCTION_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
@@ -29,26 +32,50 @@ class OperatorSpec:
         check_name("root", self.root)
         check_choice("topology", self.topology, TOPOLOGIES)
         check_count("fanout", self.fanout)
-        if self.op not in OPS and not FUNCTION_NAME.fullmatch(str(self.op)):
-            raise ArgumentError(
-                f"op must be one of {', '.join(OPS)} or 'package.module:function', "
-                f"not {self.op!r}{suggest(str(self.op), OPS)}"
-            )
+        _check_function("op", self.op, OPS)
         if self.op != "sum" and self.kind != "reduce":
             raise ArgumentError(f"op belongs to a reduce, not to a {self.kind}")
 
 
 @dataclass(frozen=True)
+class RoundSpec:
+    """Settings that override those of the rounds of one name. A project's own come first."""
+
+    kind: str | None = None
+    op: str | None = None
+    targets: tuple[str, ...] | None = None
+    min_responses: int | None = None
+    grace: float | None = None
+    timeout: float | None = None
+    hop_timeout: float | None = None
+    max_age: int | None = None
+    trim: float | None = None
+    transform: str | None = None
+    function: str | None = None
+    projects: Mapping[str, "RoundSpec"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for key, check in _ROUND_CHECKS.items():
+            if (value := getattr(self, key)) is not None:
+                check(key, value)
+        _check_table("projects", self.projects, RoundSpec)
+        if any(project.projects for project in self.projects.values()):
+            raise ArgumentError("a project cannot have projects of its own")
+
+
+@dataclass(frozen=True)
 class GroupSpec:
-    """One group: how many tasks it needs to start, and its operators by name."""
+    """One group: how many tasks it needs to start, and its operators and rounds by name."""
 
     min_tasks: int | None = None
     operators: Mapping[str, OperatorSpec] = field(default_factory=dict)
+    rounds: Mapping[str, RoundSpec] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.min_tasks is not None:
             check_count("min_tasks", self.min_tasks)
         _check_table("operators", self.operators, OperatorSpec)
+        _check_table("rounds", self.rounds, RoundSpec)
 
 
 @dataclass(frozen=True)
@@ -66,3 +93,39 @@ def _check_table(what: str, table: object, entry_type: type) -> None:
         raise ArgumentError(f"{what} must map names to {entry_type.__name__}, not {table!r:.200}")
     for name in table:
         check_name(f"a name in {what}", name)
+
+
+def _check_function(what: str, value: object, built_in: tuple[str, ...] = ()) -> None:
+    if not isinstance(value, str) or not (value in built_in or FUNCTION_NAME.fullmatch(value)):
+        choices = f"one of {', '.join(built_in)} or " if built_in else ""
+        raise ArgumentError(
+            f"{what} must be {choices}'package.module:function', "
+            f"not {value!r:.200}{suggest(str(value), built_in)}"
+        )
+
+
+def _check_names(what: str, names: object) -> None:
+    if not isinstance(names, list | tuple):
+        raise ArgumentError(f"{what} must be a list of names, not {names!r:.200}")
+    for name in names:
+        check_name(f"a name in {what}", name)
+
+
+def _check_trim(what: str, share: object) -> None:
+    if not isinstance(share, int | float) or not 0 <= share < 0.5:
+        raise ArgumentError(f"{what} must be a share from 0 to below 0.5, not {share!r:.200}")
+
+
+_ROUND_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "kind": check_name,
+    "op": partial(_check_function, built_in=AGGREGATORS),
+    "targets": _check_names,
+    "min_responses": partial(check_count, least=0),
+    "grace": partial(check_seconds, or_zero=True),
+    "timeout": check_seconds,
+    "hop_timeout": check_seconds,
+    "max_age": partial(check_count, least=0),
+    "trim": _check_trim,
+    "transform": _check_function,
+    "function": _check_function,
+}

@@ -71,6 +71,9 @@ class Ledger:
                     self.returned = self._settled = message.settled
                     self.welcome = message
                     self.post(m.Ack(message.view.epoch))
+                case m.Welcome() if self._hello.role and message.view.epoch > self.newest.epoch:
+                    self.newest = message.view
+                    self.post(m.Ack(message.view.epoch))
                 case m.Fence(epoch=self.newest.epoch):
                     self.attention = self.fenced = True
                 case m.Verdict() if self.welcome and message.epoch == self.newest.epoch + 1:
@@ -90,7 +93,8 @@ class Ledger:
 
     def _take_verdict(self, verdict: m.Verdict) -> None:
         self.newest = self.newest.after(verdict)
-        self._verdicts.append((verdict, self.newest))
+        if not self._hello.role:  # in rounds there are no calls to apply it at
+            self._verdicts.append((verdict, self.newest))
         self._settled = verdict.settled
         self.attention, self.fenced, self._report = True, False, None
         if verdict.admission:

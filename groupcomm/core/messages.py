@@ -9,6 +9,8 @@ from functools import cached_property
 from groupcomm.core.topology import Rearrangement, Topology
 
 PROTOCOL = 1
+# The roles in a group that runs rounds. A task that makes collective calls has none.
+COORDINATOR, SITE = "coordinator", "site"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Member:
     name: str
     incarnation: int
     contact: Contact
+    role: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Hello:
     group_id: str = ""
     epoch: int = 0
     protocol: int = PROTOCOL
+    role: str = ""
 
 
 @dataclass(frozen=True)
@@ -185,6 +189,10 @@ class View:
         return {name: rank for rank, name in enumerate(self.names)}
 
     @cached_property
+    def coordinator(self) -> Member | None:
+        return next((member for member in self.members if member.role == COORDINATOR), None)
+
+    @cached_property
     def operators(self) -> dict[str, Topology]:
         return {topology.operator: topology for topology in self.topologies}
 
@@ -210,6 +218,7 @@ class Welcome:
     left: tuple[str, ...]
     heartbeat_timeout: float
     warning: str = ""
+    rounds: str = ""  # the job's settings for rounds, as JSON
 
 
 @dataclass(frozen=True)
@@ -228,7 +237,7 @@ class Late:
 
 @dataclass(frozen=True)
 class Dismissed:
-    kind: str  # left, retired, evicted, shutdown, state_lost, forgotten, refused
+    kind: str  # left, retired, evicted, shutdown, closed, state_lost, forgotten, refused
     reason: str
 
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable
+from numbers import Real
 
 from groupcomm.errors import ArgumentError
 
@@ -29,10 +30,23 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def check_count(what: str, value: object) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not 1 <= value < 2**31:
-        raise ArgumentError(f"{what} must be a whole number of at least 1, not {value!r:.200}")
+def check_count(what: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value < 2**31:
+        raise ArgumentError(
+            f"{what} must be a whole number of at least {least}, not {value!r:.200}"
+        )
     return value
+
+
+def check_seconds(what: str, value: object, *, or_zero: bool = False) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not (float(value) > 0 or (or_zero and float(value) == 0))
+    ):
+        bound = "from 0 up" if or_zero else "above 0"
+        raise ArgumentError(f"{what} must be a number of seconds {bound}, not {value!r:.200}")
+    return float(value)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

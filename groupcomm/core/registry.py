@@ -13,6 +13,7 @@ from groupcomm.core.group_state import GroupState
 from groupcomm.core.job import GroupSpec, Job
 from groupcomm.core.names import check_choice, check_name, listing, suggest
 from groupcomm.core.roster import Task
+from groupcomm.core.rounds_state import RoundsState
 from groupcomm.core.status import describe_group
 from groupcomm.errors import ConfigError
 
@@ -44,16 +45,16 @@ class Registry:
         self._new_id = new_id
         self._durable = durable
         self.groups: dict[str, GroupState] = {}
-        self._group_of: dict[str, GroupState] = {}  # by session
+        self._group_of: dict[str, str] = {}  # by session
         self._claims: dict[str, _Claim] = {}  # by the claimant's session
         self._replies: list[Action] = []
-        self._never_coming = 0
+        self._never_coming: frozenset[str] = frozenset()
         for name in job.groups:
             self._group(name)
         for record in records:
-            group = self._group(record.name)
+            group = self._group_for(record.name, any(each.role for each in record.view.members))
             group.restore(record)
-            self._group_of.update((task.session, group) for task in group.roster.members.values())
+            self._group_of.update((t.session, group.name) for t in group.roster.members.values())
 
     @property
     def needs_clock(self) -> bool:
@@ -116,12 +117,23 @@ class Registry:
             self.groups[name].expect_fewer(self._never_coming)
         return self.groups[name]
 
+    def _group_for(self, name: str, rounds: bool) -> GroupState:
+        group, kind = self._group(name), RoundsState if rounds else GroupState
+        successor = group if type(group) is kind else group.handed_to(kind)
+        if successor is None:
+            raise ConfigError(
+                f"group {name!r} is in use for {'collectives' if rounds else 'rounds'}: "
+                "give rounds and collectives each a group= of their own"
+            )
+        self.groups[name] = successor
+        return successor
+
     def _find(
         self, session: str, message: m.ToDriver | None = None
     ) -> tuple[GroupState | None, Task | None]:
         if isinstance(message, m.Hello) and message.group in self.groups:
-            self._group_of.setdefault(session, self.groups[message.group])
-        group = self._group_of.get(session)
+            self._group_of.setdefault(session, message.group)
+        group = self.groups.get(self._group_of.get(session, ""))
         return group, group.roster.by_session.get(session) if group else None
 
     def _reply(self, session: str, message: m.ToTask) -> None:
@@ -136,22 +148,23 @@ class Registry:
                 )
             check_name("a group's name", hello.group)
             check_name("a task's name", hello.task)
+            if hello.group_id:
+                self._reply(session, self._disown(hello))
+                return
+            group = self._group_for(hello.group, bool(hello.role))
         except ConfigError as error:
             self._reply(session, m.Dismissed("refused", str(error)))
             return
-        if hello.group_id:
-            self._reply(session, self._disown(hello))
-            return
-        group = self._group_of[session] = self._group(hello.group)
-        holder = group.roster.latest(hello.task)
-        if holder is None or holder.dismissal:
+        self._group_of[session] = group.name
+        holder = group.rival(hello)
+        if holder is None:
             self._claims.pop(session, None)
             group.enqueue(session, hello)
         elif session not in self._claims:
             self._claims[session] = _Claim(hello, holder, now)
             group.send([holder], m.Ping())
         else:
-            self._reply(session, m.Queued(f"an earlier task named {hello.task} may be alive"))
+            self._reply(session, m.Queued(f"an earlier task named {holder.name} may be alive"))
 
     def _disown(self, hello: m.Hello) -> m.Dismissed:
         group = self.groups.get(hello.group)
@@ -166,7 +179,8 @@ class Registry:
         # A holder that has kept its connection for this long is alive, if too busy to answer.
         if holder.reachable and (claim.answered or waited >= 2):
             del self._claims[session]
-            reason = f"group {group.name!r} already has a live task named {holder.name!r}"
+            what = "task" if holder.name == claim.hello.task else "coordinator"
+            reason = f"group {group.name!r} already has a live {what} named {holder.name!r}"
             self._reply(session, m.Dismissed("refused", reason))
         elif (
             holder.dismissal or holder.link == "closed" or (holder.link == "silent" and waited >= 1)
@@ -181,7 +195,7 @@ class Registry:
             check_choice("a command", command.verb, _VERBS)
             if command.verb == "excuse":
                 # One of the launcher's tasks has ended for good: no start gate should count on it.
-                self._never_coming += 1
+                self._never_coming |= {command.task}
                 for group in self.groups.values():
                     group.expect_fewer(self._never_coming)
                 return m.Answer("{}")

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from groupcomm.core.actions import TaskRecord
-from groupcomm.core.messages import Contact, Hello, Member, Waiting
+from groupcomm.core.messages import Hello, Member, Waiting
 
 REMEMBERED_TASKS = 1000
-_STATE_AFTER = {"left": "finished", "retired": "finished", "shutdown": "finished"}
+_STATE_AFTER = dict.fromkeys(("left", "retired", "shutdown", "closed"), "finished")
 
 
 @dataclass(eq=False)
@@ -47,10 +47,11 @@ class Roster:
     def latest(self, name: str) -> Task | None:
         return self.queue.get(name) or self.members.get(name) or self.former.get(name)
 
-    def enqueue(self, session: str, name: str, contact: Contact) -> Task:
+    def enqueue(self, session: str, hello: Hello) -> Task:
+        name = hello.task
         earlier = [t[name].member.incarnation for t in (self.members, self.former) if name in t]
         incarnation = max(earlier, default=self.forgotten_incarnation) + 1
-        task = Task(Member(name, incarnation, contact), session)
+        task = Task(Member(name, incarnation, hello.contact, hello.role), session, hello=hello)
         self.queue[name] = self.by_session[session] = task
         return task
 

@@ -17,6 +17,7 @@ def describe_group(group: GroupState) -> dict[str, Any]:
         name: {
             "state": task.state,
             "incarnation": task.member.incarnation,
+            "role": task.member.role,
             "reason": task.reason,
             "host": task.member.contact.host,
             "connected": task.reachable,

@@ -4,14 +4,13 @@ import dataclasses
 import json
 import os
 import tomllib
+import typing
 from pathlib import Path
 from typing import Any
 
-from groupcomm.core.job import JOB_FORMAT, GroupSpec, Job, OperatorSpec
+from groupcomm.core.job import JOB_FORMAT, Job
 from groupcomm.core.names import suggest
 from groupcomm.errors import ConfigError
-
-_TABLE_AT_DEPTH = {1: Job, 3: GroupSpec, 5: OperatorSpec}
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:
@@ -39,12 +38,20 @@ def load_job(path: str | os.PathLike[str]) -> Job:
         raise ConfigError("\n".join(f"{path}: {_explain(e)}" for e in error.errors())) from None
 
 
+def _kind_of(table: list[str]) -> Any:
+    kind: Any = Job
+    for key in table:
+        is_spec = dataclasses.is_dataclass(kind)
+        kind = typing.get_type_hints(kind)[key] if is_spec else typing.get_args(kind)[1]
+    return kind
+
+
 def _explain(error: Any) -> str:
     *table, key = [str(part) for part in error["loc"]] or [""]
     place = f"[{'.'.join(table)}]" if table else "the top level"
     match error["type"]:
         case "unexpected_keyword_argument":
-            known = [field.name for field in dataclasses.fields(_TABLE_AT_DEPTH[len(table) + 1])]
+            known = [field.name for field in dataclasses.fields(_kind_of(table))]
             hint = suggest(key, known) or f" (it takes {', '.join(known)})"
             return f"{place} has an unknown key {key!r}{hint}"
         case "missing":
@@ -53,4 +60,6 @@ def _explain(error: Any) -> str:
             return f"in [{'.'.join([*table, key]) or 'groups'}], {error['ctx']['error']}"
         case "dataclass_type" | "dict_type":
             return f"{key} in {place} should be a table, not {error['input']!r:.80}"
+        case "tuple_type":
+            return f"{key} in {place} should be a list, not {error['input']!r:.80}"
     return f"{key} in {place} {error['msg'].removeprefix('Input ')}, not {error['input']!r:.80}"

@@ -175,7 +175,7 @@ class Driver:
         time.sleep(_KNOCK_SECONDS)
         for task in tasks:
             contact = task.member.contact
-            if task.link != "silent" or self._stopping:
+            if task.link != "silent" or not contact.port or self._stopping:
                 continue
             try:
                 socket.create_connection(

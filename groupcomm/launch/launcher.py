@@ -129,7 +129,7 @@ class _Launcher:
         if again:
             self._start(task.name, replacement=True)
         elif not self._plan.driver:
-            self._ask("excuse")
+            self._ask("excuse", task.name)
 
     def _worth_respawning(self, task: TaskProcess) -> bool:
         crashed = task.process.returncode > 0 and task.ended - task.started < _QUICK_FAILURE_SECONDS
@@ -182,9 +182,9 @@ class _Launcher:
     def _groups(self) -> list[Any]:
         return list(self._ask("status").get("groups", {}).values())
 
-    def _ask(self, verb: str) -> Any:
+    def _ask(self, verb: str, task: str = "") -> Any:
         try:
-            return ask(self._driver, Command(verb), _ASK_SECONDS)
+            return ask(self._driver, Command(verb, task=task), _ASK_SECONDS)
         except DriverUnavailable:
             return {}
 

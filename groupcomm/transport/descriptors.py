@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import weakref
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 
@@ -28,6 +29,17 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+class AfterFork:
+    """Calls the function in a forked child, for as long as this object lives."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        close_on_fork(self)
+
+    def close(self) -> None:
+        self._function()
 
 
 class Bell:

@@ -3,29 +3,22 @@
 A thread reads each incoming link, so that two tasks can send to each other at once.
 """
 
-import contextlib
-import select
 import socket
-import struct
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from groupcomm.core.messages import Contact
+from groupcomm.transport import framing
+from groupcomm.transport.framing import Patience
 from groupcomm.transport.switchboard import MAIL, Switchboard
-from groupcomm.values.leaves import raw
-from groupcomm.values.parcel import Parcel, build, segments_of
+from groupcomm.values.parcel import Parcel
 
 # Beyond this much unclaimed mail from one task, its next send waits for a recv.
 UNCLAIMED_BYTES = 256 << 20
 _LETTER_OVERHEAD = 512
-_ENVELOPE = struct.Struct("<QqQ")  # number, tag, length of the description
-_TICK_SECONDS = 0.1
-
-# Called whenever a send or recv has waited a while. It raises to end the wait.
-Patience = Callable[[], None]
 
 
 class LinkLost(Exception):
@@ -78,10 +71,10 @@ class Mail:
         outbox = self._outboxes.setdefault(peer, _Outbox())
         with outbox.lock:
             try:
-                outbox.link = outbox.link or self._open(me, contact, patience)
-                for part in _parts(outbox.number, tag, parcel):
-                    _write(outbox.link, memoryview(part), patience)
-                    outbox.sent += len(part)
+                outbox.link = outbox.link or framing.connect(
+                    self._switchboard.dial(contact, MAIL, me), patience
+                )
+                outbox.sent += framing.write(outbox.link, outbox.number, tag, parcel, patience)
                 outbox.number += 1
             except BaseException as error:
                 # The receiver throws away a letter that is cut short.
@@ -89,15 +82,6 @@ class Mail:
                 if isinstance(error, OSError) and error.errno:
                     raise LinkLost(f"its link broke ({error})") from error
                 raise
-
-    def _open(self, me: bytes, contact: Contact, patience: Patience) -> socket.socket:
-        dial = self._switchboard.dial(contact, MAIL, me)
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(dial.connection.close)
-            while not dial.step():
-                _await(dial.connection.socket, dial.events, patience)
-            on_error.pop_all()
-        return dial.connection.socket
 
     def receive(
         self, peers: Sequence[bytes], tag: int, gone: Callable[[bytes], bool], patience: Patience
@@ -115,7 +99,7 @@ class Mail:
                     if all(gone(peer) and not inboxes[peer].links for peer in peers):
                         raise LinkLost("it is no longer in the group")
                     patience()
-                    self._changed.wait(_TICK_SECONDS)
+                    self._changed.wait(framing.TICK_SECONDS)
             finally:
                 for inbox in inboxes.values():
                     inbox.wanted -= 1
@@ -160,7 +144,6 @@ class Mail:
             # The answer follows the record of the link, so that no recv can miss a sent letter.
             inbox = self._inboxes[peer]
             link.send(b"\1")
-            link.setblocking(True)
             inbox.links.append(link)
             if len(inbox.links) == 1:
                 reader = threading.Thread(
@@ -185,19 +168,12 @@ class Mail:
                     return
 
     def _read_letter(self, inbox: _Inbox, link: socket.socket) -> None:
-        number, tag, length = _ENVELOPE.unpack(_read(link, bytearray(_ENVELOPE.size)))
-        if number != inbox.expected:
+        head = framing.read_head(link)
+        if head.number != inbox.expected:
             raise LinkLost("its link broke, and earlier messages were lost")
-        description = bytes(_read(link, bytearray(length)))
-        segments = segments_of(description)
-        buffers = [segment.allocate() for segment in segments]
-        for buffer in buffers:
-            _read(link, raw(buffer))
-        size = _ENVELOPE.size + length + sum(segment.nbytes for segment in segments)
+        open_letter, size = framing.read_body(link, head), head.letter_bytes
         with self._changed:
-            inbox.letters[tag].append(
-                (size + _LETTER_OVERHEAD, lambda: build(description, segments, buffers))
-            )
+            inbox.letters[head.tag].append((size + _LETTER_OVERHEAD, open_letter))
             inbox.expected += 1
             inbox.received += size
             inbox.unclaimed += size + _LETTER_OVERHEAD
@@ -207,38 +183,6 @@ class Mail:
             )
 
 
-def _parts(number: int, tag: int, parcel: Parcel) -> Iterator[Any]:
-    yield _ENVELOPE.pack(number, tag, len(parcel.description)) + parcel.description
-    for segment in parcel.segments:
-        yield raw(segment.packed(parcel.arrays))
-
-
 def _hang_up(inbox: _Inbox) -> None:
     for link in inbox.links:
-        with contextlib.suppress(OSError):
-            link.shutdown(socket.SHUT_RD)
-
-
-def _await(link: socket.socket, events: int, patience: Patience) -> None:
-    poll = select.poll()
-    poll.register(link, events)
-    if not poll.poll(_TICK_SECONDS * 1000):
-        patience()
-
-
-def _write(link: socket.socket, rest: memoryview, patience: Patience) -> None:
-    while rest:
-        try:
-            rest = rest[link.send(rest) :]
-        except BlockingIOError:
-            _await(link, select.POLLOUT, patience)
-
-
-def _read(link: socket.socket, buffer: Any) -> Any:
-    rest = memoryview(buffer)
-    while rest:
-        count = link.recv_into(rest, 0, socket.MSG_WAITALL)
-        if not count:
-            raise ConnectionResetError
-        rest = rest[count:]
-    return buffer
+        framing.hang_up(link, socket.SHUT_RD)

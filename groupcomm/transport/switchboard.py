@@ -75,7 +75,10 @@ def _prepared(link: socket.socket) -> socket.socket:
 class Dial:
     """A link being opened. Poll its socket for `events`, and `step` until that gives True."""
 
-    def __init__(self, target: Address | str, greeting: bytes, arena: Arena | None) -> None:
+    def __init__(
+        self, target: Address | str, epoch: int, caller: bytes, arena: Arena | None = None
+    ) -> None:
+        greeting = _GREETING.pack(_MAGIC, epoch, caller)
         family = socket.AF_UNIX if isinstance(target, str) else target.family
         self.connection = Connection(_prepared(socket.socket(family)))
         self.events = select.POLLOUT
@@ -108,7 +111,7 @@ class Dial:
 
 class Switchboard:
     def __init__(
-        self, bind: str, advertise: str, driver_host: str, arena: Arena | None, bell: Bell
+        self, bind: Address, advertise: str, driver_host: str, arena: Arena | None, bell: Bell
     ) -> None:
         self.arena = arena
         self.on_mail: Callable[[bytes, socket.socket], None] = lambda _, link: link.close()
@@ -116,7 +119,7 @@ class Switchboard:
         self._inbound: dict[tuple[int, bytes], Connection] = {}
         self._unfinished: dict[Connection, None] = {}
         try:
-            tcp = socket.create_server((bind, 0), family=Address(bind, 0).family, backlog=4096)
+            tcp = socket.create_server(bind, family=bind.family, backlog=4096)
         except OSError as error:
             raise ConfigError(f"cannot listen for other tasks on {bind}: {error}") from error
         listeners, local = [tcp], f"groupcomm-{secrets.token_hex(8)}" if arena else ""
@@ -137,10 +140,9 @@ class Switchboard:
         return bool(self.arena) and contact.domain == self.contact.domain
 
     def dial(self, contact: Contact, epoch: int, caller: bytes) -> Dial:
-        greeting = _GREETING.pack(_MAGIC, epoch, caller)
         if self.is_local(contact):
-            return Dial(f"\0{contact.local}", greeting, None if epoch == MAIL else self.arena)
-        return Dial(Address(contact.host or self._driver_host, contact.port), greeting, None)
+            return Dial(f"\0{contact.local}", epoch, caller, None if epoch == MAIL else self.arena)
+        return Dial(Address(contact.host or self._driver_host, contact.port), epoch, caller)
 
     def claim(self, epoch: int, caller: bytes) -> Connection | None:
         return self._inbound.pop((epoch, caller), None)

@@ -21,8 +21,10 @@ _INTEGER = Leaf("integer", np.dtype(object), ())
 @dataclass(frozen=True)
 class Layout:
     text: str
+    shapes: str  # the text without the types
+    order: list[int]  # of the leaves, the same whatever the dicts' order
     leaves: list[Leaf]  # of the result, in the value's own order
-    segments: list[Segment]  # in an order that all tasks share, whatever their dicts' order
+    segments: list[Segment]  # in that order
     integers: list[int]  # Python's integers have no bound, so they are folded as objects
     plain: bool  # every leaf is a NumPy array of a type of NumPy's own
 
@@ -45,18 +47,21 @@ class Operands:
         leaves = self.layout.leaves
         if any(leaf.flavour not in ("numpy", "torch") for leaf in leaves):
             raise ArgumentError("out= takes arrays and tensors, and the value has a number in it")
-        models = _rebuild(self._value, iter(self.layout.models))
-        return [target for target, _ in match(out, models)]
+        return [target for target, _ in match(out, self.model())]
+
+    def model(self) -> Any:
+        """The value's own containers, around arrays that take no memory."""
+        return rebuild(self._value, iter(self.layout.models))
 
     def result(self, parts: Mapping[int, Any]) -> Any:
         """The value's own containers, around the reduced leaves."""
         if self.layout.plain:
-            return _rebuild(self._value, map(parts.__getitem__, range(len(parts))))
+            return rebuild(self._value, map(parts.__getitem__, range(len(parts))))
         leaves = (
             parts[index] if leaf is _INTEGER else restore(leaf.flavour, parts[index])
             for index, leaf in enumerate(self.layout.leaves)
         )
-        return _rebuild(self._value, leaves)
+        return rebuild(self._value, leaves)
 
 
 def _is_container(value: Any) -> bool:
@@ -97,35 +102,37 @@ def _flatten(value: Any, arrays: list[Any], depth: int) -> Hashable:
 def _layout(skeleton: Any, op: str, weighted: bool) -> Layout:
     leaves: list[Leaf] = []
 
-    def walk(node: Any) -> tuple[str, list[int]]:
+    def walk(node: Any) -> tuple[str, str, list[int]]:
         if node[0] != "container":
             flavour, dtype, shape = node
             if flavour != "integer":
                 leaves.append(Leaf(flavour, result_dtype(dtype, op, weighted=weighted), shape))
-                return describe(dtype, shape), [len(leaves) - 1]
+                return describe(dtype, shape), f"shape {shape}", [len(leaves) - 1]
             leaves.append(Leaf("number", np.dtype(float), ()) if weighted else _INTEGER)
-            return describe(np.dtype(float), ()) if weighted else "int", [len(leaves) - 1]
+            text = describe(np.dtype(float), ()) if weighted else "int"
+            return text, "shape ()", [len(leaves) - 1]
         _, keys, children = node
         parts = [walk(child) for child in children]
         if keys is not None:
             labelled = zip(keys, parts, strict=True)
-            parts = sorted((f"{key!r}: {text}", order) for key, (text, order) in labelled)
-        inner = ", ".join(text for text, _ in parts)
-        return f"[{inner}]" if keys is None else f"{{{inner}}}", [i for _, o in parts for i in o]
+            parts = sorted((f"{key!r}: {a}", f"{key!r}: {b}", o) for key, (a, b, o) in labelled)
+        around = "[{}]" if keys is None else "{{{}}}"
+        text, shapes = (around.format(", ".join(str(part[i]) for part in parts)) for i in (0, 1))
+        return text, shapes, [index for *_, order in parts for index in order]
 
-    text, order = walk(skeleton)
+    text, shapes, order = walk(skeleton)
     segments = pack((index, leaves[index]) for index in order if leaves[index] is not _INTEGER)
     integers = [index for index in order if leaves[index] is _INTEGER]
     plain = all(leaf.flavour == "numpy" and not leaf.dtype.names for leaf in leaves)
-    return Layout(text, leaves, segments, integers, plain)
+    return Layout(text, shapes, order, leaves, segments, integers, plain)
 
 
-def _rebuild(template: Any, leaves: Iterator[Array]) -> Any:
+def rebuild(template: Any, leaves: Iterator[Array]) -> Any:
     if not _is_container(template):
         return next(leaves)
     sequence = isinstance(template, list | tuple)
     children = [
-        next(leaves) if type(child) is np.ndarray else _rebuild(child, leaves)
+        next(leaves) if type(child) is np.ndarray else rebuild(child, leaves)
         for child in (template if sequence else template.values())
     ]
     if sequence:

@@ -43,7 +43,7 @@ class Envelope(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., pending: _Optional[_Union[Pending, _Mapping]] = ..., late: _Optional[_Union[Late, _Mapping]] = ..., dismissed: _Optional[_Union[Dismissed, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("group", "task", "contact", "min_tasks", "launched", "replacement", "group_id", "epoch", "protocol")
+    __slots__ = ("group", "task", "contact", "min_tasks", "launched", "replacement", "group_id", "epoch", "protocol", "role")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     CONTACT_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Hello(_message.Message):
     GROUP_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     group: str
     task: str
     contact: Contact
@@ -62,7 +63,8 @@ class Hello(_message.Message):
     group_id: str
     epoch: int
     protocol: int
-    def __init__(self, group: _Optional[str] = ..., task: _Optional[str] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ..., min_tasks: _Optional[int] = ..., launched: _Optional[int] = ..., replacement: bool = ..., group_id: _Optional[str] = ..., epoch: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
+    role: str
+    def __init__(self, group: _Optional[str] = ..., task: _Optional[str] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ..., min_tasks: _Optional[int] = ..., launched: _Optional[int] = ..., replacement: bool = ..., group_id: _Optional[str] = ..., epoch: _Optional[int] = ..., protocol: _Optional[int] = ..., role: _Optional[str] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("epoch",)
@@ -141,7 +143,7 @@ class Queued(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("view", "settled", "admitted_by", "joined", "left", "heartbeat_timeout", "warning")
+    __slots__ = ("view", "settled", "admitted_by", "joined", "left", "heartbeat_timeout", "warning", "rounds")
     VIEW_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_BY_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +151,7 @@ class Welcome(_message.Message):
     LEFT_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
     view: View
     settled: int
     admitted_by: str
@@ -156,7 +159,8 @@ class Welcome(_message.Message):
     left: _containers.RepeatedScalarFieldContainer[str]
     heartbeat_timeout: float
     warning: str
-    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., settled: _Optional[int] = ..., admitted_by: _Optional[str] = ..., joined: _Optional[_Iterable[str]] = ..., left: _Optional[_Iterable[str]] = ..., heartbeat_timeout: _Optional[float] = ..., warning: _Optional[str] = ...) -> None: ...
+    rounds: str
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., settled: _Optional[int] = ..., admitted_by: _Optional[str] = ..., joined: _Optional[_Iterable[str]] = ..., left: _Optional[_Iterable[str]] = ..., heartbeat_timeout: _Optional[float] = ..., warning: _Optional[str] = ..., rounds: _Optional[str] = ...) -> None: ...
 
 class Fence(_message.Message):
     __slots__ = ("epoch",)
@@ -233,14 +237,16 @@ class View(_message.Message):
     def __init__(self, group_id: _Optional[str] = ..., epoch: _Optional[int] = ..., version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., topologies: _Optional[_Iterable[_Union[Topology, _Mapping]]] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("name", "incarnation", "contact")
+    __slots__ = ("name", "incarnation", "contact", "role")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTACT_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     incarnation: int
     contact: Contact
-    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ...) -> None: ...
+    role: str
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ..., role: _Optional[str] = ...) -> None: ...
 
 class Contact(_message.Message):
     __slots__ = ("host", "port", "domain", "local")

@@ -24,16 +24,12 @@ from groupcomm.errors import (
     Retired,
 )
 from groupcomm.log import log
-from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.descriptors import AfterFork
 from groupcomm.transport.native import DECLINED, load, native
-from groupcomm.worker.membership import CLOSING, Membership
+from groupcomm.worker.membership import Membership
 from groupcomm.worker.plain_arrays import as_plain_arrays
+from groupcomm.worker.presence import CLOSING, describe
 from groupcomm.worker.settings import check_on_failure, check_timeout
-
-
-class _AfterFork:
-    def __init__(self, caller: "Caller") -> None:
-        self.close = caller.disown
 
 
 class Caller:
@@ -60,7 +56,7 @@ class Caller:
         if membership.links.pump:
             self._repeater = native.Repeater(membership.links.pump, ledger, self)
             membership.busy, self.call = self._repeater, self._repeater.call
-        self._after_fork = close_on_fork(_AfterFork(self))
+        self._after_fork = AfterFork(self.disown)
         self.before_close: list[Callable[[], object]] = []
         atexit.register(self._at_exit)
 
@@ -236,10 +232,3 @@ class Caller:
 
     def _at_exit(self) -> None:
         self.close(describe(getattr(sys, "last_value", None)))
-
-
-def describe(error: BaseException | None) -> str:
-    """Why a task failed, or nothing if this is a clean end."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return ""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")

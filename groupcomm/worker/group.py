@@ -5,16 +5,16 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from groupcomm.core.messages import Retire
 from groupcomm.driver.server import Driver
 from groupcomm.engine.conductor import Policy
 from groupcomm.engine.safe_point import Changes
 from groupcomm.worker import letters
 from groupcomm.worker.background import Background, Future
-from groupcomm.worker.caller import Caller, describe
+from groupcomm.worker.caller import Caller
 from groupcomm.worker.collectives import Collectives, Task
 from groupcomm.worker.membership import Membership
 from groupcomm.worker.operators import Operator, open_operator
+from groupcomm.worker.presence import describe
 from groupcomm.worker.settings import read_settings
 from groupcomm.worker.stats import Stats, collect_stats
 
@@ -138,8 +138,7 @@ class Group(Collectives):
 
     def retire(self) -> None:
         """Leave at the next safe point. Safe in a signal handler."""
-        self._ledger.retiring = True
-        self._ledger.post(Retire())
+        self._caller.membership.retire()
 
     def operator(self, name: str) -> Operator:
         """This task's handle on one of the job's configured operators."""

@@ -10,7 +10,8 @@ from groupcomm.engine.failures import dismissal_error
 from groupcomm.engine.watch import WARNING_SECONDS
 from groupcomm.errors import ArgumentError, CollectiveTimeout, PeerLost
 from groupcomm.log import log
-from groupcomm.transport.mail import LinkLost, Patience
+from groupcomm.transport.framing import Patience
+from groupcomm.transport.mail import LinkLost
 from groupcomm.transport.switchboard import identity
 from groupcomm.values.parcel import Parcel
 from groupcomm.worker.caller import Caller

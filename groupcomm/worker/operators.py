@@ -1,6 +1,5 @@
 """Handles on configured operators. Each has only its role's method."""
 
-import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,8 +10,9 @@ from groupcomm.core.topology import Topology
 from groupcomm.engine.call import Root
 from groupcomm.engine.moving import Broadcast, OperatorGather, Scatter
 from groupcomm.engine.rooted_reduce import NO_VALUE, OperatorReduce
-from groupcomm.errors import ArgumentError, ConfigError, RoleError
+from groupcomm.errors import ArgumentError, RoleError
 from groupcomm.worker.caller import Caller
+from groupcomm.worker.functions import import_function
 
 
 class Operator:
@@ -24,7 +24,9 @@ class Operator:
         spec = self._topology.spec
         self.kind, self.root, self.role = spec.kind, spec.root, self._topology.role(self._task)
         self._root = Root(spec.root, name)
-        self._op = spec.op if spec.op in OPS else _import_function(name, spec.op)
+        self._op = (
+            spec.op if spec.op in OPS else import_function(f"the op of operator {name!r}", spec.op)
+        )
 
     @property
     def _topology(self) -> Topology:
@@ -162,15 +164,3 @@ def open_operator(caller: Caller, call: Callable[..., Any], name: str) -> Operat
     return _HANDLES[topology.spec.kind, topology.role(caller.membership.ledger.task)](
         caller, call, name
     )
-
-
-def _import_function(operator: str, name: str) -> Any:
-    try:
-        function = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise ConfigError(
-            f"operator {operator!r} has op={name!r}, which cannot be imported: {error}"
-        ) from error
-    if not callable(function):
-        raise ConfigError(f"operator {operator!r} has op={name!r}, which is not a function")
-    return function

@@ -1,16 +1,14 @@
 """`join`'s arguments, checked, with their defaults from the environment."""
 
-import math
 import os
 import secrets
 from dataclasses import dataclass
-from numbers import Real
 
 from groupcomm.algorithms.choice import ALLREDUCES, TREES
-from groupcomm.core.names import check_choice, check_count, check_name
+from groupcomm.core.names import check_choice, check_count, check_name, check_seconds
 from groupcomm.engine.conductor import Policy
 from groupcomm.engine.routes import Tuning
-from groupcomm.errors import ArgumentError, ConfigError
+from groupcomm.errors import ConfigError
 from groupcomm.log import warn_once
 from groupcomm.transport.addresses import Address, parse_address
 
@@ -71,13 +69,7 @@ def read_settings(
 
 
 def check_timeout(timeout: object) -> float:
-    if (
-        isinstance(timeout, bool)
-        or not isinstance(timeout, Real)
-        or not 0 < float(timeout) <= math.inf
-    ):
-        raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r:.200}")
-    return float(timeout)
+    return check_seconds("timeout", timeout)
 
 
 def check_on_failure(on_failure: object) -> str:

@@ -1,0 +1,108 @@
+"""Where replies lie until they are folded, in memory that does not grow with the sites.
+
+A few large ones at a time are read into memory, while the other sites wait. One that would wait for
+long, behind a slow link, goes to a temporary file. So does one that is late.
+"""
+
+import contextlib
+import mmap
+import socket
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from itertools import accumulate
+from typing import IO, Any
+
+import numpy as np
+
+from groupcomm.transport import framing
+from groupcomm.transport.framing import Head
+from groupcomm.values.leaves import Array, raw
+from groupcomm.values.parcel import build
+
+SMALL_BYTES = 64 << 10
+_SLOTS = 2
+_STALL_SECONDS = 0.25
+_PIECE_BYTES = 128 << 10
+_ALIGNMENT = 64
+
+
+class Slots:
+    def __init__(self) -> None:
+        self._free, self._turnover = _SLOTS, 0
+        self._changed = threading.Condition()
+
+    def take(self) -> bool:
+        """False once no slot has come free for a while."""
+        with self._changed:
+            while not self._free:
+                seen = self._turnover
+                if not self._changed.wait(_STALL_SECONDS) and self._turnover == seen:
+                    return False
+            self._free -= 1
+            return True
+
+    def give_back(self) -> None:
+        with self._changed:
+            self._free += 1
+            self._turnover += 1
+            self._changed.notify()
+
+
+class StoredBody:
+    def __init__(self, link: socket.socket, head: Head, slots: Slots, *, late: bool) -> None:
+        self._head = head
+        self._buffers: list[Array] = []
+        self._file: IO[bytes] | None = None
+        self._release: Callable[[], object] = lambda: None
+        self._small = head.body_bytes <= SMALL_BYTES
+        if self._small or (not late and slots.take()):
+            if not self._small:
+                self._release = weakref.finalize(self, slots.give_back)
+            self._buffers = self._allocate()
+            for buffer in self._buffers:
+                framing.fill(link, raw(buffer))
+            return
+        file, piece = self._open_file(), memoryview(bytearray(_PIECE_BYTES))
+        for rest in range(head.body_bytes, 0, -_PIECE_BYTES):
+            file.write(framing.fill(link, piece[:rest]))
+
+    def set_aside(self) -> None:
+        """Give up the memory, as the reply may lie here for long."""
+        if self._buffers and not self._small:
+            buffers = self._buffers
+            self.discard()
+            self._open_file().writelines(raw(buffer).data for buffer in buffers)
+
+    def open(self) -> Any:
+        buffers = self._buffers
+        if self._file:
+            buffers = self._allocate()
+            self._file.seek(0)
+            for buffer in buffers:
+                self._file.readinto(raw(buffer))  # type: ignore[attr-defined]
+        return build(self._head.description, self._head.segments, buffers)
+
+    def discard(self) -> None:
+        self._buffers = []
+        self._release()
+
+    def _open_file(self) -> IO[bytes]:
+        self._file = tempfile.TemporaryFile(prefix="groupcomm-")  # noqa: SIM115
+        self._release = weakref.finalize(self, self._file.close)
+        return self._file
+
+    def _allocate(self) -> list[Array]:
+        segments = self._head.segments
+        if self._small:
+            return [segment.allocate() for segment in segments]
+        # Mapped, because malloc would keep what each reader's thread has freed.
+        starts = [0, *accumulate(s.nbytes + -s.nbytes % _ALIGNMENT for s in segments)]
+        memory = mmap.mmap(-1, starts[-1], mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # far fewer page faults, where it works
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return [
+            np.ndarray(segment.shape, segment.dtype, memory, start)
+            for segment, start in zip(segments, starts, strict=False)
+        ]

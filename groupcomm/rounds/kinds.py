@@ -1,0 +1,79 @@
+"""The kinds of round: broadcast, relay, and those that users register."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from groupcomm.core.job import FUNCTION_NAME
+from groupcomm.core.names import check_choice, check_name
+from groupcomm.errors import ArgumentError, TooFewReplies
+from groupcomm.rounds.round import Round, require
+from groupcomm.rounds.tally import Result
+from groupcomm.worker.functions import import_function
+
+Kind = Callable[[Round], Result]
+
+
+def broadcast(round: Round) -> Result:
+    return round.ask(round.targets, round.value)
+
+
+def relay(round: Round) -> Result:
+    settings, value, weight = round.settings, round.value, 0.0
+    outgoing, transform_is_due = value, False
+    contributors: list[str] = []
+    missing: dict[str, str] = {}
+    for site in _turns(round):
+        if not round.remaining:
+            missing[site] = "the round reached its timeout before this site's turn"
+            continue
+        if transform_is_due:
+            outgoing = settings.transform(value) if settings.transform else value
+            transform_is_due = False
+        try:
+            hop = round.ask(
+                [site],
+                outgoing,
+                op=_only,
+                min_responses=1,
+                max_age=0,
+                timeout=settings.hop_timeout or settings.timeout,
+            )
+        except TooFewReplies as skipped:
+            missing |= skipped.result.missing
+            continue
+        value, weight, transform_is_due = hop.value, weight + hop.weight, True
+        contributors.append(site)
+    result = Result(value, weight, tuple(contributors), missing, dict.fromkeys(contributors, 0))
+    needed = 1 if settings.min_responses is None else settings.min_responses
+    return require(round.name, result, needed)
+
+
+def _only(values: list[Any], _: list[float]) -> Any:
+    return values[0]
+
+
+def _turns(round: Round) -> Iterator[str]:
+    """The targets in order, and then the sites that have joined meanwhile."""
+    served: set[str] = set()
+    while turns := [site for site in round.targets if site not in served]:
+        yield from turns
+        served.update(turns)
+
+
+BUILT_IN: dict[str, Kind] = {"broadcast": broadcast, "relay": relay}
+_kinds = dict(BUILT_IN)
+
+
+def register(kind: str, function: Kind) -> None:
+    """Let `round(kind=...)` and the job file name a function from a `Round` to its `Result`."""
+    if check_name("kind", kind) in BUILT_IN:
+        raise ArgumentError(f"{kind!r} is a built-in kind of round: choose another name")
+    if not callable(function):
+        raise ArgumentError(f"a kind of round must be a function, not {function!r:.200}")
+    _kinds[kind] = function
+
+
+def find_kind(kind: str) -> Kind:
+    if kind not in _kinds and FUNCTION_NAME.fullmatch(kind):
+        return import_function("the round's kind", kind)
+    return _kinds[check_choice("kind", kind, _kinds)]

@@ -1,0 +1,55 @@
+"""What a coordinator and a site share: how they end."""
+
+import atexit
+import sys
+import threading
+
+from groupcomm.engine.failures import dismissal_error
+from groupcomm.errors import GroupShutdown, Retired
+from groupcomm.transport.descriptors import AfterFork
+from groupcomm.worker.presence import Presence, describe
+from groupcomm.worker.settings import Settings
+
+
+class Participant(Presence):
+    def __init__(self, settings: Settings) -> None:
+        self.ended: BaseException | None = None
+        self._closing = threading.RLock()
+        super().__init__(settings)
+        self._after_fork = AfterFork(self._disown)
+        atexit.register(self._at_exit)
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise self.ended.with_traceback(None)
+        if self.ledger.dismissed:
+            raise dismissal_error(self.ledger.task, self.ledger.dismissed)
+
+    def retire_if_asked(self) -> None:
+        if self.ledger.retiring and not self.ended:
+            self.close()
+            self.ended = Retired()
+            raise self.ended
+
+    def close(self, error: str = "") -> None:
+        with self._closing:
+            if self.ended:
+                return
+            with self.news:
+                self.ended = GroupShutdown(f"task {self.ledger.task} has left the group")
+                self.news.notify_all()
+            try:
+                self._say_goodbye(error)
+            finally:
+                self.leave(error)
+                atexit.unregister(self._at_exit)
+
+    def _say_goodbye(self, error: str) -> None:
+        raise NotImplementedError
+
+    def _disown(self) -> None:
+        self.ended = GroupShutdown("a forked process cannot use its parent's rounds: join anew")
+        self._closing = threading.RLock()
+
+    def _at_exit(self) -> None:
+        self.close(describe(getattr(sys, "last_value", None)))

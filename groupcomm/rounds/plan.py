@@ -1,0 +1,51 @@
+"""A round's settings: the call's own, under the job file's, under the project's."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from groupcomm.core.job import AGGREGATORS, RoundSpec
+from groupcomm.rounds.shipping import Pickled, pack_function
+from groupcomm.worker.functions import import_function
+
+Op = str | Callable[[list[Any], list[float]], Any] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: str = "broadcast"
+    op: Op = "mean"
+    targets: tuple[str, ...] | None = None
+    min_responses: int | None = None
+    grace: float = 0.0
+    timeout: float = 600.0
+    hop_timeout: float | None = None
+    max_age: int = 0
+    trim: float = 0.1
+    like: Any = None
+    transform: Callable[[Any], Any] | None = None
+    function: str | Pickled | None = None
+
+
+def make_plan(given: Mapping[str, Any], entry: Mapping[str, Any], project: str | None) -> Plan:
+    """`entry` is the job's `RoundSpec` for the round, as a dict."""
+    settings = {key: value for key, value in given.items() if value is not None or key == "op"}
+    for layer in (entry, entry.get("projects", {}).get(project, {})):
+        settings |= {k: v for k, v in layer.items() if v is not None and k != "projects"}
+    targets = settings.get("targets")
+    if isinstance(targets, Iterable):
+        settings["targets"] = (targets,) if isinstance(targets, str) else tuple(targets)
+    if "function" in settings:
+        settings["function"] = pack_function(settings["function"])
+    RoundSpec(**{key: value for key, value in settings.items() if _as_in_a_file(key, value)})
+    if settings.get("op") == "none":
+        settings["op"] = None
+    for key in ("op", "transform"):
+        if isinstance(name := settings.get(key), str) and name not in AGGREGATORS:
+            settings[key] = import_function(f"the round's {key}", name)
+    return Plan(**settings)
+
+
+def _as_in_a_file(key: str, value: Any) -> bool:
+    is_function = key in ("op", "transform") and callable(value)
+    return key != "like" and not is_function and not isinstance(value, Pickled)

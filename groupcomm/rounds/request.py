@@ -1,0 +1,73 @@
+"""What a site is asked."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from groupcomm.errors import ConfigError
+from groupcomm.rounds.letters import Tag, Terms
+from groupcomm.rounds.shipping import unpack_function
+from groupcomm.rounds.tally import check_weight
+from groupcomm.values.parcel import Parcel
+
+_LONGEST_REASON = 2000
+
+
+class Request:
+    """A round's request. Answer it once, with `reply` or `fail`; any thread may."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        seconds: float,
+        open_value: Callable[[], Any],
+        answer: Callable[[Tag, Parcel], None],
+        *,
+        allow_pickle: bool,
+    ) -> None:
+        self.name = terms.name
+        self.deadline = time.time() + seconds  # on this host's clock
+        self._terms, self._ends = terms, time.monotonic() + seconds
+        self._open_value, self._answer, self._allow_pickle = open_value, answer, allow_pickle
+        self._answered = False
+        self._called_off = ""
+
+    @cached_property
+    def value(self) -> Any:
+        return self._open_value()
+
+    @cached_property
+    def function(self) -> Callable[..., Any] | None:
+        """The function that came with the request. It is imported or unpickled only when read."""
+        packed = self._terms.function
+        return None if packed is None else unpack_function(packed, allow_pickle=self._allow_pickle)
+
+    @property
+    def remaining(self) -> float:
+        """Seconds until the deadline."""
+        return max(0.0, self._ends - time.monotonic())
+
+    @property
+    def cancelled(self) -> bool:
+        """The round has ended or was aborted, so long work may as well stop."""
+        return bool(self._called_off) or not self.remaining
+
+    def reply(self, value: Any = None, weight: float = 1.0) -> None:
+        """Returns once the value is on its way. One that comes too late raises nothing."""
+        self._send(Tag.REPLY, Parcel([check_weight(weight), value]))
+
+    def fail(self, reason: object = "it declined", *, abort: bool = False) -> None:
+        """Be `missing` from the round, with this reason. With `abort`, end the round for all."""
+        text = str(reason)[:_LONGEST_REASON].encode(errors="replace").decode()
+        self._send(Tag.ABORT if abort else Tag.FAIL, Parcel(text or repr(reason)))
+
+    def _send(self, tag: Tag, parcel: Parcel) -> None:
+        if self._answered:
+            raise ConfigError(f"this request of round {self.name!r} has been answered already")
+        self._answered = True
+        if self._terms.wants_reply:
+            self._answer(tag, parcel)
+
+    def __repr__(self) -> str:
+        return f"<Request of round {self.name!r}, {self.remaining:.3g} s left>"

@@ -1,0 +1,119 @@
+"""`serve` and `Site`: a task that answers rounds."""
+
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from groupcomm.driver.server import Driver
+from groupcomm.engine.conductor import Policy
+from groupcomm.errors import ConfigError
+from groupcomm.log import log
+from groupcomm.rounds.request import Request
+from groupcomm.rounds.uplink import Uplink
+from groupcomm.worker.presence import describe
+from groupcomm.worker.settings import check_timeout, read_settings
+
+_UNWINDING_SECONDS = 0.25
+
+
+def serve(
+    driver: str | Driver | None = None,
+    *,
+    group: str = "default",
+    task: str | None = None,
+    min_tasks: int | None = None,
+    timeout: float = 600.0,
+    on_failure: str = "heal",
+    on_timeout: str = "raise",
+    allow_pickle: bool = False,
+) -> "Site":
+    """Become a site of the group, once it has a coordinator. Loop over the result for requests.
+
+    `timeout` is also how long the site outwaits a lost coordinator. `allow_pickle` lets the
+    coordinator send code.
+    """
+    policy = Policy(timeout, on_failure, on_timeout)
+    settings = read_settings(driver, group, task, min_tasks, policy)
+    if settings.driver is None:
+        raise ConfigError("a site needs a driver: set GROUPCOMM_DRIVER, or use `groupcomm run`")
+    return Site(Uplink(settings, allow_pickle=allow_pickle is True))
+
+
+class Site:
+    """Gives the newest request each time, until the coordinator closes. Get one from `serve`."""
+
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
+        weakref.finalize(self, _leave_soon, uplink).atexit = False
+
+    @property
+    def task(self) -> str:
+        return self._uplink.ledger.task
+
+    @property
+    def closed(self) -> bool:
+        """No more requests will come."""
+        return bool(self._uplink.ended)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Request:
+        if request := self._uplink.take(math.inf):
+            return request
+        raise StopIteration
+
+    def poll(self, timeout: float = 0.0) -> Request | None:
+        """The newest request if one has come or comes within the timeout, and otherwise None."""
+        return self._uplink.take(timeout and check_timeout(timeout))
+
+    def run(self, handler: Callable[[Request], Any] | None = None) -> None:
+        """Call the handler, or else the request's own function, with each request.
+
+        What it returns is the reply, unless it has answered. If it raises, the request fails.
+        """
+        with self:
+            for request in self:
+                try:
+                    function = handler or request.function
+                    if function is None:
+                        raise ConfigError("the request has no function, and the site no handler")
+                    value = function(request)
+                    if not request._answered:
+                        request.reply(value)
+                except Exception as error:
+                    log.warning(f"{self.task} failed in round {request.name!r}: {describe(error)}")
+                    if not request._answered:
+                        request.fail(describe(error))
+
+    def retire(self) -> None:
+        """Leave before the next request, with `Retired`. Safe in a signal handler."""
+        self._uplink.retire()
+
+    def close(self) -> None:
+        self._uplink.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._uplink.close(describe(error))
+
+
+def _leave_soon(uplink: Uplink) -> None:
+    """The loop was left. If an exception did that, the exit will get there first, and name it."""
+    if not uplink.ended:
+        timer = threading.Timer(
+            _UNWINDING_SECONDS, lambda: uplink.close(describe(getattr(sys, "last_value", None)))
+        )
+        timer.daemon = True
+        timer.start()

@@ -1,0 +1,212 @@
+"""A site's place in the group, and its link to whichever task is the coordinator.
+
+A site only dials out. A thread reads requests as they come, and keeps the newest.
+"""
+
+import contextlib
+import socket
+import threading
+import time
+import weakref
+from functools import partial
+
+from groupcomm.core import messages as m
+from groupcomm.engine.watch import WARNING_SECONDS
+from groupcomm.errors import CollectiveTimeout
+from groupcomm.log import log
+from groupcomm.rounds.letters import Tag, Terms, link_key
+from groupcomm.rounds.participant import Participant
+from groupcomm.rounds.request import Request
+from groupcomm.transport import framing, liveness
+from groupcomm.transport.addresses import Address
+from groupcomm.transport.switchboard import MAIL, Dial
+from groupcomm.values.parcel import Parcel
+from groupcomm.worker.settings import Settings
+
+_REDIAL_SECONDS = 0.25
+_CATCH_UP_SECONDS = 0.05
+
+
+class Uplink(Participant):
+    role = m.SITE
+
+    def __init__(self, settings: Settings, *, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
+        self._link: socket.socket | None = None
+        self._linked_to: m.Member | None = None
+        self._writing = threading.Lock()
+        self._reading = False
+        self._newest: Request | None = None
+        self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
+        self._last_ticket = 0
+        self._trouble = ""
+        self._unlinked_since, self._next_notice = 0.0, WARNING_SECONDS
+        self._dialling = True
+        self.run_is_over = False
+        self.sent = self.received = 0
+        super().__init__(settings)
+        self._unlinked_since = time.monotonic()
+        self._reader = threading.Thread(target=self._serve, name="groupcomm-site", daemon=True)
+        self._reader.start()
+
+    # The user's thread
+
+    def take(self, seconds: float) -> Request | None:
+        """The newest request. None after this long, or once the run is over."""
+        deadline = time.monotonic() + seconds
+        while not self.ended:
+            self.retire_if_asked()
+            with self.news:
+                if self._newest:
+                    # The reader may have been kept from the GIL, with newer requests waiting.
+                    self.news.wait_for(self._caught_up, _CATCH_UP_SECONDS)
+                if request := self._newest:
+                    self._newest = None
+                    return request
+                if self._dialling:
+                    self._mind_the_wait()
+                    if (rest := deadline - time.monotonic()) <= 0:
+                        return None
+                    self.news.wait(min(rest, framing.TICK_SECONDS))
+                    continue
+            try:
+                if not self.run_is_over:
+                    self.check_open()
+            finally:
+                self.close()
+        return None
+
+    def _caught_up(self) -> bool:
+        return not self._reading and not (self._link and framing.readable(self._link, 0))
+
+    def _mind_the_wait(self) -> None:
+        if self._link:
+            return
+        task, timeout = self.ledger.task, self.settings.policy.timeout
+        waited, trouble = time.monotonic() - self._unlinked_since, self._trouble
+        if waited >= timeout:
+            raise CollectiveTimeout(f"{task} had no coordinator for {timeout:g} s: {trouble}")
+        if waited >= self._next_notice:
+            self._next_notice = 2 * waited
+            log.warning(f"{task} has waited {waited:.0f} s for a coordinator: {trouble}")
+
+    def _answer(self, coordinator: m.Member, ticket: int, tag: Tag, parcel: Parcel) -> None:
+        with self._writing:
+            link = self._link
+            if link is None or self._linked_to != coordinator:
+                return
+            try:
+                patience = partial(self._patience, coordinator, link)
+                self.sent += framing.write(link, ticket, tag, parcel, patience)
+            except BaseException as error:
+                framing.hang_up(link)  # what follows half a letter could not be read
+                if not isinstance(error, OSError):
+                    raise
+
+    def _say_goodbye(self, error: str) -> None:
+        if self._linked_to and self._last_ticket:
+            self._answer(self._linked_to, self._last_ticket, Tag.FAIL, Parcel(error or "it left"))
+        if link := self._link:
+            # The reader goes on to the end, as closing with unread bytes would void the last reply.
+            framing.hang_up(link, socket.SHUT_WR)
+        if self._reader is not threading.current_thread():
+            self._reader.join(self.heartbeat_timeout)
+        if link:
+            framing.hang_up(link)
+
+    # The reader's thread
+
+    def _serve(self) -> None:
+        ledger = self.ledger
+        while not (self.ended or self.run_is_over or ledger.dismissed):
+            view = ledger.newest
+            self._trouble = "the group has none"
+            if view.coordinator:
+                self._call(view, view.coordinator)
+            with self.news:
+                self.news.wait_for(partial(self._has_news, view), _REDIAL_SECONDS)
+        with self.news:
+            self.run_is_over |= bool(ledger.dismissed and ledger.dismissed.kind == "closed")
+            if not self.run_is_over:
+                self._newest = None
+            self._dialling = False
+            self.news.notify_all()
+
+    def _has_news(self, view: m.View) -> bool:
+        ledger = self.ledger
+        return bool(self.ended or self.run_is_over or ledger.dismissed or ledger.newest is not view)
+
+    def _call(self, view: m.View, coordinator: m.Member) -> None:
+        address = Address(coordinator.contact.host or self.driver_host, coordinator.contact.port)
+        self._trouble = f"{coordinator.name} does not answer at {address}"
+        try:
+            dial = Dial(address, MAIL, link_key(view, view.members[view.ranks[self.ledger.task]]))
+            link = framing.connect(dial, partial(self._patience, coordinator, None))
+            with contextlib.closing(link):
+                self._read_requests(coordinator, link)
+        except OSError as error:
+            self._trouble += f" ({error})"
+        except Exception as error:
+            log.warning(f"a request from {coordinator.name} could not be read: {error!r}")
+
+    def _patience(self, coordinator: m.Member, link: socket.socket | None) -> None:
+        dismissed = self.ledger.dismissed
+        if dismissed or self.ledger.newest.coordinator != coordinator or (self.ended and not link):
+            raise ConnectionAbortedError("it is gone")
+        if link and liveness.unanswered_seconds(link) > self.heartbeat_timeout:
+            raise ConnectionAbortedError("its link broke")
+
+    def _read_requests(self, coordinator: m.Member, link: socket.socket) -> None:
+        liveness.keep_alive(link, self.heartbeat_timeout)
+        patience = partial(self._patience, coordinator, link)
+        self._link, self._linked_to = link, coordinator
+        try:
+            while not self.run_is_over:
+                if framing.readable(link, framing.TICK_SECONDS):
+                    self._reading = True
+                    self._read_letter(coordinator, link, patience)
+                else:
+                    patience()
+        finally:
+            framing.hang_up(link)
+            with self._writing, self.news:
+                self._link, self._reading, self._last_ticket = None, False, 0
+                self._unlinked_since, self._next_notice = time.monotonic(), WARNING_SECONDS
+                why = "the run is over" if self.run_is_over else "the coordinator was lost"
+                for request in self._requests.values():
+                    if request._terms.wants_reply:
+                        request._called_off = request._called_off or why
+                self._requests.clear()
+                self.news.notify_all()
+
+    def _read_letter(
+        self, coordinator: m.Member, link: socket.socket, patience: framing.Patience
+    ) -> None:
+        head = framing.read_head(link, patience)
+        content = framing.read_body(link, head, patience)()
+        self.received += head.letter_bytes
+        request = self._requests.get(head.number)
+        if head.tag == Tag.TERMS:
+            *terms, seconds = content
+            value, arrived = framing.read_head(link, patience), time.monotonic()
+            open_value = framing.read_body(link, value, patience)
+            self.received += value.letter_bytes
+            request = Request(
+                Terms(*terms),
+                seconds - (time.monotonic() - arrived),
+                open_value,
+                partial(self._answer, coordinator, head.number),
+                allow_pickle=self._allow_pickle,
+            )
+        with self.news:
+            if head.tag == Tag.END:
+                self.run_is_over = True
+            elif request and head.tag == Tag.TERMS:
+                self._newest = self._requests[head.number] = request
+                self._last_ticket = head.number
+            elif request:
+                request._called_off = content or "the round has ended"
+                if head.tag == Tag.ABORT and self._newest is request:
+                    self._newest = None
+            self._reading = False
+            self.news.notify_all()

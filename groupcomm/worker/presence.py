@@ -1,0 +1,151 @@
+"""A task as the driver knows it, from its first hello to its leave."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from groupcomm.core import messages as m
+from groupcomm.core.ledger import Ledger
+from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
+from groupcomm.engine.failures import dismissal_error
+from groupcomm.engine.watch import WARNING_SECONDS
+from groupcomm.errors import CollectiveTimeout, DriverUnavailable
+from groupcomm.log import log
+from groupcomm.transport.addresses import Address, own_hosts, parse_address
+from groupcomm.transport.control import ControlLink
+from groupcomm.transport.framing import TICK_SECONDS, Patience
+from groupcomm.worker.settings import Settings
+
+CLOSING = "closing"  # a dismissal that the task gives itself, to end a call in another thread
+_FAREWELL_SECONDS = 2.0
+_FIRST_WARNING_SECONDS = 2.0
+
+
+class Presence:
+    role = ""
+
+    def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
+        self.settings = settings
+        self.busy: Any = threading.Lock()  # held for the length of a call
+        self.news = threading.Condition()
+        self._resources = contextlib.ExitStack()
+        self.heartbeat_timeout = HEARTBEAT_TIMEOUT  # until the driver gives its own
+        self._started = time.monotonic()
+        self._next_warning = _FIRST_WARNING_SECONDS
+        self.ledger: Ledger
+        try:
+            self._open()
+            self._await_welcome(patience)
+        except BaseException:
+            self.leave("it gave up before it was admitted")
+            raise
+
+    def _open(self) -> None:
+        settings, keep = self.settings, self._resources
+        if settings.driver is None:
+            log.warning("no driver is named (GROUPCOMM_DRIVER), so this task is a group of one")
+        self._driver = settings.driver or parse_address(keep.enter_context(Driver()).address)
+        resolved, bind, advertise = self._find_driver()
+        self.driver_host = resolved.host
+        self._hello = m.Hello(
+            settings.group,
+            settings.task,
+            self._listen(bind, advertise),
+            settings.min_tasks,
+            settings.launched,
+            settings.replacement,
+            role=self.role,
+        )
+        control = keep.enter_context(contextlib.closing(ControlLink(resolved)))
+        self.ledger = Ledger(
+            self._hello, control.post, lambda: self.busy.locked(), threading.RLock()
+        )
+        control.start(self.ledger, self._hear)
+
+    def _listen(self, bind: str, advertise: str) -> m.Contact:
+        """Open whatever other tasks will connect to."""
+        return m.Contact(advertise)
+
+    def _find_driver(self) -> tuple[Address, str, str]:
+        # A scheduler may create the driver's name or route only after it has started the tasks.
+        while True:
+            try:
+                resolved = self._driver.resolve()
+                return resolved, *own_hosts(self._driver, resolved, self.settings.advertise)
+            except OSError as error:
+                self._keep_waiting(f"no driver at {self._driver}: {error}", found=False)
+                time.sleep(5 * TICK_SECONDS)
+
+    def _await_welcome(self, patience: Patience) -> None:
+        ledger = self.ledger
+        while not self._wait_until(self._answered, TICK_SECONDS):
+            patience()
+            if self._time_to_speak() and (reason := self._reason_to_wait()):
+                self._keep_waiting(reason, found=ledger.connected)
+        if not ledger.welcome:
+            assert ledger.dismissed
+            raise dismissal_error(ledger.task, ledger.dismissed)
+        self.heartbeat_timeout = ledger.welcome.heartbeat_timeout
+        if ledger.welcome.warning:
+            log.warning(ledger.welcome.warning)
+
+    def _answered(self) -> bool:
+        return bool(self.ledger.welcome or self.ledger.dismissed)
+
+    def _reason_to_wait(self) -> str:
+        ledger = self.ledger
+        ledger.reason_to_wait = ""
+        if ledger.connected:
+            ledger.greet()
+            self._wait_until(lambda: bool(ledger.reason_to_wait) or self._answered(), 1.0)
+        if self._answered():
+            return ""
+        return ledger.reason_to_wait or f"no driver answers at {self._driver}"
+
+    def _time_to_speak(self) -> bool:
+        waited = time.monotonic() - self._started
+        return waited >= min(self._next_warning, self.settings.policy.timeout)
+
+    def _keep_waiting(self, reason: str, *, found: bool) -> None:
+        if not self._time_to_speak():
+            return
+        task, group, timeout = self.settings.task, self.settings.group, self.settings.policy.timeout
+        waited = time.monotonic() - self._started
+        if waited >= timeout:
+            error = CollectiveTimeout if found else DriverUnavailable
+            raise error(f"{task} could not join group {group!r} in {timeout:g} s: {reason}")
+        self._next_warning = max(2 * self._next_warning, 2 * WARNING_SECONDS)
+        log.warning(f"{task} has waited {waited:.0f} s to join group {group!r}: {reason}")
+
+    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
+        with self.news:
+            return self.news.wait_for(condition, seconds)
+
+    def _hear(self, message: m.ToTask | None) -> None:
+        """On the control thread, after the ledger has taken the message."""
+        with self.news:
+            self.news.notify_all()
+
+    def retire(self) -> None:
+        self.ledger.retiring = True
+        self.ledger.post(m.Retire())
+
+    def leave(self, error: str = "") -> None:
+        with self._resources:
+            ledger = getattr(self, "ledger", None)
+            if ledger and ledger.dismissed and ledger.dismissed.kind == CLOSING:
+                ledger.dismissed = None
+            if ledger and ledger.connected and not ledger.dismissed:
+                ledger.leave(error[:2000].encode(errors="replace").decode())
+                self._wait_until(
+                    lambda: bool(ledger.dismissed or not ledger.connected), _FAREWELL_SECONDS
+                )
+
+
+def describe(error: BaseException | None) -> str:
+    """Why a task failed, or nothing if this is a clean end."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return ""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
