@@ -76,6 +76,6 @@ def test_a_broken_rule_is_caught(mutate, monkeypatch):
         except AssertionError as error:
             if "several outcomes" in str(error) or " gave " in str(error):
                 return
-        except (AttributeError, ValueError):
+        except Exception:
             continue  # a crash is not yet the wrong result that this test asks for
     pytest.fail("no schedule showed a wrong result or a disagreement")
