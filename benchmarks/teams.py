@@ -9,6 +9,7 @@ import tempfile
 from multiprocessing.connection import Listener
 from pathlib import Path
 
+from groupcomm.transport.keys import new_secret
 from tests.cluster import until
 from tests.namespaces import DRIVER_HOST
 
@@ -17,7 +18,7 @@ _TCP_ONLY = ("--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tc
 
 
 class Team(contextlib.ExitStack):
-    def __init__(self, library, size, tcp=False, hosts=None, settings=()):
+    def __init__(self, library, size, tcp=False, hosts=None, settings=(), flags=()):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         listener = self.enter_context(Listener(str(self.folder / "orders"), backlog=size))
@@ -29,7 +30,7 @@ class Team(contextlib.ExitStack):
         ]
         environment = {"WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "eth0" if hosts else "lo"}
         if library == "groupcomm":
-            environment |= self._start_driver(size, tcp, hosts) | dict(settings)
+            environment |= self._start_driver(size, tcp, hosts, flags) | dict(settings)
         if library == "Open MPI":
             crowded = ["--oversubscribe", "--bind-to", "none"] * (size > os.cpu_count())
             mpirun = [
@@ -51,7 +52,7 @@ class Team(contextlib.ExitStack):
         self.tasks = [self.enter_context(listener.accept()) for _ in range(size)]
         self.callback(self._dismiss)
 
-    def _start_driver(self, size, tcp, hosts):
+    def _start_driver(self, size, tcp, hosts, flags):
         bind = f"{DRIVER_HOST if hosts else '127.0.0.1'}:0"
         file = self.folder / "address"
         command = [
@@ -65,10 +66,11 @@ class Team(contextlib.ExitStack):
             "warning",
         ]
         prefix = hosts.prefix("hub") if hosts else []
-        driver = self._start([*prefix, *command, "--address-file", file], {})
+        secret = {"GROUPCOMM_SECRET": new_secret()}
+        driver = self._start([*prefix, *command, *flags, "--address-file", file], secret)
         self.callback(driver.terminate)
         until(file.exists)
-        return {
+        return secret | {
             "GROUPCOMM_DRIVER": file.read_text(),
             "GROUPCOMM_MIN_TASKS": str(size),
             "GROUPCOMM_TRANSPORT": "tcp" if tcp else "auto",

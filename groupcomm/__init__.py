@@ -1,6 +1,6 @@
 """Collective communication for distributed training that goes on when workers die or join."""
 
-from groupcomm.core.job import GroupSpec, Job, OperatorSpec, RoundSpec
+from groupcomm.core.job import GroupSpec, Job, OperatorSpec, RoundSpec, StepSpec
 from groupcomm.driver.server import Driver
 from groupcomm.engine.safe_point import Changes
 from groupcomm.errors import (
@@ -52,6 +52,7 @@ __all__ = [
     "RoundSpec",
     "StateLost",
     "Stats",
+    "StepSpec",
     "TooFewReplies",
     "join",
 ]

@@ -116,7 +116,7 @@ class DriverUnavailable(OutOfGroup):
 
 
 class Retired(SystemExit):
-    """This task retired at a safe point. Uncaught, it ends the process with exit code 0."""
+    """This task retired at a safe point. Uncaught, it ends the process with its `code`."""
 
     def __init__(self, code: int = 0) -> None:
         super().__init__(code)

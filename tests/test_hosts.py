@@ -20,7 +20,7 @@ CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
 def hosts(cluster):
     with namespaces.Hosts(4) as hosts:
         cluster.address = f"{namespaces.DRIVER_HOST}:7570"
-        cluster.start_daemon("--heartbeat-timeout", 1.5, prefix=hosts.prefix("hub"))
+        cluster.start_daemon("--heartbeat-timeout", 1.5, "--insecure", prefix=hosts.prefix("hub"))
         yield hosts
 
 
@@ -139,6 +139,7 @@ def test_a_full_dev_shm_does_no_harm(tmp_path):
 
 def test_a_host_name_that_means_loopback_is_not_advertised():
     named, resolved = Address("node7", 7570), Address("127.0.1.1", 7570)
-    assert own_hosts(named, resolved, None) == ("0.0.0.0", "")
+    assert own_hosts(named, resolved, guarded=True) == ("0.0.0.0", "")
+    assert own_hosts(named, resolved) == ("127.0.0.1", "127.0.0.1")
     assert own_hosts(resolved, resolved, None) == ("127.0.0.1", "127.0.0.1")
-    assert own_hosts(named, resolved, "node7-fast") == ("0.0.0.0", "node7-fast")
+    assert own_hosts(named, resolved, "10.77.0.1") == ("0.0.0.0", "10.77.0.1")

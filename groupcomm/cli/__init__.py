@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from groupcomm.cli import admin, bench, driver, run, status, topology
+from groupcomm.cli import admin, bench, driver, plan, run, secret, status, topology
 from groupcomm.errors import GroupCommError
 
 
@@ -23,6 +23,8 @@ class _Commands(click.Group):
         driver.driver,
         status.status,
         topology.topology,
+        plan.plan,
+        secret.secret,
         bench.bench,
         admin.retire,
         admin.evict,

@@ -2,7 +2,7 @@
 
 import click
 
-from groupcomm.cli.common import command, driver_option
+from groupcomm.cli.common import admin_secret_option, command, driver_option
 
 _group_option = click.option("--group", default="default", help="The task's group.")
 
@@ -10,6 +10,7 @@ _group_option = click.option("--group", default="default", help="The task's grou
 @click.command()
 @click.argument("task")
 @driver_option
+@admin_secret_option
 @_group_option
 def retire(task: str, driver: str, group: str) -> None:
     """Make TASK leave at the group's next safe point."""
@@ -19,6 +20,7 @@ def retire(task: str, driver: str, group: str) -> None:
 @click.command()
 @click.argument("task")
 @driver_option
+@admin_secret_option
 @_group_option
 def evict(task: str, driver: str, group: str) -> None:
     """Remove TASK now. The others heal."""
@@ -27,6 +29,7 @@ def evict(task: str, driver: str, group: str) -> None:
 
 @click.command()
 @driver_option
+@admin_secret_option
 @click.option("--group", default="", help="End this group only.")
 def shutdown(driver: str, group: str) -> None:
     """End the job: every task gets GroupShutdown. The driver stays up."""

@@ -1,22 +1,27 @@
 """`groupcomm bench`."""
 
+import contextlib
 import json
-import re
 import sys
 from pathlib import Path
 
 import click
 
 from groupcomm.bench.workloads import BUS_FACTORS
-from groupcomm.cli.common import command, make_room_for, min_tasks_option
+from groupcomm.cli.common import command, make_room_for, min_tasks_option, secret_option
+from groupcomm.core.units import read_bytes
+from groupcomm.errors import ArgumentError
+from groupcomm.launch.embedded import embedded_driver
 from groupcomm.launch.launcher import Launch, launch
+from groupcomm.launch.process import processes
+from groupcomm.worker.settings import PREEMPTION_CODE
 
 
 def _read_bytes(_: click.Context, __: click.Parameter, text: str) -> int:
-    found = re.fullmatch(r"\s*([0-9]+)\s*(?:([KMG])i?)?B?\s*", text, re.IGNORECASE)
-    if not found or not int(found[1]):
-        raise click.BadParameter(f"{text!r} is not a size such as 8, 64K or 128MiB")
-    return int(found[1]) << 10 * " KMG".index((found[2] or " ").upper())
+    with contextlib.suppress(ArgumentError):
+        if size := read_bytes("a size", text):
+            return size
+    raise click.BadParameter(f"{text!r} is not a size such as 8, 64K or 128MiB")
 
 
 @click.command()
@@ -29,6 +34,7 @@ def _read_bytes(_: click.Context, __: click.Parameter, text: str) -> int:
     help="Join this driver, to measure across hosts.",
 )
 @min_tasks_option
+@secret_option
 @click.option("--group", default="bench", help="The group that the tasks form.")
 @click.option(
     "-c",
@@ -95,15 +101,8 @@ def bench(
         "json": json_file and str(json_file),
     }
     task = [sys.executable, "-m", "groupcomm.bench.task", json.dumps(plan)]
-    sys.exit(
-        launch(
-            Launch(
-                task,
-                tasks,
-                driver,
-                min_tasks=min_tasks,
-                prefixed=False,
-                environment={"GROUPCOMM_TRANSPORT": transport},
-            )
-        )
-    )
+    # SIGTERM should end a measurement at once.
+    settings = {"GROUPCOMM_TRANSPORT": transport, PREEMPTION_CODE: ""}
+    with contextlib.nullcontext(driver) if driver else embedded_driver() as chosen:
+        start = processes(task, tasks, prefixed=False)
+        sys.exit(launch(Launch(start, tasks, chosen, min_tasks, environment=settings)))

@@ -1,5 +1,7 @@
 """Options and helpers that several commands share."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +9,51 @@ import click
 
 from groupcomm.core.messages import Command
 from groupcomm.core.names import listing, suggest
+from groupcomm.driver.door import READ_ONLY
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT
 from groupcomm.errors import ConfigError
 from groupcomm.transport.addresses import DEFAULT_ADDRESS, parse_address
 from groupcomm.transport.control import ask
+from groupcomm.transport.keys import ADMIN_SECRET, SECRET, Keys, admin_credential, read_secret
 
+Decorator = Callable[[Any], Any]
 _ANSWER_SECONDS = 3.0
 
-driver_option = click.option(
-    "--driver",
-    envvar="GROUPCOMM_DRIVER",
-    show_envvar=True,
-    default=DEFAULT_ADDRESS,
-    metavar="ADDR",
-    help="The driver's address.",
+
+def _secret_file_option(flag: str, variable: str, what: str) -> Decorator:
+    """A secret itself never goes on the command line, where other users could read it."""
+
+    def take(_: click.Context, __: click.Parameter, file: str | None) -> None:
+        if file is not None:
+            os.environ.pop(variable, None)
+            os.environ[f"{variable}_FILE"] = os.path.abspath(file)
+
+    help = f"A file that holds the {what}.  [env var: {variable}, or {variable}_FILE]"
+    return click.option(flag, metavar="FILE", callback=take, expose_value=False, help=help)
+
+
+secret_option = _secret_file_option("--secret-file", SECRET, "secret")
+admin_secret_option = _secret_file_option("--admin-secret-file", ADMIN_SECRET, "admin secret")
+
+
+def driver_option(function: Any) -> Any:
+    return click.option(
+        "--driver",
+        envvar="GROUPCOMM_DRIVER",
+        show_envvar=True,
+        default=DEFAULT_ADDRESS,
+        metavar="ADDR",
+        help="The driver's address.",
+    )(secret_option(function))
+
+
+http_option = click.option(
+    "--http", metavar="HOST:PORT", help="Serve the live page, metrics and health here."
+)
+address_file_option = click.option(
+    "--address-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the driver's address here once it is listening.",
 )
 job_option = click.option("--job", metavar="FILE", help="A TOML file of groups and operators.")
 heartbeat_option = click.option(
@@ -37,8 +70,10 @@ min_tasks_option = click.option(
 )
 
 
-def command(driver: str, verb: str, group: str = "", task: str = "") -> Any:
-    return ask(parse_address(driver), Command(verb, group, task), _ANSWER_SECONDS)
+def command(driver: str, verb: str, group: str = "", task: str = "", version: int = 0) -> Any:
+    admin = b"" if verb in READ_ONLY else admin_credential(read_secret(variable=ADMIN_SECRET))
+    order = Command(verb, group, task, version, admin_credential=admin)
+    return ask(parse_address(driver), order, _ANSWER_SECONDS, Keys.read())
 
 
 def pick(what: str, name: str | None, table: dict[str, Any]) -> dict[str, Any]:
@@ -56,3 +91,13 @@ def make_room_for(file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot make a folder for {file}: {error.strerror}") from error
+
+
+def publish(address: str, file: Path) -> None:
+    make_room_for(file)
+    draft = file.with_name(f".{file.name}.draft")
+    try:
+        draft.write_text(f"{address}\n")
+        draft.replace(file)
+    except OSError as error:
+        raise ConfigError(f"cannot write the address to {file}: {error.strerror}") from error

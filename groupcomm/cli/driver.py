@@ -11,9 +11,17 @@ from typing import Any
 import click
 import structlog
 
-from groupcomm.cli.common import heartbeat_option, job_option, make_room_for
+from groupcomm.cli.common import (
+    address_file_option,
+    admin_secret_option,
+    heartbeat_option,
+    http_option,
+    job_option,
+    publish,
+    secret_option,
+)
 from groupcomm.driver.server import Driver
-from groupcomm.errors import ConfigError
+from groupcomm.log import log
 from groupcomm.transport.addresses import DEFAULT_ADDRESS
 
 
@@ -22,11 +30,11 @@ from groupcomm.transport.addresses import DEFAULT_ADDRESS
 @job_option
 @click.option("--state", metavar="DIR", help="Keep state here, so that a restart resumes the job.")
 @heartbeat_option
-@click.option(
-    "--address-file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Write the address here once the driver is listening.",
-)
+@http_option
+@address_file_option
+@secret_option
+@admin_secret_option
+@click.option("--insecure", is_flag=True, help="Listen off loopback even with no secret.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning"]), default="info")
 def driver(
@@ -34,7 +42,9 @@ def driver(
     job: str | None,
     state: str | None,
     heartbeat_timeout: float,
+    http: str | None,
     address_file: Path | None,
+    insecure: bool,
     log_format: str,
     log_level: str,
 ) -> None:
@@ -44,23 +54,20 @@ def driver(
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each task takes two
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        Driver(bind, job=job, state=state, heartbeat_timeout=heartbeat_timeout) as daemon,
-    ):
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        daemon = stack.enter_context(
+            Driver(
+                bind, job=job, state=state, heartbeat_timeout=heartbeat_timeout, insecure=insecure
+            )
+        )
+        if http:
+            from groupcomm.dashboard.server import Dashboard  # slow to import
+
+            page = stack.enter_context(Dashboard(daemon, http, insecure=insecure))
+            log.info("page listening", url=page.url)
         if address_file:
-            _publish(daemon.address, address_file)
+            publish(daemon.address, address_file)
         daemon.wait()
-
-
-def _publish(address: str, file: Path) -> None:
-    make_room_for(file)
-    draft = file.with_name(f".{file.name}.draft")
-    try:
-        draft.write_text(f"{address}\n")
-        draft.replace(file)
-    except OSError as error:
-        raise ConfigError(f"cannot write the address to {file}: {error.strerror}") from error
 
 
 def _log_to_stderr(log_format: str, level: str) -> None:

@@ -1,15 +1,28 @@
 """`groupcomm run`."""
 
+import contextlib
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
 
-from groupcomm.cli.common import heartbeat_option, job_option, min_tasks_option
+from groupcomm.cli.common import (
+    address_file_option,
+    heartbeat_option,
+    http_option,
+    job_option,
+    min_tasks_option,
+    publish,
+    secret_option,
+)
 from groupcomm.core.names import check_name
 from groupcomm.errors import ConfigError
-from groupcomm.launch.launcher import Launch, launch
+from groupcomm.launch.embedded import embedded_driver
+from groupcomm.launch.launcher import PREEMPTION_SECONDS, Launch, launch
+from groupcomm.launch.process import processes
+from groupcomm.worker.settings import PREEMPTION_CODE
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -32,6 +45,25 @@ from groupcomm.launch.launcher import Launch, launch
     help="Tasks are named TEXT0, TEXT1...  [default: w; with --driver, one unique to this run]",
 )
 @heartbeat_option
+@http_option
+@address_file_option
+@secret_option
+@click.option(
+    "--preemption-code",
+    type=click.IntRange(0, 255),
+    default=0,
+    envvar=PREEMPTION_CODE,
+    show_envvar=True,
+    metavar="N",
+    help="The exit code of a task that SIGTERM retires.",
+)
+@click.option(
+    "--preemption-timeout",
+    type=click.FloatRange(0, 86400),
+    default=PREEMPTION_SECONDS,
+    metavar="S",
+    help="Seconds from SIGTERM until the tasks are killed.",
+)
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -43,23 +75,31 @@ def run(
     min_tasks: int | None,
     name_prefix: str | None,
     heartbeat_timeout: float,
+    http: str | None,
+    address_file: Path | None,
+    preemption_code: int,
+    preemption_timeout: float,
     module: bool,
     script: str,
     args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT as several local tasks. The survivors go on when one dies."""
-    if job and driver:
-        raise ConfigError(f"--job is for an embedded driver: give it to the driver at {driver}")
+    for flag, value in (("--job", job), ("--http", http), ("--address-file", address_file)):
+        if value and driver:
+            raise ConfigError(
+                f"{flag} is for an embedded driver: give it to the driver at {driver}"
+            )
     if not driver and (min_tasks or 0) > tasks:
         raise ConfigError(f"--min-tasks {min_tasks} is above -n {tasks}, and no --driver is named")
     if name_prefix:
         check_name("--name-prefix", name_prefix)
-    command = [*_interpreter(script, module=module), script, *args]
-    sys.exit(
-        launch(
-            Launch(command, tasks, driver, job, heartbeat_timeout, min_tasks, name_prefix, respawn)
-        )
-    )
+    start = processes([*_interpreter(script, module=module), script, *args], tasks)
+    embed = partial(embedded_driver, http, job=job, heartbeat_timeout=heartbeat_timeout)
+    with contextlib.nullcontext(driver) if driver else embed() as chosen:
+        if address_file and not isinstance(chosen, str):
+            publish(chosen.address, address_file)
+        preemption = preemption_code, preemption_timeout
+        sys.exit(launch(Launch(start, tasks, chosen, min_tasks, name_prefix, respawn, *preemption)))
 
 
 def _interpreter(script: str, *, module: bool) -> list[str]:

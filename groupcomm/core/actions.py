@@ -36,6 +36,13 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Forget:
+    """The group's record is no longer needed."""
+
+    group: str
+
+
+@dataclass(frozen=True)
 class Send:
     sessions: tuple[str, ...]
     message: ToTask
@@ -48,4 +55,4 @@ class Log:
     fields: dict[str, Any]
 
 
-Action = Store | Send | Log
+Action = Store | Forget | Send | Log

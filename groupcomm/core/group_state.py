@@ -3,16 +3,18 @@
 Events change the state at once. `settle` then draws the conclusions, once for a batch of events.
 """
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from groupcomm.core import messages as m
 from groupcomm.core.actions import Action, GroupRecord, Log, Send
 from groupcomm.core.job import GroupSpec
+from groupcomm.core.limits import MAX_TEXT
 from groupcomm.core.names import listing, natural_key
 from groupcomm.core.repair import Link, Repair, Ruling, broken_links, most_accused, rule
 from groupcomm.core.roster import Roster, Task
-from groupcomm.core.topology import Topology
+from groupcomm.core.topology import Edge, Topology
 
 # How long a fence waits for answers once a call has timed out.
 ANSWER_SECONDS = 1.0
@@ -20,14 +22,24 @@ ANSWER_SECONDS = 1.0
 RECONNECT_SECONDS = 0.5
 # How far apart tasks may find their way back to the driver after an outage.
 REDIAL_SECONDS = 2.0
+_REMEMBERED_VERSIONS = 64
+_REMEMBERED_EVENTS = 100
 
 
 class GroupState:
     def __init__(
-        self, name: str, spec: GroupSpec, heartbeat_timeout: float, new_id: Callable[[], str]
+        self,
+        name: str,
+        spec: GroupSpec,
+        layouts: Mapping[str, tuple[Edge, ...]],
+        heartbeat_timeout: float,
+        new_id: Callable[[], str],
     ) -> None:
         self.name = name
         self.spec = spec
+        self._layouts = layouts
+        self.history: deque[m.View] = deque(maxlen=_REMEMBERED_VERSIONS)
+        self.timeline: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED_EVENTS)
         self.heartbeat_timeout = heartbeat_timeout
         self._new_id = new_id
         self.roster = Roster()
@@ -60,14 +72,26 @@ class GroupState:
         self._farewell, self._ending = record.farewell, record.ending
         self.roster.forgotten_incarnation = record.forgotten_incarnation
         self.roster.restore(record.tasks, record.view.members)
+        if record.view.members:
+            self.history.append(record.view)
+
+    def empty_topologies(self) -> tuple[Topology, ...]:
+        return tuple(
+            Topology(name, spec, layout=self._layouts.get(spec.layout, ()))
+            for name, spec in self.spec.operators.items()
+        )
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.roster.queue) or not self._all_gone()
 
     def handed_to(self, kind: "type[GroupState]") -> "GroupState | None":
         """This group's history under other rules, unless tasks are using it."""
-        if self.roster.queue or not self._all_gone():
+        if self.in_use:
             return None
         if self.roster.members:
             self._dissolve()
-        successor = kind(self.name, self.spec, self.heartbeat_timeout, self._new_id)
+        successor = kind(self.name, self.spec, self._layouts, self.heartbeat_timeout, self._new_id)
         vars(successor).update(vars(self))
         return successor
 
@@ -101,13 +125,19 @@ class GroupState:
         self.reconnect(task, now)
         match message:
             case m.Hello():
+                task.introduce(message)
                 self._catch_up(task, message)
             case m.Leave():
                 if task.state != "waiting":
                     task.last_call = message.returned
                     if message.returned > self._farewell.returned:
                         self._farewell = m.Leave(message.returned, message.result)
-                self.dismiss(task, "left", message.error or "it left", failed=bool(message.error))
+                clean = "it retired" if task.state == "retiring" else "it left"
+                reason = message.error[:MAX_TEXT] or clean
+                self.dismiss(task, "left", reason, failed=bool(message.error))
+            case m.Vitals():
+                task.vitals, task.reported_at = message, now
+                self._retire_if_idle(task)
             case _ if task.state == "waiting":
                 pass
             case m.Ack(epoch=self.view.epoch):
@@ -148,12 +178,22 @@ class GroupState:
             self._excused.discard(task.name)
         self._fence().unanswered.discard(task.name)
 
-    def retire(self, task: Task) -> None:
+    def retire(self, task: Task, reason: str = "it was asked to") -> None:
         if task.state == "waiting":
             self.dismiss(task, "retired", "it was retired before it joined")
         elif task.state == "running":
-            task.state = "retiring"
+            task.state, task.reason = "retiring", reason
             self.unsaved = self._queue_changed = True
+            self._log("info", "task retiring", task=task.name, reason=reason)
+
+    def _retire_if_idle(self, task: Task) -> None:
+        limit = self.spec.idle_timeout
+        if limit and task.vitals.idle_seconds >= limit and task.state == "running":
+            # With no floor, a long pause that all share would end the job as if it were done.
+            roles = [t.member.role for t in self.roster.members.values() if t.state == "running"]
+            floor = max(self.spec.min_tasks or 1, 1 + (m.COORDINATOR in roles))
+            if len(roles) > floor and task.member.role != m.COORDINATOR:
+                self.retire(task, f"it was idle for {limit:g} s")
 
     def dismiss(self, task: Task, kind: str, reason: str, *, failed: bool = False) -> None:
         was_member = self.roster.members.get(task.name) is task
@@ -268,7 +308,7 @@ class GroupState:
         )
 
     def _found(self) -> None:
-        topologies = tuple(Topology(name, spec) for name, spec in self.spec.operators.items())
+        topologies = self.empty_topologies()
         self.view = m.View(self._new_id(), self.view.epoch, self.view.version, (), topologies)
         self._farewell = m.Leave()
         self._pronounce(Ruling(0, b""), list(self.roster.queue.values()))
@@ -376,6 +416,7 @@ class GroupState:
             self._pending = m.Pending()
         self._end_repair()
         if gone or newcomers:
+            self.history.append(self.view)
             changes = {"joined": listing(joined), "left": listing(left)}
             self._log("info", "new version", version=verdict.version, size=len(members), **changes)
 

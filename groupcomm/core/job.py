@@ -1,12 +1,15 @@
 """A job: the groups and configured operators that a driver serves."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from groupcomm.core.limits import MAX_GROUPS, MAX_TASKS
 from groupcomm.core.names import check_choice, check_count, check_name, check_seconds, suggest
+from groupcomm.core.units import read_bytes, read_seconds
 from groupcomm.errors import ArgumentError
 
 JOB_FORMAT = 1
@@ -19,13 +22,17 @@ FUNCTION_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 @dataclass(frozen=True)
 class OperatorSpec:
-    """One configured operator. `op` belongs to a reduce, and `fanout` shapes a tree."""
+    """One configured operator. `op` belongs to a reduce, and `fanout` shapes a tree.
+
+    `layout` is the path of a topology export, whose edges then shape the tree.
+    """
 
     kind: str
     root: str
     topology: str = "auto"
     fanout: int = 2
     op: str = "sum"
+    layout: str = ""
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, KINDS)
@@ -35,6 +42,12 @@ class OperatorSpec:
         _check_function("op", self.op, OPS)
         if self.op != "sum" and self.kind != "reduce":
             raise ArgumentError(f"op belongs to a reduce, not to a {self.kind}")
+        if not isinstance(self.layout, str):
+            raise ArgumentError(f"layout must be a path, as text, not {self.layout!r:.200}")
+        if self.layout:
+            if self.topology == "flat":
+                raise ArgumentError("a layout is a tree, so topology cannot be 'flat'")
+            object.__setattr__(self, "topology", "tree")
 
 
 @dataclass(frozen=True)
@@ -64,28 +77,63 @@ class RoundSpec:
 
 
 @dataclass(frozen=True)
+class StepSpec:
+    """What each task needs for one step of a job, as in "8GiB" and "1h30m". 0 means unstated."""
+
+    cpus: float = 0
+    memory: int | str = 0
+    disk: int | str = 0
+    time: float | str = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cpus, int | float) or not 0 <= self.cpus < math.inf:
+            raise ArgumentError(f"cpus must be a number from 0 up, not {self.cpus!r:.200}")
+        for what, size in (("memory", self.memory), ("disk", self.disk)):
+            if str(size).strip()[-1:].isdigit() and 0 < read_bytes(what, size) < 1 << 20:
+                raise ArgumentError(f"{what} = {size} needs a unit, such as '{size}MiB'")
+            read_bytes(what, size)
+        read_seconds("time", self.time)
+
+
+@dataclass(frozen=True)
 class GroupSpec:
-    """One group: how many tasks it needs to start, and its operators and rounds by name."""
+    """One group. It starts with `min_tasks`, runs `steps`, and retires tasks that stay idle."""
 
     min_tasks: int | None = None
     operators: Mapping[str, OperatorSpec] = field(default_factory=dict)
     rounds: Mapping[str, RoundSpec] = field(default_factory=dict)
+    steps: tuple[str, ...] = ()
+    idle_timeout: float | None = None
 
     def __post_init__(self) -> None:
-        if self.min_tasks is not None:
-            check_count("min_tasks", self.min_tasks)
+        if self.min_tasks is not None and check_count("min_tasks", self.min_tasks) > MAX_TASKS:
+            raise ArgumentError(f"min_tasks is above {MAX_TASKS}, the most that a group can have")
+        if self.idle_timeout is not None:
+            check_seconds("idle_timeout", self.idle_timeout)
+        _check_names("steps", self.steps)
         _check_table("operators", self.operators, OperatorSpec)
         _check_table("rounds", self.rounds, RoundSpec)
 
 
 @dataclass(frozen=True)
 class Job:
-    """Groups by name. Tasks may also found groups that the job does not list."""
+    """Groups and steps by name. Tasks may also found groups that the job does not list."""
 
     groups: Mapping[str, GroupSpec] = field(default_factory=dict)
+    steps: Mapping[str, StepSpec] = field(default_factory=dict)
+    time_limit: float | str = 0
 
     def __post_init__(self) -> None:
         _check_table("groups", self.groups, GroupSpec)
+        _check_table("steps", self.steps, StepSpec)
+        read_seconds("time_limit", self.time_limit)
+        if len(self.groups) > MAX_GROUPS:
+            raise ArgumentError(f"a job can have at most {MAX_GROUPS} groups")
+        for name, group in self.groups.items():
+            for step in (step for step in group.steps if step not in self.steps):
+                raise ArgumentError(
+                    f"group {name!r} runs the unknown step {step!r}{suggest(step, self.steps)}"
+                )
 
 
 def _check_table(what: str, table: object, entry_type: type) -> None:

@@ -45,6 +45,7 @@ class Ledger:
         self.late = m.Late(0, ())
         self.connected = False
         self.retiring = False
+        self.exit_code = 0  # once it has retired
         self._verdicts: deque[tuple[m.Verdict, m.View]] = deque()
         self._settled = 0
         self._report: m.Report | None = None

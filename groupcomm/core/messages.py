@@ -3,7 +3,7 @@
 Every message is idempotent: after a reconnection both sides repeat what still matters.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from groupcomm.core.topology import Rearrangement, Topology
@@ -52,6 +52,16 @@ class Admission:
 
 
 @dataclass(frozen=True)
+class Resources:
+    """What a task has. `disk` is the free space in its working folder when it joined."""
+
+    hostname: str = ""
+    cpus: float = 0.0
+    memory: int = 0
+    disk: int = 0
+
+
+@dataclass(frozen=True)
 class Hello:
     """Opens every connection. A member gives its `group_id` and `epoch`; a newcomer has none."""
 
@@ -65,6 +75,27 @@ class Hello:
     epoch: int = 0
     protocol: int = PROTOCOL
     role: str = ""
+    resources: Resources = Resources()
+    tls: bool = False
+    credential: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """Sent on a timer. The rates and the waiting share are of the last two seconds."""
+
+    uptime: float = 0.0
+    memory_used: int = 0
+    idle_seconds: float = 0.0
+    calls: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    seconds_waited: float = 0.0
+    calls_per_second: float = 0.0
+    bytes_per_second: float = 0.0
+    waiting_share: float = 0.0
+    waiting_in: str = ""  # a coordinator's round
+    waiting_for: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -117,15 +148,19 @@ class Ping:
 
 @dataclass(frozen=True)
 class Command:
-    verb: str  # status, retire, evict, shutdown, excuse
+    verb: str  # status, topology, retire, evict, shutdown, excuse
     group: str = ""
     task: str = ""
+    version: int = 0
+    credential: bytes = field(default=b"", repr=False)
+    admin_credential: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True)
 class Answer:
     json: str = ""
     error: str = ""
+    unauthenticated: bool = False
 
 
 @dataclass(frozen=True)
@@ -237,9 +272,9 @@ class Late:
 
 @dataclass(frozen=True)
 class Dismissed:
-    kind: str  # left, retired, evicted, shutdown, closed, state_lost, forgotten, refused
+    kind: str  # left, retired, evicted, shutdown, closed, state_lost, forgotten, refused...
     reason: str
 
 
-ToDriver = Hello | Ack | Report | Waiting | Retire | Leave | Ping | Command
+ToDriver = Hello | Ack | Report | Waiting | Vitals | Retire | Leave | Ping | Command
 ToTask = Queued | Welcome | Fence | Verdict | Pending | Late | Ping | Dismissed | Answer

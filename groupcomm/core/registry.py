@@ -4,20 +4,24 @@ The shell feeds it events and then carries out, in order, the actions that `drai
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from groupcomm.core import messages as m
-from groupcomm.core.actions import Action, GroupRecord, Send, Store
+from groupcomm.core.actions import Action, Forget, GroupRecord, Log, Send, Store
+from groupcomm.core.entry import check_fit, check_hello
 from groupcomm.core.group_state import GroupState
 from groupcomm.core.job import GroupSpec, Job
-from groupcomm.core.names import check_choice, check_name, listing, suggest
+from groupcomm.core.limits import MAX_GROUPS
+from groupcomm.core.names import check_choice, listing, suggest
+from groupcomm.core.needs import needs_of
 from groupcomm.core.roster import Task
 from groupcomm.core.rounds_state import RoundsState
-from groupcomm.core.status import describe_group
+from groupcomm.core.status import describe_group, describe_version
+from groupcomm.core.topology import Edge
 from groupcomm.errors import ConfigError
 
-_VERBS = ("status", "retire", "evict", "shutdown", "excuse")
+_VERBS = ("status", "topology", "retire", "evict", "shutdown", "excuse")
 
 
 @dataclass
@@ -38,9 +42,10 @@ class Registry:
         new_id: Callable[[], str],
         records: Iterable[GroupRecord] = (),
         *,
+        layouts: Mapping[str, tuple[Edge, ...]] | None = None,
         durable: bool = True,
     ) -> None:
-        self._job = job
+        self._job, self._layouts = job, layouts or {}
         self._heartbeat_timeout = heartbeat_timeout
         self._new_id = new_id
         self._durable = durable
@@ -68,7 +73,7 @@ class Registry:
 
     def received(self, session: str, message: m.ToDriver, now: float) -> None:
         if isinstance(message, m.Command):
-            self._reply(session, self._obey(message))
+            self._reply(session, self.obey(message, now))
             return
         group, task = self._find(session, message)
         if isinstance(message, m.Hello) and (not task or task.dismissal == "forgotten"):
@@ -106,16 +111,30 @@ class Registry:
             group.settle(now)
             if group.unsaved and self._durable:
                 stores.append(Store(group.record()))
-            actions += group.actions
+            for action in group.actions:
+                actions.append(action)
+                if isinstance(action, Log) and action.level != "debug":
+                    group.timeline.append({"time": now, "event": action.event, **action.fields})
             group.actions, group.unsaved = [], False
         return stores + actions
 
     def _group(self, name: str) -> GroupState:
         if name not in self.groups:
+            if len(self.groups) >= MAX_GROUPS:
+                self._forget_an_ended_group()
             spec = self._job.groups.get(name, GroupSpec())
-            self.groups[name] = GroupState(name, spec, self._heartbeat_timeout, self._new_id)
+            self.groups[name] = GroupState(
+                name, spec, self._layouts, self._heartbeat_timeout, self._new_id
+            )
             self.groups[name].expect_fewer(self._never_coming)
         return self.groups[name]
+
+    def _forget_an_ended_group(self) -> None:
+        unlisted = (group for name, group in self.groups.items() if name not in self._job.groups)
+        ended = next((group for group in unlisted if not group.in_use), None)
+        if ended is None:
+            raise ConfigError(f"the driver is full, with {MAX_GROUPS} groups")
+        self._replies += [*self.groups.pop(ended.name).actions, Forget(ended.name)]
 
     def _group_for(self, name: str, rounds: bool) -> GroupState:
         group, kind = self._group(name), RoundsState if rounds else GroupState
@@ -141,18 +160,14 @@ class Registry:
 
     def _greet(self, session: str, hello: m.Hello, now: float) -> None:
         try:
-            if hello.protocol != m.PROTOCOL:
-                raise ConfigError(
-                    f"the task speaks protocol {hello.protocol} and the driver {m.PROTOCOL}: "
-                    "install the same release of groupcomm on both"
-                )
-            check_name("a group's name", hello.group)
-            check_name("a task's name", hello.task)
+            check_hello(hello)
             if hello.group_id:
                 self._reply(session, self._disown(hello))
                 return
             group = self._group_for(hello.group, bool(hello.role))
+            check_fit(hello, needs_of(self._job, hello.group), group.roster)
         except ConfigError as error:
+            self._replies.append(Log("warning", "refused a task", {"reason": str(error)}))
             self._reply(session, m.Dismissed("refused", str(error)))
             return
         self._group_of[session] = group.name
@@ -174,7 +189,7 @@ class Registry:
         return m.Dismissed("forgotten", reason)
 
     def _judge(self, session: str, claim: _Claim, now: float) -> None:
-        holder, group = claim.holder, self.groups[claim.hello.group]
+        holder, group = claim.holder, self._group(claim.hello.group)
         waited = (now - claim.since) / self._heartbeat_timeout
         # A holder that has kept its connection for this long is alive, if too busy to answer.
         if holder.reachable and (claim.answered or waited >= 2):
@@ -190,7 +205,7 @@ class Registry:
             del self._claims[session]
             self._greet(session, claim.hello, now)
 
-    def _obey(self, command: m.Command) -> m.Answer:
+    def obey(self, command: m.Command, now: float) -> m.Answer:
         try:
             check_choice("a command", command.verb, _VERBS)
             if command.verb == "excuse":
@@ -200,11 +215,15 @@ class Registry:
                     group.expect_fewer(self._never_coming)
                 return m.Answer("{}")
             if command.verb == "status":
-                groups = {name: describe_group(group) for name, group in self.groups.items()}
-                return m.Answer(json.dumps({"groups": groups}))
+                groups = {group.name: describe_group(group, now) for group in self._named(command)}
+                return m.Answer(json.dumps({"time": now, "groups": groups}))
+            if command.verb == "topology":
+                only = next(iter(self.groups)) if len(self.groups) == 1 else "default"
+                group = self._known(command.group or only)
+                described = describe_version(group, command.version)
+                return m.Answer(json.dumps({"group": group.name, **described}))
             if command.verb == "shutdown":
-                named = [self._known(command.group)] if command.group else self.groups.values()
-                for group in named:
+                for group in self._named(command):
                     group.shut_down()
                 return m.Answer("{}")
             group = self._known(command.group)
@@ -221,6 +240,9 @@ class Registry:
             return m.Answer("{}")
         except ConfigError as error:
             return m.Answer(error=str(error))
+
+    def _named(self, command: m.Command) -> list[GroupState]:
+        return [self._known(command.group)] if command.group else list(self.groups.values())
 
     def _known(self, name: str) -> GroupState:
         if name not in self.groups:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from groupcomm.core.actions import TaskRecord
-from groupcomm.core.messages import Hello, Member, Waiting
+from groupcomm.core.messages import Hello, Member, Resources, Vitals, Waiting
 
 REMEMBERED_TASKS = 1000
 _STATE_AFTER = dict.fromkeys(("left", "retired", "shutdown", "closed"), "finished")
@@ -22,6 +22,10 @@ class Task:
     waiting: Waiting | None = None
     hello: Hello | None = None
     met_members: bool = False  # the group was alive when this task began to wait
+    resources: Resources = field(default_factory=Resources)
+    vitals: Vitals = field(default_factory=Vitals)
+    reported_at: float = 0.0
+    tls: bool | None = None  # unknown after a restart, until it says hello
 
     @property
     def name(self) -> str:
@@ -30,6 +34,9 @@ class Task:
     @property
     def reachable(self) -> bool:
         return self.link == "up" and not self.dismissal
+
+    def introduce(self, hello: Hello) -> None:
+        self.resources, self.tls = hello.resources, hello.tls
 
     def record(self) -> TaskRecord:
         return TaskRecord(self.member, self.session, self.state, self.reason, self.dismissal)
@@ -52,6 +59,7 @@ class Roster:
         earlier = [t[name].member.incarnation for t in (self.members, self.former) if name in t]
         incarnation = max(earlier, default=self.forgotten_incarnation) + 1
         task = Task(Member(name, incarnation, hello.contact, hello.role), session, hello=hello)
+        task.introduce(hello)
         self.queue[name] = self.by_session[session] = task
         return task
 

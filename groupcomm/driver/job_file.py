@@ -1,6 +1,7 @@
 """Reads a TOML job file."""
 
 import dataclasses
+import datetime
 import json
 import os
 import tomllib
@@ -11,6 +12,8 @@ from typing import Any
 from groupcomm.core.job import JOB_FORMAT, Job
 from groupcomm.core.names import suggest
 from groupcomm.errors import ConfigError
+
+_SCALARS = ("int_type", "float_type", "string_type")
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:
@@ -32,10 +35,28 @@ def load_job(path: str | os.PathLike[str]) -> Job:
         raise ConfigError(f"{path} is empty: a job file needs a table such as [groups.default]")
     try:
         # As JSON, strict validation builds dataclasses from tables and still converts no values.
-        text = json.dumps(document, default=lambda date: [str(date)])  # a date fits no key
-        return pydantic.TypeAdapter(Job).validate_json(text, strict=True, extra="forbid")
+        text = json.dumps(document, default=_as_json)
+        job = pydantic.TypeAdapter(Job).validate_json(text, strict=True, extra="forbid")
     except pydantic.ValidationError as error:
-        raise ConfigError("\n".join(f"{path}: {_explain(e)}" for e in error.errors())) from None
+        lines = dict.fromkeys(f"{path}: {_explain(entry)}" for entry in error.errors())
+        raise ConfigError("\n".join(lines)) from None
+    return _with_paths_from(Path(path).parent, job)
+
+
+def _as_json(moment: object) -> object:
+    """01:30:00 is a duration, and a date fits no key."""
+    return str(moment) if isinstance(moment, datetime.time) else [str(moment)]
+
+
+def _with_paths_from(folder: Path, job: Job) -> Job:
+    groups = {}
+    for name, group in job.groups.items():
+        operators = {
+            key: dataclasses.replace(spec, layout=spec.layout and str(folder / spec.layout))
+            for key, spec in group.operators.items()
+        }
+        groups[name] = dataclasses.replace(group, operators=operators)
+    return dataclasses.replace(job, groups=groups)
 
 
 def _kind_of(table: list[str]) -> Any:
@@ -48,6 +69,11 @@ def _kind_of(table: list[str]) -> Any:
 
 def _explain(error: Any) -> str:
     *table, key = [str(part) for part in error["loc"]] or [""]
+    if error["type"] in _SCALARS and key in ("int", "float", "str"):  # one side of a union
+        *table, key = table
+        return (
+            f"{key} in [{'.'.join(table)}] should be a number or text, not {error['input']!r:.80}"
+        )
     place = f"[{'.'.join(table)}]" if table else "the top level"
     match error["type"]:
         case "unexpected_keyword_argument":
@@ -57,7 +83,7 @@ def _explain(error: Any) -> str:
         case "missing":
             return f"{place} lacks the key {key!r}"
         case "value_error":
-            return f"in [{'.'.join([*table, key]) or 'groups'}], {error['ctx']['error']}"
+            return f"in [{'.'.join([*table, key])}], " * bool(key) + str(error["ctx"]["error"])
         case "dataclass_type" | "dict_type":
             return f"{key} in {place} should be a table, not {error['input']!r:.80}"
         case "tuple_type":

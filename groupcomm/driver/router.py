@@ -8,6 +8,7 @@ can no longer be routed to.
 
 import os
 import socket
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,13 +16,20 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from groupcomm.core import messages as m
+from groupcomm.core.limits import HANDSHAKE_SECONDS, MAX_CONTROL_BYTES
 from groupcomm.errors import ConfigError
 from groupcomm.log import log
 from groupcomm.transport.addresses import Address, parse_address
 from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.keys import Keys
 from groupcomm.wire import codec
 
-MAX_MESSAGE_BYTES = 16 << 20
+_FAILED_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+_QUIET_SECONDS = 10.0
 _PING = codec.encode(m.Ping())
 
 
@@ -36,27 +44,30 @@ class Disconnected(NamedTuple):
 
 
 class Router:
-    def __init__(self, bind: Address, heartbeat_timeout: float) -> None:
+    def __init__(self, bind: Address, heartbeat_timeout: float, keys: Keys | None) -> None:
         self._context: zmq.Context[Any] = zmq.Context()
         self.socket = router = self._context.socket(zmq.ROUTER)
         router.router_mandatory = router.router_handover = True
         router.sndhwm = router.rcvhwm = 0  # a ROUTER drops silently at its high-water mark
-        router.linger, router.backlog, router.maxmsgsize = 200, 4096, MAX_MESSAGE_BYTES
+        router.linger, router.backlog, router.maxmsgsize = 200, 4096, MAX_CONTROL_BYTES
+        router.handshake_ivl = int(HANDSHAKE_SECONDS * 1000)
+        if keys:
+            router.curve_server, router.curve_secretkey = True, keys.driver_private
+        self._next_complaint = 0.0
         router.heartbeat_ivl = max(1, int(heartbeat_timeout * 250))
         router.heartbeat_timeout = max(1, int(heartbeat_timeout * 1000))
-        self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED | _FAILED_HANDSHAKES)
         self._duplicates: dict[str, socket.socket] = {}
         self._sessions_at: dict[int, set[str]] = {}
         self._descriptor_of: dict[str, int] = {}
         self.in_doubt: set[str] = set()
         try:
-            resolved = bind.resolve()
-            self._family = resolved.family
-            router.ipv6 = resolved.family == socket.AF_INET6
-            router.bind(str(resolved))
-        except (OSError, zmq.ZMQError) as error:
+            self._family = bind.family
+            router.ipv6 = bind.family == socket.AF_INET6
+            router.bind(str(bind))
+        except zmq.ZMQError as error:
             self.close()
-            cause = os.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
+            cause = os.strerror(error.errno or 0)
             raise ConfigError(f"the driver cannot listen on {bind}: {cause}") from error
         self.address = parse_address(router.getsockopt_string(zmq.LAST_ENDPOINT))
 
@@ -64,7 +75,11 @@ class Router:
         """All that has happened. A session's last words come before its disconnection."""
         descriptors = []
         while self.monitor.poll(0):
-            descriptors.append(int(recv_monitor_message(self.monitor)["value"]))
+            event = recv_monitor_message(self.monitor)
+            if event["event"] == zmq.EVENT_DISCONNECTED:
+                descriptors.append(int(event["value"]))
+            else:
+                self._complain("a connection", "its secret is wrong or missing, or it is no task")
         while frames := self._next_frames():
             session = frames[0].bytes.hex()
             try:
@@ -72,7 +87,8 @@ class Router:
                 if not isinstance(message, m.ToDriver):
                     raise codec.Garbled("a message meant for a task")
             except codec.Garbled as error:
-                log.warning("ignored a message", reason=str(error))
+                self._complain("a message", str(error))
+                self.send(session, codec.encode(m.Dismissed("refused", f"it sent {error}")))
                 continue
             if isinstance(message, m.Hello):
                 self._watch(session, frames[-1].get(zmq.SRCFD))
@@ -84,6 +100,12 @@ class Router:
                 yield self._lose(session, closed=True)
             elif session in self._duplicates:
                 self.in_doubt.add(session)
+
+    def _complain(self, what: str, reason: str) -> None:
+        """Seldom, so that strangers cannot fill the log."""
+        if time.monotonic() >= self._next_complaint:
+            self._next_complaint = time.monotonic() + _QUIET_SECONDS
+            log.warning(f"refused {what}", reason=reason)
 
     def _next_frames(self) -> Any:
         try:

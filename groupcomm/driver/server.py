@@ -11,19 +11,22 @@ from typing import Any, Self
 
 import zmq
 
-from groupcomm.core.actions import Log, Send, Store
+from groupcomm.core.actions import Forget, Log, Send, Store
 from groupcomm.core.job import Job
 from groupcomm.core.messages import Command
 from groupcomm.core.registry import Registry
 from groupcomm.core.roster import Task
+from groupcomm.driver.door import Door
 from groupcomm.driver.job_file import load_job
+from groupcomm.driver.layouts import read_layouts
 from groupcomm.driver.router import Disconnected, Router
 from groupcomm.driver.store import StateStore
-from groupcomm.errors import ArgumentError
+from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable
 from groupcomm.log import log
-from groupcomm.transport.addresses import Address, parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import Address, listening_address
+from groupcomm.transport.control import read_answer
 from groupcomm.transport.descriptors import Bell
+from groupcomm.transport.keys import ADMIN_SECRET, Keys, read_secret
 from groupcomm.wire import codec
 
 HEARTBEAT_TIMEOUT = 10.0
@@ -36,7 +39,8 @@ class Driver:
 
     `bind` is HOST:PORT, by default a free port on loopback; `address` is what tasks should join.
     `job` is a `Job` or the path of a job file. With a `state` folder, a later driver on the same
-    folder and address takes up the job.
+    folder and address takes up the job. `secret` and `admin_secret` default to the environment's;
+    off loopback the driver needs a secret, or `insecure=True`.
     """
 
     def __init__(
@@ -46,6 +50,9 @@ class Driver:
         job: Job | str | os.PathLike[str] | None = None,
         state: str | os.PathLike[str] | None = None,
         heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+        secret: str | None = None,
+        admin_secret: str | None = None,
+        insecure: bool = False,
     ) -> None:
         if not isinstance(heartbeat_timeout, int | float) or not 0 < heartbeat_timeout <= 86400:
             raise ArgumentError(
@@ -54,27 +61,35 @@ class Driver:
         if not isinstance(job, Job | str | os.PathLike | None):
             raise ArgumentError(f"job must be a Job or the path of a job file, not {job!r:.200}")
         job = job if isinstance(job, Job) else Job() if job is None else load_job(job)
-        wanted = parse_address(bind)
+        self._secret = read_secret(secret)
+        layouts, self._keys = read_layouts(job), Keys(self._secret) if self._secret else None
+        self._door = Door(self._keys, read_secret(admin_secret, ADMIN_SECRET))
+        wanted = listening_address("the driver", bind, allowed_out=bool(self._keys or insecure))
+        if self._keys and self._keys.only_group:
+            raise ConfigError("a driver needs the job's secret, and this one is a group's")
         self._store = None if state is None else StateStore(state)
         try:
-            self._router = Router(wanted, heartbeat_timeout)
+            self._router = Router(wanted, heartbeat_timeout, self._keys)
         except BaseException:
             if self._store:
                 self._store.close()
             raise
         records = self._store.records if self._store else ()
         self._registry = Registry(
-            job, heartbeat_timeout, _new_id, records, durable=bool(self._store)
+            job, heartbeat_timeout, _new_id, records, layouts=layouts, durable=bool(self._store)
         )
         self._bound = self._router.address
         everywhere = self._bound.host in ("0.0.0.0", "::")
         self.address = str(
             Address(socket.gethostname(), self._bound.port) if everywhere else self._bound
         )
+        self._lock = threading.Lock()  # guards the registry
+        self._epoch = time.time() - time.monotonic()
         self._found_dead: deque[Task] = deque()
         self._bell, self._stopping, self._process = Bell(), False, os.getpid()
         self._error: BaseException | None = None
         self._unheard: list[Task] = []
+        self._next_roll_call = 0.0
         self._thread = threading.Thread(target=self._serve, name="groupcomm-driver", daemon=True)
         if restored := self._registry.unheard():
             threading.Thread(
@@ -85,11 +100,21 @@ class Driver:
 
     def status(self) -> dict[str, Any]:
         """What `groupcomm status --json` prints."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._bound.host, self._bound.host)
-        status: dict[str, Any] = ask(
-            Address(host, self._bound.port), Command("status"), timeout=10.0
-        )
+        status: dict[str, Any] = self._obey(Command("status"))
         return status
+
+    def _obey(self, command: Command) -> Any:
+        """A command from this program, which needs no secret."""
+        with self._lock:
+            self._check_running()
+            answer = self._registry.obey(command, self._now())
+        if command.verb != "status":
+            self._bell.ring()
+        return read_answer(answer)
+
+    def _check_running(self) -> None:
+        if self._stopping or self._error:
+            raise DriverUnavailable(f"the driver has stopped: {self._error or 'it was closed'}")
 
     def wait(self) -> None:
         """Block until the driver is closed. Raises what stopped it, if it failed."""
@@ -113,14 +138,10 @@ class Driver:
         poller = zmq.Poller()
         for source in (self._router.socket, self._router.monitor, self._bell.fileno()):
             poller.register(source, zmq.POLLIN)
-        next_roll_call = 0.0
         try:
             while not self._stopping:
-                self._take_events()
-                if time.monotonic() >= next_roll_call:
-                    self._roll_call()
-                    next_roll_call = time.monotonic() + 5 * _TICK_SECONDS
-                self._act()
+                with self._lock:
+                    self._turn()
                 timed = self._registry.needs_clock or self._router.in_doubt or self._unheard
                 poller.poll(math.ceil(_TICK_SECONDS * 1000) if timed else None)
         except BaseException as error:
@@ -132,12 +153,29 @@ class Driver:
             if self._store:
                 self._store.close()
 
+    def _turn(self) -> None:
+        try:
+            self._take_events()
+            if self._now() >= self._next_roll_call:
+                self._roll_call()
+                self._next_roll_call = self._now() + 5 * _TICK_SECONDS
+            self._act()
+        except BaseException as error:
+            self._error = error  # under the lock, so that nobody reads what was not stored
+            raise
+
+    def _now(self) -> float:
+        """Reads as the time of day, and never goes back."""
+        return self._epoch + time.monotonic()
+
     def _take_events(self) -> None:
         self._bell.hush()
-        now = time.monotonic()
+        now = self._now()
         for event in self._router.events():
             if isinstance(event, Disconnected):
                 self._registry.disconnected(event.session, now, closed=event.closed)
+            elif refusal := self._door.refusal(event.message):
+                self._router.send(event.session, codec.encode(refusal))
             else:
                 self._registry.received(event.session, event.message, now)
         while self._found_dead:
@@ -146,7 +184,7 @@ class Driver:
 
     def _roll_call(self) -> None:
         """A task that holds the GIL reconnects without a word, and is found only by routing."""
-        now = time.monotonic()
+        now = self._now()
         for lost in self._router.settle_doubts():
             self._registry.disconnected(lost.session, now, closed=False)
         self._unheard = self._registry.unheard()
@@ -156,9 +194,9 @@ class Driver:
                 self._registry.reachable(task.session, now)
 
     def _act(self) -> None:
-        actions = self._registry.drain(time.monotonic())
+        actions = self._registry.drain(self._now())
         if self._store and (records := [a.record for a in actions if isinstance(a, Store)]):
-            self._store.save(records)
+            self._store.save(records, (a.group for a in actions if isinstance(a, Forget)))
         for action in actions:
             if isinstance(action, Send) and action.sessions:
                 payload = codec.encode(action.message)

@@ -16,7 +16,7 @@ class StateStore:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = Path(folder, "driver.sqlite")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.touch(mode=0o600)
             self._database = sqlite3.connect(self.path, timeout=1.0, check_same_thread=False)
         except (OSError, sqlite3.Error) as error:
@@ -48,10 +48,11 @@ class StateStore:
             codec.decode_record(row) for (row,) in database.execute("SELECT record FROM groups")
         ]
 
-    def save(self, records: Iterable[GroupRecord]) -> None:
+    def save(self, records: Iterable[GroupRecord], forgotten: Iterable[str]) -> None:
         rows = [(record.name, codec.encode_record(record)) for record in records]
         try:
             with self._database:
+                self._database.executemany("DELETE FROM groups WHERE name = ?", zip(forgotten))
                 self._database.executemany("INSERT OR REPLACE INTO groups VALUES (?, ?)", rows)
         except sqlite3.Error as error:
             raise ConfigError(f"cannot write the driver's state to {self.path}: {error}") from error

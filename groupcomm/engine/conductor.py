@@ -140,7 +140,7 @@ class Conductor:
         """Catch up with the driver. Gives the verdict that decides this call, if there is one."""
         ledger = self.ledger
         if ledger.dismissed:
-            raise dismissal_error(ledger.task, ledger.dismissed)
+            raise dismissal_error(ledger)
         while verdict := ledger.next_verdict():
             if verdict.committed < number:
                 self._enter(verdict)

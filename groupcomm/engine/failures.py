@@ -3,15 +3,18 @@
 import os
 
 from groupcomm import errors
-from groupcomm.core.messages import Dismissed, Failure
+from groupcomm.core.ledger import Ledger
+from groupcomm.core.messages import Failure
 from groupcomm.core.names import listing
 
 _SHOWN = 160
+_VERBS = {"refused": "was refused", "unauthenticated": "was refused", "evicted": "was evicted"}
 _DISMISSALS: dict[str, type[errors.GroupCommError]] = {
     "evicted": errors.Evicted,
     "state_lost": errors.StateLost,
     "forgotten": errors.DriverUnavailable,
     "refused": errors.ConfigError,
+    "unauthenticated": errors.AuthenticationError,
 }
 
 
@@ -36,10 +39,12 @@ def error_for(failure: Failure, signature: str) -> errors.GroupCommError:
     )
 
 
-def dismissal_error(task: str, dismissed: Dismissed) -> BaseException:
+def dismissal_error(ledger: Ledger) -> BaseException:
+    task, dismissed = ledger.task, ledger.dismissed
+    assert dismissed
     if dismissed.kind == "retired":
-        return errors.Retired()
-    verb = {"refused": "was refused", "evicted": "was evicted"}.get(dismissed.kind, "is out")
+        return errors.Retired(ledger.exit_code)
+    verb = _VERBS.get(dismissed.kind, "is out")
     return _DISMISSALS.get(dismissed.kind, errors.GroupShutdown)(
         f"task {task} {verb}: {dismissed.reason}"
     )

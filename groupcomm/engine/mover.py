@@ -15,7 +15,7 @@ from groupcomm.engine.program import SCRATCH_BUFFER, Guard, Pass, Program, Round
 from groupcomm.engine.routes import INPUT_BUFFER, RESULT_BUFFER, Routes
 from groupcomm.values.leaves import NO_BYTES, Array, raw
 from groupcomm.values.packing import Segment
-from groupcomm.values.parcel import Parcel, build, segments_of
+from groupcomm.values.parcel import Parcel, build, room_for_description, segments_of
 
 HEADER_BYTES = 40  # what fits beside a shared-memory signal
 _LONG = 255
@@ -75,7 +75,7 @@ class Transit:
             header = table[slot * HEADER_BYTES :][:HEADER_BYTES]
             self.descriptions[key] = header[1 : 1 + header[0]]
             if header[0] == _LONG:
-                long[key] = np.empty(int.from_bytes(header[1:9], "little"), np.uint8)
+                long[key] = room_for_description(int.from_bytes(header[1:9], "little"))
                 if key in self._outgoing:
                     long[key].data[:] = self._outgoing[key].description
         self._all_short = not long

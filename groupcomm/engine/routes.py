@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from groupcomm.algorithms import choice, reductions, trees
+from groupcomm.algorithms import choice, reductions
 from groupcomm.algorithms.choice import Placement
 from groupcomm.algorithms.schedule import INPUT, SCRATCH, Block, Schedule, even_counts
 from groupcomm.algorithms.trees import Tree
@@ -94,8 +94,9 @@ class Routes:
 
     def configured_tree(self, topology: Topology) -> Tree:
         def make() -> Tree:
-            order = [self.view.ranks[task] for task in topology.positions]
-            return trees.heap(topology.spec.topology, order, topology.fanout)
+            ranks = self.view.ranks
+            parents = {ranks[task]: ranks[parent] for task, parent in topology.parents.items()}
+            return Tree(topology.spec.topology, [ranks[topology.spec.root], *parents], parents)
 
         return self.cached(("operator", topology.operator), make)
 

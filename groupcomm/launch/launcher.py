@@ -1,4 +1,4 @@
-"""Runs a command as several tasks, and lets the survivors go on when one dies."""
+"""Starts a job's tasks, with a driver if there is none, and lets survivors go on when one dies."""
 
 import contextlib
 import os
@@ -8,68 +8,79 @@ import signal
 import socket
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from groupcomm.core.messages import Command
-from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
-from groupcomm.errors import DriverUnavailable
-from groupcomm.launch.process import TaskProcess, say
+from groupcomm.driver.server import Driver
+from groupcomm.errors import ConfigError, DriverUnavailable
+from groupcomm.launch.outcome import Exits, Launched, exit_code, say
 from groupcomm.transport.addresses import parse_address
 from groupcomm.transport.control import ask
+from groupcomm.transport.keys import SECRET, Keys, read_secret
+from groupcomm.worker.settings import PREEMPTION_CODE
 
 _ASK_SECONDS = 1.0
 _LOOK_SECONDS = 1.0
-_STOP_SECONDS = 5.0  # from a request to stop, or an eviction, to SIGKILL
+_STOP_SECONDS = 5.0  # from an interrupt, or an eviction, to SIGKILL
 _QUICK_FAILURE_SECONDS = 10.0
 _QUICK_FAILURES = 5
+PREEMPTION_SECONDS = 25.0
 
 
 @dataclass(frozen=True)
 class Launch:
-    command: Sequence[str]
+    start: Callable[[str, dict[str, str], Exits], Launched]  # from a name and its variables
     tasks: int
-    driver: str | None = None
-    job: str | None = None
-    heartbeat_timeout: float = HEARTBEAT_TIMEOUT
+    driver: Driver | str
     min_tasks: int | None = None
     name_prefix: str | None = None
     respawn: bool = False
-    prefixed: bool = True
+    preemption_code: int = 0
+    preemption_seconds: float = PREEMPTION_SECONDS
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def launch(plan: Launch) -> int:
+def launch(plan: Launch, *, pass_signals: bool = True) -> int:
     """The exit code: 0 if the last members finished cleanly."""
+    launcher = _Launcher(plan)
     with contextlib.ExitStack() as stack:
-        address = (
-            plan.driver
-            or stack.enter_context(
-                Driver(job=plan.job, heartbeat_timeout=plan.heartbeat_timeout)
-            ).address
-        )
-        launcher = _Launcher(plan, address)
         stack.callback(launcher.kill_all)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if pass_signals else ():
             if signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, launcher.on_signal))
         return launcher.run()
 
 
 class _Launcher:
-    def __init__(self, plan: Launch, address: str) -> None:
-        self._plan, self._driver = plan, parse_address(address)
-        prefix = plan.name_prefix or (
-            f"{socket.gethostname()}-{secrets.token_hex(3)}-w" if plan.driver else "w"
-        )
-        self._ranks = {f"{prefix}{rank}": rank for rank in range(plan.tasks)}
-        self._environment = _shared_environment(plan, str(self._driver))
-        self._exits: queue.SimpleQueue[TaskProcess | None] = queue.SimpleQueue()
-        self._running: dict[str, TaskProcess] = {}
-        self._ended: dict[str, TaskProcess] = {}
+    def __init__(self, plan: Launch) -> None:
+        self._plan, self._embedded = plan, isinstance(plan.driver, Driver)
+        self._command: Callable[[Command], Any]
+        if isinstance(plan.driver, Driver):
+            address, secret, prefix = plan.driver.address, plan.driver._secret, "w"
+            self._command, gate = plan.driver._obey, None
+        else:
+            driver, secret = parse_address(plan.driver), read_secret()
+            address, prefix = str(driver), f"{socket.gethostname()}-{secrets.token_hex(3)}-w"
+            self._command = partial(ask, driver, timeout=_ASK_SECONDS, keys=Keys.read())
+            gate = os.environ.get("GROUPCOMM_MIN_TASKS")
+            self._groups()  # a wrong secret shows here, once, and not in every task
+        self._ranks = {f"{plan.name_prefix or prefix}{rank}": rank for rank in range(plan.tasks)}
+        self._environment = {
+            "GROUPCOMM_DRIVER": address,
+            "GROUPCOMM_MIN_TASKS": str(plan.min_tasks or gate or plan.tasks),
+            SECRET: secret or "",
+            PREEMPTION_CODE: str(plan.preemption_code),
+            "WORLD_SIZE": str(plan.tasks),
+            **plan.environment,
+        }
+        self._exits: Exits = queue.SimpleQueue()
+        self._running: dict[str, Launched] = {}
+        self._ended: dict[str, Launched] = {}
         self._quick_failures: Counter[str] = Counter()
-        self._evicted_at: dict[TaskProcess, float] = {}
+        self._useless_since: dict[Launched, float] = {}
         self._inherited: dict[str, list[tuple[str, int]]] = {}  # a replacement's predecessor's
         self._signal = 0
 
@@ -81,11 +92,11 @@ class _Launcher:
                 if task := self._exits.get(timeout=_LOOK_SECONDS):
                     self._bury(task)
             except queue.Empty:
-                self._end_the_evicted()
+                self._end_the_useless()
         if self._signal:
-            self._stop()
-            return 128 + self._signal
-        return self._exit_code()
+            return self._stop()
+        ended = self._ended.values()
+        return exit_code(ended, self._groups() if any(task.code for task in ended) else [])
 
     def on_signal(self, number: int, _: object) -> None:
         self._signal = number
@@ -93,129 +104,89 @@ class _Launcher:
 
     def kill_all(self) -> None:
         for task in self._running.values():
-            task.process.kill()
-            task.process.wait()
+            task.kill()
 
-    def _stop(self) -> None:
+    def _stop(self) -> int:
+        plan, number, codes = self._plan, self._signal, set()
+        preempted = number == signal.SIGTERM
         for task in self._running.values():
-            task.process.send_signal(self._signal)
-        deadline = time.monotonic() + _STOP_SECONDS
+            task.signal(number)
+        deadline = time.monotonic() + (plan.preemption_seconds if preempted else _STOP_SECONDS)
         with contextlib.suppress(queue.Empty):
-            while self._running:
+            while self._running and self._signal == number:
                 if ended := self._exits.get(timeout=max(0, deadline - time.monotonic())):
-                    del self._running[ended.name]
+                    codes.add(self._running.pop(ended.name).code)
+        if preempted and not self._running and codes <= {0, plan.preemption_code}:
+            say("the tasks left cleanly on SIGTERM")
+            return max(codes, default=0)
+        return 128 + number
 
     def _start(self, name: str, *, replacement: bool = False) -> None:
-        rank = str(self._ranks[name])
         own = {
             "GROUPCOMM_TASK": name,
-            "RANK": rank,
-            "LOCAL_RANK": rank,
+            "RANK": str(self._ranks[name]),
             "GROUPCOMM_REPLACEMENT": "1" * replacement,
         }
-        self._running[name] = TaskProcess(
-            name,
-            self._plan.command,
-            self._environment | own,
-            self._exits,
-            prefixed=self._plan.prefixed,
-        )
+        self._running[name] = self._plan.start(name, self._environment | own, self._exits)
 
-    def _bury(self, task: TaskProcess) -> None:
+    def _bury(self, task: Launched) -> None:
         self._ended[task.name] = self._running.pop(task.name)
         again = task.code and self._plan.respawn and self._worth_respawning(task)
         if task.code:
             say(f"lost {task.name}: it {task.ending}" + ("; starting it again" if again else ""))
         if again:
             self._start(task.name, replacement=True)
-        elif not self._plan.driver:
+        elif self._embedded:
             self._ask("excuse", task.name)
 
-    def _worth_respawning(self, task: TaskProcess) -> bool:
-        crashed = task.process.returncode > 0 and task.ended - task.started < _QUICK_FAILURE_SECONDS
+    def _worth_respawning(self, task: Launched) -> bool:
+        crashed = not task.killed and task.ended - task.started < _QUICK_FAILURE_SECONDS
         self._quick_failures[task.name] = self._quick_failures[task.name] + 1 if crashed else 0
-        if self._quick_failures[task.name] >= _QUICK_FAILURES or not (
-            self._running or self._plan.driver
-        ):
+        alone = self._embedded and not self._running
+        if self._quick_failures[task.name] >= _QUICK_FAILURES or alone:
             return False
-        # With no member left there is nobody to get the state from.
         groups = self._groups()
         self._inherited[task.name] = _standing(task.name, groups)
-        founded = [group for group in groups if group["version"]]
-        return not founded or any(group["members"] for group in founded)
+        return not _over(groups)
 
-    def _end_the_evicted(self) -> None:
-        """A frozen or hung task never exits by itself, and would keep the job from ending."""
+    def _end_the_useless(self) -> None:
+        """A frozen or hung task never exits by itself, nor one that its engine cannot place."""
         groups, now = self._groups(), time.monotonic()
-        self._evicted_at = {
-            task: self._evicted_at.get(task, now)
-            for task in self._running.values()
-            if {state for state, _ in _standing(task.name, groups)} == {"evicted"}
-            and _standing(task.name, groups) != self._inherited.get(task.name)
+
+        def useless(task: Launched) -> bool:
+            standing = _standing(task.name, groups)
+            evicted = {state for state, _ in standing} == {"evicted"}
+            if not task.placed:
+                return task.name in self._inherited and _over(groups)
+            return evicted and standing != self._inherited.get(task.name)
+
+        self._useless_since = {
+            task: self._useless_since.get(task, now)
+            for task in filter(useless, self._running.values())
         }
-        if self._plan.respawn or len(self._evicted_at) == len(self._running):
-            for task, since in self._evicted_at.items():
+        if self._plan.respawn or len(self._useless_since) == len(self._running):
+            for task, since in self._useless_since.items():
                 if now - since >= _STOP_SECONDS:
-                    say(f"{task.name} was evicted but has not ended, so it is killed")
-                    task.process.kill()
-
-    def _exit_code(self) -> int:
-        """A failure is forgiven if a task that finished cleanly went on without it."""
-        clean = [task for task in self._ended.values() if not task.code]
-        failed = [task for task in self._ended.values() if task.code]
-        groups = self._groups() if failed else []
-
-        def outlasted(survivor: TaskProcess, lost: TaskProcess) -> bool:
-            calls = [
-                [_last_call(group, task.name) for task in (survivor, lost)] for group in groups
-            ]
-            if any(mine > theirs for mine, theirs in calls):
-                return True
-            return survivor.ended > lost.ended + _LOOK_SECONDS and all(
-                mine == theirs for mine, theirs in calls
-            )
-
-        return next(
-            (lost.code for lost in failed if not any(outlasted(task, lost) for task in clean)), 0
-        )
+                    why = "was evicted but has not ended" if task.placed else "came too late"
+                    say(f"{task.name} {why}, so it is killed")
+                    task.kill()
 
     def _groups(self) -> list[Any]:
         return list(self._ask("status").get("groups", {}).values())
 
     def _ask(self, verb: str, task: str = "") -> Any:
         try:
-            return ask(self._driver, Command(verb, task=task), _ASK_SECONDS)
-        except DriverUnavailable:
+            return self._command(Command(verb, task=task))
+        except (DriverUnavailable, ConfigError):  # with a group's secret, it may not exist yet
             return {}
+
+
+def _over(groups: list[Any]) -> bool:
+    """With no member left there is nobody to get the state from."""
+    founded = [group for group in groups if group["version"]]
+    return bool(founded) and not any(group["members"] for group in founded)
 
 
 def _standing(name: str, groups: list[Any]) -> list[tuple[str, int]]:
     tasks = [group["tasks"][name] for group in groups if name in group["tasks"]]
     return [(task["state"], task["incarnation"]) for task in tasks]
-
-
-def _last_call(group: Any, name: str) -> float:
-    """A member that the group never went on without counts as its very last."""
-    task = group["tasks"].get(name)
-    if task is None or (task["last_call"] is None and not task["acknowledged"]):
-        return -1
-    return float("inf" if task["last_call"] is None else task["last_call"])
-
-
-def _shared_environment(plan: Launch, driver: str) -> dict[str, str]:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    inherited = os.environ.get("GROUPCOMM_MIN_TASKS") if plan.driver else None
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // plan.tasks)),
-        "PYTHONUNBUFFERED": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }
-    settled = {
-        "GROUPCOMM_DRIVER": driver,
-        "GROUPCOMM_MIN_TASKS": str(plan.min_tasks or inherited or plan.tasks),
-        "WORLD_SIZE": str(plan.tasks),
-        "LOCAL_WORLD_SIZE": str(plan.tasks),
-    }
-    return {**defaults, **os.environ, **settled, **plan.environment}

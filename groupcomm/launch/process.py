@@ -1,21 +1,45 @@
 """One task's process, with its output passed on line by line."""
 
 import contextlib
-import queue
+import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from io import BufferedReader
 from typing import BinaryIO
 
 from groupcomm.errors import ConfigError
+from groupcomm.launch.outcome import Exits, output_lock
+from groupcomm.transport.keys import ADMIN_SECRET, SECRET
 
 _LONGEST_LINE = 1 << 20
 _DRAIN_SECONDS = 1.0
-_output_lock = threading.Lock()
+
+
+def processes(
+    command: Sequence[str], count: int, *, prefixed: bool = True
+) -> Callable[[str, dict[str, str], Exits], "TaskProcess"]:
+    """How a launcher starts each of `count` local tasks."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count)),
+        "PYTHONUNBUFFERED": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith((SECRET, ADMIN_SECRET))}
+
+    def start(name: str, own: dict[str, str], exits: Exits) -> TaskProcess:
+        local = {"LOCAL_RANK": own["RANK"], "LOCAL_WORLD_SIZE": str(count)}
+        environment = defaults | inherited | own | local
+        return TaskProcess(name, command, environment, exits, prefixed=prefixed)
+
+    return start
 
 
 class TaskProcess:
@@ -24,11 +48,12 @@ class TaskProcess:
         name: str,
         command: Sequence[str],
         environment: Mapping[str, str],
-        exits: "queue.SimpleQueue[TaskProcess | None]",
+        exits: Exits,
         *,
         prefixed: bool,
     ) -> None:
-        self.name = name
+        self.name, self.placed = name, True
+        self.code, self.killed, self.ending = 0, False, ""
         self.started = time.monotonic()
         self.ended = 0.0
         pipe = subprocess.PIPE if prefixed else None
@@ -53,38 +78,31 @@ class TaskProcess:
         ):
             thread.start()
 
-    @property
-    def code(self) -> int:
-        """As a shell gives it."""
-        code = self.process.returncode
-        return code if code >= 0 else 128 - code
+    def signal(self, number: int) -> None:
+        self.process.send_signal(number)
 
-    @property
-    def ending(self) -> str:
-        code = self.process.returncode
-        return (
-            f"exited with code {code}"
-            if code >= 0
-            else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        )
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
     def _relay(self, source: BufferedReader, sink: BinaryIO) -> None:
         prefix = f"[{self.name}] ".encode()
         with source:
             while line := source.readline(_LONGEST_LINE):
                 # If nobody reads our output any more, the task must still not block on its own.
-                with _output_lock, contextlib.suppress(OSError):
+                with output_lock, contextlib.suppress(OSError):
                     sink.write(prefix + line.removesuffix(b"\n") + b"\n")
                     sink.flush()
 
-    def _wait(self, exits: "queue.SimpleQueue[TaskProcess | None]") -> None:
-        self.process.wait()
-        self.ended = time.monotonic()
+    def _wait(self, exits: Exits) -> None:
+        code = self.process.wait()
+        self.ended, self.killed = time.monotonic(), code < 0
+        self.code = 128 - code if self.killed else code
+        self.ending = (
+            f"was killed by signal {-code} ({signal.strsignal(-code)})"
+            if self.killed
+            else f"exited with code {code}"
+        )
         for relay in self._relays:
             relay.join(_DRAIN_SECONDS)  # a child of the task may keep the pipe open
         exits.put(self)
-
-
-def say(message: str) -> None:
-    with _output_lock, contextlib.suppress(OSError):
-        print(f"groupcomm: {message}", file=sys.stderr, flush=True)

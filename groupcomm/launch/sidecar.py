@@ -3,6 +3,7 @@
 It outlives the task that starts it, and ends once no task is connected.
 """
 
+import os
 import subprocess
 import sys
 import threading
@@ -12,17 +13,19 @@ from groupcomm.driver.server import Driver
 from groupcomm.errors import DriverUnavailable
 from groupcomm.transport.addresses import parse_address
 from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.keys import SECRET
 
 _LOOK_SECONDS = 0.5
 
 
 class Sidecar:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, secret: str) -> None:
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, host],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            env=os.environ | {SECRET: secret},
             start_new_session=True,
         )
         assert process.stdin and process.stdout

@@ -25,6 +25,7 @@ typedef struct {
     PyObject **arrays;            /* those of the running program */
     size_t held_arrays, array_capacity, round_capacity, scratch_capacity;
     PyObject *program;
+    PyObject *raised[3]; /* an exception from a stream, not yet passed on */
 } PumpObject;
 
 /* Programs */
@@ -119,11 +120,35 @@ static void drop_links(PumpObject *self) {
     Pump *pump = &self->pump;
     end_program(self);
     for (int i = 0; i < 2 * pump->link_count; i++) PyBuffer_Release(&self->link_views[i]);
+    for (int i = 0; i < pump->link_count; i++) Py_XDECREF((PyObject *)pump->links[i].stream);
+    for (int i = 0; i < 3; i++) Py_CLEAR(self->raised[i]);
     pump->link_count = pump->awaited_count = 0;
     pump->first_loan = pump->next_loan = pump->arena_head = 0;
 }
 
 /* Running */
+
+static PyObject *view_of(struct iovec part) {
+    return PyMemoryView_FromMemory(part.iov_base ? part.iov_base : "", (Py_ssize_t)part.iov_len, PyBUF_WRITE);
+}
+
+ssize_t through_stream(Pump *pump, Link *link, struct iovec *parts, short direction) {
+    PumpObject *self = (PumpObject *)((char *)pump - offsetof(PumpObject, pump));
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *count = direction == POLLOUT
+                          ? PyObject_CallMethod(link->stream, "sendmsg", "([NN])", view_of(parts[0]), view_of(parts[1]))
+                          : PyObject_CallMethod(link->stream, "recv_into", "(N)", view_of(parts[!parts[0].iov_len]));
+    ssize_t moved = count ? PyLong_AsSsize_t(count) : -1;
+    int again = moved < 0 && PyErr_ExceptionMatches(PyExc_BlockingIOError);
+    /* Such as KeyboardInterrupt: the link counts as broken, and culprit() raises it. */
+    if (moved < 0 && !PyErr_ExceptionMatches(PyExc_OSError) && !self->raised[0])
+        PyErr_Fetch(&self->raised[0], &self->raised[1], &self->raised[2]);
+    PyErr_Clear();
+    Py_XDECREF(count);
+    PyGILState_Release(gil);
+    errno = again ? EAGAIN : EIO;
+    return moved;
+}
 
 static int advance(PumpObject *self, int wait) {
     int status;
@@ -223,6 +248,16 @@ static PyObject *attach(PumpObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *go_through(PumpObject *self, PyObject *args) {
+    int peer;
+    PyObject *stream;
+    if (!PyArg_ParseTuple(args, "iO", &peer, &stream)) return NULL;
+    if (peer < 0 || peer >= self->pump.link_count || self->pump.links[peer].stream)
+        return PyErr_Format(PyExc_ValueError, "peer %d is unknown or has a stream already", peer);
+    self->pump.links[peer].stream = Py_NewRef(stream);
+    Py_RETURN_NONE;
+}
+
 static PyObject *awaited(PumpObject *self, PyObject *Py_UNUSED(args)) {
     PyObject *peers = PyList_New(self->pump.awaited_count);
     for (int i = 0; peers && i < self->pump.awaited_count; i++)
@@ -231,7 +266,10 @@ static PyObject *awaited(PumpObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *culprit(PumpObject *self, PyObject *Py_UNUSED(args)) {
-    return PyLong_FromLong(self->pump.culprit);
+    if (!self->raised[0]) return PyLong_FromLong(self->pump.culprit);
+    PyErr_Restore(self->raised[0], self->raised[1], self->raised[2]);
+    memset(self->raised, 0, sizeof self->raised);
+    return NULL;
 }
 
 static PyObject *waited(PumpObject *self, PyObject *Py_UNUSED(args)) {
@@ -280,7 +318,8 @@ static PyMethodDef pump_methods[] = {
     METHOD("reset", reset, METH_VARARGS),     METHOD("attach", attach, METH_VARARGS),
     METHOD("awaited", awaited, METH_NOARGS),  METHOD("culprit", culprit, METH_NOARGS),
     METHOD("traffic", traffic, METH_O),       METHOD("close", close_pump, METH_NOARGS),
-    METHOD("waited", waited, METH_NOARGS),    {NULL, NULL, 0, NULL},
+    METHOD("waited", waited, METH_NOARGS),    METHOD("go_through", go_through, METH_VARARGS),
+    {NULL, NULL, 0, NULL},
 };
 static PyType_Slot pump_slots[] = {
     {Py_tp_new, PyType_GenericNew}, {Py_tp_init, init}, {Py_tp_dealloc, dealloc},

@@ -9,6 +9,7 @@
 #define NO_IMPORT_ARRAY
 #endif
 #include <numpy/ndarrayobject.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 

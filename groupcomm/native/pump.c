@@ -131,8 +131,9 @@ static int move_frame(Pump *pump, Link *link, Progress *progress, char *data, si
                             {data + of_data, length - of_data}};
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     if (direction == POLLOUT) progress->frame = (Frame){pump->tag, length};
-    ssize_t moved = direction == POLLOUT ? sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-                                         : recvmsg(link->fd, &message, MSG_DONTWAIT);
+    ssize_t moved = link->stream           ? through_stream(pump, link, parts, direction)
+                    : direction == POLLOUT ? sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+                                           : recvmsg(link->fd, &message, MSG_DONTWAIT);
     if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return await(pump, link, direction);
     if (moved <= 0) return fail(pump, link, BROKEN);
     progress->moved += (size_t)moved;

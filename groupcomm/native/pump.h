@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/types.h>
+#include <sys/uio.h>
 
 #include "copy.h"
 
@@ -55,6 +57,7 @@ typedef struct {
 
 typedef struct {
     int fd; /* carries the data, or only wake-ups if there are lanes; -1 until connected */
+    void *stream; /* if set, the data passes through this object, which encrypts it */
     int hung_up;
     short awaited; /* poll events that the last attempt lacked */
     Lane *out, *in;
@@ -107,6 +110,9 @@ typedef struct {
     const char **sources;
     double *scales;
 } Pump;
+
+/* As sendmsg() or recvmsg() of a frame's two parts, through the link's stream. In module.c. */
+ssize_t through_stream(Pump *pump, Link *link, struct iovec *parts, short direction);
 
 /* Goes on until the program ends or fails, or, giving BLOCKED, until the bell rings, a signal
  * comes or a tenth of a second has passed. Without `wait` it stops where it would wait. */

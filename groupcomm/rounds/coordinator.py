@@ -32,6 +32,7 @@ def coordinate(
     timeout: float = 600.0,
     on_failure: str = "heal",
     on_timeout: str = "raise",
+    secret: str | None = None,
     project: str | None = None,
     port: int = 0,
 ) -> "Coordinator":
@@ -44,7 +45,9 @@ def coordinate(
     if check_count("port", port, least=0) > 65535:
         raise ArgumentError(f"port must be at most 65535, not {port}")
     policy = Policy(timeout, on_failure, on_timeout)
-    return Coordinator(Desk(read_settings(driver, group, task, min_tasks, policy), port), project)
+    return Coordinator(
+        Desk(read_settings(driver, group, task, min_tasks, policy, secret), port), project
+    )
 
 
 class Coordinator:
@@ -166,9 +169,9 @@ class Coordinator:
         """End the running round with `RoundAborted`. For another thread, or a signal handler."""
         self._abort = str(reason) or "no reason was given"
 
-    def retire(self) -> None:
+    def retire(self, exit_code: int = 0) -> None:
         """Leave before the next round, which raises `Retired`. The sites wait for a successor."""
-        self._desk.retire()
+        self._desk.retire(exit_code)
 
     def close(self) -> None:
         """End the run: the sites' loops end."""

@@ -1,14 +1,15 @@
 """The coordinator's desk: its place in the group, its sites' lines, and what comes in over them."""
 
-import contextlib
 import socket
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from groupcomm.core import messages as m
 from groupcomm.core.names import natural_key
+from groupcomm.engine.watch import NOTICE_SECONDS
 from groupcomm.log import log
 from groupcomm.rounds.bodies import Slots, StoredBody
 from groupcomm.rounds.late import LateReplies
@@ -18,16 +19,17 @@ from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.round import Loss
 from groupcomm.rounds.tally import Reply
 from groupcomm.transport import framing, liveness
-from groupcomm.transport.addresses import Address
-from groupcomm.transport.descriptors import Bell
 from groupcomm.transport.framing import Head
+from groupcomm.transport.handshake import Greeted
 from groupcomm.transport.switchboard import Switchboard
 from groupcomm.values.parcel import Parcel
 from groupcomm.worker.settings import Settings
+from groupcomm.worker.vitals import Figures
 
 _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 0.25
+_LISTED_LATE = 32
 _NOTHING = Parcel(None)
 
 
@@ -42,19 +44,19 @@ class Desk(Participant):
         self._sites: dict[str, Line] = {}
         self._slots, self._late = Slots(), LateReplies()
         self._events: deque[tuple[float, Reply | Loss]] = deque()
-        self._ticket, self._name = 0, ""
+        self._ticket, self._name, self._sent_at = 0, "", 0.0
+        self._departed = [0, 0]  # the bytes sent to former sites, and received from them
         self._targets: Collection[str] = ()
         self._awaited: set[Line] = set()
         self._leaving: dict[Line, tuple[float, Loss]] = {}  # their last words may be on the way
         self._check: Callable[[], None] = lambda: None
         super().__init__(settings)
 
-    def _listen(self, bind: str, advertise: str) -> m.Contact:
-        keep = self._resources
-        bell = keep.enter_context(contextlib.closing(Bell()))
-        switchboard = Switchboard(
-            Address(bind, self._port), advertise, self.driver_host, None, bell
-        )
+    def _listen(self) -> m.Contact:
+        keep, station = self._resources, self.station
+        if self._port:
+            station = replace(station, ports=range(self._port, self._port + 1))
+        switchboard = Switchboard(station, None, lambda: None)
         keep.callback(self._hang_up)
         keep.callback(switchboard.close)
         switchboard.on_mail = self._accept
@@ -80,7 +82,7 @@ class Desk(Participant):
         # A slow site may still be reading it when the caller has gone on to change the value.
         parcel = Parcel(Parcel(value).copy())
         with self.news:
-            self._ticket += 1
+            self._ticket, self._sent_at = self._ticket + 1, self.now()
             self._name, self._targets = terms.name, frozenset(targets)
             self._late.issue(self._ticket, terms.name)
             for site in targets:
@@ -151,6 +153,17 @@ class Desk(Participant):
 
     # Other threads
 
+    def _count(self) -> Figures:
+        with self.news:
+            lines = self._sites.values()
+            sent = self._departed[0] + sum(line.sent for line in lines)
+            received = self._departed[1] + sum(line.received for line in lines)
+            figures = Figures(self._ticket, sent, received, busy=bool(self._targets))
+            if not self._awaited or self.now() - self._sent_at < NOTICE_SECONDS:
+                return figures
+            late = sorted((line.site for line in self._awaited), key=natural_key)[:_LISTED_LATE]
+            return figures._replace(waiting_in=f"round {self._name!r}", waiting_for=tuple(late))
+
     def _hear(self, message: m.ToTask | None) -> None:
         if isinstance(message, m.Welcome | m.Verdict):
             left = message.left if isinstance(message, m.Verdict) else ()
@@ -174,6 +187,7 @@ class Desk(Participant):
         if departure and not departure.graceful:
             log.warning(f"the rounds go on without {line.site}: {reason}")
         self._sites.pop(line.site, None)
+        self._departed = [self._departed[0] + line.sent, self._departed[1] + line.received]
         self._late.forget(line.site)
         graceful = departure and departure.graceful
         limit = self.now() + (_DELIVERY_SECONDS if graceful else _LAST_WORDS_SECONDS)
@@ -185,11 +199,11 @@ class Desk(Participant):
             self._lines[key] = Line(self._receive, self._lose)
         return self._lines[key]
 
-    def _accept(self, key: bytes, link: socket.socket) -> None:
+    def _accept(self, greeted: Greeted, link: socket.socket) -> None:
         liveness.keep_alive(link, self.heartbeat_timeout)
-        link.send(b"\1")
+        greeted.answer()
         with self.news:
-            line = self._line(key)
+            line = self._line(greeted.caller)
             if line.link:
                 self._lose(line, "its connection broke")
             line.attach(link)

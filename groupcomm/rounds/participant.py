@@ -9,13 +9,17 @@ from groupcomm.errors import GroupShutdown, Retired
 from groupcomm.transport.descriptors import AfterFork
 from groupcomm.worker.presence import Presence, describe
 from groupcomm.worker.settings import Settings
+from groupcomm.worker.vitals import Figures
 
 
 class Participant(Presence):
+    has_safe_points = True
+
     def __init__(self, settings: Settings) -> None:
         self.ended: BaseException | None = None
         self._closing = threading.RLock()
         super().__init__(settings)
+        self._figures = self._count
         self._after_fork = AfterFork(self._disown)
         atexit.register(self._at_exit)
 
@@ -23,12 +27,12 @@ class Participant(Presence):
         if self.ended:
             raise self.ended.with_traceback(None)
         if self.ledger.dismissed:
-            raise dismissal_error(self.ledger.task, self.ledger.dismissed)
+            raise dismissal_error(self.ledger)
 
     def retire_if_asked(self) -> None:
         if self.ledger.retiring and not self.ended:
             self.close()
-            self.ended = Retired()
+            self.ended = Retired(self.ledger.exit_code)
             raise self.ended
 
     def close(self, error: str = "") -> None:
@@ -43,6 +47,9 @@ class Participant(Presence):
             finally:
                 self.leave(error)
                 atexit.unregister(self._at_exit)
+
+    def _count(self) -> Figures:
+        raise NotImplementedError
 
     def _say_goodbye(self, error: str) -> None:
         raise NotImplementedError

@@ -29,6 +29,7 @@ def serve(
     timeout: float = 600.0,
     on_failure: str = "heal",
     on_timeout: str = "raise",
+    secret: str | None = None,
     allow_pickle: bool = False,
 ) -> "Site":
     """Become a site of the group, once it has a coordinator. Loop over the result for requests.
@@ -37,7 +38,7 @@ def serve(
     coordinator send code.
     """
     policy = Policy(timeout, on_failure, on_timeout)
-    settings = read_settings(driver, group, task, min_tasks, policy)
+    settings = read_settings(driver, group, task, min_tasks, policy, secret)
     if settings.driver is None:
         raise ConfigError("a site needs a driver: set GROUPCOMM_DRIVER, or use `groupcomm run`")
     return Site(Uplink(settings, allow_pickle=allow_pickle is True))
@@ -90,9 +91,9 @@ class Site:
                     if not request._answered:
                         request.fail(describe(error))
 
-    def retire(self) -> None:
+    def retire(self, exit_code: int = 0) -> None:
         """Leave before the next request, with `Retired`. Safe in a signal handler."""
-        self._uplink.retire()
+        self._uplink.retire(exit_code)
 
     def close(self) -> None:
         self._uplink.close()

@@ -18,10 +18,10 @@ from groupcomm.rounds.letters import Tag, Terms, link_key
 from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.request import Request
 from groupcomm.transport import framing, liveness
-from groupcomm.transport.addresses import Address
-from groupcomm.transport.switchboard import MAIL, Dial
+from groupcomm.transport.handshake import MAIL, Dial
 from groupcomm.values.parcel import Parcel
 from groupcomm.worker.settings import Settings
+from groupcomm.worker.vitals import Figures
 
 _REDIAL_SECONDS = 0.25
 _CATCH_UP_SECONDS = 0.05
@@ -43,7 +43,8 @@ class Uplink(Participant):
         self._unlinked_since, self._next_notice = 0.0, WARNING_SECONDS
         self._dialling = True
         self.run_is_over = False
-        self.sent = self.received = 0
+        self._sent = self._received = self._taken = 0
+        self._waited, self._has_work = 0.0, False
         super().__init__(settings)
         self._unlinked_since = time.monotonic()
         self._reader = threading.Thread(target=self._serve, name="groupcomm-site", daemon=True)
@@ -61,13 +62,15 @@ class Uplink(Participant):
                     # The reader may have been kept from the GIL, with newer requests waiting.
                     self.news.wait_for(self._caught_up, _CATCH_UP_SECONDS)
                 if request := self._newest:
-                    self._newest = None
+                    self._newest, self._taken, self._has_work = None, self._taken + 1, True
                     return request
                 if self._dialling:
                     self._mind_the_wait()
                     if (rest := deadline - time.monotonic()) <= 0:
                         return None
+                    started, self._has_work = time.monotonic(), False
                     self.news.wait(min(rest, framing.TICK_SECONDS))
+                    self._waited += time.monotonic() - started
                     continue
             try:
                 if not self.run_is_over:
@@ -75,6 +78,9 @@ class Uplink(Participant):
             finally:
                 self.close()
         return None
+
+    def _count(self) -> Figures:
+        return Figures(self._taken, self._sent, self._received, self._waited, self._has_work)
 
     def _caught_up(self) -> bool:
         return not self._reading and not (self._link and framing.readable(self._link, 0))
@@ -97,7 +103,7 @@ class Uplink(Participant):
                 return
             try:
                 patience = partial(self._patience, coordinator, link)
-                self.sent += framing.write(link, ticket, tag, parcel, patience)
+                self._sent += framing.write(link, ticket, tag, parcel, patience)
             except BaseException as error:
                 framing.hang_up(link)  # what follows half a letter could not be read
                 if not isinstance(error, OSError):
@@ -137,10 +143,11 @@ class Uplink(Participant):
         return bool(self.ended or self.run_is_over or ledger.dismissed or ledger.newest is not view)
 
     def _call(self, view: m.View, coordinator: m.Member) -> None:
-        address = Address(coordinator.contact.host or self.driver_host, coordinator.contact.port)
+        address = self.station.address_of(coordinator.contact)
         self._trouble = f"{coordinator.name} does not answer at {address}"
         try:
-            dial = Dial(address, MAIL, link_key(view, view.members[view.ranks[self.ledger.task]]))
+            key = link_key(view, view.members[view.ranks[self.ledger.task]])
+            dial = Dial(address, self.station.own, MAIL, key)
             link = framing.connect(dial, partial(self._patience, coordinator, None))
             with contextlib.closing(link):
                 self._read_requests(coordinator, link)
@@ -184,13 +191,13 @@ class Uplink(Participant):
     ) -> None:
         head = framing.read_head(link, patience)
         content = framing.read_body(link, head, patience)()
-        self.received += head.letter_bytes
+        self._received += head.letter_bytes
         request = self._requests.get(head.number)
         if head.tag == Tag.TERMS:
             *terms, seconds = content
             value, arrived = framing.read_head(link, patience), time.monotonic()
             open_value = framing.read_body(link, value, patience)
-            self.received += value.letter_bytes
+            self._received += value.letter_bytes
             request = Request(
                 Terms(*terms),
                 seconds - (time.monotonic() - arrived),

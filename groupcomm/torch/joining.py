@@ -15,11 +15,12 @@ from torch._C._distributed_c10d import HashStore, PrefixStore
 
 from groupcomm.core.names import listing, natural_key
 from groupcomm.engine.conductor import Policy
-from groupcomm.errors import ConfigError, MembershipChanged
+from groupcomm.errors import AuthenticationError, ConfigError, MembershipChanged
 from groupcomm.launch.sidecar import Sidecar
 from groupcomm.torch import ddp
 from groupcomm.torch.process_group import ProcessGroup, backend_of
 from groupcomm.transport.addresses import Address
+from groupcomm.transport.keys import new_secret, read_secret
 from groupcomm.worker.caller import Caller
 from groupcomm.worker.membership import Membership
 from groupcomm.worker.settings import read_settings
@@ -53,9 +54,9 @@ def rendezvous_alone(url: str) -> Iterator[tuple[Any, int, int]] | None:
 
 def _join_world(options: Any, policy: Policy) -> ProcessGroup:
     rank, size = options.group_rank, options.group_size
-    driver, sidecar = os.environ.get("GROUPCOMM_DRIVER"), None
+    driver, secret, sidecar = os.environ.get("GROUPCOMM_DRIVER"), read_secret(), None
     if not driver:
-        driver, sidecar = _share_a_driver(options.store, rank, size)
+        driver, secret, sidecar = _share_a_driver(options.store, rank, size, secret)
     try:
         # An earlier world of this process may still have members, and would take it for a newcomer.
         earlier = next(_worlds) if os.environ.get("GROUPCOMM_DRIVER") else 0
@@ -65,6 +66,7 @@ def _join_world(options: Any, policy: Policy) -> ProcessGroup:
             os.environ.get("GROUPCOMM_TASK") or (f"w{rank}" if rank >= 0 else None),
             None if os.environ.get("GROUPCOMM_MIN_TASKS") else size,
             policy,
+            secret,
         )
         return ProcessGroup(Caller(Membership(settings)), None)
     finally:
@@ -72,19 +74,26 @@ def _join_world(options: Any, policy: Policy) -> ProcessGroup:
             sidecar.release()
 
 
-def _share_a_driver(store: Any, rank: int, size: int) -> tuple[str, Sidecar | None]:
+def _share_a_driver(
+    store: Any, rank: int, size: int, secret: str | None
+) -> tuple[str, str, Sidecar | None]:
+    """With no secret set, one is made, and passed through torch's store."""
     # torchrun keeps its store across restarts, and a program may make one world after another.
     attempt = f"groupcomm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     turn = f"{attempt}/{store.add(f'{attempt}/turns/{rank}', 1)}"
     store.set(f"{turn}/{rank}", _network())
     if rank:
-        return store.get(f"{turn}/driver").decode(), None
+        address, _, made = store.get(f"{turn}/driver").decode().partition(" ")
+        if not (made or secret):
+            raise AuthenticationError("rank 0 has a secret, and this rank has no GROUPCOMM_SECRET")
+        return address, secret or made, None
     one_host = all(store.get(f"{turn}/{other}").decode() == _network() for other in range(size))
     host = "127.0.0.1" if one_host else _host_of(store)
-    sidecar = Sidecar(host if one_host else "[::]" if ":" in host else "*")
+    made = "" if secret else new_secret()
+    sidecar = Sidecar(host if one_host else "[::]" if ":" in host else "*", secret or made)
     address = str(Address(host, sidecar.port))
-    store.set(f"{turn}/driver", address)
-    return address, sidecar
+    store.set(f"{turn}/driver", f"{address} {made}")
+    return address, secret or made, sidecar
 
 
 def _network() -> str:
@@ -108,13 +117,13 @@ def _join_subgroup(world: ProcessGroup, ranks: list[int], policy: Policy) -> Pro
     key = hashlib.blake2b(repr((view.group_id, view.version, names)).encode(), digest_size=6)
     _subgroups[key.hexdigest()] += 1
     name = f"torch.{key.hexdigest()}.{_subgroups[key.hexdigest()]}"
-    driver = world.caller.membership.settings.driver
+    above = world.caller.membership.settings
 
     def check_nobody_is_lost() -> None:
         staying = world.caller.membership.ledger.newest.ranks
         if lost := tuple(name for name in names if name not in staying):
             raise MembershipChanged(f"new_group cannot wait for {listing(lost)}: lost", lost)
 
-    settings = read_settings(driver, name, aliases[task], len(names), policy)
+    settings = read_settings(above.driver, name, aliases[task], len(names), policy, above.secret)
     caller = Caller(Membership(settings, check_nobody_is_lost))
     return ProcessGroup(caller, {alias: name for name, alias in aliases.items()})

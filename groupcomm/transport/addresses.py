@@ -1,9 +1,12 @@
 """The driver's address as people type it, and the address at which a task can be reached."""
 
 import ipaddress
+import re
 import socket
 from typing import NamedTuple
 from urllib.parse import urlsplit
+
+import psutil
 
 from groupcomm.errors import ConfigError
 
@@ -25,6 +28,11 @@ class Address(NamedTuple):
         """IPv4 first, so that both ends of a name such as `localhost` pick alike."""
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         return Address(str(min(found, key=lambda entry: entry[0])[4][0]), self.port)
+
+    @property
+    def is_loopback(self) -> bool:
+        """Of a resolved address."""
+        return ipaddress.ip_address(self.host).is_loopback
 
     @property
     def family(self) -> socket.AddressFamily:
@@ -50,16 +58,79 @@ def parse_address(text: object) -> Address:
     raise ConfigError(f"{typed!r} is not an address: write HOST:PORT, such as {DEFAULT_ADDRESS}")
 
 
-def own_hosts(driver: Address, resolved: Address, override: str | None) -> tuple[str, str]:
+def listening_address(who: str, text: object, *, allowed_out: bool) -> Address:
+    wanted = parse_address(text)
+    try:
+        address = wanted.resolve()
+    except OSError as error:
+        raise ConfigError(f"{who} cannot listen on {wanted}: {error}") from error
+    if not (address.is_loopback or allowed_out):
+        raise ConfigError(
+            f"{who} will not listen on {wanted}, off loopback, without a secret: set "
+            "GROUPCOMM_SECRET (`groupcomm secret` makes one), or waive it with --insecure"
+        )
+    return address
+
+
+def read_ports(text: str | None) -> range:
+    """One port or FIRST-LAST. With none, any that is free."""
+    found = re.fullmatch(r"([0-9]{1,5})(?:\s*[-:]\s*([0-9]{1,5}))?", text or "0")
+    ports = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    if not ports or ports[-1] > 65535:
+        raise ConfigError(f"GROUPCOMM_PORTS must be ports such as 7600-7699, not {text!r}")
+    return ports
+
+
+def own_hosts(
+    driver: Address,
+    resolved: Address,
+    advertise: str | None = None,
+    interface: str | None = None,
+    *,
+    guarded: bool = False,
+) -> tuple[str, str]:
     """Where to listen, and what to tell the other tasks. An empty host means the driver's own."""
     everywhere = "::" if resolved.family == socket.AF_INET6 else "0.0.0.0"
-    if override:
-        return "::" if ":" in override else "0.0.0.0", override
+    if advertise:
+        advertise = _resolve_advertised(advertise)
+        everywhere = "::" if ":" in advertise else "0.0.0.0"
+    if interface:
+        host = _address_on(interface, resolved.family)
+        return host, advertise or host
+    if advertise:
+        return advertise if Address(advertise, 0).is_loopback else everywhere, advertise
     with socket.socket(resolved.family, socket.SOCK_DGRAM) as probe:
         probe.connect(resolved)  # sends nothing, but picks the interface
-        host: str = probe.getsockname()[0]
-    by_name = driver.host not in (resolved.host, "localhost")
-    if by_name and ipaddress.ip_address(host).is_loopback:
+        host = probe.getsockname()[0]
+    if guarded and driver.host not in (resolved.host, "localhost") and resolved.is_loopback:
         # This host's name is 127.0.1.1 here, but other hosts know it by its real address.
         return everywhere, ""
     return host, host
+
+
+def _resolve_advertised(host: str) -> str:
+    try:
+        return Address(host.removeprefix("tcp://").strip("[]"), 0).resolve().host
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"GROUPCOMM_ADVERTISE must be an address or a known host name, with no port, "
+            f"not {host!r}: {error}"
+        ) from error
+
+
+def _address_on(interface: str, family: socket.AddressFamily) -> str:
+    """An interface may be given by its name, or by one of its addresses."""
+    interfaces = psutil.net_if_addrs()
+    if any(entry.address == interface for entries in interfaces.values() for entry in entries):
+        return interface
+    usable = [
+        entry
+        for entry in interfaces.get(interface, ())
+        if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
+    ]
+    if not usable:
+        raise ConfigError(
+            f"GROUPCOMM_INTERFACE is {interface!r}, and this host has no such interface with an "
+            f"address; it has {', '.join(interfaces)}"
+        )
+    return min(usable, key=lambda entry: entry.family != family).address

@@ -5,12 +5,15 @@ ZeroMQ answers the driver's heartbeats without Python, so a task that holds the 
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import zmq
@@ -18,26 +21,66 @@ from zmq.utils.monitor import recv_monitor_message
 
 from groupcomm.core import messages as m
 from groupcomm.core.ledger import Ledger
-from groupcomm.errors import ConfigError, DriverUnavailable
+from groupcomm.errors import AuthenticationError, ConfigError, DriverUnavailable
 from groupcomm.log import warn_once
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import Bell, close_on_fork
+from groupcomm.transport.keys import Keys
 from groupcomm.wire import codec
 
 _NEVER_MS = 2**31 - 1
-_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_TICK_SECONDS = 1.0
+_FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_EVENTS = (
+    zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED_HANDSHAKE
+)
+_ZMTP_SIGNATURE = b"\xff" + bytes(8) + b"\x7f\x03"
+_FAILURES_TO_BE_SURE = 3
 
 
-def _dealer(context: zmq.Context[Any], driver: Address) -> zmq.Socket[bytes]:
+def _dealer(context: zmq.Context[Any], driver: Address, keys: Keys | None) -> zmq.Socket[bytes]:
     dealer: zmq.Socket[bytes] = context.socket(zmq.DEALER)
     dealer.routing_id = secrets.token_hex(12).encode()
     dealer.linger = dealer.sndhwm = dealer.rcvhwm = 0
     dealer.ipv6 = driver.family == socket.AF_INET6
     dealer.connect_timeout = 1000
+    if keys:
+        dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
+        dealer.curve_serverkey = keys.driver_public
     # Pings make the kernel notice a vanished driver. A frozen one must not be hung up on: when it
     # woke, it would take the closed connection for this task's death.
     dealer.heartbeat_ivl, dealer.heartbeat_timeout = 1000, _NEVER_MS
     return dealer
+
+
+class _Doubts:
+    """Whether a failed handshake means a wrong secret. ZeroMQ does not say.
+
+    A proxy with no driver behind it fails handshakes too. So does a driver that is just dying.
+    """
+
+    def __init__(self, driver: Address, keys: Keys | None) -> None:
+        self._driver, self._keys, self._failures = driver, keys, 0
+
+    def explain(self, event: int) -> str:
+        mechanism, driver = self._mechanism(), f"the driver at {self._driver}"
+        self._failures = self._failures + 1 if mechanism else 0
+        if mechanism == b"CURVE" and not self._keys:
+            return f"{driver} needs a secret: set GROUPCOMM_SECRET"
+        if mechanism == b"NULL" and self._keys:
+            return f"{driver} has no secret, and one is set here: give it the same, or unset it"
+        sure = (
+            self._failures >= _FAILURES_TO_BE_SURE or event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        )
+        return f"the secret is not that of {driver}" if mechanism == b"CURVE" and sure else ""
+
+    def _mechanism(self) -> bytes:
+        """As ZeroMQ's greeting names it."""
+        with contextlib.suppress(OSError), socket.create_connection(self._driver, 1.0) as probe:
+            probe.sendall(_ZMTP_SIGNATURE)
+            with probe.makefile("rb") as greeting:
+                return greeting.read(32)[12:].rstrip(b"\0")
+        return b""
 
 
 class _Descriptor:
@@ -51,8 +94,9 @@ class _Descriptor:
 
 
 class ControlLink:
-    def __init__(self, driver: Address) -> None:
-        self._driver = driver
+    def __init__(self, driver: Address, keys: Keys | None) -> None:
+        self._driver, self._keys, self._doubts = driver, keys, _Doubts(driver, keys)
+        self._next_tick = 0.0
         self._outbox: deque[m.ToDriver] = deque()
         self._bell = Bell()
         self._descriptor = close_on_fork(_Descriptor())
@@ -65,8 +109,13 @@ class ControlLink:
         if threading.current_thread() is not self._thread:
             self._bell.ring()
 
-    def start(self, ledger: Ledger, on_news: Callable[[m.ToTask | None], None]) -> None:
-        self._ledger, self._on_news = ledger, on_news
+    def start(
+        self,
+        ledger: Ledger,
+        on_news: Callable[[m.ToTask | None], None],
+        vitals: Callable[[], m.Vitals],
+    ) -> None:
+        self._ledger, self._on_news, self._vitals = ledger, on_news, vitals
         self._thread = threading.Thread(target=self._serve, name="groupcomm-control", daemon=True)
         self._thread.start()
 
@@ -78,14 +127,15 @@ class ControlLink:
         self._bell.close()
 
     def _serve(self) -> None:
-        with zmq.Context() as context, _dealer(context, self._driver) as dealer:
+        with zmq.Context() as context, _dealer(context, self._driver, self._keys) as dealer:
             with dealer.get_monitor_socket(_EVENTS) as monitor:
                 dealer.connect(str(self._driver))
                 poller = zmq.Poller()
                 for source in (dealer, monitor, self._bell.fileno()):
                     poller.register(source, zmq.POLLIN)
                 while not self._stopping:
-                    self._turn(dict(poller.poll()), dealer, monitor)
+                    rest = max(0, math.ceil(1000 * (self._next_tick - time.monotonic())))
+                    self._turn(dict(poller.poll(rest)), dealer, monitor)
                 dealer.disable_monitor()
             self._descriptor.number = None
 
@@ -98,6 +148,10 @@ class ControlLink:
             self._note(recv_monitor_message(monitor))
         elif dealer in ready:
             self._receive(dealer.recv())
+        if time.monotonic() >= self._next_tick:
+            self._next_tick = time.monotonic() + _TICK_SECONDS
+            if not self._ledger.dismissed:
+                self._outbox.append(self._vitals())
         while self._outbox:
             message = self._outbox.popleft()
             if self._ledger.connected:
@@ -120,7 +174,14 @@ class ControlLink:
             self._limit_silence()
         elif event["event"] == zmq.EVENT_DISCONNECTED:
             self._descriptor.number, self._ledger.connected = None, False
+        elif event["event"] & _FAILED_HANDSHAKE:
+            cause = self._doubts.explain(event["event"])
+            if cause and self._ledger.welcome:
+                warn_once(cause)  # the group may well go on without that driver
+            elif cause:
+                self._ledger.receive(m.Dismissed("unauthenticated", cause))
         else:
+            self._next_tick = 0.0
             self._ledger.connected = True
             self._outbox.clear()
             self._ledger.greet()
@@ -138,20 +199,37 @@ class ControlLink:
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
-def ask(driver: Address, command: m.Command, timeout: float) -> Any:
+def ask(driver: Address, command: m.Command, timeout: float, keys: Keys | None = None) -> Any:
     """Give the driver one command, and return its answer."""
     try:
         resolved = driver.resolve()
     except OSError as error:
         raise DriverUnavailable(f"no driver at {driver}: {error}") from error
-    with zmq.Context() as context, _dealer(context, resolved) as dealer:
+    if keys:
+        group = command.group or keys.only_group
+        command = replace(command, group=group, credential=keys.command_credential)
+    answer, deadline, doubts = None, time.monotonic() + timeout, _Doubts(resolved, keys)
+    with (
+        zmq.Context() as context,
+        _dealer(context, resolved, keys) as dealer,
+        dealer.get_monitor_socket(_FAILED_HANDSHAKE) as monitor,
+    ):
         dealer.connect(str(resolved))
-        dealer.send(codec.encode(command))
-        answer = None
-        with contextlib.suppress(codec.Garbled):
-            answer = codec.decode(dealer.recv()) if dealer.poll(int(timeout * 1000)) else None
+        with contextlib.suppress(codec.Garbled, zmq.Again):
+            dealer.send(codec.encode(command), zmq.DONTWAIT)
+            while not answer and (rest := deadline - time.monotonic()) > 0:
+                ready, _, _ = zmq.select([dealer, monitor], [], [], rest)
+                if dealer in ready:
+                    answer = codec.decode(dealer.recv())
+                elif ready and (cause := doubts.explain(recv_monitor_message(monitor)["event"])):
+                    answer = m.Answer(error=cause, unauthenticated=True)
+        dealer.disable_monitor()
     if not isinstance(answer, m.Answer):
         raise DriverUnavailable(f"no driver answered at {driver} within {timeout:g} s")
+    return read_answer(answer)
+
+
+def read_answer(answer: m.Answer) -> Any:
     if answer.error:
-        raise ConfigError(answer.error)
+        raise (AuthenticationError if answer.unauthenticated else ConfigError)(answer.error)
     return json.loads(answer.json)

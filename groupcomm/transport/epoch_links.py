@@ -3,6 +3,7 @@
 import errno
 import select
 import socket
+import threading
 import time
 from collections.abc import Collection, Iterable
 
@@ -13,8 +14,9 @@ from groupcomm.engine.program import Run
 from groupcomm.engine.stepper import Stepper
 from groupcomm.transport import liveness
 from groupcomm.transport.descriptors import Bell
+from groupcomm.transport.handshake import Connection, Dial
 from groupcomm.transport.native import BLOCKED, DECLINED, DONE, UNEXPECTED, load, native
-from groupcomm.transport.switchboard import Connection, Dial, Switchboard, identity
+from groupcomm.transport.switchboard import Switchboard, identity
 
 TICK_SECONDS = 0.1
 _OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
@@ -33,6 +35,7 @@ class EpochLinks:
         self.status = DONE  # of the pump's program
         self._view = View("")
         self._polled = 0.0
+        self._changing = threading.RLock()  # other threads read the traffic
         self._connections: dict[int, Connection] = {}
         self._dials: dict[int, Dial] = {}
         self._missing: set[int] = set()
@@ -42,21 +45,23 @@ class EpochLinks:
         self._unstarted: tuple[Run, int] | None = None
 
     def enter(self, view: View) -> None:
-        totals = self.bytes_by_peer()
-        for name in [name for name in totals if name not in view.ranks][:-REMEMBERED_TASKS]:
-            del totals[name]
-        self._earlier = totals
-        self._view, self._rank = view, view.ranks[self._task]
-        if self.pump:
-            self.pump.reset(view.epoch, len(view.members))
-        self._drop(reset=True)
+        with self._changing:
+            totals = self.bytes_by_peer()
+            for name in [name for name in totals if name not in view.ranks][:-REMEMBERED_TASKS]:
+                del totals[name]
+            self._earlier = totals
+            self._view, self._rank = view, view.ranks[self._task]
+            if self.pump:
+                self.pump.reset(view.epoch, len(view.members))
+            self._drop(reset=True)
         self._switchboard.drop_before(view.epoch)
 
     def close(self) -> None:
-        self._earlier = self.bytes_by_peer()
-        if self.pump:
-            self.pump.close()
-        self._drop(reset=False)
+        with self._changing:
+            self._earlier = self.bytes_by_peer()
+            if self.pump:
+                self.pump.close()
+            self._drop(reset=False)
 
     def _drop(self, *, reset: bool) -> None:
         connections, self._connections = self._connections, {}
@@ -67,12 +72,13 @@ class EpochLinks:
 
     def bytes_by_peer(self) -> dict[str, tuple[int, int]]:
         """Sent and received."""
-        totals = dict(self._earlier)
-        for peer in list(self._connections):
-            name = self._view.names[peer]
-            now = self.pump.traffic(peer) if self.pump else self._stepper.traffic.get(peer, (0, 0))
-            sent, received = totals.get(name, (0, 0))
-            totals[name] = sent + now[0], received + now[1]
+        with self._changing:
+            totals, pump = dict(self._earlier), self.pump
+            for peer in list(self._connections):
+                name = self._view.names[peer]
+                now = pump.traffic(peer) if pump else self._stepper.traffic.get(peer, (0, 0))
+                sent, received = totals.get(name, (0, 0))
+                totals[name] = sent + now[0], received + now[1]
         return totals
 
     def seconds_waited(self) -> float:
@@ -197,5 +203,7 @@ class EpochLinks:
         if self.pump:
             shared = (*connection.maps, peer > self._rank) if connection.maps else ()
             self.pump.attach(peer, connection.socket.fileno(), *shared)
+            if type(connection.socket) is not socket.socket:
+                self.pump.go_through(peer, connection.socket)
         self._connections[peer], self._sockets[peer] = connection, connection.socket
         self._missing.remove(peer)

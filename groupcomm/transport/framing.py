@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from groupcomm.transport.switchboard import Dial
+from groupcomm.transport.handshake import Dial
 from groupcomm.values.leaves import raw
 from groupcomm.values.packing import Segment
-from groupcomm.values.parcel import Parcel, build, segments_of
+from groupcomm.values.parcel import Parcel, build, room_for_description, segments_of
 
 TICK_SECONDS = 0.1
 _ENVELOPE = struct.Struct("<QqQ")  # number, tag, length of the description
@@ -57,7 +57,7 @@ def write(
 
 def read_head(link: socket.socket, patience: Patience | None = None) -> Head:
     number, tag, length = _ENVELOPE.unpack(fill(link, bytearray(_ENVELOPE.size), patience))
-    description = bytes(fill(link, bytearray(length), patience))
+    description = fill(link, room_for_description(length), patience).tobytes()
     return Head(number, tag, description, segments_of(description))
 
 
@@ -86,7 +86,8 @@ def fill(link: socket.socket, buffer: Any, patience: Patience | None = None) -> 
 
 
 def readable(link: socket.socket, seconds: float) -> bool:
-    return _ready(link, select.POLLIN, seconds)
+    decrypted = getattr(link, "pending", bool)()
+    return decrypted or _ready(link, select.POLLIN, seconds)
 
 
 def hang_up(link: socket.socket, how: int = socket.SHUT_RDWR) -> None:

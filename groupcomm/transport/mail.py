@@ -13,7 +13,8 @@ from typing import Any
 from groupcomm.core.messages import Contact
 from groupcomm.transport import framing
 from groupcomm.transport.framing import Patience
-from groupcomm.transport.switchboard import MAIL, Switchboard
+from groupcomm.transport.handshake import MAIL, Greeted
+from groupcomm.transport.switchboard import Switchboard
 from groupcomm.values.parcel import Parcel
 
 # Beyond this much unclaimed mail from one task, its next send waits for a recv.
@@ -64,6 +65,10 @@ class Mail:
     def traffic(self, peer: bytes) -> tuple[int, int]:
         outbox, inbox = self._outboxes.get(peer), self._inboxes.get(peer)
         return outbox.sent if outbox else 0, inbox.received if inbox else 0
+
+    def totals(self) -> tuple[int, int]:
+        outboxes, inboxes = list(self._outboxes.values()), list(self._inboxes.values())
+        return sum(box.sent for box in outboxes), sum(box.received for box in inboxes)
 
     def send(
         self, me: bytes, peer: bytes, contact: Contact, tag: int, parcel: Parcel, patience: Patience
@@ -139,11 +144,11 @@ class Mail:
         for outbox in self._outboxes.values():
             outbox.disconnect()
 
-    def _accept(self, peer: bytes, link: socket.socket) -> None:
+    def _accept(self, greeted: Greeted, link: socket.socket) -> None:
         with self._changed:
             # The answer follows the record of the link, so that no recv can miss a sent letter.
-            inbox = self._inboxes[peer]
-            link.send(b"\1")
+            inbox = self._inboxes[greeted.caller]
+            greeted.answer()
             inbox.links.append(link)
             if len(inbox.links) == 1:
                 reader = threading.Thread(

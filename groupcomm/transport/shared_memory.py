@@ -20,6 +20,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 def create(size: int) -> int:
     descriptor = os.memfd_create("groupcomm")
     try:
+        os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, size)  # fail now, and not with SIGBUS later
     except OSError:
         os.close(descriptor)

@@ -1,37 +1,36 @@
-"""Opens data links between tasks: listens and answers on a thread, and dials for the caller.
-
-The dialler sends a greeting, and the answer is one byte. Within a host the greeting also carries
-the link's page and the dialler's arena, and the answer carries the other arena.
-"""
+"""Data links between tasks: listens and answers on a thread, and dials for the caller."""
 
 import contextlib
 import errno
 import hashlib
-import mmap
-import os
 import secrets
-import select
 import selectors
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from groupcomm.core.limits import HANDSHAKE_SECONDS, MAX_UNFINISHED_HANDSHAKES
 from groupcomm.core.messages import Contact, Member
 from groupcomm.errors import ConfigError
 from groupcomm.log import warn_once
-from groupcomm.transport import shared_memory
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.descriptors import Bell, Inherited, close_on_fork
+from groupcomm.transport.descriptors import Bell, Inherited
+from groupcomm.transport.handshake import (
+    MAIL,
+    Connection,
+    Dial,
+    Greeted,
+    Pass,
+    Refused,
+    Steps,
+    hear,
+    prepared,
+)
 from groupcomm.transport.shared_memory import Arena
 
-MAIL = 0  # in place of an epoch: a link for send() and recv(), which outlasts repairs
-MAX_UNFINISHED_GREETINGS = 4096
-_MAGIC = b"groupcm1"
-_GREETING = struct.Struct("<8sQ16s")
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_BACKLOG = 4096
 
 
 def identity(group_id: str, member: Member) -> bytes:
@@ -39,98 +38,48 @@ def identity(group_id: str, member: Member) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
-@dataclass(eq=False)
-class Connection:
-    socket: socket.socket
-    maps: list[mmap.mmap] = field(default_factory=list)  # the page, then the peer's arena
-    greeting: bytes = b""
+@dataclass(frozen=True)
+class Station:
+    """Where a task listens, what it tells the others, and how it reaches them."""
 
-    def read(self, size: int) -> bytes:
-        data, descriptors, _, _ = socket.recv_fds(self.socket, size, 2)
-        with contextlib.ExitStack() as closing:
-            for descriptor in descriptors:
-                closing.callback(os.close, descriptor)
-            self.maps += [mmap.mmap(descriptor, 0) for descriptor in descriptors]
-        if not data:
-            raise ConnectionResetError
-        return data
+    bind: str
+    ports: range
+    advertise: str
+    driver_host: str
+    own: Pass
 
-    def close(self, *, reset: bool = False) -> None:
-        """A reset also voids what the peer has not yet read, so an evicted one cannot finish."""
-        if reset:
-            with contextlib.suppress(OSError):
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        self.socket.close()
-        for memory in self.maps:
-            memory.close()
+    def address_of(self, contact: Contact) -> Address:
+        return Address(contact.host or self.driver_host, contact.port)
 
-
-def _prepared(link: socket.socket) -> socket.socket:
-    link.setblocking(False)
-    if link.family != socket.AF_UNIX:
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return close_on_fork(link)
-
-
-class Dial:
-    """A link being opened. Poll its socket for `events`, and `step` until that gives True."""
-
-    def __init__(
-        self, target: Address | str, epoch: int, caller: bytes, arena: Arena | None = None
-    ) -> None:
-        greeting = _GREETING.pack(_MAGIC, epoch, caller)
-        family = socket.AF_UNIX if isinstance(target, str) else target.family
-        self.connection = Connection(_prepared(socket.socket(family)))
-        self.events = select.POLLOUT
-        self.since = time.monotonic()
-        self._target, self._greeting, self._arena = target, greeting, arena
-
-    def step(self) -> bool:
-        link = self.connection.socket
-        try:
-            if self.events == select.POLLOUT:
-                if (code := link.connect_ex(self._target)) not in (0, errno.EISCONN):
-                    raise OSError(code, os.strerror(code))
-                self._greet(link)
-                self.events = select.POLLIN
-            return bool(self.connection.read(1))
-        except BlockingIOError:
-            return False
-
-    def _greet(self, link: socket.socket) -> None:
-        if not self._arena:
-            link.send(self._greeting)
-            return
-        page = shared_memory.create(shared_memory.PAGE_BYTES)
-        try:
-            socket.send_fds(link, [self._greeting], [page, self._arena.descriptor])
-            self.connection.maps.append(mmap.mmap(page, 0))
-        finally:
-            os.close(page)
+    def listen(self) -> socket.socket:
+        family, ports = Address(self.bind, 0).family, self.ports
+        for port in ports:
+            try:
+                return socket.create_server((self.bind, port), family=family, backlog=_BACKLOG)
+            except OSError as error:
+                cause = error
+        where = f"port {ports[0]}" if len(ports) == 1 else f"ports {ports[0]} to {ports[-1]}"
+        raise ConfigError(f"cannot listen for other tasks on {self.bind}, {where}: {cause}")
 
 
 class Switchboard:
-    def __init__(
-        self, bind: Address, advertise: str, driver_host: str, arena: Arena | None, bell: Bell
-    ) -> None:
+    def __init__(self, station: Station, arena: Arena | None, on_link: Callable[[], None]) -> None:
         self.arena = arena
-        self.on_mail: Callable[[bytes, socket.socket], None] = lambda _, link: link.close()
-        self._driver_host, self._caller_bell = driver_host, bell
+        self.on_mail: Callable[[Greeted, socket.socket], None] = lambda _, link: link.close()
+        self._station, self._on_link = station, on_link
         self._inbound: dict[tuple[int, bytes], Connection] = {}
-        self._unfinished: dict[Connection, None] = {}
-        try:
-            tcp = socket.create_server(bind, family=bind.family, backlog=4096)
-        except OSError as error:
-            raise ConfigError(f"cannot listen for other tasks on {bind}: {error}") from error
-        listeners, local = [tcp], f"groupcomm-{secrets.token_hex(8)}" if arena else ""
+        # Oldest first, with each one's descriptor, steps and deadline.
+        self._unfinished: dict[Connection, tuple[int, Steps, float]] = {}
+        listeners, local = [station.listen()], f"groupcomm-{secrets.token_hex(8)}" if arena else ""
         if arena:
             listeners.append(
-                socket.create_server(f"\0{local}", family=socket.AF_UNIX, backlog=4096)
+                socket.create_server(f"\0{local}", family=socket.AF_UNIX, backlog=_BACKLOG)
             )
-        domain = arena.domain if arena else ""
-        self.contact = Contact(advertise, tcp.getsockname()[1], domain, local)
-        self._listeners = [_prepared(listener) for listener in listeners]
+        port, domain = listeners[0].getsockname()[1], arena.domain if arena else ""
+        self.contact = Contact(station.advertise, port, domain, local)
+        self._listeners = [prepared(listener) for listener in listeners]
         self._stop = Bell()
+        self._selector = selectors.PollSelector()
         self._thread = threading.Thread(target=self._serve, name="groupcomm-links", daemon=True)
 
     def start(self) -> None:
@@ -140,9 +89,11 @@ class Switchboard:
         return bool(self.arena) and contact.domain == self.contact.domain
 
     def dial(self, contact: Contact, epoch: int, caller: bytes) -> Dial:
-        if self.is_local(contact):
-            return Dial(f"\0{contact.local}", epoch, caller, None if epoch == MAIL else self.arena)
-        return Dial(Address(contact.host or self._driver_host, contact.port), epoch, caller)
+        station = self._station
+        if not self.is_local(contact):
+            return Dial(station.address_of(contact), station.own, epoch, caller)
+        arena = None if epoch == MAIL else self.arena
+        return Dial(f"\0{contact.local}", station.own, epoch, caller, arena)
 
     def claim(self, epoch: int, caller: bytes) -> Connection | None:
         return self._inbound.pop((epoch, caller), None)
@@ -162,69 +113,73 @@ class Switchboard:
             owner.close()
 
     def _serve(self) -> None:
-        with selectors.PollSelector() as selector:
-            selector.register(self._stop, selectors.EVENT_READ, self._stop)
-            for listener in self._listeners:
-                selector.register(listener, selectors.EVENT_READ, listener)
-            while True:
-                for key, _ in selector.select():
-                    if key.data is self._stop:
-                        return
-                    if isinstance(key.data, Connection):
-                        self._hear(key.data, selector)
-                    else:
-                        self._accept(key.data, selector)
+        sources: list[Bell | socket.socket] = [self._stop, *self._listeners]
+        for source in sources:
+            self._selector.register(source, selectors.EVENT_READ, source)
+        while True:
+            for key, _ in self._selector.select(1.0 if self._unfinished else None):
+                if key.data is self._stop:
+                    return
+                if not isinstance(key.data, Connection):
+                    self._accept(key.data)
+                elif key.data in self._unfinished:
+                    self._hear(key.data)
+            self._drop_the_slow()
 
-    def _accept(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            connection = Connection(_prepared(listener.accept()[0]))
+            connection = Connection(prepared(listener.accept()[0]))
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 warn_once(f"cannot accept a link from another task ({error}): raise `ulimit -n`")
                 time.sleep(0.1)
             return
-        if listener.family == socket.AF_UNIX and _user_of(connection.socket) != os.geteuid():
-            connection.close()
-            return
-        if len(self._unfinished) >= MAX_UNFINISHED_GREETINGS:
-            oldest = next(iter(self._unfinished))
-            self._forget(oldest, selector)
-            oldest.close()
-        self._unfinished[connection] = None
-        selector.register(connection.socket, selectors.EVENT_READ, connection)
-        self._hear(connection, selector)
+        descriptor = connection.socket.fileno()
+        steps = hear(connection, self._station.own, self.arena)
+        self._unfinished[connection] = descriptor, steps, time.monotonic() + HANDSHAKE_SECONDS
+        self._selector.register(descriptor, selectors.EVENT_READ, connection)
+        self._hear(connection)
 
-    def _forget(self, connection: Connection, selector: selectors.BaseSelector) -> None:
-        if self._unfinished.pop(connection, False) is None:
-            selector.unregister(connection.socket)
+    def _drop_the_slow(self) -> None:
+        while self._unfinished:
+            oldest, (_, _, deadline) = next(iter(self._unfinished.items()))
+            if len(self._unfinished) > MAX_UNFINISHED_HANDSHAKES:
+                self._refuse(oldest, "too many handshakes are unfinished")
+            elif time.monotonic() > deadline:
+                self._refuse(oldest, f"it made no handshake in {HANDSHAKE_SECONDS:g} s")
+            else:
+                return
 
-    def _hear(self, connection: Connection, selector: selectors.BaseSelector) -> None:
+    def _hear(self, connection: Connection) -> None:
         try:
-            connection.greeting += connection.read(_GREETING.size - len(connection.greeting))
-            if not _MAGIC.startswith(connection.greeting[: len(_MAGIC)]):
-                raise ConnectionRefusedError
-            if len(connection.greeting) == _GREETING.size:
-                self._forget(connection, selector)
-                self._answer(connection)
-        except BlockingIOError:
-            pass
+            next(self._unfinished[connection][1])
+        except StopIteration as done:
+            self._forget(connection)
+            self._answer(connection, done.value)
+        except Refused as refusal:
+            self._refuse(connection, str(refusal.strerror))
         except (OSError, ValueError):
-            self._forget(connection, selector)
+            self._forget(connection)
             connection.close()
 
-    def _answer(self, connection: Connection) -> None:
-        _, epoch, caller = _GREETING.unpack(connection.greeting)
-        if epoch == MAIL:
-            self.on_mail(caller, connection.socket)
+    def _forget(self, connection: Connection) -> None:
+        self._selector.unregister(self._unfinished.pop(connection)[0])
+
+    def _refuse(self, connection: Connection, reason: str) -> None:
+        warn_once(f"refused a connection to port {self.contact.port}: {reason}")
+        with contextlib.suppress(OSError):
+            connection.socket.send(f"groupcomm refused this connection: {reason}\n".encode())
+        self._forget(connection)
+        connection.close()
+
+    def _answer(self, connection: Connection, greeted: Greeted) -> None:
+        try:
+            if greeted.epoch == MAIL:
+                self.on_mail(greeted, connection.socket)
+                return
+            greeted.answer()
+        except OSError:
+            connection.close()
             return
-        if connection.maps and self.arena:
-            socket.send_fds(connection.socket, [b"\1"], [self.arena.descriptor])
-        else:
-            connection.socket.send(b"\1")
-        self._inbound[epoch, caller] = connection
-        self._caller_bell.ring()
-
-
-def _user_of(link: socket.socket) -> int:
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int(struct.unpack("3I", credentials)[1])
+        self._inbound[greeted.epoch, greeted.caller] = connection
+        self._on_link()

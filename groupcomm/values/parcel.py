@@ -7,12 +7,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import count
+from math import prod
 from typing import Any
 
 import msgpack
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from groupcomm.core.limits import MAX_DESCRIPTION_BYTES, MAX_VALUE_BYTES
+from groupcomm.core.units import show_bytes
 from groupcomm.errors import ArgumentError
 from groupcomm.values.leaves import Array, Leaf, as_array, restore
 from groupcomm.values.packing import Segment, pack, unpack
@@ -23,6 +26,11 @@ _MARKERS = {kind: msgpack.ExtType(_EXTENSION, bytes([code])) for code, kind in e
 _KIND_OF = {marker: kind for kind, marker in _MARKERS.items()}
 _PLAIN_FORMS: dict[Any, Any] = {Mapping: dict, list: list, float: float, bytes: bytes}
 _CACHED_BYTES = 64 << 10
+_MAX_AXES = 64
+
+
+class BadValue(ArgumentError):
+    """The bytes describe no value, or one past the limits."""
 
 
 class Parcel:
@@ -38,6 +46,8 @@ class Parcel:
             if isinstance(error, ArgumentError):
                 raise
             raise ArgumentError(f"the value cannot be sent: {error}") from error
+        if len(self.description) > MAX_DESCRIPTION_BYTES:
+            room_for_description(len(self.description))
         self.segments = segments_of(self.description) if self.arrays else []
 
     def _describe(self, value: Any) -> object:
@@ -71,6 +81,14 @@ class Parcel:
         return build(self.description, self.segments, buffers)
 
 
+def room_for_description(length: int) -> Array:
+    """Its pages are taken only as the bytes arrive."""
+    if length > MAX_DESCRIPTION_BYTES:
+        limit = show_bytes(MAX_DESCRIPTION_BYTES)
+        raise BadValue(f"a value can have at most {limit} that are not in arrays")
+    return np.empty(length, np.uint8)
+
+
 def segments_of(description: bytes) -> list[Segment]:
     short = len(description) <= _CACHED_BYTES
     return _cached_segments(description) if short else _segments(description)
@@ -80,9 +98,16 @@ def _segments(description: bytes) -> list[Segment]:
     leaves: list[Leaf] = []
 
     def note(flavour: str, descr: Any, shape: list[int]) -> None:
+        if len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
+            raise ValueError("an array has no such shape")
         leaves.append(Leaf(flavour, _dtype(descr), tuple(shape)))
 
     _decode(description, note)
+    if (
+        sum(prod(filter(None, shape)) * (t.itemsize or 1) for _, t, shape in leaves)
+        > MAX_VALUE_BYTES
+    ):
+        raise BadValue(f"a value can have at most {show_bytes(MAX_VALUE_BYTES)}")
     return pack(enumerate(leaves))
 
 
@@ -97,8 +122,8 @@ def build(description: bytes, segments: list[Segment], buffers: list[Array]) -> 
 
 def _dtype(descr: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any] = descr_to_dtype(descr)
-    if dtype.hasobject:
-        raise ValueError("a peer described an array of Python objects")
+    if dtype.hasobject or dtype.subdtype:
+        raise ValueError(f"an array cannot have the dtype {dtype}")
     return dtype
 
 
@@ -113,13 +138,17 @@ def _decode(description: bytes, make_array: Callable[[str, Any, list[int]], Any]
             case "ordered":
                 return OrderedDict(items[1])
             case "integer":
-                return int.from_bytes(items[1], "little", signed=True)
+                return int.from_bytes(memoryview(items[1]), "little", signed=True)
             case "complex":
                 return complex(*items[1:])
             case "scalar":
-                return restore(
-                    kind, np.ndarray((), _dtype(items[1]), bytearray(items[2] or b"\0" * 4))
-                )
+                data = bytearray(memoryview(items[2] or b"\0" * 4))
+                return restore(kind, np.ndarray((), _dtype(items[1]), data))
         return make_array(kind, items[1], items[2:])
 
-    return msgpack.unpackb(description, list_hook=revive, strict_map_key=False)
+    try:
+        return msgpack.unpackb(description, list_hook=revive, strict_map_key=False)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise BadValue(f"a value from another task cannot be read: {error!r:.200}") from error

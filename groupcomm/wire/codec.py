@@ -1,6 +1,7 @@
 """Turns the core's dataclasses into protobuf and back. Their fields have the same names."""
 
 import dataclasses
+import math
 import typing
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -58,6 +59,8 @@ def _from_proto(kind: type[T], proto: Any) -> T:
             value = tuple(_from_proto(nested, item) for item in value) if nested else tuple(value)
         elif nested:
             value = None if optional and not proto.HasField(name) else _from_proto(nested, value)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise Garbled(f"a {name} that is not finite")
         fields[name] = value
     return kind(**fields)
 
@@ -75,7 +78,7 @@ def decode(data: bytes) -> Any:
             raise Garbled("a message of no known kind")
         return _from_proto(_BODIES[body], getattr(envelope, body))
     except (DecodeError, ConfigError) as error:
-        raise Garbled(str(error)) from error
+        raise Garbled(f"bytes that are no message ({error})") from error
 
 
 def encode_record(record: GroupRecord) -> bytes:

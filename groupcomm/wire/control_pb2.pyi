@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Envelope(_message.Message):
-    __slots__ = ("hello", "ack", "report", "waiting", "retire", "leave", "command", "ping", "queued", "welcome", "fence", "verdict", "pending", "late", "dismissed", "answer")
+    __slots__ = ("hello", "ack", "report", "waiting", "retire", "leave", "command", "vitals", "ping", "queued", "welcome", "fence", "verdict", "pending", "late", "dismissed", "answer")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Envelope(_message.Message):
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
+    VITALS_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +32,7 @@ class Envelope(_message.Message):
     retire: Retire
     leave: Leave
     command: Command
+    vitals: Vitals
     ping: Ping
     queued: Queued
     welcome: Welcome
@@ -40,10 +42,10 @@ class Envelope(_message.Message):
     late: Late
     dismissed: Dismissed
     answer: Answer
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., pending: _Optional[_Union[Pending, _Mapping]] = ..., late: _Optional[_Union[Late, _Mapping]] = ..., dismissed: _Optional[_Union[Dismissed, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., vitals: _Optional[_Union[Vitals, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., pending: _Optional[_Union[Pending, _Mapping]] = ..., late: _Optional[_Union[Late, _Mapping]] = ..., dismissed: _Optional[_Union[Dismissed, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("group", "task", "contact", "min_tasks", "launched", "replacement", "group_id", "epoch", "protocol", "role")
+    __slots__ = ("group", "task", "contact", "min_tasks", "launched", "replacement", "group_id", "epoch", "protocol", "role", "resources", "tls", "credential")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     CONTACT_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +56,9 @@ class Hello(_message.Message):
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
     group: str
     task: str
     contact: Contact
@@ -64,7 +69,50 @@ class Hello(_message.Message):
     epoch: int
     protocol: int
     role: str
-    def __init__(self, group: _Optional[str] = ..., task: _Optional[str] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ..., min_tasks: _Optional[int] = ..., launched: _Optional[int] = ..., replacement: bool = ..., group_id: _Optional[str] = ..., epoch: _Optional[int] = ..., protocol: _Optional[int] = ..., role: _Optional[str] = ...) -> None: ...
+    resources: Resources
+    tls: bool
+    credential: bytes
+    def __init__(self, group: _Optional[str] = ..., task: _Optional[str] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ..., min_tasks: _Optional[int] = ..., launched: _Optional[int] = ..., replacement: bool = ..., group_id: _Optional[str] = ..., epoch: _Optional[int] = ..., protocol: _Optional[int] = ..., role: _Optional[str] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ..., tls: bool = ..., credential: _Optional[bytes] = ...) -> None: ...
+
+class Resources(_message.Message):
+    __slots__ = ("hostname", "cpus", "memory", "disk")
+    HOSTNAME_FIELD_NUMBER: _ClassVar[int]
+    CPUS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    hostname: str
+    cpus: float
+    memory: int
+    disk: int
+    def __init__(self, hostname: _Optional[str] = ..., cpus: _Optional[float] = ..., memory: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
+
+class Vitals(_message.Message):
+    __slots__ = ("uptime", "memory_used", "idle_seconds", "calls", "bytes_sent", "bytes_received", "seconds_waited", "calls_per_second", "bytes_per_second", "waiting_share", "waiting_in", "waiting_for")
+    UPTIME_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_WAITED_FIELD_NUMBER: _ClassVar[int]
+    CALLS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SHARE_FIELD_NUMBER: _ClassVar[int]
+    WAITING_IN_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    uptime: float
+    memory_used: int
+    idle_seconds: float
+    calls: int
+    bytes_sent: int
+    bytes_received: int
+    seconds_waited: float
+    calls_per_second: float
+    bytes_per_second: float
+    waiting_share: float
+    waiting_in: str
+    waiting_for: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, uptime: _Optional[float] = ..., memory_used: _Optional[int] = ..., idle_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., seconds_waited: _Optional[float] = ..., calls_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., waiting_share: _Optional[float] = ..., waiting_in: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("epoch",)
@@ -123,14 +171,20 @@ class Leave(_message.Message):
     def __init__(self, returned: _Optional[int] = ..., result: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("verb", "group", "task")
+    __slots__ = ("verb", "group", "task", "version", "credential", "admin_credential")
     VERB_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    ADMIN_CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
     verb: str
     group: str
     task: str
-    def __init__(self, verb: _Optional[str] = ..., group: _Optional[str] = ..., task: _Optional[str] = ...) -> None: ...
+    version: int
+    credential: bytes
+    admin_credential: bytes
+    def __init__(self, verb: _Optional[str] = ..., group: _Optional[str] = ..., task: _Optional[str] = ..., version: _Optional[int] = ..., credential: _Optional[bytes] = ..., admin_credential: _Optional[bytes] = ...) -> None: ...
 
 class Ping(_message.Message):
     __slots__ = ()
@@ -215,12 +269,14 @@ class Dismissed(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("json", "error")
+    __slots__ = ("json", "error", "unauthenticated")
     JSON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    UNAUTHENTICATED_FIELD_NUMBER: _ClassVar[int]
     json: str
     error: str
-    def __init__(self, json: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    unauthenticated: bool
+    def __init__(self, json: _Optional[str] = ..., error: _Optional[str] = ..., unauthenticated: bool = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("group_id", "epoch", "version", "members", "topologies")
@@ -261,28 +317,40 @@ class Contact(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., domain: _Optional[str] = ..., local: _Optional[str] = ...) -> None: ...
 
 class Topology(_message.Message):
-    __slots__ = ("operator", "spec", "positions")
+    __slots__ = ("operator", "spec", "positions", "layout")
     OPERATOR_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     operator: str
     spec: OperatorSpec
     positions: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, operator: _Optional[str] = ..., spec: _Optional[_Union[OperatorSpec, _Mapping]] = ..., positions: _Optional[_Iterable[str]] = ...) -> None: ...
+    layout: _containers.RepeatedCompositeFieldContainer[Edge]
+    def __init__(self, operator: _Optional[str] = ..., spec: _Optional[_Union[OperatorSpec, _Mapping]] = ..., positions: _Optional[_Iterable[str]] = ..., layout: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ...) -> None: ...
+
+class Edge(_message.Message):
+    __slots__ = ("parent", "child")
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    CHILD_FIELD_NUMBER: _ClassVar[int]
+    parent: str
+    child: str
+    def __init__(self, parent: _Optional[str] = ..., child: _Optional[str] = ...) -> None: ...
 
 class OperatorSpec(_message.Message):
-    __slots__ = ("kind", "root", "topology", "fanout", "op")
+    __slots__ = ("kind", "root", "topology", "fanout", "op", "layout")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROOT_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     FANOUT_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     root: str
     topology: str
     fanout: int
     op: str
-    def __init__(self, kind: _Optional[str] = ..., root: _Optional[str] = ..., topology: _Optional[str] = ..., fanout: _Optional[int] = ..., op: _Optional[str] = ...) -> None: ...
+    layout: str
+    def __init__(self, kind: _Optional[str] = ..., root: _Optional[str] = ..., topology: _Optional[str] = ..., fanout: _Optional[int] = ..., op: _Optional[str] = ..., layout: _Optional[str] = ...) -> None: ...
 
 class Rearrangement(_message.Message):
     __slots__ = ("operator", "size", "moves")

@@ -28,14 +28,15 @@ def join(
     timeout: float = 600.0,
     on_failure: str = "heal",
     on_timeout: str = "raise",
+    secret: str | None = None,
 ) -> "Group":
     """Join a group, once `min_tasks` have come or, if it is running, at its next safe point.
 
-    `driver`, `task` and `min_tasks` default to GROUPCOMM_DRIVER, GROUPCOMM_TASK and
-    GROUPCOMM_MIN_TASKS. `timeout` and `on_failure` are also the defaults of the group's calls.
+    `driver`, `task`, `min_tasks` and `secret` default to GROUPCOMM_DRIVER and so on, and then to
+    the scheduler's. `timeout` and `on_failure` are also the defaults of the group's calls.
     """
     settings = read_settings(
-        driver, group, task, min_tasks, Policy(timeout, on_failure, on_timeout)
+        driver, group, task, min_tasks, Policy(timeout, on_failure, on_timeout), secret
     )
     return Group(Caller(Membership(settings)))
 
@@ -67,6 +68,7 @@ class Group(Collectives):
         return self._background.call_from(entry, *call)
 
     def _reach_safe_point(self, steps: Callable[[Policy], Any], *options: Any) -> Any:
+        self._caller.membership.has_safe_points = True
         entry = self._background.catch_up()
         return self._caller.exclusively(self._caller.drive, steps, *options, entry)
 
@@ -136,9 +138,9 @@ class Group(Collectives):
         steps = partial(self._caller.safe_points.sync, state, wait_for, source)
         return self._reach_safe_point(steps, timeout, on_failure)
 
-    def retire(self) -> None:
-        """Leave at the next safe point. Safe in a signal handler."""
-        self._caller.membership.retire()
+    def retire(self, exit_code: int = 0) -> None:
+        """Leave at the next safe point, with `Retired(exit_code)`. Safe in a signal handler."""
+        self._caller.membership.retire(exit_code)
 
     def operator(self, name: str) -> Operator:
         """This task's handle on one of the job's configured operators."""

@@ -92,7 +92,7 @@ class _Letter:
             nonlocal next_warning
             self._caller.check_open()
             if self._ledger.dismissed:
-                raise dismissal_error(self.task, self._ledger.dismissed)
+                raise dismissal_error(self._ledger)
             waited = time.monotonic() - started
             if waited >= limit:
                 late = listing(self.names)

@@ -5,7 +5,6 @@ from collections import deque
 
 from groupcomm.core import messages as m
 from groupcomm.core.roster import REMEMBERED_TASKS
-from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import Bell
 from groupcomm.transport.epoch_links import EpochLinks
 from groupcomm.transport.framing import Patience
@@ -14,6 +13,7 @@ from groupcomm.transport.shared_memory import open_arena
 from groupcomm.transport.switchboard import Switchboard, identity
 from groupcomm.worker.presence import Presence
 from groupcomm.worker.settings import Settings
+from groupcomm.worker.vitals import Figures
 
 
 class Membership(Presence):
@@ -23,16 +23,22 @@ class Membership(Presence):
         super().__init__(settings, patience)
         self.links = EpochLinks(settings.task, self.switchboard, self.bell, self.heartbeat_timeout)
         self._resources.callback(self.links.close)
+        self._figures = self._count
 
-    def _listen(self, bind: str, advertise: str) -> m.Contact:
+    def _count(self) -> Figures:
+        traffic = [*self.links.bytes_by_peer().values(), self.mail.totals()]
+        sent, received = map(sum, zip(*traffic, strict=True))
+        assert self.ledger.welcome
+        calls = self.ledger.returned - self.ledger.welcome.settled
+        return Figures(calls, sent, received, self.links.seconds_waited(), self.busy.locked())
+
+    def _listen(self) -> m.Contact:
         settings, keep = self.settings, self._resources
         self.bell = keep.enter_context(contextlib.closing(Bell()))
         arena = open_arena(settings.host_label) if settings.shared_memory else None
         if arena:
             keep.callback(arena.close)
-        self.switchboard = Switchboard(
-            Address(bind, 0), advertise, self.driver_host, arena, self.bell
-        )
+        self.switchboard = Switchboard(self.station, arena, self.bell.ring)
         self.mail = keep.enter_context(contextlib.closing(Mail(self.switchboard)))
         keep.callback(self.switchboard.close)
         self.switchboard.start()

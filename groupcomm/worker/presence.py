@@ -8,15 +8,21 @@ from typing import Any
 
 from groupcomm.core import messages as m
 from groupcomm.core.ledger import Ledger
+from groupcomm.core.limits import MAX_TEXT
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
 from groupcomm.engine.failures import dismissal_error
 from groupcomm.engine.watch import WARNING_SECONDS
-from groupcomm.errors import CollectiveTimeout, DriverUnavailable
+from groupcomm.errors import CollectiveTimeout, DriverUnavailable, Retired
 from groupcomm.log import log
 from groupcomm.transport.addresses import Address, own_hosts, parse_address
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.framing import TICK_SECONDS, Patience
-from groupcomm.worker.settings import Settings
+from groupcomm.transport.handshake import Pass
+from groupcomm.transport.keys import Keys
+from groupcomm.transport.switchboard import Station
+from groupcomm.worker import preemption
+from groupcomm.worker.settings import Settings, check_exit_code
+from groupcomm.worker.vitals import Figures, Gauge, measure_resources
 
 CLOSING = "closing"  # a dismissal that the task gives itself, to end a call in another thread
 _FAREWELL_SECONDS = 2.0
@@ -25,6 +31,7 @@ _FIRST_WARNING_SECONDS = 2.0
 
 class Presence:
     role = ""
+    has_safe_points = False
 
     def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
         self.settings = settings
@@ -34,6 +41,7 @@ class Presence:
         self.heartbeat_timeout = HEARTBEAT_TIMEOUT  # until the driver gives its own
         self._started = time.monotonic()
         self._next_warning = _FIRST_WARNING_SECONDS
+        self._figures: Callable[[], Figures] = lambda: Figures(busy=True)  # until it is admitted
         self.ledger: Ledger
         try:
             self._open()
@@ -41,39 +49,50 @@ class Presence:
         except BaseException:
             self.leave("it gave up before it was admitted")
             raise
+        if settings.preemption_code is not None:
+            preemption.heed(self, settings.preemption_code)
 
     def _open(self) -> None:
         settings, keep = self.settings, self._resources
+        keys = Keys(settings.secret) if settings.secret else None
         if settings.driver is None:
             log.warning("no driver is named (GROUPCOMM_DRIVER), so this task is a group of one")
-        self._driver = settings.driver or parse_address(keep.enter_context(Driver()).address)
+        self._driver = settings.driver or parse_address(
+            keep.enter_context(Driver(secret=settings.secret)).address
+        )
+        own = _make_pass(keys.link_key(settings.group), settings.tls) if keys else Pass()
         resolved, bind, advertise = self._find_driver()
-        self.driver_host = resolved.host
-        self._hello = m.Hello(
+        self.station = Station(bind, settings.ports, advertise, resolved.host, own)
+        hello = m.Hello(
             settings.group,
             settings.task,
-            self._listen(bind, advertise),
+            self._listen(),
             settings.min_tasks,
             settings.launched,
             settings.replacement,
             role=self.role,
+            resources=measure_resources(),
+            tls=settings.tls,
+            credential=keys.credential(settings.group) if keys else b"",
         )
-        control = keep.enter_context(contextlib.closing(ControlLink(resolved)))
-        self.ledger = Ledger(
-            self._hello, control.post, lambda: self.busy.locked(), threading.RLock()
-        )
-        control.start(self.ledger, self._hear)
+        control = keep.enter_context(contextlib.closing(ControlLink(resolved, keys)))
+        self.ledger = Ledger(hello, control.post, lambda: self.busy.locked(), threading.RLock())
+        gauge = Gauge()
+        control.start(self.ledger, self._hear, lambda: gauge.read(self._figures()))
 
-    def _listen(self, bind: str, advertise: str) -> m.Contact:
+    def _listen(self) -> m.Contact:
         """Open whatever other tasks will connect to."""
-        return m.Contact(advertise)
+        return m.Contact(self.station.advertise)
 
     def _find_driver(self) -> tuple[Address, str, str]:
         # A scheduler may create the driver's name or route only after it has started the tasks.
+        settings = self.settings
+        choices = settings.advertise, settings.interface
         while True:
             try:
                 resolved = self._driver.resolve()
-                return resolved, *own_hosts(self._driver, resolved, self.settings.advertise)
+                hosts = own_hosts(self._driver, resolved, *choices, guarded=bool(settings.secret))
+                return resolved, *hosts
             except OSError as error:
                 self._keep_waiting(f"no driver at {self._driver}: {error}", found=False)
                 time.sleep(5 * TICK_SECONDS)
@@ -85,8 +104,7 @@ class Presence:
             if self._time_to_speak() and (reason := self._reason_to_wait()):
                 self._keep_waiting(reason, found=ledger.connected)
         if not ledger.welcome:
-            assert ledger.dismissed
-            raise dismissal_error(ledger.task, ledger.dismissed)
+            raise dismissal_error(ledger)
         self.heartbeat_timeout = ledger.welcome.heartbeat_timeout
         if ledger.welcome.warning:
             log.warning(ledger.welcome.warning)
@@ -128,24 +146,34 @@ class Presence:
         with self.news:
             self.news.notify_all()
 
-    def retire(self) -> None:
+    def retire(self, exit_code: int = 0) -> None:
+        self.ledger.exit_code = check_exit_code(exit_code)
         self.ledger.retiring = True
         self.ledger.post(m.Retire())
 
     def leave(self, error: str = "") -> None:
+        preemption.forget(self)
         with self._resources:
             ledger = getattr(self, "ledger", None)
             if ledger and ledger.dismissed and ledger.dismissed.kind == CLOSING:
                 ledger.dismissed = None
             if ledger and ledger.connected and not ledger.dismissed:
-                ledger.leave(error[:2000].encode(errors="replace").decode())
+                ledger.leave(error[:MAX_TEXT].encode(errors="replace").decode())
                 self._wait_until(
                     lambda: bool(ledger.dismissed or not ledger.connected), _FAREWELL_SECONDS
                 )
 
 
+def _make_pass(key: bytes, encrypted: bool) -> Pass:
+    if not encrypted:
+        return Pass(key)
+    from groupcomm.transport.tls import Tls  # slow to import
+
+    return Pass(key, Tls(key))
+
+
 def describe(error: BaseException | None) -> str:
     """Why a task failed, or nothing if this is a clean end."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if isinstance(error, Retired | None) or (isinstance(error, SystemExit) and not error.code):
         return ""
     return f"{type(error).__name__}: {error}".removesuffix(": ")

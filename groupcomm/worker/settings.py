@@ -2,23 +2,19 @@
 
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from groupcomm.algorithms.choice import ALLREDUCES, TREES
 from groupcomm.core.names import check_choice, check_count, check_name, check_seconds
 from groupcomm.engine.conductor import Policy
 from groupcomm.engine.routes import Tuning
-from groupcomm.errors import ConfigError
-from groupcomm.log import warn_once
-from groupcomm.transport.addresses import Address, parse_address
+from groupcomm.errors import ArgumentError, ConfigError
+from groupcomm.transport.addresses import Address, parse_address, read_ports
+from groupcomm.transport.keys import read_secret
+from groupcomm.worker.schedulers import Placement, read_placement
 
-_TASK_COUNTS = (
-    "GROUPCOMM_MIN_TASKS",
-    "WORLD_SIZE",
-    "SLURM_NTASKS",
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-)
+PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
+_YES = ("1", "true", "yes", "on")
 
 
 @dataclass(frozen=True)
@@ -34,20 +30,40 @@ class Settings:
     shared_memory: bool
     host_label: str
     advertise: str | None
+    interface: str | None
+    ports: range
+    secret: str | None = field(repr=False)
+    tls: bool
+    preemption_code: int | None
 
 
 def read_settings(
-    driver: object, group: str, task: str | None, min_tasks: int | None, policy: Policy
+    driver: object,
+    group: str,
+    task: str | None,
+    min_tasks: int | None,
+    policy: Policy,
+    secret: str | None = None,
 ) -> Settings:
     address = (
         _environment("GROUPCOMM_DRIVER") if driver is None else getattr(driver, "address", driver)
     )
+    gate, placement = (
+        0 if min_tasks is None else check_count("min_tasks", min_tasks),
+        read_placement(),
+    )
     if address is None:
-        _refuse_to_run_alone(min_tasks)
+        _refuse_to_run_alone(gate, placement)
     if task is None:
-        task = _environment("GROUPCOMM_TASK") or f"task-{secrets.token_hex(4)}"
-    if _environment("GROUPCOMM_SECRET"):
-        warn_once("GROUPCOMM_SECRET is set, but this release does not authenticate anyone")
+        unique = f"task-{secrets.token_hex(4)}"
+        task = _environment("GROUPCOMM_TASK") or (
+            unique if placement.number is None else f"w{placement.number}"
+        )
+    secret = read_secret(getattr(driver, "_secret", None) if secret is None else secret)
+    if _switch("GROUPCOMM_TLS") and not secret:
+        raise ConfigError(
+            "GROUPCOMM_TLS needs a secret, which gives the keys: set GROUPCOMM_SECRET"
+        )
     check_choice("on_timeout", policy.on_timeout, ("raise", "evict"))
     transport = (_environment("GROUPCOMM_TRANSPORT") or "auto").lower()
     check_choice("GROUPCOMM_TRANSPORT", transport, ("auto", "shm", "tcp"))
@@ -55,9 +71,9 @@ def read_settings(
         driver=None if address is None else parse_address(address),
         group=check_name("group", group),
         task=check_name("task", task),
-        min_tasks=0 if min_tasks is None else check_count("min_tasks", min_tasks),
-        launched=_count("GROUPCOMM_MIN_TASKS") if min_tasks is None else 0,
-        replacement=bool(_environment("GROUPCOMM_REPLACEMENT")),
+        min_tasks=gate,
+        launched=0 if gate else _count("GROUPCOMM_MIN_TASKS") or placement.tasks,
+        replacement=_switch("GROUPCOMM_REPLACEMENT"),
         policy=Policy(
             check_timeout(policy.timeout), check_on_failure(policy.on_failure), policy.on_timeout
         ),
@@ -65,6 +81,11 @@ def read_settings(
         shared_memory=transport != "tcp",
         host_label=_environment("GROUPCOMM_HOST") or "",
         advertise=_environment("GROUPCOMM_ADVERTISE"),
+        interface=_environment("GROUPCOMM_INTERFACE"),
+        ports=read_ports(_environment("GROUPCOMM_PORTS")),
+        secret=secret,
+        tls=_switch("GROUPCOMM_TLS"),
+        preemption_code=_preemption_code(),
     )
 
 
@@ -91,14 +112,28 @@ def _read_tuning() -> Tuning:
     return Tuning(algorithms, _count("GROUPCOMM_SLICE_BYTES") or Tuning.slice_bytes)
 
 
-def _refuse_to_run_alone(min_tasks: int | None) -> None:
+def _switch(name: str) -> bool:
+    text = (_environment(name) or "0").lower()
+    return check_choice(name, text, (*_YES, "0", "false", "no", "off")) in _YES
+
+
+def _preemption_code() -> int | None:
+    text = _environment(PREEMPTION_CODE)
+    return None if text is None else check_exit_code(int(text) if text.isdecimal() else text)
+
+
+def check_exit_code(code: object) -> int:
+    if not isinstance(code, int) or not 0 <= code <= 255:
+        raise ArgumentError(f"an exit code must be a whole number from 0 to 255, not {code!r:.200}")
+    return code
+
+
+def _refuse_to_run_alone(min_tasks: int, placement: Placement) -> None:
     """Each of several tasks would otherwise train by itself, and nobody would notice."""
-    counts = {name: _environment(name) or "" for name in _TASK_COUNTS} | {
-        "min_tasks": str(min_tasks)
-    }
-    for name, count in counts.items():
-        if count.isdecimal() and int(count) > 1:
-            raise ConfigError(
-                f"{name}={count} shows several tasks, but no driver is named: set GROUPCOMM_DRIVER "
-                "to the address of a `groupcomm driver`, or start the tasks with `groupcomm run`"
-            )
+    counts = {"min_tasks": min_tasks, "GROUPCOMM_MIN_TASKS": _count("GROUPCOMM_MIN_TASKS")}
+    several = [f"{name}={count}" for name, count in counts.items() if count > 1]
+    if evidence := next(iter(several), placement.evidence):
+        raise ConfigError(
+            f"{evidence} shows several tasks, but no driver is named: set GROUPCOMM_DRIVER "
+            "to the address of a `groupcomm driver`, or start the tasks with `groupcomm run`"
+        )

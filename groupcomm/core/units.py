@@ -1,0 +1,51 @@
+"""Sizes and durations, as people write and read them."""
+
+import math
+import re
+
+from groupcomm.errors import ArgumentError
+
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]+)?)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_PART = re.compile(
+    rf"{_NUMBER}\s*(d(?:ays?)?|h(?:ours?)?|m(?:in(?:utes?)?)?|s(?:ec(?:onds?)?)?)\s*"
+)
+_CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])")
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def read_bytes(what: str, size: object) -> int:
+    """G and GiB are powers of 1024, and GB is a power of 1000."""
+    found = _SIZE.fullmatch(str(size).strip())
+    if not found:
+        raise ArgumentError(f"{what} must be a size such as '512MiB' or '8G', not {size!r:.200}")
+    number, prefix, binary, unit = found.groups()
+    base = 1000 if unit and not binary else 1024
+    return math.ceil(float(number) * math.pow(base, " kmgt".index((prefix or " ").lower())))
+
+
+def read_seconds(what: str, duration: object) -> float:
+    text = str(duration).strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if clock := _CLOCK.fullmatch(text):
+        parts = zip(clock.groups("0"), _SECONDS_IN.values(), strict=True)
+        return sum(float(count) * seconds for count, seconds in parts)
+    if text and not _PART.sub("", text):
+        return sum(float(count) * _SECONDS_IN[unit[0]] for count, unit in _PART.findall(text))
+    raise ArgumentError(
+        f"{what} must be seconds, or a time such as '1h30m' or '01:30:00', not {duration!r:.200}"
+    )
+
+
+def show_bytes(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def show_seconds(duration: float) -> str:
+    rest, parts = math.ceil(duration), []
+    for unit, seconds in _SECONDS_IN.items():
+        count, rest = divmod(rest, seconds)
+        parts += [f"{count}{unit}"] * bool(count)
+    return "".join(parts) or "0s"

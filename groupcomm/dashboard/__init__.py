@@ -1,0 +1,1 @@
+"""A read-only page, metrics and health over HTTP."""

@@ -1,0 +1,24 @@
+"""A driver for one run, with a secret of its own unless the environment has one, and its page."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from groupcomm.driver.server import Driver
+from groupcomm.launch.outcome import say
+from groupcomm.transport.keys import new_secret, read_secret
+
+
+@contextlib.contextmanager
+def embedded_driver(http: str | None = None, **settings: Any) -> Iterator[Driver]:
+    given = read_secret()
+    with contextlib.ExitStack() as stack:
+        driver = stack.enter_context(Driver(secret=given or new_secret(), **settings))
+        if http:
+            from groupcomm.dashboard.server import Dashboard  # slow to import
+
+            page = stack.enter_context(Dashboard(driver, http))
+            # Nobody could make the password from a secret that only this run knows.
+            password = f", with the password {page.password}" * bool(page.password and not given)
+            say(f"the page is at {page.url}{password}")
+        yield driver

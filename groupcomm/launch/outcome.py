@@ -1,0 +1,58 @@
+"""A launched task, on whatever engine, and what the ends of a job's tasks add up to."""
+
+import contextlib
+import queue
+import sys
+import threading
+from collections.abc import Collection
+from typing import Any, Protocol, TypeAlias
+
+_SAME_MOMENT_SECONDS = 1.0
+output_lock = threading.Lock()
+
+
+class Launched(Protocol):
+    """It puts itself in the launcher's queue when it has ended."""
+
+    name: str
+    placed: bool
+    started: float
+    ended: float
+    code: int  # as a shell gives it
+    killed: bool  # and not ended by its own doing
+    ending: str
+
+    def signal(self, number: int) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+Exits: TypeAlias = "queue.SimpleQueue[Launched | None]"
+
+
+def say(message: str) -> None:
+    with output_lock, contextlib.suppress(OSError):
+        print(f"groupcomm: {message}", file=sys.stderr, flush=True)
+
+
+def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
+    """A failure is forgiven if a task that finished cleanly went on without it."""
+
+    def outlasted(survivor: Launched, lost: Launched) -> bool:
+        calls = [[_last_call(group, task.name) for task in (survivor, lost)] for group in groups]
+        if any(mine > theirs for mine, theirs in calls):
+            return True
+        later = survivor.ended > lost.ended + _SAME_MOMENT_SECONDS
+        return later and all(mine == theirs for mine, theirs in calls)
+
+    clean = [task for task in tasks if not task.code]
+    failed = (task for task in tasks if task.code)
+    return next((lost.code for lost in failed if not any(outlasted(t, lost) for t in clean)), 0)
+
+
+def _last_call(group: Any, name: str) -> float:
+    """A member that the group never went on without counts as its very last."""
+    task = group["tasks"].get(name)
+    if task is None or (task["last_call"] is None and not task["acknowledged"]):
+        return -1
+    return float("inf" if task["last_call"] is None else task["last_call"])

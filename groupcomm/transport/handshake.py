@@ -1,0 +1,213 @@
+"""Opens a data link. Each end's steps are a generator, which yields the poll events that it awaits.
+
+    dialler   greeting: the protocol, whether TLS follows, the epoch, its identity and a nonce
+    listener  a challenge, over TCP; on a Unix socket the kernel vouches that the user is the same
+    dialler   its proof of the key; within a host, with the link's page and its arena
+    listener  its own proof; within a host, with its arena
+
+With TLS, that handshake follows the greeting, and the rest is inside it.
+"""
+
+import contextlib
+import errno
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from hmac import compare_digest
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from groupcomm.transport import shared_memory
+from groupcomm.transport.addresses import Address
+from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.keys import derive
+from groupcomm.transport.shared_memory import Arena
+
+if TYPE_CHECKING:
+    from groupcomm.transport.tls import Tls
+
+MAIL = 0  # in place of an epoch: a link for letters, which outlasts repairs
+_NAME, _VERSION = b"groupcm", b"1"
+_GREETING = struct.Struct("<8s?Q16s16s")
+_NONCE_BYTES, _PROOF_BYTES = 16, 32
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+Steps = Generator[int, None, Any]
+
+
+class Refused(ConnectionRefusedError):
+    """The other end is not a task of this group."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(errno.ECONNREFUSED, reason)
+
+
+class Pass(NamedTuple):
+    """What a task opens links with. With no secret, the key is empty."""
+
+    key: bytes = b""
+    tls: "Tls | None" = None
+
+
+@dataclass(eq=False)
+class Connection:
+    socket: socket.socket
+    maps: list[mmap.mmap] = field(default_factory=list)  # the page, then the peer's arena
+
+    @property
+    def local(self) -> bool:
+        return self.socket.family == socket.AF_UNIX
+
+    def close(self, *, reset: bool = False) -> None:
+        """A reset also voids what the peer has not yet read, so an evicted one cannot finish."""
+        if reset:
+            with contextlib.suppress(OSError):
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self.socket.close()
+        for memory in self.maps:
+            memory.close()
+
+
+class Greeted(NamedTuple):
+    """A dialler that has proved itself. It goes ahead once `answer` is called."""
+
+    epoch: int
+    caller: bytes
+    answer: Callable[[], None]
+
+
+def prepared(link: socket.socket) -> socket.socket:
+    link.setblocking(False)
+    if link.family != socket.AF_UNIX:
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return close_on_fork(link)
+
+
+class Dial:
+    """A link being opened. Poll its socket for `events`, and `step` until that gives True."""
+
+    def __init__(
+        self,
+        target: Address | str,
+        own: Pass,
+        epoch: int,
+        caller: bytes,
+        arena: Arena | None = None,
+    ) -> None:
+        family = socket.AF_UNIX if isinstance(target, str) else target.family
+        self.connection = Connection(prepared(socket.socket(family)))
+        self.events = select.POLLOUT
+        self.since = time.monotonic()
+        self._steps = _dial(self.connection, target, own, epoch, caller, arena)
+
+    def step(self) -> bool:
+        self.events = next(self._steps, 0)
+        return not self.events
+
+
+def _dial(
+    connection: Connection,
+    target: Address | str,
+    own: Pass,
+    epoch: int,
+    caller: bytes,
+    arena: Arena | None,
+) -> Steps:
+    while (code := connection.socket.connect_ex(target)) not in (0, errno.EISCONN):
+        if code not in (errno.EINPROGRESS, errno.EALREADY, errno.EAGAIN):
+            raise OSError(code, os.strerror(code))
+        yield select.POLLOUT
+    _check_user(connection)
+    tls = None if connection.local else own.tls
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    said = _GREETING.pack(_NAME + _VERSION, bool(tls), epoch, caller, nonce)
+    connection.socket.send(said)
+    if tls:
+        yield from tls.secure(connection, server=False)
+    if not connection.local:
+        said += yield from _read(connection, _NONCE_BYTES)
+    with contextlib.ExitStack() as closing:
+        shared = []
+        if arena:
+            shared = [shared_memory.create(shared_memory.PAGE_BYTES), arena.descriptor]
+            closing.callback(os.close, shared[0])
+            connection.maps.append(mmap.mmap(shared[0], 0))
+        _send(connection, derive(own.key, b"dialler" + said), shared)
+    yield from _check_proof(connection, derive(own.key, b"listener" + said))
+
+
+def hear(connection: Connection, own: Pass, arena: Arena | None) -> Steps:
+    """The listener's steps, which return `Greeted`."""
+    _check_user(connection)
+    said = b""
+    for expected in _NAME:  # a byte at a time, so that stray bytes are refused at once
+        said += yield from _read(connection, 1)
+        if said[-1] != expected:
+            raise Refused("it does not speak groupcomm's protocol")
+    said += yield from _read(connection, 1)
+    if not said.endswith(_VERSION):
+        raise Refused("it speaks another version of the protocol")
+    said += yield from _read(connection, _GREETING.size - len(said))
+    _, wants_tls, epoch, caller, _ = _GREETING.unpack(said)
+    if not connection.local:
+        if wants_tls != bool(own.tls):
+            raise Refused("only one end has GROUPCOMM_TLS set")
+        if own.tls:
+            yield from own.tls.secure(connection, server=True)
+        challenge = secrets.token_bytes(_NONCE_BYTES)
+        connection.socket.send(challenge)
+        said += challenge
+    yield from _check_proof(connection, derive(own.key, b"dialler" + said))
+    shared = [arena.descriptor] if arena and connection.maps else []
+    proof = derive(own.key, b"listener" + said)
+    return Greeted(epoch, caller, lambda: _send(connection, proof, shared))
+
+
+def _check_user(connection: Connection) -> None:
+    if connection.local:
+        credentials = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("3I", credentials)[1] != os.geteuid():
+            raise Refused("it belongs to another user")
+
+
+def _check_proof(connection: Connection, expected: bytes) -> Steps:
+    if not compare_digest((yield from _read(connection, _PROOF_BYTES)), expected):
+        raise Refused("the two ends do not have the same secret")
+
+
+def _send(connection: Connection, data: bytes, descriptors: list[int]) -> None:
+    if descriptors:
+        socket.send_fds(connection.socket, [data], descriptors)
+    else:
+        connection.socket.send(data)
+
+
+def _read(connection: Connection, size: int) -> Steps:
+    data = b""
+    while len(data) < size:
+        try:
+            more = _receive(connection, size - len(data))
+        except BlockingIOError:
+            yield select.POLLIN
+            continue
+        if not more:
+            raise ConnectionResetError(errno.ECONNRESET, "it hung up during the handshake")
+        data += more
+    return data
+
+
+def _receive(connection: Connection, size: int) -> bytes:
+    if not connection.local:
+        buffer = bytearray(size)
+        return bytes(buffer[: connection.socket.recv_into(buffer)])
+    data, descriptors, _, _ = socket.recv_fds(connection.socket, size, 2)
+    with contextlib.ExitStack() as closing:
+        for descriptor in descriptors:
+            closing.callback(os.close, descriptor)
+        connection.maps += [mmap.mmap(descriptor, 0) for descriptor in descriptors]
+    return data

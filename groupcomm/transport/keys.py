@@ -1,0 +1,100 @@
+"""A job's secret, and the keys that come from it. The secret itself never leaves the process.
+
+A group's secret is made from the job's. It opens that group, and nothing else.
+"""
+
+import hmac
+import os
+import re
+import secrets
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from groupcomm.errors import ArgumentError, AuthenticationError, ConfigError
+
+SECRET, ADMIN_SECRET = "GROUPCOMM_SECRET", "GROUPCOMM_ADMIN_SECRET"
+_GROUP_SECRET = re.compile(r"group:(.+):([0-9a-f]{64})([0-9a-f]{64})")
+
+
+def new_secret() -> str:
+    return secrets.token_hex(32)
+
+
+def read_secret(given: object = None, variable: str = SECRET) -> str | None:
+    """What was given, or else the variable's value, or the content of the file at VARIABLE_FILE."""
+    if given is not None:
+        if not isinstance(given, str) or not given.strip():
+            raise ArgumentError("a secret must be text, and not empty")
+        return given.strip()
+    secret, file = os.environ.get(variable, "").strip(), os.environ.get(f"{variable}_FILE")
+    if not file:
+        return secret or None
+    try:
+        stored = Path(file).read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise ConfigError(f"cannot read the secret in {file}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise ConfigError(f"the secret in {file} is not UTF-8 text: save it as UTF-8") from None
+    if not stored:
+        raise ConfigError(f"{file} is empty: `groupcomm secret FILE` makes a secret")
+    if secret and secret != stored:
+        raise ConfigError(f"{variable} and {variable}_FILE give different secrets: unset one")
+    return stored
+
+
+def derive(key: bytes, purpose: str | bytes) -> bytes:
+    return hmac.digest(key, os.fsencode(purpose), "sha256")
+
+
+def admin_credential(secret: str | None) -> bytes:
+    return derive(os.fsencode(secret), "groupcomm admin") if secret else b""
+
+
+class Keys:
+    def __init__(self, secret: str) -> None:
+        self.only_group = ""
+        if found := _GROUP_SECRET.fullmatch(secret):
+            self.only_group, self._key = found[1], bytes.fromhex(found[3])
+            self.driver_public: bytes = z85.encode(bytes.fromhex(found[2]))
+        else:
+            self._key = derive(os.fsencode(secret), "groupcomm job")
+            self.driver_public = zmq.curve_public(self.driver_private)
+
+    @classmethod
+    def read(cls, given: object = None) -> "Keys | None":
+        secret = read_secret(given)
+        return cls(secret) if secret else None
+
+    @property
+    def driver_private(self) -> bytes:
+        private: bytes = z85.encode(self._of_the_job("driver"))
+        return private
+
+    @property
+    def page_password(self) -> str:
+        return self._of_the_job("page").hex()[:32]
+
+    @property
+    def command_credential(self) -> bytes:
+        return self.credential(self.only_group) if self.only_group else self._of_the_job("commands")
+
+    def credential(self, group: str) -> bytes:
+        return derive(self._of_group(group), "control")
+
+    def link_key(self, group: str) -> bytes:
+        return derive(self._of_group(group), "links")
+
+    def group_secret(self, group: str) -> str:
+        return f"group:{group}:{z85.decode(self.driver_public).hex()}{self._of_group(group).hex()}"
+
+    def _of_the_job(self, purpose: str) -> bytes:
+        if self.only_group:
+            raise AuthenticationError(
+                f"this needs the job's secret, and the one given opens only {self.only_group!r}"
+            )
+        return derive(self._key, purpose)
+
+    def _of_group(self, group: str) -> bytes:
+        return self._key if group == self.only_group else self._of_the_job(f"group {group}")

@@ -1,0 +1,82 @@
+"""What a task tells the driver of its host, and once a second of its own work."""
+
+import contextlib
+import os
+import shutil
+import socket
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from groupcomm.core.messages import Resources, Vitals
+
+_WINDOW = 3  # readings
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Figures(NamedTuple):
+    """Totals so far."""
+
+    calls: int = 0
+    sent: int = 0
+    received: int = 0
+    waited: float = 0.0
+    busy: bool = False
+    waiting_in: str = ""
+    waiting_for: tuple[str, ...] = ()
+
+
+def measure_resources() -> Resources:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cpus = min([usable or 1, *(quota / period for quota, period in _limits("cpu.max"))])
+    memory = min([psutil.virtual_memory().total, *(size for (size,) in _limits("memory.max"))])
+    disk = 0
+    with contextlib.suppress(OSError):
+        disk = shutil.disk_usage(".").free
+    return Resources(socket.gethostname(), cpus, memory, disk)
+
+
+def _limits(name: str) -> Iterator[list[int]]:
+    """Those of this process's control group (version 2) and of the groups above it."""
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                yield list(map(int, (_CGROUPS / folder / name).read_text().split()))
+
+
+class Gauge:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._born = self._process.create_time()
+        self._readings: deque[tuple[float, Figures]] = deque(maxlen=_WINDOW)
+        self._last_active = time.monotonic()
+
+    def read(self, figures: Figures) -> Vitals:
+        now, readings = time.monotonic(), self._readings
+        if figures.busy or not readings or figures[:3] != readings[-1][1][:3]:
+            self._last_active = now
+        readings.append((now, figures))
+        then, earlier = readings[0]
+        seconds = max(now - then, 1e-9)
+        memory_used = 0
+        with contextlib.suppress(OSError, psutil.Error):  # it may be out of descriptors
+            memory_used = self._process.memory_info().rss
+        return Vitals(
+            uptime=time.time() - self._born,
+            memory_used=memory_used,
+            idle_seconds=now - self._last_active,
+            calls=figures.calls,
+            bytes_sent=figures.sent,
+            bytes_received=figures.received,
+            seconds_waited=figures.waited,
+            calls_per_second=(figures.calls - earlier.calls) / seconds,
+            bytes_per_second=max(0, figures.sent - earlier.sent) / seconds,
+            waiting_share=min(1.0, (figures.waited - earlier.waited) / seconds),
+            waiting_in=figures.waiting_in,
+            waiting_for=figures.waiting_for,
+        )
