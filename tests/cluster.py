@@ -141,6 +141,8 @@ class Cluster:
         self.daemon.wait()
 
     def status(self, group="default"):
+        if self.driver:
+            return self.driver.status()["groups"].get(group)
         return ask(parse_address(self.address), Command("status"), PATIENCE)["groups"].get(group)
 
     def await_state(self, task, state):

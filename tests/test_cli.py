@@ -96,7 +96,7 @@ def test_respawn_gives_up_on_a_script_that_always_crashes(script):
 
 
 def test_a_signal_to_run_ends_its_tasks(script):
-    path = script("group = groupcomm.join(); print(os.getpid()); signal.pause()")
+    path = script("group = groupcomm.join(); print(os.getpid())\nwhile True: signal.pause()")
     with subprocess.Popen([*COMMAND, "run", "-n", "2", path], stdout=subprocess.PIPE) as run:
         tasks = [int(run.stdout.readline().split()[1]) for _ in range(2)]
         run.terminate()

@@ -198,12 +198,13 @@ def test_stray_bytes_and_another_protocol_do_not_disturb_the_job(cluster):
         for data in (b"", b"\xff" * 9, codec.encode(messages.Fence(1))):
             dealer.send(data)
         dealer.send(codec.encode(messages.Hello("default", "w9", messages.Contact(), protocol=99)))
-        assert "protocol 99" in codec.decode(dealer.recv()).reason
+        reasons = [codec.decode(dealer.recv()).reason for _ in range(4)]
+        assert "no message" in reasons[1] and "protocol 99" in reasons[3]
     assert step(workers) == (2, 1)
 
 
 @pytest.mark.parametrize("bind", ["[::1]:0", "localhost:0"])
 def test_ipv6_and_host_names(cluster, bind):
-    cluster.environment["GROUPCOMM_TRANSPORT"] = "tcp"
-    cluster.embed_driver(bind=bind)
+    cluster.environment |= {"GROUPCOMM_TRANSPORT": "tcp", "GROUPCOMM_SECRET": "secret"}
+    cluster.embed_driver(bind=bind, secret="secret")
     assert cluster.run(2, lambda group: group.allreduce(1)) == [2, 2]

@@ -62,3 +62,10 @@ def test_an_installed_copy_runs_a_job(tmp_path, source):
     done = run(python, site / "bin" / "groupcomm", "run", "-n", "3", "script.py", PYTHONPATH=path)
     assert done.stdout.count(f"[3. 3.] {{'{'tcp' if compiler else 'shm'}'}} {site}") == 3
     assert done.stderr.count("C extension was not built") == 3 * bool(compiler)
+
+
+def test_importing_loads_nothing_heavy():
+    script = "import sys, groupcomm, groupcomm.rounds; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    heavy = {"torch", "ray", "http.server", "prometheus_client", "pydantic", "OpenSSL"}
+    assert "groupcomm" in loaded and not loaded & heavy

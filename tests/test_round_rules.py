@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import trim_mean
 
 from groupcomm import ConfigError, RoundAborted, TooFewReplies
-from groupcomm.rounds.kinds import find_kind
+from groupcomm.rounds.kinds import find_kind, register
 from groupcomm.rounds.late import LateReplies
 from groupcomm.rounds.plan import make_plan
 from groupcomm.rounds.round import DOOMED_SECONDS, Loss, Round
@@ -35,7 +35,7 @@ class World:
 
     def round(self, value=None, name="train", **given):
         self.late.begin_round(name)
-        self.name, self.started = name, self.time
+        self.started = self.time
         plan = make_plan(given, {}, None)
         return find_kind(plan.kind)(Round(self, name, value, plan))
 
@@ -52,7 +52,7 @@ class World:
     def send(self, targets, terms, value, deadline):
         self.ticket += 1
         self.targets = set(targets)
-        self.late.issue(self.ticket, terms.name)
+        self.late.issue(self.ticket)
         for site in targets:
             delay, what = self.behaviours[site] if site in self.sites() else (0, Loss("", "absent"))
             if isinstance(what, Loss):
@@ -64,7 +64,7 @@ class World:
         self.events.sort(key=lambda entry: entry[0])
 
     def next(self, until, max_age):
-        while not (late := max_age and self.late.take(self.name, max_age, self.targets)):
+        while not (late := max_age and self.late.take(max_age, self.targets)):
             if not self.events or self.events[0][0] > until:
                 self.time = max(self.time, until)
                 return None
@@ -162,6 +162,21 @@ def test_a_late_reply_yields_to_a_fresh_one_and_keeps_to_its_name_and_age():
     assert world.round(6.0, min_responses=1, max_age=1).ages == {"a": 0}
 
 
+def test_a_late_reply_neither_hides_an_unfit_one_nor_answers_another_question():
+    world = World(a=(2, 1.0), b=(3, lambda x: x))
+    world.round(5.0, min_responses=1)
+    result = world.round(math.nan, min_responses=1, grace=9, max_age=1)
+    assert result.contributors == ("a",) and "non-finite" in result.missing["b"]
+
+    def score_then_train(round):
+        round.ask(round.targets, 1000.0, min_responses=1, max_age=0)
+        return round.ask(["a", "c"], 1.0, min_responses=1, max_age=9, timeout=2)
+
+    register("score_then_train", score_then_train)
+    world = World(a=(2, lambda x: x), c=(5, lambda x: x if x == 1000 else math.nan))
+    assert [world.round(kind="score_then_train").value for _ in range(3)] == [1, 1, 1]
+
+
 def test_a_relay_keeps_its_order_and_transforms_between_hops():
     world = World(**{site: (1, lambda x, site=site: x + site) for site in "abc"})
     result = world.round("", kind="relay", targets=["c", "a", "b"], transform=lambda x: x + "-")
@@ -174,13 +189,14 @@ def test_a_relay_skips_the_lost_the_slow_and_the_unfit_and_takes_in_a_newcomer()
         a=(1, lambda x: x + 1),
         b=(1, Loss("", "it broke")),
         c=(6, 100),
-        d=(1, math.nan),
+        d=(0.5, math.nan),
+        d2=(0.5, None),
         e=(1, lambda x: x + 1),
         f=(1, lambda x: x + 1),
     )
     result = world.round(0, kind="relay", hop_timeout=5, transform=lambda x: 10 * x)
     assert (result.value, result.contributors, world.took) == (111, ("a", "e", "f"), 10)
-    assert list(result.missing) == ["b", "c", "d"]
+    assert list(result.missing) == ["b", "c", "d", "d2"]
 
 
 def test_the_timeout_ends_a_relay():
@@ -258,6 +274,7 @@ def test_sums_are_exact_and_mixed_types_widen():
     assert fold([np.array([2**60]), np.array([1])], op="sum").value.tolist() == [2**60 + 1]
     assert fold([[1, 0.5], [0.5, 1]], op="sum").value == [1.5, 1.5]
     assert fold([np.array([1]), np.float32([0.5])], op="sum").value.tolist() == [1.5]
+    assert fold([np.uint8([200])] * 3, op="sum").value.tolist() == [600]
     assert fold([None, None]).contributors == ("s0", "s1")
 
 

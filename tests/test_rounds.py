@@ -132,6 +132,21 @@ def test_a_slow_site_polls_the_newest_push_as_it_was_sent(cluster):
     assert worker.result() == ([19], None, True)
 
 
+def test_a_push_is_not_lost_to_the_round_that_follows_it(cluster):
+    def evaluate(site):
+        for request in site:
+            if request.name == "weights":
+                weights = request.value
+            else:
+                request.reply(weights)
+
+    sites(cluster, evaluate)
+    with coordinate(cluster, 1) as coordinator:
+        for version in range(50):
+            assert coordinator.round("weights", version, min_responses=0).missing == {}
+            assert coordinator.round("evaluate").value == version
+
+
 def test_a_site_that_joins_is_taken_into_a_relay_and_the_next_round(cluster):
     def holds(site):
         request = next(site)
@@ -194,9 +209,11 @@ def test_rounds_go_on_without_the_driver_and_a_restarted_one_takes_them_up(clust
         cluster.kill_daemon()
         assert coordinator.round("train", 0).weight == 3
         lost.kill()
+        until(lambda: coordinator.sites == ("s1",))
+        assert coordinator.round("train", 0).weight == 1
         cluster.start_daemon("--state", tmp_path, "--heartbeat-timeout", 1)
         sites(cluster, add_rank, first=3)
-        assert coordinator.wait_for(["s3"]) == ("s1", "s3")
+        assert coordinator.wait_for("s3") == ("s1", "s3")
         assert coordinator.round("train", 0).weight == 4
     assert survivor.result() == "ended"
 
@@ -282,6 +299,7 @@ def test_two_tiers_give_what_one_does_and_end_together(cluster):
         assert (result.value, result.weight) == (pytest.approx(14 / 6), 6)
         assert coordinator.round("train", 0, op="sum").value == 6
         assert coordinator.round("train", 0, kind="relay").value == 6
+        assert "transform" in coordinator.round("train", 0, "relay", transform=abs).missing["h"]
     assert [worker.result() for worker in (*workers, hub)] == ["ended"] * 3 + [None]
 
 
@@ -310,6 +328,19 @@ def test_aborts_timeouts_and_the_end_cross_the_tiers(cluster):
         command("shutdown", "--driver", cluster.address, "--group", "h")
         assert isinstance(caught(hub.result), groupcomm.GroupShutdown)
         until(lambda: not coordinator.sites)
+
+
+def test_a_weightless_hub_does_no_harm_and_a_shutdown_above_ends_its_sites(cluster):
+    def weightless(site):
+        return [request.reply(7.0, weight=0) for request in site]
+
+    (worker,) = sites(cluster, weightless, group="h")
+    sites(cluster, add_rank, first=2)
+    start_hub(cluster, 1)
+    with coordinate(cluster, 2) as coordinator:
+        assert coordinator.round("train", 0.0).value == 2
+        command("shutdown", "--driver", cluster.address, "--group", "default")
+        assert worker.result() == [None]
 
 
 def test_the_coordinators_memory_does_not_grow_with_the_sites(cluster):
@@ -371,3 +402,10 @@ def test_under_the_launcher_a_bare_loop_names_its_error_and_no_site_waits_in_vai
     done = command("run", "-n", 3, tmp_path / "script.py")
     assert "{'w1': 'ZeroDivisionError: division by zero'}" in done.stdout
     assert done.returncode and "the coordinator, w0, has ended for good" in done.stderr
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_the_coordinator_decides_the_launchers_exit_code(tmp_path, code):
+    ending = SCRIPT.replace('raise RuntimeError("the coordinator broke")', f"exit({code})")
+    (tmp_path / "script.py").write_text(ending)
+    assert bool(command("run", "-n", 3, tmp_path / "script.py").returncode) == bool(code)

@@ -1,3 +1,4 @@
+import os
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -98,6 +99,104 @@ def test_state_that_could_not_be_loaded_is_refused_when_saved(cluster, tmp_path)
         return caught(Elastic(network(), notes={"path": tmp_path}, checkpoints=tmp_path).save)
 
     assert "PosixPath" in str(cluster.run(1, task, join=world)[0])
+
+
+def test_a_second_elastic_starts_alike_and_what_is_unfrozen_is_averaged(cluster):
+    def task(group):
+        run_steps(1)
+        model = network(group.rank)
+        model[0].requires_grad_(False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        elastic = Elastic(model, optimizer=optimizer)
+        for step in elastic.steps(3):
+            model[0].requires_grad_(step > 0)
+            optimizer.zero_grad()
+            elastic(data(group.rank, step)).square().mean().backward()
+            optimizer.step()
+        return weights(model)
+
+    assert np.array_equal(*cluster.run(2, task, join=world))
+
+
+def test_a_save_inside_a_step_counts_it_and_outlives_its_writer(cluster, tmp_path):
+    def task(group):
+        model, optimizer, scheduler = trainer()
+        elastic = Elastic(model, optimizer=optimizer, scheduler=scheduler, checkpoints=tmp_path)
+        for step in elastic.steps(9):
+            optimizer.zero_grad()
+            elastic(data(step)).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
+            if step == 4:
+                os.fsync = (lambda _: die()) if group.task == "w0" else os.fsync
+                elastic.save()
+        return elastic.step
+
+    assert cluster.run(2, task, without=[0], join=world) == [9]
+    ((first, found),) = cluster.run(1, lambda _: run_steps(9, checkpoints=tmp_path), join=world)
+    assert first == 5 and np.allclose(found, undisturbed(9))
+
+
+def test_what_would_not_be_averaged_is_refused(cluster):
+    def bypass():
+        model, optimizer, _ = trainer()
+        for step in Elastic(model, optimizer=optimizer).steps(2):
+            model(data(step)).sum().backward()
+            optimizer.step()
+
+    def task(_):
+        return caught(bypass), caught(Elastic, network(), optimizer=trainer()[1])
+
+    ((bypassed, foreign),) = cluster.run(1, task, join=world)
+    assert "never called" in str(bypassed) and "not the model's" in str(foreign)
+
+
+def test_no_newcomer_enters_while_gradients_accumulate(cluster):
+    def task(group):
+        model, found = Tally(1), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        elastic = Elastic(model, optimizer=optimizer)
+        for step in elastic.steps(8):
+            if step == 1:
+                tell()
+                until(group.topology_changes)
+            elastic([0]).sum().backward()
+            if step % 4 == 3:
+                found.append(model.seen.grad.item())
+                optimizer.step()
+                optimizer.zero_grad()
+        return found
+
+    founder = cluster.spawn("w0", task, join=world)
+    founder.event()
+    assert (cluster.spawn("w1", task, join=world).result(), founder.result()) == ([4], [4, 4])
+
+
+@pytest.mark.parametrize(("drop_last", "sizes"), [(False, [4, 4, 1]), (True, [4, 4])])
+def test_a_loaders_length_is_the_steps_of_an_epoch(cluster, drop_last, sizes):
+    def task(_):
+        sampler = ElasticSampler(range(18), 4, drop_last=drop_last)
+        loader = DataLoader(range(18), batch_sampler=sampler)
+        batches = Elastic(Tally(18), sampler=sampler).batches(loader)
+        return [(len(batch), len(loader)) for batch in batches]
+
+    assert cluster.run(2, task, join=world) == [[(size, len(sizes)) for size in sizes]] * 2
+
+
+def test_diloco_takes_loaded_weights_as_its_start_and_ends_averaged(cluster):
+    def task(group, rate):
+        model = network()
+        optimizer = DiLoCo(torch.optim.SGD(model.parameters(), lr=rate), every=4)
+        model.load_state_dict(network(5).state_dict())
+        elastic = Elastic(model, optimizer=optimizer)
+        for step in elastic.steps(6):
+            optimizer.zero_grad()
+            elastic(data(group.rank, step)).square().mean().backward()
+            optimizer.step()
+        return weights(model)
+
+    one, other = cluster.run(2, lambda group: [task(group, 0), task(group, 0.1)], join=world)
+    assert np.array_equal(one, other) and np.allclose(one[0], weights(network(5)))
 
 
 class Tally(nn.Module):

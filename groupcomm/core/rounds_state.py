@@ -97,7 +97,9 @@ class RoundsState(GroupState):
     def _queue_reason(self) -> str:
         if self._anyone_reachable():
             return "the driver is waiting for members to reconnect"
-        return super()._queue_reason() + "; there is no coordinator" * (not self._coordinator())
+        if self.roster.members or self._coordinator():
+            return super()._queue_reason()
+        return f"no coordinator has come; the sites so far are {listing(self.roster.queue)}"
 
     def _welcome(self) -> m.Welcome:
         rounds = {name: asdict(spec) for name, spec in self.spec.rounds.items()}

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Collection
 from typing import Any, Protocol, TypeAlias
 
+from groupcomm.core.messages import COORDINATOR
+
 _SAME_MOMENT_SECONDS = 1.0
 output_lock = threading.Lock()
 
@@ -55,4 +57,6 @@ def _last_call(group: Any, name: str) -> float:
     task = group["tasks"].get(name)
     if task is None or (task["last_call"] is None and not task["acknowledged"]):
         return -1
+    if task["role"]:  # rounds have no calls, and their coordinator decides how the run ends
+        return float("inf" if task["role"] == COORDINATOR else 0)
     return float("inf" if task["last_call"] is None else task["last_call"])

@@ -115,9 +115,7 @@ class _Running:
                 total[piece] += part
 
     def result(self) -> Any:
-        if self._mean:
-            if not self._weight:
-                return None
+        if self._mean and self._weight:
             for total in self._totals:
                 total /= self._weight
         return self._form.value(self._totals)
@@ -174,4 +172,6 @@ def _wider(one: Leaf, other: Leaf) -> Leaf:
 def _as_leaf(leaf: Leaf, array: Array) -> Any:
     if _is_bfloat16(leaf.dtype):
         array = narrow(array.astype(np.float32), "bfloat16").view(leaf.dtype)
+    elif leaf.dtype.kind in "biu":
+        leaf = leaf._replace(dtype=array.dtype)  # a sum keeps its 64 bits, as NumPy's does
     return restore(leaf.flavour, array.astype(leaf.dtype, copy=False).reshape(leaf.shape))

@@ -15,7 +15,7 @@ from groupcomm.errors import ArgumentError, CollectiveTimeout, ConfigError, Roun
 from groupcomm.log import log
 from groupcomm.rounds.desk import Desk
 from groupcomm.rounds.kinds import find_kind
-from groupcomm.rounds.plan import Op, make_plan
+from groupcomm.rounds.plan import Op, Plan, make_plan
 from groupcomm.rounds.round import Round
 from groupcomm.rounds.tally import Result
 from groupcomm.transport.framing import TICK_SECONDS
@@ -105,13 +105,18 @@ class Coordinator:
             "transform": transform,
             "function": function,
         }
-        return self._run(name, value, settings)
+        return self._run(name, value, self._plan(name, settings))
+
+    def _plan(self, name: str, settings: dict[str, Any]) -> Plan:
+        if settings.get("timeout") is None:
+            settings = settings | {"timeout": self._desk.settings.policy.timeout}
+        return make_plan(settings, self._job.get(check_name("name", name), {}), self._project)
 
     def _run(
         self,
         name: str,
         value: Any,
-        settings: dict[str, Any],
+        plan: Plan,
         limit: float = math.inf,
         called_off: Callable[[], str] = str,
     ) -> Result:
@@ -120,9 +125,6 @@ class Coordinator:
                 raise RoundAborted(f"round {name!r} was aborted: {reason}", self.task, reason)
 
         desk = self._desk
-        if settings.get("timeout") is None:
-            settings = settings | {"timeout": desk.settings.policy.timeout}
-        plan = make_plan(settings, self._job.get(check_name("name", name), {}), self._project)
         kind = find_kind(plan.kind)
         if not self._in_round.acquire(blocking=False):
             raise ConfigError("a coordinator runs one round at a time, and one is running")

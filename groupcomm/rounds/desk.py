@@ -76,7 +76,8 @@ class Desk(Participant):
 
     def sites(self) -> tuple[str, ...]:
         with self.news:
-            return tuple(sorted(self._sites, key=natural_key))
+            linked = (site for site, line in self._sites.items() if not line.lost)
+            return tuple(sorted(linked, key=natural_key))
 
     def send(self, targets: Collection[str], terms: Terms, value: Any, deadline: float) -> None:
         # A slow site may still be reading it when the caller has gone on to change the value.
@@ -84,13 +85,14 @@ class Desk(Participant):
         with self.news:
             self._ticket, self._sent_at = self._ticket + 1, self.now()
             self._name, self._targets = terms.name, frozenset(targets)
-            self._late.issue(self._ticket, terms.name)
+            self._late.issue(self._ticket)
             for site in targets:
-                if line := self._sites.get(site):
+                if (line := self._sites.get(site)) and not line.lost:
                     self._awaited.add(line)
                     line.post(Letter(self._ticket, Tag.VALUE, parcel, terms, deadline))
                 else:
-                    self._events.append((0.0, Loss(site, "it is not a site of the group")))
+                    reason = line.lost if line else "it is not a site of the group"
+                    self._events.append((0.0, Loss(site, reason)))
 
     def next(self, until: float, max_age: int) -> Reply | Loss | None:
         with self.news:
@@ -98,7 +100,7 @@ class Desk(Participant):
                 self.check_open()
                 self._check()
                 self._give_up_on_leavers()
-                if max_age and (late := self._late.take(self._name, max_age, self._targets)):
+                if max_age and (late := self._late.take(max_age, self._targets)):
                     return late
                 if self._events:
                     return self._events.popleft()[1] if self._events[0][0] <= until else None
@@ -233,7 +235,7 @@ class Desk(Participant):
         body = StoredBody(link, head, self._slots, late=late)
         with self.news:
             if head.number == self._ticket and self._report(line, Reply(line.site, body)):
-                self._late.supersede(line.site, self._name)
+                self._late.supersede(line.site)
                 return
         self._keep_late(line.site, head.number, body)
 

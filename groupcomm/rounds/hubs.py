@@ -4,11 +4,12 @@ from typing import Any
 
 from groupcomm.core.job import AGGREGATORS
 from groupcomm.core.names import listing
-from groupcomm.errors import ArgumentError, RoundAborted, TooFewReplies
+from groupcomm.errors import ArgumentError, GroupShutdown, Retired, RoundAborted, TooFewReplies
 from groupcomm.rounds.coordinator import Coordinator
 from groupcomm.rounds.kinds import BUILT_IN
 from groupcomm.rounds.plan import Plan, make_plan
 from groupcomm.rounds.request import Request
+from groupcomm.rounds.round import Weightless
 from groupcomm.rounds.shipping import Pickled
 from groupcomm.rounds.site import Site
 from groupcomm.transport.framing import TICK_SECONDS
@@ -30,7 +31,15 @@ def hub(upper: Site, lower: Coordinator, **settings: Any) -> None:
         while not upper.closed:
             lower._desk.check_open()
             lower._desk.retire_if_asked()
-            if request := upper.poll(TICK_SECONDS):
+            try:
+                request = upper.poll(TICK_SECONDS)
+            except GroupShutdown:
+                lower.close()
+                raise
+            except Retired:
+                lower.retire()  # its sites wait for another hub
+                raise
+            if request:
                 _pass_down(request, lower, settings)
 
 
@@ -44,14 +53,15 @@ def _pass_down(request: Request, lower: Coordinator, settings: dict[str, Any]) -
         "function": Pickled(*terms.function) if type(terms.function) is tuple else terms.function,
     }
     push = {} if terms.wants_reply else {"min_responses": 0, "grace": 0.0}
+    plan = lower._plan(request.name, inherited | settings | push)
+    if terms.transformed and terms.kind == plan.kind == "relay" and not plan.transform:
+        request.fail("the relay has a transform, and this hub has none: give it one")
+        return
+    limit = request.remaining * _SHARE_OF_THE_TIME
     try:
-        result = lower._run(
-            request.name,
-            request.value,
-            inherited | settings | push,
-            request.remaining * _SHARE_OF_THE_TIME,
-            lambda: request._called_off,
-        )
+        result = lower._run(request.name, request.value, plan, limit, lambda: request._called_off)
+    except Weightless as error:
+        request.reply(error.result.value, 0)
     except TooFewReplies as error:
         request.fail(error)
     except RoundAborted as error:

@@ -41,6 +41,9 @@ def relay(round: Round) -> Result:
         except TooFewReplies as skipped:
             missing |= skipped.result.missing
             continue
+        if hop.value is None and outgoing is not None:
+            missing[site] = "it replied with None"
+            continue
         value, weight, transform_is_due = hop.value, weight + hop.weight, True
         contributors.append(site)
     result = Result(value, weight, tuple(contributors), missing, dict.fromkeys(contributors, 0))

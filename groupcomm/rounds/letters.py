@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from groupcomm.core.messages import Member, View
 from groupcomm.transport.switchboard import identity
 
+MAX_SLOTS = 8
+
 
 class Tag(IntEnum):
     TERMS = 1  # a request's `Terms` and its seconds left; the value follows
@@ -26,6 +28,12 @@ class Terms(NamedTuple):
     kind: str
     op: str | None
     trim: float
+    transformed: bool
+
+    @property
+    def slot(self) -> str:
+        """A request gives way to the next of its slot. Later rounds may rely on a push."""
+        return "" if self.wants_reply else self.name
 
 
 def link_key(view: View, site: Member) -> bytes:

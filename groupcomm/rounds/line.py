@@ -1,6 +1,6 @@
 """The coordinator's end of one site's link. Its own threads serve it, so no site holds up another.
 
-A request that is still unsent gives way to the next.
+A request that is still unsent gives way to the next of its slot.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from groupcomm.rounds.letters import Tag, Terms
+from groupcomm.rounds.letters import MAX_SLOTS, Tag, Terms
 from groupcomm.transport import framing
 from groupcomm.transport.framing import Head
 from groupcomm.values.parcel import Parcel
@@ -33,6 +33,7 @@ class Line:
     ) -> None:
         self.site = ""  # unknown until the driver tells of it
         self.link: socket.socket | None = None
+        self.lost = ""  # why its link ended, until it dials again
         self.sent = self.received = 0
         self._on_letter, self._on_loss = on_letter, on_loss
         self._letters: deque[Letter] = deque()
@@ -42,15 +43,16 @@ class Line:
     def post(self, letter: Letter) -> None:
         with self._changed:
             if letter.terms:
-                unsent = {old.ticket for old in self._letters if old.terms}
-                self._letters = deque(old for old in self._letters if old.ticket not in unsent)
+                unsent = {old.terms.slot: old.ticket for old in self._letters if old.terms}
+                stale = {unsent.pop(letter.terms.slot, None), *[*unsent.values()][: 1 - MAX_SLOTS]}
+                self._letters = deque(old for old in self._letters if old.ticket not in stale)
             self._letters.append(letter)
             self._changed.notify_all()
 
     def attach(self, link: socket.socket) -> None:
         with self._changed:
             self.hang_up()
-            self.link = link
+            self.link, self.lost = link, ""
         threading.Thread(
             target=self._serve, args=(link,), name="groupcomm-replies", daemon=True
         ).start()
@@ -99,6 +101,7 @@ class Line:
         with self._changed:
             if current := self.link is link:
                 self.hang_up()
+                self.lost = reason
         if current:
             self._on_loss(self, reason)
         writer.join()

@@ -30,6 +30,10 @@ class Loss(NamedTuple):
     aborts: bool = False
 
 
+class Weightless(TooFewReplies):
+    """The result's value is all zeros."""
+
+
 class Exchange(Protocol):
     def now(self) -> float: ...
 
@@ -80,11 +84,20 @@ class Round:
         deadline = min(self._deadline, exchange.now() + plan.timeout)
         built_in = plan.op if isinstance(plan.op, str | None) else "mean"
         wants_reply = bool(plan.min_responses or plan.grace)
-        terms = Terms(self.name, plan.function, wants_reply, plan.kind, built_in, plan.trim)
+        terms = Terms(
+            self.name,
+            plan.function,
+            wants_reply,
+            plan.kind,
+            built_in,
+            plan.trim,
+            bool(plan.transform),
+        )
         tally, abort = Tally(plan, value), None
         try:
             exchange.send(pending, terms, value, deadline)
-            self._collect(pending, tally, plan, deadline)
+            if wants_reply:
+                self._collect(pending, tally, plan, deadline)
             result = tally.result()
         except BaseException as error:
             abort = error.reason if isinstance(error, RoundAborted) else repr(error)
@@ -92,9 +105,10 @@ class Round:
         finally:
             tally.close()
             exchange.finish(abort, late_is_welcome=bool(plan.max_age or not wants_reply))
+        require(self.name, result, plan.min_responses or 0)
         if plan.op == "mean" and result.contributors and not result.weight:
-            raise TooFewReplies(f"round {self.name!r} has no mean: every weight is 0", result)
-        return require(self.name, result, plan.min_responses or 0)
+            raise Weightless(f"round {self.name!r} has no mean: every weight is 0", result)
+        return result
 
     def _collect(self, pending: dict[str, None], tally: Tally, plan: Plan, deadline: float) -> None:
         exchange, needed = self._exchange, plan.min_responses or 0
@@ -130,7 +144,7 @@ class Round:
             raise RoundAborted(message, event.site, event.reason)
         elif event.site in pending:
             del pending[event.site]
-            tally.missing[event.site] = event.reason
+            tally.lose(event.site, event.reason)
 
 
 def require(name: str, result: Result, needed: int) -> Result:

@@ -58,7 +58,7 @@ class Site:
     @property
     def closed(self) -> bool:
         """No more requests will come."""
-        return bool(self._uplink.ended)
+        return self._uplink.exhausted
 
     def __iter__(self) -> Self:
         return self

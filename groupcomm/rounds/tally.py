@@ -67,22 +67,24 @@ class Tally:
 
     @property
     def standing_in(self) -> int:
-        return len(self._stand_ins.keys() - self.missing.keys())
+        return len(self._stand_ins)
+
+    def lose(self, site: str, reason: str) -> None:
+        self._drop_stand_in(site)
+        self.missing[site] = reason
 
     def take(self, reply: Reply) -> None:
         site, body, age = reply
         try:
-            if site in self._entries and self._entries[site].age <= age:
-                raise _Unfit("it replied twice")
+            if site in self.missing or (site in self._entries and self._entries[site].age <= age):
+                raise _Unfit("something newer has come from it")
             entry, value = self._inspect(body, age)
         except _Unfit as unfit:
             if not age:
-                self.missing[site] = str(unfit)
+                self.lose(site, str(unfit))
             body.discard()
             return
-        if site in self._stand_ins:
-            self._stand_ins.pop(site).discard()
-            self._counts[self._entries[site].shape] -= 1
+        self._drop_stand_in(site)
         self._entries[site] = entry
         self._counts[entry.shape] += 1
         if age:
@@ -114,6 +116,11 @@ class Tally:
     def close(self) -> None:
         for body in self._stand_ins.values():
             body.discard()
+
+    def _drop_stand_in(self, site: str) -> None:
+        if site in self._stand_ins:
+            self._stand_ins.pop(site).discard()
+            self._counts[self._entries.pop(site).shape] -= 1
 
     def _inspect(self, body: Body, age: int) -> tuple[_Entry, Any]:
         op = self._plan.op

@@ -14,7 +14,7 @@ from groupcomm.core import messages as m
 from groupcomm.engine.watch import WARNING_SECONDS
 from groupcomm.errors import CollectiveTimeout
 from groupcomm.log import log
-from groupcomm.rounds.letters import Tag, Terms, link_key
+from groupcomm.rounds.letters import MAX_SLOTS, Tag, Terms, link_key
 from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.request import Request
 from groupcomm.transport import framing, liveness
@@ -36,7 +36,7 @@ class Uplink(Participant):
         self._linked_to: m.Member | None = None
         self._writing = threading.Lock()
         self._reading = False
-        self._newest: Request | None = None
+        self._newest: dict[str, Request] = {}  # by slot, oldest first
         self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         self._last_ticket = 0
         self._trouble = ""
@@ -52,6 +52,10 @@ class Uplink(Participant):
 
     # The user's thread
 
+    @property
+    def exhausted(self) -> bool:
+        return bool(self.ended) or (self.run_is_over and not self._newest)
+
     def take(self, seconds: float) -> Request | None:
         """The newest request. None after this long, or once the run is over."""
         deadline = time.monotonic() + seconds
@@ -61,9 +65,9 @@ class Uplink(Participant):
                 if self._newest:
                     # The reader may have been kept from the GIL, with newer requests waiting.
                     self.news.wait_for(self._caught_up, _CATCH_UP_SECONDS)
-                if request := self._newest:
-                    self._newest, self._taken, self._has_work = None, self._taken + 1, True
-                    return request
+                if self._newest:
+                    self._taken, self._has_work = self._taken + 1, True
+                    return self._newest.pop(next(iter(self._newest)))
                 if self._dialling:
                     self._mind_the_wait()
                     if (rest := deadline - time.monotonic()) <= 0:
@@ -134,7 +138,7 @@ class Uplink(Participant):
         with self.news:
             self.run_is_over |= bool(ledger.dismissed and ledger.dismissed.kind == "closed")
             if not self.run_is_over:
-                self._newest = None
+                self._newest.clear()
             self._dialling = False
             self.news.notify_all()
 
@@ -209,11 +213,14 @@ class Uplink(Participant):
             if head.tag == Tag.END:
                 self.run_is_over = True
             elif request and head.tag == Tag.TERMS:
-                self._newest = self._requests[head.number] = request
+                self._newest.pop(request._terms.slot, None)
+                self._newest[request._terms.slot] = self._requests[head.number] = request
+                if len(self._newest) > MAX_SLOTS:
+                    del self._newest[next(iter(self._newest))]
                 self._last_ticket = head.number
             elif request:
                 request._called_off = content or "the round has ended"
-                if head.tag == Tag.ABORT and self._newest is request:
-                    self._newest = None
+                if head.tag == Tag.ABORT and self._newest.get(request._terms.slot) is request:
+                    del self._newest[request._terms.slot]
             self._reading = False
             self.news.notify_all()

@@ -4,11 +4,14 @@ import os
 import re
 import secrets
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from groupcomm.errors import ConfigError
+from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.log import log
+from groupcomm.values.leaves import Array
+from groupcomm.worker.group import Group
 
 _KEPT = 2
 _NAME = re.compile(r"step-(\d+)\.pt")
@@ -21,8 +24,9 @@ class Checkpoints:
             self._folder.mkdir(parents=True, exist_ok=True)
             # Tasks that see the same mark share the folder, and one of them writes for all.
             with suppress(FileExistsError):
-                (self._folder / ".folder-id").symlink_to(secrets.token_hex(8))
-            self.identity = os.readlink(self._folder / ".folder-id")
+                (self._folder / ".folder-id").touch(exist_ok=False)
+            mark = (self._folder / ".folder-id").stat()
+            self.identity = f"{mark.st_ino} {mark.st_ctime_ns}"
         except OSError as error:
             raise ConfigError(f"cannot keep checkpoints in {folder}: {error.strerror}") from error
 
@@ -42,7 +46,26 @@ class Checkpoints:
             raise ConfigError(f"every checkpoint in {self._folder} is damaged")
         return None
 
-    def save(self, step: int, data: memoryview) -> None:
+    def save_together(self, group: Group, step: int, state: Callable[[], Array]) -> str:
+        """A collective call, in which one member writes for each folder. Gives what went wrong."""
+        while True:
+            # The call also shows that this task is still a member, so its step is the group's.
+            folders, members = group.allgather(self.identity), group.members
+            trouble = refusal = ""
+            try:
+                if folders.index(self.identity) == group.rank:
+                    self._save(step, state().data)
+            except OSError as error:
+                trouble = f"{group.task} could not save the checkpoint of step {step}: {error}"
+            except ArgumentError as error:
+                refusal = str(error)
+            troubles, refusals = zip(*group.allgather((trouble, refusal)), strict=True)
+            if any(refusals):
+                raise ArgumentError(max(refusals))
+            if group.members == members:
+                return str(max(troubles))
+
+    def _save(self, step: int, data: memoryview) -> None:
         for leftover in self._folder.glob(".unfinished-*"):
             leftover.unlink(missing_ok=True)
         unfinished = self._folder / f".unfinished-{secrets.token_hex(8)}"

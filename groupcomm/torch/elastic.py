@@ -9,6 +9,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from groupcomm.core.names import check_count
@@ -46,17 +47,24 @@ class Elastic:
         self._floor = None if min_tasks is None else check_count("min_tasks", min_tasks)
         self._every = check_count("checkpoint_every", checkpoint_every)
         self._checkpoints = None if checkpoints is None else Checkpoints(checkpoints)
+        self._parameters = list(model.parameters())
+        self._optimizers = [part for part in state.values() if isinstance(part, Optimizer)]
+        self._check_that_all_is_averaged()
         if not dist.is_initialized():
             dist.init_process_group("groupcomm")
         self._world = backend_of()
         self.group = self._world.group
+        synced_before = self._world.caller.membership.has_safe_points
         self.group.sync(self._state, wait_for=self._floor)
         if not self._state.under_way:
-            self._resume()
+            self._start_alike(synced_before)
             self._state.under_way = True
-        self._wrapped = self._wrap(model)
+        self._wrap_anew()
         self._world.averaged_by = None
-        self._in_step = False
+        self._in_step = self._uncounted = False
+        self._called = self._stepped = self._averaged = self._dealt_again = False
+        for optimizer in (*self._optimizers, *(local.optimizer for local in self._local)):
+            optimizer.register_step_post_hook(self._note_optimizer_step)
 
     @property
     def step(self) -> int:
@@ -64,18 +72,24 @@ class Elastic:
         return self._state.step
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        if not self._called:
+            self._notice_unfreezing()
+        self._called = True
         return self._wrapped(*inputs, **keywords)
 
     def no_sync(self) -> AbstractContextManager[Any]:
         """As DDP's, for accumulating gradients."""
+        self._notice_unfreezing()
         return getattr(self._wrapped, "no_sync", nullcontext)()
 
     def steps(self, until: int) -> Iterator[int]:
         """The step numbers from `step` up to `until`."""
         self._end_step()
         while self.step < until:
-            self._in_step = True
+            self._begin_step()
             yield self.step
+            if self.step + self._uncounted >= until:
+                self._synchronize()
             self._end_step()
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
@@ -88,33 +102,35 @@ class Elastic:
         if not loader.in_order:
             raise ArgumentError("the loader must keep its batches in order")
         self._end_step()
-        while sampler._remaining():
+        while sampler._has_more(self.group.size):
             version, members = self.group.version, self.group.members
             sampler._seat = self.group.rank, self.group.size
             for batch in loader:
                 counts = sampler._deal(members, self.group.task)
-                self._in_step = True
+                self._begin_step()
                 with self._weighted(counts):
                     yield batch
-                if not sampler._remaining():
-                    for optimizer in self._local:
-                        optimizer.synchronize()
+                if not sampler._has_more(self.group.size):
+                    self._synchronize()
                 if self._end_step() or self.group.version != version:
                     break  # what the loader has read ahead was dealt for other members
         sampler._seat = None
         sampler._begin(sampler.epoch + 1)
 
     def save(self) -> None:
-        """Write a checkpoint now. Every member calls this, between steps."""
+        """Write a checkpoint now. Every member calls this, first or last in a step, or after."""
         if self._checkpoints is None:
             raise ConfigError("Elastic was given no folder for checkpoints")
-        # The call also shows that this task is still a member, so its step is the group's.
-        folders = self.group.allgather(self._checkpoints.identity)
-        if folders.index(self._checkpoints.identity) == self.group.rank:
-            try:
-                self._checkpoints.save(self.step, self._state.state_dict().data)
-            except OSError as error:
-                log.warning(f"could not save the checkpoint of step {self.step}: {error}")
+        if self._stepped or self._world.averaged_by is not None:
+            self._count_step()
+        if problem := self._checkpoints.save_together(
+            self.group, self.step, self._state.state_dict
+        ):
+            raise ConfigError(problem)
+
+    def _synchronize(self) -> None:
+        for optimizer in self._local:
+            optimizer.synchronize()
 
     def _samplers(self) -> list[ElasticSampler]:
         return [part for part in self._state.parts.values() if isinstance(part, ElasticSampler)]
@@ -133,40 +149,85 @@ class Elastic:
                     hooks.enter_context(parameter.register_hook(lambda grad: grad * factor))  # type: ignore[no-untyped-call]
         return hooks
 
+    def _begin_step(self) -> None:
+        self._in_step = self._uncounted = True
+        self._called = self._stepped = self._averaged = self._dealt_again = False
+
+    def _notice_unfreezing(self) -> None:
+        if self._trainable != [parameter.requires_grad for parameter in self._parameters]:
+            self._wrap_anew()
+
+    def _note_optimizer_step(self, *_: object) -> None:
+        self._stepped = True
+
+    def _count_step(self) -> None:
+        self._state.step += self._uncounted
+        self._uncounted = False
+        contributors, self._world.averaged_by = self._world.averaged_by, None
+        if contributors is not None:
+            self._averaged = True
+            for sampler in self._samplers():
+                self._dealt_again |= sampler._settle(contributors)
+
     def _end_step(self) -> bool:
         """True if examples must be dealt again."""
         if not self._in_step:
             return False
         self._in_step = False
-        self._state.step += 1
-        contributors, self._world.averaged_by = self._world.averaged_by, None
-        if contributors is None:
-            return False  # the replicas hold work that is not averaged yet, and no state has it
-        dealt_again = [sampler._settle(contributors) for sampler in self._samplers()]
-        if self._checkpoints and self.step // self._every > self._state.settled // self._every:
-            self.save()
-        self._state.settled = self.step
-        version = self.group.version
-        self.group.sync(self._state, wait_for=self._floor)
+        self._count_step()
+        if self._stepped and not (self._called or self._averaged or self._local):
+            raise ConfigError("this step never called the Elastic in the model's place")
+        # Otherwise the replicas hold work that is not averaged or not applied, and no state has it.
+        if self._averaged and (self._stepped or not self._optimizers):
+            self._reach_safe_point()
+        return self._dealt_again
+
+    def _reach_safe_point(self) -> None:
+        state, checkpoints = self._state, self._checkpoints
+        due = self.step // self._every > state.settled // self._every
+        if (
+            checkpoints
+            and due
+            and (problem := checkpoints.save_together(self.group, self.step, state.state_dict))
+        ):
+            log.warning(problem)
+        state.settled, version = self.step, self.group.version
+        self.group.sync(state, wait_for=self._floor)
         if self.group.version != version:
             # A wrapper rearranges its buckets as it ages, so all must be as new as a newcomer's.
-            del self._wrapped
-            self._wrapped = self._wrap(self._model)
-        return any(dealt_again)
+            self._wrap_anew()
 
-    def _resume(self) -> None:
+    def _wrap_anew(self) -> None:
+        self._wrapped = self._model  # the old wrapper must let go of the parameters first
+        self._wrapped = self._wrap(self._model)
+        self._trainable = [p.requires_grad for p in self._parameters]
+
+    def _start_alike(self, synced_before: bool) -> None:
+        """From the newest checkpoint. Only a group's first `sync` gives rank 0's state to all."""
         newest = self._checkpoints.newest() if self._checkpoints else None
         while True:
-            steps = self.group.allgather(newest[0] if newest else -1)
-            if max(steps) < 0:
+            standings = self.group.allgather((newest[0] if newest else -1, synced_before))
+            steps, stale = zip(*standings, strict=True)
+            if max(steps) < 0 and not any(stale):
                 return
-            source = self.group.members[steps.index(max(steps))]
-            own = np.fromfile(newest[1], np.uint8) if newest and source == self.group.task else None
+            source, own = self.group.members[steps.index(max(steps))], None
+            if source == self.group.task:
+                own = np.fromfile(newest[1], np.uint8) if newest else self._state.state_dict()
             try:
                 self._state.load_state_dict(self.group.broadcast(own, root=source))
             except RootLost:
                 continue
             return
+
+    def _check_that_all_is_averaged(self) -> None:
+        if any(local._process_group not in (None, dist.group.WORLD) for local in self._local):
+            raise ArgumentError("inside Elastic, local SGD must average over the whole world")
+        trained = {p for each in self._optimizers for g in each.param_groups for p in g["params"]}
+        if self._wrap is _replicated and not trained <= set(self._parameters):
+            raise ArgumentError(
+                "an optimizer has parameters that are not the model's, and only the model's are "
+                "averaged: make them part of the model"
+            )
 
 
 def _bare(model: nn.Module) -> nn.Module:

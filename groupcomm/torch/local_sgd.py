@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from groupcomm.core.names import check_count
+from groupcomm.errors import ConfigError
 from groupcomm.torch.process_group import backend_of
 
 
@@ -46,11 +47,20 @@ class LocalSGD:
         self.optimizer.zero_grad(set_to_none)
 
     def step(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self._steps_alone:
+            self._set_out()
         loss = self.optimizer.step(*arguments, **keywords)
         self._steps_alone += 1
         if self._steps_alone >= self._every:
             self.synchronize()
         return loss
+
+    def _set_out(self) -> None:
+        if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
+            raise ConfigError("parameters were added to the optimizer: wrap it again")
+        if not self._anchors_agree:  # weights that were loaded since are no progress
+            for anchor, parameter in zip(self._anchors, self._parameters, strict=True):
+                anchor.copy_(_on_host(parameter))
 
     @torch.no_grad()
     def synchronize(self) -> None:

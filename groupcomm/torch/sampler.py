@@ -5,25 +5,35 @@ back on the pile if its member was not among those whose gradients were averaged
 """
 
 from collections.abc import Collection, Iterator, Sequence, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
 from groupcomm.algorithms.schedule import even_counts
 from groupcomm.core.names import check_count
 from groupcomm.errors import ConfigError
 from groupcomm.values.leaves import Array
+from groupcomm.worker.schedulers import read_placement
 
 
 class ElasticSampler:
     """A DataLoader's `batch_sampler`, for `Elastic.batches`. `batch_size` is for each task."""
 
     def __init__(
-        self, dataset: Sized, batch_size: int, *, shuffle: bool = True, seed: int = 0
+        self,
+        dataset: Sized,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
     ) -> None:
         self._length = check_count("the dataset's length", len(dataset))
         self._batch_size = check_count("batch_size", batch_size)
-        self._shuffle, self._seed = shuffle, seed
+        self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
+        self._dealt: dict[str, list[int]] = {}  # and not yet averaged, perhaps since the last epoch
         self.indices: list[int] = []  # of this task's current batch; none for a stand-in
         self._seat: tuple[int, int] | None = None
         self._begin(0)
@@ -36,13 +46,12 @@ class ElasticSampler:
         )
         self._taken = 0
         self._returned: list[int] = []
-        self._dealt: dict[str, list[int]] = {}
 
     def _hands(self, size: int) -> Iterator[list[list[int]]]:
         """Each coming step's batches, by rank. A short last step is spread evenly."""
         returned, taken, wanted = list(self._returned), self._taken, size * self._batch_size
         order: Array = self._order
-        while returned or taken < self._length:
+        while len(returned) + self._length - taken >= (wanted if self._drop_last else 1):
             step, returned = returned[:wanted], returned[wanted:]
             fresh = order[taken : taken + wanted - len(step)].tolist()
             taken += len(fresh)
@@ -58,15 +67,17 @@ class ElasticSampler:
             )
         rank, size = self._seat
         # A task with no example must still take part, so it gets a stand-in that has no weight.
-        return (hands[rank] or hands[0][:1] for hands in self._hands(size))
+        return (hands[rank] or hands[0] for hands in self._hands(size))
 
     def __len__(self) -> int:
-        """The steps left in this epoch with the members as they are."""
-        size = self._seat[1] if self._seat else 1
-        return -(-self._remaining() // (size * self._batch_size))
+        """The steps of a whole epoch, with as many tasks as there are now."""
+        size = dist.get_world_size() if dist.is_initialized() else read_placement().tasks or 1
+        steps, rest = divmod(self._length, size * self._batch_size)
+        return steps + bool(rest and not self._drop_last)
 
-    def _remaining(self) -> int:
-        return len(self._returned) + self._length - self._taken
+    def _has_more(self, size: int) -> bool:
+        remaining = len(self._returned) + self._length - self._taken
+        return remaining >= (size * self._batch_size if self._drop_last else 1)
 
     def _deal(self, members: Sequence[str], task: str) -> dict[str, int]:
         """Gives the number of examples that each member has in this step."""
@@ -94,7 +105,7 @@ class ElasticSampler:
             "seed": self._seed,
             "epoch": self.epoch,
             "taken": self._taken,
-            "returned": list(self._returned),
+            "returned": [*self._returned, *chain(*self._dealt.values())],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -105,4 +116,4 @@ class ElasticSampler:
         self._batch_size, self._shuffle = state["batch_size"], state["shuffle"]
         self._seed = state["seed"]
         self._begin(state["epoch"])
-        self._taken, self._returned = state["taken"], list(state["returned"])
+        self._taken, self._returned, self._dealt = state["taken"], list(state["returned"]), {}

@@ -1,27 +1,27 @@
-"""TLS 1.3 for data links. The group's key gives one certificate, which both ends show and trust."""
+"""TLS 1.3 for data links. The group's key gives one certificate, which both ends show and trust.
 
-import contextlib
+pyOpenSSL brings a current OpenSSL, whose AES is several times as fast as that of many systems.
+"""
+
 import datetime
 import errno
-import secrets
 import select
 import socket
-import ssl
-import tempfile
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 from cryptography import x509
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from OpenSSL import SSL, crypto
 
 from groupcomm.transport.descriptors import close_on_fork
 from groupcomm.transport.handshake import Connection, Refused, Steps
 from groupcomm.transport.keys import derive
 
-_PIECE_BYTES = (256 << 10) + 64  # a slice and its frame
 _RECORD_BYTES = 16 << 10
+_PIECE_BYTES = 16 * _RECORD_BYTES + 64  # with room for a frame's header
+_PARTIAL_WRITES = 1  # SSL_MODE_ENABLE_PARTIAL_WRITE
 
 
 class Tls:
@@ -30,29 +30,23 @@ class Tls:
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "groupcomm")])
         always = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
         builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *always)
-        certificate = builder.sign(key, None).public_bytes(serialization.Encoding.PEM)
-        password = secrets.token_hex(32).encode()  # the ssl module reads keys only from files
-        locked = key.private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.PKCS8,
-            serialization.BestAvailableEncryption(password),
-        )
-        self._contexts = {
-            True: ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
-            False: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        }
-        self._contexts[True].num_tickets = 0
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(certificate + locked)
-            for context in self._contexts.values():
-                context.minimum_version = ssl.TLSVersion.TLSv1_3
-                context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-                context.load_verify_locations(cadata=certificate.decode())
-                context.load_cert_chain(file.name, password=password)
+        certificate = builder.sign(key, None)
+        self._context = context = SSL.Context(SSL.TLS_METHOD)
+        context.set_min_proto_version(SSL.TLS1_3_VERSION)
+        context.set_tls13_ciphersuites(b"TLS_AES_128_GCM_SHA256")
+        context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+        context.clear_mode(_PARTIAL_WRITES)
+        context.use_certificate(certificate)
+        context.use_privatekey(key)
+        context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
+        trusted = context.get_cert_store()
+        assert trusted
+        trusted.add_cert(crypto.X509.from_cryptography(certificate))
 
     def secure(self, connection: Connection, *, server: bool) -> Steps:
-        link = SecureSocket(connection.socket, self._contexts[server], server=server)
-        connection.socket = close_on_fork(link)
+        session = SSL.Connection(self._context)
+        (session.set_accept_state if server else session.set_connect_state)()
+        link = connection.socket = close_on_fork(SecureSocket(connection.socket, session))
         while not link.shake_hands():
             yield select.POLLIN
 
@@ -63,34 +57,32 @@ class SecureSocket(socket.socket):
     A send counts only once the kernel has all of it. Until then it must be tried again.
     """
 
-    def __init__(self, plain: socket.socket, context: ssl.SSLContext, *, server: bool) -> None:
+    def __init__(self, plain: socket.socket, session: SSL.Connection) -> None:
         super().__init__(fileno=plain.detach())
         self.setblocking(False)
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session = context.wrap_bio(self._incoming, self._outgoing, server)
-        self._lock = threading.Lock()
+        self._session, self._lock = session, threading.Lock()
         self._unsent, self._owed = memoryview(b""), 0
+        self._landing = memoryview(bytearray(_PIECE_BYTES))
+        self._starved = False  # the session has used up all that was read
 
     def shake_hands(self) -> bool:
         try:
-            while True:
-                try:
-                    self._session.do_handshake()
-                    return True
-                except ssl.SSLWantReadError:
-                    pass
-                finally:
-                    super().sendall(self._outgoing.read())
+            while not self._advance_handshake():
                 if not self._take_in():
                     raise ConnectionResetError(errno.ECONNRESET, "it hung up during the handshake")
         except BlockingIOError:
             return False
-        except ssl.SSLError as error:
+        except SSL.Error as error:
             raise Refused("the TLS handshake failed: the two ends' secrets may differ") from error
+        return True
 
     def pending(self) -> bool:
+        """Whether bytes wait that polling the socket would not show."""
         with self._lock:
-            return self._has_input()
+            try:
+                return bool(self._session.recv(1, socket.MSG_PEEK))
+            except SSL.Error as error:
+                return not isinstance(error, SSL.WantReadError)
 
     def send(self, data: Any, flags: int = 0) -> int:
         return self.sendmsg([data])
@@ -104,35 +96,53 @@ class SecureSocket(socket.socket):
         return sent
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
-        whole = rest = memoryview(buffer)
-        read: Any = self._session.read
+        room, filled, read = memoryview(buffer), 0, self._session.recv
+        size = len(room)
         with self._lock:
             try:
-                while rest and (self._has_input() or self._take_in()):
-                    with contextlib.suppress(ssl.SSLWantReadError):
-                        while rest and (count := read(len(rest), rest)):
-                            rest = rest[count:]
-                        break
+                while filled < size and (not self._starved or self._take_in()):
+                    try:
+                        record = read(min(size - filled, _RECORD_BYTES))
+                    except SSL.WantReadError:
+                        self._starved = True
+                    else:
+                        room[filled : (filled := filled + len(record))] = record
             except BlockingIOError:
-                if rest is whole:
+                if not filled:
                     raise
-            except ssl.SSLError as error:
+            except SSL.Error as error:
                 raise ConnectionAbortedError(errno.ECONNABORTED, f"bad TLS: {error}") from error
-        return len(whole) - len(rest)
+        return filled
+
+    def _advance_handshake(self) -> bool:
+        try:
+            self._session.do_handshake()
+        except SSL.WantReadError:
+            return False
+        finally:
+            super().sendall(self._ciphertext())
+        return True
 
     def _encrypt(self, parts: list[memoryview]) -> None:
         if sum(map(len, parts)) <= _RECORD_BYTES:
             parts = [memoryview(b"".join(parts))]
         with self._lock:
-            for part in parts:
-                rest = part[: max(0, _PIECE_BYTES - self._owed)]
-                while rest:
-                    count = self._session.write(rest)
-                    rest, self._owed = rest[count:], self._owed + count
-            self._unsent = memoryview(self._outgoing.read())
+            try:
+                for part in parts:
+                    if piece := part[: _PIECE_BYTES - self._owed]:
+                        self._owed += self._session.send(piece)
+            except SSL.Error as error:
+                raise ConnectionAbortedError(errno.ECONNABORTED, f"bad TLS: {error}") from error
+            self._unsent = memoryview(self._ciphertext())
 
-    def _has_input(self) -> bool:
-        return bool(self._incoming.pending or self._session.pending())
+    def _ciphertext(self) -> bytes:
+        try:
+            return self._session.bio_read(self._owed + _RECORD_BYTES)  # room for the overhead
+        except SSL.WantReadError:
+            return b""
 
-    def _take_in(self) -> int:
-        return self._incoming.write(super().recv(_PIECE_BYTES))
+    def _take_in(self) -> bool:
+        if count := super().recv_into(self._landing):
+            self._session.bio_write(self._landing[:count])
+            self._starved = False
+        return bool(count)

@@ -1,0 +1,1 @@
+"""Targets for fuzzing the decoders: `python -m tests.fuzz control`, `frame` or `value`."""

@@ -1,0 +1,139 @@
+"""Each takes any bytes, and must end with nothing worse than the decoder's own refusal."""
+
+import contextlib
+import io
+import itertools
+import json
+import socket
+import struct
+from collections import OrderedDict
+
+import numpy as np
+
+from groupcomm import GroupSpec, Job, OperatorSpec
+from groupcomm.core import messages as m
+from groupcomm.core.actions import Send, Store
+from groupcomm.core.registry import Registry
+from groupcomm.rounds.plan import Plan
+from groupcomm.rounds.tally import Reply, Tally
+from groupcomm.transport import framing
+from groupcomm.transport.handshake import Connection, Pass, hear
+from groupcomm.values.parcel import BadValue, Parcel, build, segments_of
+from groupcomm.wire import codec
+
+JOB = Job({"g": GroupSpec(operators={"t": OperatorSpec("reduce", "a", "tree")}, idle_timeout=1)})
+_SMALL = 1 << 16
+
+
+def drive(events):
+    """Events are a session's number and its message, or None where its connection ends."""
+    registry = Registry(JOB, 2.0, map(str, itertools.count()).__next__)
+    for now, (number, message) in enumerate(events):
+        if message is None:
+            registry.disconnected(str(number % 4), now, closed=number < 128)
+        else:
+            registry.received(str(number % 4), message, now)
+        for action in registry.drain(now):
+            if isinstance(action, Send):
+                codec.encode(action.message)
+            elif isinstance(action, Store):
+                assert codec.decode_record(codec.encode_record(action.record)) == action.record
+    assert "groups" in json.loads(registry.obey(m.Command("status"), 0.0).json)
+
+
+def control(data):
+    """Records of a session, a length and a message go through the codec and into the driver."""
+
+    def events(stream):
+        while len(head := stream.read(2)) == 2:
+            with contextlib.suppress(codec.Garbled):
+                message = codec.decode(stream.read(head[1])) if head[1] else None
+                if isinstance(message, m.ToDriver | None):
+                    yield head[0], message
+
+    drive(events(io.BytesIO(data)))
+
+
+class _Link:
+    family = socket.AF_INET
+
+    def __init__(self, data):
+        self.recv_into, self.send = io.BytesIO(data).readinto, len
+
+
+def frame(data):
+    """As a link's handshake, and as letters."""
+    with contextlib.suppress(OSError):
+        list(hear(Connection(_Link(data)), Pass(b"key"), None))
+        raise AssertionError("it got in without the key")
+    link = _Link(data)
+    # The body is only reserved until its bytes come, and a reservation may be refused.
+    with contextlib.suppress(ConnectionResetError, BadValue, MemoryError, ImportError):
+        while (head := framing.read_head(link)).body_bytes < _SMALL:
+            framing.read_body(link, head)()
+
+
+def value(data):
+    """A description is built, and then folded as a site's reply."""
+    try:
+        segments = segments_of(data)
+        if sum(segment.nbytes for segment in segments) > _SMALL:
+            return
+        built = build(data, segments, [np.zeros(s.shape, s.dtype) for s in segments])
+    except (BadValue, ImportError):
+        return
+    for op in ("mean", "sum", "median"):
+        tally = Tally(Plan(op=op), None)
+        tally.take(Reply("site", _Body(built)))
+        result = tally.result()
+        assert len(result.contributors) + len(result.missing) == 1
+
+
+class _Body:
+    def __init__(self, value):
+        self.open, self.discard = lambda: (1, value), tuple
+
+
+def _records(*pairs):
+    encoded = ((number, codec.encode(message) if message else b"") for number, message in pairs)
+    return b"".join(bytes([number, len(data)]) + data for number, data in encoded)
+
+
+def _letter(parcel):
+    body = b"".join(segment.packed(parcel.arrays).tobytes() for segment in parcel.segments)
+    return struct.pack("<QqQ", 0, 1, len(parcel.description)) + parcel.description + body
+
+
+def _joins(*roles):
+    names = zip("abc", roles, strict=True)
+    return [(i, m.Hello("g", n, m.Contact(), 3, role=role)) for i, (n, role) in enumerate(names)]
+
+
+_PARCELS = [
+    Parcel(np.ones((2, 3), np.float32)),
+    Parcel({"a": (1, 2.0, 3j, 2**70), "b": [np.int8(1), np.zeros(2, "f2"), np.zeros(0, bool)]}),
+    Parcel(OrderedDict(a=np.zeros(2, [("x", "f4", (2,)), ("y", "U2")]), b=[None, "s", b"b"])),
+]
+_TIMEOUT = m.Failure("timeout", ("b",), ("1",))
+SEEDS = {
+    control: [
+        _records(*_joins("", "", ""), (2, None), (0, m.Report(1, 4)), (1, m.Report(1, 5, b"r"))),
+        _records(
+            *_joins("", "", ""),
+            (0, m.Waiting(1, 1, "s", True)),
+            (0, m.Report(1, 0, b"", 1, "s", _TIMEOUT, True, broken=("b",))),
+            (1, m.Report(1, 0, b"", 1, "s", admission=m.Admission(count=2), retiring=True)),
+            (2, m.Vitals(idle_seconds=2.0, waiting_share=0.5)),
+            (3, m.Command("topology", "g", version=1)),
+        ),
+        _records(
+            *_joins(m.COORDINATOR, m.SITE, m.SITE),
+            (3, m.Command("evict", "g", "b")),
+            (2, m.Retire()),
+            (0, m.Leave(error="e")),
+            (3, m.Command("excuse", task="a")),
+        ),
+    ],
+    frame: [b"groupcm1" + bytes(41 + 32), *map(_letter, _PARCELS)],
+    value: [parcel.description for parcel in _PARCELS],
+}
