@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks.speed import figure, table
+from benchmarks.tables import figure, table
 
 TASK = "benchmarks/rounds_task.py"
 MODEL_BYTES = 40_000_000

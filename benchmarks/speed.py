@@ -9,7 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.page import open_page
 from benchmarks.plot import draw, size_label
+from benchmarks.tables import cell, figure, table
 from benchmarks.teams import Team, race
 from groupcomm.algorithms import choice
 from groupcomm.bench.workloads import BUS_FACTORS
@@ -24,20 +26,6 @@ RESULTS = Path("benchmarks/results")
 def teams(libraries, size, **settings):
     with contextlib.ExitStack() as stack:
         yield {name: stack.enter_context(Team(name, size, **settings)) for name in libraries}
-
-
-def table(title, headings, rows):
-    print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|---|{'--:|' * (len(headings) - 1)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
-def figure(number):
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-
-
-def cell(times):
-    return f"{figure(times['median'])} ({figure(times['least'])}-{figure(times['most'])})"
 
 
 def speedups(results, peer):
@@ -142,6 +130,20 @@ def delayed_link():
     return found
 
 
+def encryption():
+    found, rows = {}, []
+    for size in (2, 4):
+        with (
+            Team("groupcomm", size, tcp=True) as plain,
+            Team("groupcomm", size, tcp=True, settings={"GROUPCOMM_TLS": "1"}) as tls,
+        ):
+            times = found[size] = race({"TCP": plain, "TLS": tls}, "allreduce", 16 * MIB, 0.2)
+        in_ms = (cell({k: v / 1e3 for k, v in each.items()}) for each in times.values())
+        rows.append([size, *in_ms, f"{times['TCP']['median'] / times['TLS']['median']:.0%}"])
+    table("Encrypted allreduce, 16 MiB, ms", ["tasks", "TCP", "TLS", "of TCP's speed"], rows)
+    return found
+
+
 def many_arrays():
     found, rows = {}, []
     for size in (2, 4):
@@ -198,6 +200,8 @@ PARTS = {
     "others": other_collectives,
     "links": slow_links,
     "delay": delayed_link,
+    "tls": encryption,
+    "page": open_page,
     "dict": many_arrays,
     "memory": memory,
     "forecast": forecast,

@@ -23,6 +23,7 @@ def found_groups(cluster, prefix, welcomed):
             dealers = {f"{prefix}-{batch}-{i}": context.socket(zmq.DEALER) for i in range(3)}
             for name, dealer in dealers.items():
                 sockets.callback(dealer.close, 0)
+                dealer.routing_id = name.encode()
                 dealer.connect(cluster.address)
                 dealer.send(codec.encode(m.Hello(name, "w0", m.Contact("x" * 1500))))
             for name, dealer in dealers.items():

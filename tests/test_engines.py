@@ -41,7 +41,7 @@ def run(tmp_path):
             cwd=tmp_path,
             capture_output=True,
             text=True,
-            timeout=2 * PATIENCE,
+            timeout=PATIENCE,
         )
 
     return run
@@ -94,9 +94,10 @@ PartitionName=all Nodes=localhost Default=YES
 @pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs Slurm")
 def test_the_slurm_script_outlives_a_task_with_the_planned_options(tmp_path, run):
     (tmp_path / "slurm.conf").write_text(SLURM.format(tmp_path))
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # so that it looks for none
     (tmp_path / "job.toml").write_text(blocks(PAGE, "toml")[0])
     shell = """
-        hostname localhost; slurmctld; slurmd
+        set -e; hostname localhost; slurmctld; slurmd
         until sinfo -h -o %t | grep -q idle; do sleep 0.1; done
         sbatch --wait --output out $(groupcomm plan job.toml --format slurm) "$0" train.py w1
     """

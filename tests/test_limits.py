@@ -101,6 +101,7 @@ def test_tasks_and_groups_are_limited_and_an_ended_group_makes_room(monkeypatch)
     assert join("d", "two")[0] == []
     assert join("e", "three")[0] == ["the driver is full, with 2 groups"]
     assert "1 to 128 letters" in join("f", "x" * 129)[0][0]
+    assert join("d", "one")[0] == ["its identity belongs to another task"]
     driver.received("d", m.Leave(), 0)
     driver.drain(0)
     assert Forget("two") in join("e", "three")[1]

@@ -78,6 +78,13 @@ class Registry:
         group, task = self._find(session, message)
         if isinstance(message, m.Hello) and (not task or task.dismissal == "forgotten"):
             self._greet(session, message, now)
+        elif (
+            isinstance(message, m.Hello)
+            and group
+            and task
+            and (group.name, task.name) != (message.group, message.task)
+        ):
+            self._reply(session, m.Dismissed("refused", "its identity belongs to another task"))
         elif group and task:
             if isinstance(message, m.Ping):
                 for claim in self._claims.values():
