@@ -1,5 +1,7 @@
 #!/bin/bash
-# sbatch --ntasks=8 examples/slurm.sbatch train.py ARGS
+# [JOB=job.toml] sbatch --ntasks=8 examples/slurm.sbatch train.py ARGS
+# To watch job 42:
+#   groupcomm status --secret-file groupcomm-42/secret --driver "$(cat groupcomm-42/address)"
 #
 # A failed node does not end the job:
 #SBATCH --no-kill
@@ -7,11 +9,14 @@
 #SBATCH --signal=TERM@60
 set -euo pipefail
 
-GROUPCOMM_SECRET=$(groupcomm secret)
-export GROUPCOMM_SECRET GROUPCOMM_PREEMPTION_CODE=0
+folder=$PWD/groupcomm-$SLURM_JOB_ID
+rm -rf "$folder"  # from before a requeue
+groupcomm secret "$folder/secret"
+GROUPCOMM_SECRET=$(<"$folder/secret")
+export GROUPCOMM_SECRET
+export GROUPCOMM_PREEMPTION_CODE=75  # with 0, a job that ran out of time would count as complete
 
-folder=$(mktemp -d)
-groupcomm driver --bind '*:0' --address-file "$folder/address" &
+groupcomm driver --bind '*:0' --address-file "$folder/address" ${JOB:+--job "$JOB"} &
 driver=$!
 trap 'kill $driver; rm -r "$folder"' EXIT
 until [ -s "$folder/address" ]; do

@@ -13,11 +13,12 @@ from ray.exceptions import RayActorError, RayTaskError
 from groupcomm.core.job import Job
 from groupcomm.core.names import check_count
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT
-from groupcomm.errors import ArgumentError, CollectiveFailed, Retired
+from groupcomm.errors import ArgumentError, CollectiveFailed
 from groupcomm.launch.embedded import embedded_driver
 from groupcomm.launch.launcher import Launch, launch
 from groupcomm.launch.outcome import Exits
 from groupcomm.transport.addresses import Address
+from groupcomm.worker.presence import describe
 
 __all__ = ["run"]
 
@@ -74,7 +75,9 @@ class _Actor:
         os.environ.update(environment, LOCAL_RANK="0")
         try:
             return [function(*args, **kwargs)]
-        except Retired:
+        except SystemExit as end:  # Ray would take it for the actor's death
+            if reason := describe(end):
+                raise RuntimeError(reason) from end
             return []
 
 

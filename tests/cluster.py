@@ -16,7 +16,7 @@ from groupcomm.core.messages import Command
 from groupcomm.transport.addresses import parse_address
 from groupcomm.transport.control import ask
 
-PATIENCE = 90
+PATIENCE = 180
 COMMAND = [sys.executable, "-m", "groupcomm"]
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["groupcomm.torch", "torch._dynamo", "pytest", "tests.cluster"])

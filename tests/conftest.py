@@ -7,6 +7,7 @@ from tests.cluster import Cluster
 for name in [name for name in os.environ if name.startswith("GROUPCOMM_")]:
     del os.environ[name]
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes each compile the package
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from groupcomm import (
     Changes,
     CollectiveTimeout,
     ConfigError,
+    Evicted,
     GroupShutdown,
     GroupSpec,
     Job,
@@ -195,6 +196,25 @@ def test_a_live_name_is_refused_and_a_dead_one_taken_over(cluster):
     again = cluster.spawn("w1", lambda group: group.allgather("new"))
     assert first.result() == again.result() == ["old", "new"]
     assert cluster.status()["tasks"]["w1"]["incarnation"] == 2
+    second.signal(signal.SIGCONT)
+    second.say()
+    assert isinstance(caught(second.result), Evicted)
+
+
+def test_many_tasks_that_restart_at_once_rejoin_one_group(cluster):
+    def founder(group):
+        group.barrier()
+        if group.rank:
+            die()
+        group.barrier()
+        tell()
+        group.update_topology(wait_for=10)
+        return group.allgather(group.task)
+
+    survivor, *_ = cluster.start(10, founder)
+    survivor.event()
+    again = [cluster.spawn(f"w{i}", lambda g: g.allgather(g.task)) for i in range(1, 10)]
+    assert [w.result() for w in (survivor, *again)] == [[f"w{i}" for i in range(10)]] * 10
 
 
 def test_many_tasks_at_once_make_one_group(cluster):

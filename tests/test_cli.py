@@ -90,9 +90,22 @@ def test_run_fails_if_the_last_members_fail(script):
     assert done.returncode == 5 and "starting it again" not in done.stderr
 
 
-def test_respawn_gives_up_on_a_script_that_always_crashes(script):
-    done = command("run", "-n", 2, "--respawn", script("sys.exit(2)"))
-    assert done.returncode == 2
+def test_a_failed_final_save_fails_the_run_though_another_task_exits_later(script):
+    text = """
+        import time
+        with groupcomm.join() as group:
+            group.barrier()
+        sys.exit(6) if group.task == "w0" else time.sleep(1.5)  # stands in for its own tidying up
+    """
+    assert command("run", "-n", 2, script(text)).returncode == 6
+
+
+@pytest.mark.parametrize(
+    ("crash", "code"), [("sys.exit(2)", 2), ("os.kill(os.getpid(), 9)", 128 + 9)]
+)
+def test_respawn_gives_up_on_a_script_that_always_crashes(script, crash, code):
+    done = command("run", "-n", 2, "--respawn", script(crash))
+    assert done.returncode == code
 
 
 def test_a_signal_to_run_ends_its_tasks(script):

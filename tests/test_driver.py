@@ -203,6 +203,13 @@ def test_stray_bytes_and_another_protocol_do_not_disturb_the_job(cluster):
     assert step(workers) == (2, 1)
 
 
+def test_closing_a_driver_at_any_instant_ends_it():
+    for _ in range(200):
+        driver = groupcomm.Driver()
+        driver.close()
+    assert isinstance(caught(driver.status), groupcomm.DriverUnavailable)
+
+
 @pytest.mark.parametrize("bind", ["[::1]:0", "localhost:0"])
 def test_ipv6_and_host_names(cluster, bind):
     cluster.environment |= {"GROUPCOMM_TRANSPORT": "tcp", "GROUPCOMM_SECRET": "secret"}

@@ -59,6 +59,11 @@ def test_torchrun_names_and_counts_the_tasks(cluster, run):
     assert sorted(done.stdout.splitlines()) == ["w0: 2 then 2", "w1: 2 then 2"], done.stderr
 
 
+def test_an_exported_world_size_leaves_the_numbering_to_the_scheduler(cluster):
+    variables = {"WORLD_SIZE": "1", "SLURM_PROCID": "7", "SLURM_NTASKS": "8"}
+    assert cluster.spawn(None, lambda group: group.members, variables).result() == ("w7",)
+
+
 def test_under_mpirun_the_survivors_go_on(cluster, run):
     cluster.embed_driver()
     flags = "--allow-run-as-root", "--oversubscribe", "--runtime-options", "recoverable"
@@ -99,6 +104,7 @@ def test_the_slurm_script_outlives_a_task_with_the_planned_options(tmp_path, run
     shell = """
         set -e; hostname localhost; slurmctld; slurmd
         until sinfo -h -o %t | grep -q idle; do sleep 0.1; done
+        export JOB=job.toml
         sbatch --wait --output out $(groupcomm plan job.toml --format slurm) "$0" train.py w1
     """
     apart = "unshare", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"
@@ -150,7 +156,7 @@ def test_the_docs_commands_run_a_job_on_three_hosts(tmp_path, run):
 
 
 RAY = """
-import os, ray, groupcomm, groupcomm.ray
+import os, sys, ray, groupcomm, groupcomm.ray
 ray.init(num_cpus=3, include_dashboard=False, object_store_memory=100 << 20, log_to_driver=False)
 
 def train():
@@ -166,10 +172,11 @@ def train():
 
 results = groupcomm.ray.run(train, 3)
 assert results == {f"w{i}": ([3, 3, 2, 3], i != 1) for i in range(3)}, results
-try:
-    groupcomm.ray.run(lambda: 1 / 0, 1)
-except groupcomm.CollectiveFailed as error:
-    print(error)
+for doomed in (lambda: 1 / 0, lambda: sys.exit('no data')):
+    try:
+        groupcomm.ray.run(doomed, 1)
+    except groupcomm.CollectiveFailed as error:
+        print(error)
 """
 
 
@@ -182,3 +189,4 @@ def test_on_ray_a_killed_actor_is_replaced_and_an_error_is_raised(tmp_path, run)
         done = run(*hosts.prefix(0), *apart, "python", "job.py", RAY_USAGE_STATS_ENABLED="0")
     assert done.returncode == 0, done.stderr
     assert "w0 raised ZeroDivisionError" in done.stdout and "lost w1" in done.stderr
+    assert "SystemExit: no data" in done.stdout

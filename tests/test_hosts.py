@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from groupcomm import DriverUnavailable, Evicted
+from groupcomm import CollectiveTimeout, ConfigError, DriverUnavailable, Evicted, PeerLost
 from groupcomm.transport.addresses import Address, own_hosts
 from tests import namespaces
-from tests.cluster import COMMAND, hear, tell, until
+from tests.cluster import COMMAND, caught, hear, tell, until
 
 pytestmark = pytest.mark.skipif(not namespaces.available(), reason="needs root, ip, tc and nft")
 CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
@@ -137,9 +137,41 @@ def test_a_full_dev_shm_does_no_harm(tmp_path):
     assert "[w0] 2.0 {'w1': 'shm'}" in subprocess.check_output(command, text=True)
 
 
+def test_on_hosts_with_several_interfaces_and_only_ipv6_the_way_to_the_driver_is_taken(cluster):
+    def work(group):
+        return group.allreduce(1), group.stats().transports
+
+    with namespaces.Hosts(2) as hosts:
+        for host, device, number in (("hub", "hub0", 100), (0, "eth0", 1), (1, "eth0", 2)):
+            hosts.run(host, f"ip -4 address flush dev {device}")
+            hosts.run(host, f"ip address add fd77::{number}/64 dev {device} nodad")
+            hosts.run(host, "ip link add name decoy up type bridge")
+            hosts.run(host, "ip address add fd66::1/64 dev decoy nodad")
+        cluster.address = "[fd77::100]:7570"
+        cluster.start_daemon("--insecure", prefix=hosts.prefix("hub"))
+        workers = start(cluster, hosts, work, places=(0, 1))
+        assert [worker.result() for worker in workers] == [(2, {"w1": "tcp"}), (2, {"w0": "tcp"})]
+
+
+def test_a_letter_never_goes_to_another_task_at_the_same_address(cluster, hosts):
+    def work(group):
+        if group.task == "w0":
+            tell(caught(group.send, "for w2", "w2"))
+        hear()
+        return caught(group.recv, "w0", timeout=0.1) if group.task == "w1" else None
+
+    cluster.environment = {"GROUPCOMM_PORTS": "7600", "GROUPCOMM_ADVERTISE": hosts.address(1)}
+    workers = start(cluster, hosts, work, places=(0, 1, 2))
+    assert isinstance(workers[0].event(), PeerLost)
+    workers[1].say()
+    assert isinstance(workers[1].result(), CollectiveTimeout)
+
+
 def test_a_host_name_that_means_loopback_is_not_advertised():
     named, resolved = Address("node7", 7570), Address("127.0.1.1", 7570)
     assert own_hosts(named, resolved, guarded=True) == ("0.0.0.0", "")
     assert own_hosts(named, resolved) == ("127.0.0.1", "127.0.0.1")
     assert own_hosts(resolved, resolved, None) == ("127.0.0.1", "127.0.0.1")
     assert own_hosts(named, resolved, "10.77.0.1") == ("0.0.0.0", "10.77.0.1")
+    remote = Address("10.77.0.100", 7570)
+    assert isinstance(caught(own_hosts, remote, remote, "127.0.1.1"), ConfigError)

@@ -69,6 +69,19 @@ def test_rounds_open_whole_and_a_typo_in_a_project_has_its_place(tmp_path):
         load_job(tmp_path / "job.toml")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("fromat = 1", "did you mean 'format'"),
+        ("groups.a.steps = ['b', 7]", r"item 2 of steps in \[groups.a\]"),
+    ],
+)
+def test_a_mistake_outside_the_tables_has_its_place(tmp_path, text, message):
+    (tmp_path / "job.toml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        load_job(tmp_path / "job.toml")
+
+
 def test_a_file_in_utf_16_says_how_to_save_it(tmp_path):
     (tmp_path / "job.toml").write_text(TEXT, encoding="utf-16")
     with pytest.raises(ConfigError, match="save it as UTF-8"):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from groupcomm import GroupSpec, Job, Retired, rounds
+from groupcomm import GroupSpec, Job, OperatorSpec, Retired, join, rounds
 from tests.cluster import COMMAND, caught, hear, tell, until
 
 PREEMPTIBLE = {"GROUPCOMM_PREEMPTION_CODE": "75"}
@@ -30,6 +30,20 @@ def test_a_notice_retires_the_task_with_its_code_and_repeats_no_call(cluster, no
     assert isinstance(ending, Retired) and ending.code == 75
     assert workers[0].result() == ("w0", "w2")
     assert cluster.status()["tasks"]["w1"]["state"] == "finished"
+
+
+def test_a_notice_after_the_last_safe_point_holds_for_the_next_group(cluster):
+    cluster.embed_driver()
+    address = cluster.address
+
+    def work(group):
+        signal.raise_signal(signal.SIGTERM)
+        group.close()
+        with join(address, group="next") as following:
+            following.barrier()
+            return caught(following.update_topology).code
+
+    assert cluster.run(1, work, environment=PREEMPTIBLE) == [75]
 
 
 def test_sigterm_still_ends_a_forked_child_and_leaves_the_programs_handler(cluster):
@@ -68,7 +82,9 @@ def test_sigterm_to_run_retires_every_task(tmp_path, code):
 
 
 def test_an_idle_task_shows_since_when_and_is_retired_down_to_the_floor(cluster):
-    cluster.embed_driver(job=Job({"default": GroupSpec(min_tasks=2, idle_timeout=1)}))
+    assert "needs min_tasks" in str(caught(GroupSpec, idle_timeout=1))
+    roots = {name: OperatorSpec("broadcast", root=name) for name in ("w0", "w2")}
+    cluster.embed_driver(job=Job({"default": GroupSpec(2, roots, idle_timeout=1)}))
     workers = [
         cluster.spawn(f"w{i}", lambda g: (hear(), g.barrier(), g.update_topology()), min_tasks=3)
         for i in range(3)
@@ -82,13 +98,14 @@ def test_an_idle_task_shows_since_when_and_is_retired_down_to_the_floor(cluster)
     now = cluster.driver.status()["time"]
     assert all(now - 60 < task["idle_since"] < now for task in tasks if task["state"] == "idle")
     assert {task["reason"] for task in tasks} == {"", "it was idle for 1 s"}
+    assert cluster.status()["tasks"]["w1"]["state"] == "retiring"
     for worker in workers:
         worker.say()
     until(lambda: len(cluster.status()["members"]) < 3)
 
 
 def test_a_site_that_gets_no_requests_is_retired(cluster):
-    cluster.embed_driver(job=Job({"default": GroupSpec(idle_timeout=2)}))
+    cluster.embed_driver(job=Job({"default": GroupSpec(min_tasks=2, idle_timeout=2)}))
     unused = cluster.spawn("unused", list, join=rounds.serve)
     cluster.spawn("used", lambda site: site.run(lambda _: 1), join=rounds.serve)
     with rounds.coordinate(cluster.address, min_tasks=3) as coordinator:

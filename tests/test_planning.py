@@ -55,6 +55,17 @@ def test_plan_rejects_a_bad_file(tmp_path, right, wrong, message):
     assert done.returncode == 1 and message in done.stderr and not done.stdout
 
 
+def test_plan_warns_of_what_can_hardly_be_meant(tmp_path):
+    (tmp_path / "job.toml").write_text("""
+        steps.train.cpus = 8
+        groups.default.min_tasks = 1
+        groups.default.operators.a = {kind = "reduce", root = "w0", fanout = 4}
+        groups.default.operators.b = {kind = "reduce", root = "w1"}
+    """)
+    warnings = command("plan", tmp_path / "job.toml").stderr
+    assert all(part in warnings for part in ("no group lists train", "w0, w1", "'a' has a fanout"))
+
+
 def test_sizes_and_times_as_people_write_them():
     sizes = {"8G": 8 << 30, "8 gib": 8 << 30, "8GB": 8e9, "1.5k": 1536, "12B": 12, 0: 0}
     times = {"1h30m": 5400, "1 h 30 min": 5400, "1-02:00:05": 93605, "1.5 hours": 5400, 90: 90}

@@ -19,10 +19,10 @@ from groupcomm.transport import framing
 from groupcomm.transport.addresses import Address, parse_address
 from groupcomm.transport.control import ask
 from groupcomm.transport.handshake import MAIL, Dial, Pass
-from groupcomm.transport.keys import Keys
+from groupcomm.transport.keys import Keys, read_secret
 from groupcomm.transport.tls import Tls
 from tests import namespaces
-from tests.cluster import COMMAND, caught, command, die, hear, tell, until
+from tests.cluster import COMMAND, caught, command, die, hear, tell, tell_warnings, until
 from tests.test_driver import step, step_on_request
 
 SECRET = "the right secret"
@@ -154,17 +154,19 @@ def test_off_loopback_the_page_needs_its_password(cluster):
 @pytest.mark.parametrize("tls", [False, True])
 def test_a_data_link_needs_the_groups_key(guarded, tls):
     def work(group):
-        tell(group._caller.membership.switchboard.contact.port)
+        tell(group._caller.membership.switchboard.contact)
         step_on_request(group)
 
-    def dial(secret, group="default"):
-        key = Keys(secret).link_key(group)
-        dialled = Dial(Address("127.0.0.1", port), Pass(key, Tls(key) if tls else None), MAIL, b"")
+    def dial(secret, group="default", meant=0):
+        key, address = Keys(secret).link_key(group), Address("127.0.0.1", contacts[0].port)
+        own = Pass(key, Tls(key) if tls else None)
+        dialled = Dial(address, contacts[meant].token, own, MAIL, b"")
         framing.connect(dialled, lambda: None).close()
 
     workers = guarded.start(2, work, environment=TLS if tls else {})
-    port, _ = (worker.event() for worker in workers)
+    contacts = [worker.event() for worker in workers]
     dial(SECRET)
+    assert isinstance(caught(dial, SECRET, meant=1), OSError)
     assert all(
         isinstance(caught(dial, *wrong), OSError) for wrong in (["wrong"], [SECRET, "other"])
     )
@@ -259,6 +261,21 @@ def test_the_driver_imports_no_function_of_the_job(cluster, tmp_path, monkeypatc
     assert "job_code" not in sys.modules
 
 
+def test_a_secret_is_the_same_however_it_was_saved_and_read(tmp_path, monkeypatch):
+    file = tmp_path / "secret"
+    file.write_text("pässword\r\n", "utf-8-sig")
+    monkeypatch.setenv("GROUPCOMM_SECRET_FILE", str(file))
+    monkeypatch.setenv("GROUPCOMM_SECRET", file.read_text("utf-8"))
+    assert read_secret() == read_secret(file.read_text("utf-8")) == "pässword"
+    file.write_text("password", "utf-16-le")
+    assert "save it as UTF-8" in str(caught(read_secret))
+
+
+def test_a_misspelt_setting_gets_a_warning(cluster):
+    worker = cluster.spawn("w0", lambda _: None, {"GROUPCOMM_TSL": "1"}, before=tell_warnings)
+    assert "did you mean 'GROUPCOMM_TLS'" in worker.event()
+
+
 def test_tasks_listen_on_loopback_or_where_they_are_told(cluster):
     def work(group):
         listener = group._caller.membership.switchboard._listeners[0]
@@ -282,6 +299,8 @@ def test_tasks_listen_on_loopback_or_where_they_are_told(cluster):
     ("variable", "value", "cause"),
     [
         ("GROUPCOMM_INTERFACE", "eth99", "no such interface"),
+        ("GROUPCOMM_ADVERTISE", "0.0.0.0", "cannot reach"),
+        ("GROUPCOMM_SECRET", "group:east:12ab", "cut short"),
         ("GROUPCOMM_PORTS", "9-1", "must be ports such as"),
         ("GROUPCOMM_TLS", "1", "needs a secret"),
         ("GROUPCOMM_TLS", "maybe", "must be one of"),

@@ -119,6 +119,15 @@ def test_empty_and_plain_messages_are_delivered(each_transport):
     assert list(map(repr, each_transport.run(3, work))) == [repr(messages)] * 3
 
 
+def test_strings_of_no_width_leave_the_next_letter_whole(cluster):
+    def work(group):
+        if group.rank == 0:
+            return group.send(np.ndarray(3, "U0"), 1), group.send("next", 1), group.barrier()
+        return group.recv(0).tolist(), group.recv(0), group.barrier()
+
+    assert cluster.run(2, work)[1] == (["", "", ""], "next", None)
+
+
 def test_results_share_memory_with_nothing(each_transport):
     def work(group):
         mine, kept = np.zeros(1000), []

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
@@ -14,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import groupcomm
 from groupcomm import rounds
 from groupcomm.dashboard.server import Dashboard
+from groupcomm.worker import vitals
 from tests import browser
 from tests.cluster import COMMAND, caught, command, hear, tell, until
 
@@ -56,6 +58,24 @@ def test_status_and_the_metrics_name_the_straggler_and_show_each_tasks_life(clus
     assert samples["groupcomm_members", None] == samples["groupcomm_tasks", "running"] == 4
     assert samples["groupcomm_task_sent_bytes_total", "w0"] >= task["bytes_sent"]
     assert json.loads(get(f"{page}/status.json"))["groups"]["default"]["version"] == 1
+
+
+def test_status_shows_who_is_stuck_in_recv(cluster):
+    cluster.start(3, lambda group: hear() if group.rank == 1 else group.recv(1))
+    until(lambda: (cluster.status() or {}).get("straggler") == "w1")
+    task = until(lambda: (task := cluster.status()["tasks"]["w0"])["waiting_for"] and task)
+    assert (task["waiting_in"], task["waiting_for"]) == ("recv(source=w1, tag=0)", ["w1"])
+
+
+def test_the_wait_at_the_end_of_a_long_step_shows_all_through_the_next(monkeypatch):
+    now = 0
+    monkeypatch.setattr(vitals, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
+    gauge, shares = vitals.Gauge(), []
+    for now in range(1, 60):
+        steps, into = divmod(now, 13)  # 10 s of work, then 3 s of waiting
+        figures = vitals.Figures(calls=steps, waited=3 * steps + max(0, into - 10))
+        shares.append(gauge.read(figures).waiting_share)
+    assert min(shares[13:]) == 3 / 13
 
 
 def test_status_shows_whom_a_round_waits_for(cluster):

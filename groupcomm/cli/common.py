@@ -23,8 +23,9 @@ _ANSWER_SECONDS = 3.0
 def _secret_file_option(flag: str, variable: str, what: str) -> Decorator:
     """A secret itself never goes on the command line, where other users could read it."""
 
-    def take(_: click.Context, __: click.Parameter, file: str | None) -> None:
+    def take(context: click.Context, _: click.Parameter, file: str | None) -> None:
         if file is not None:
+            context.meta[flag] = file
             os.environ.pop(variable, None)
             os.environ[f"{variable}_FILE"] = os.path.abspath(file)
 

@@ -2,13 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 from groupcomm.cli.common import pick
-from groupcomm.core.job import GroupSpec, Job
+from groupcomm.core.job import GroupSpec, Job, OperatorSpec
 from groupcomm.core.names import listing
 from groupcomm.core.needs import needs_of
 from groupcomm.core.units import show_bytes, show_seconds
@@ -29,6 +30,8 @@ def plan(file: str, group: str | None, style: str) -> None:
     read_layouts(job)
     groups = pick("group", group, dict(job.groups or {"default": GroupSpec()}))
     plans = {name: _plan(job, name, spec) for name, spec in groups.items()}
+    for doubt in _doubts(job):
+        click.echo(f"Warning: {doubt}", err=True)
     if style == "json":
         click.echo(json.dumps({"groups": plans}, indent=1))
     elif style == "text":
@@ -37,6 +40,19 @@ def plan(file: str, group: str | None, style: str) -> None:
         raise ConfigError(f"Slurm options are for one group: choose {listing(plans)} with --group")
     else:
         click.echo(_slurm(*plans.values()))
+
+
+def _doubts(job: Job) -> Iterator[str]:
+    """What a driver would take, but the file's author can hardly have meant."""
+    if unused := job.steps.keys() - {step for g in job.groups.values() for step in g.steps}:
+        yield f"no group lists {listing(sorted(unused))} in its steps, so that is not counted"
+    for name, group in job.groups.items():
+        roots = sorted({operator.root for operator in group.operators.values()})
+        if group.min_tasks and group.min_tasks < len(roots):
+            yield f"group {name!r} starts with too few tasks for its roots, {listing(roots)}"
+        for key, operator in group.operators.items():
+            if operator.fanout != OperatorSpec.fanout and operator.topology != "tree":
+                yield f"operator {key!r} has a fanout, which needs topology = 'tree'"
 
 
 def _plan(job: Job, name: str, spec: GroupSpec) -> dict[str, Any]:

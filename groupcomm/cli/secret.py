@@ -21,6 +21,8 @@ def secret(file: Path | None, group: str | None, page: bool) -> None:
     text = new_secret()
     if group is not None and page:
         raise click.UsageError("give --group or --page, not both")
+    if group is None and not page and click.get_current_context().meta.get("--secret-file"):
+        raise click.UsageError("--secret-file goes with --group or --page")
     if group is not None or page:
         if not (keys := Keys.read()):
             raise ConfigError("this needs the job's secret: set GROUPCOMM_SECRET or --secret-file")

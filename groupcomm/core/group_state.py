@@ -178,13 +178,13 @@ class GroupState:
             self._excused.discard(task.name)
         self._fence().unanswered.discard(task.name)
 
-    def retire(self, task: Task, reason: str = "it was asked to") -> None:
+    def retire(self, task: Task, reason: str = "it was asked to", level: str = "info") -> None:
         if task.state == "waiting":
             self.dismiss(task, "retired", "it was retired before it joined")
         elif task.state == "running":
             task.state, task.reason = "retiring", reason
             self.unsaved = self._queue_changed = True
-            self._log("info", "task retiring", task=task.name, reason=reason)
+            self._log(level, "task retiring", task=task.name, reason=reason)
 
     def _retire_if_idle(self, task: Task) -> None:
         limit = self.spec.idle_timeout
@@ -192,8 +192,9 @@ class GroupState:
             # With no floor, a long pause that all share would end the job as if it were done.
             roles = [t.member.role for t in self.roster.members.values() if t.state == "running"]
             floor = max(self.spec.min_tasks or 1, 1 + (m.COORDINATOR in roles))
-            if len(roles) > floor and task.member.role != m.COORDINATOR:
-                self.retire(task, f"it was idle for {limit:g} s")
+            is_root = any(spec.root == task.name for spec in self.spec.operators.values())
+            if len(roles) > floor and task.member.role != m.COORDINATOR and not is_root:
+                self.retire(task, f"it was idle for {limit:g} s", level="warning")
 
     def dismiss(self, task: Task, kind: str, reason: str, *, failed: bool = False) -> None:
         was_member = self.roster.members.get(task.name) is task

@@ -110,6 +110,8 @@ class GroupSpec:
             raise ArgumentError(f"min_tasks is above {MAX_TASKS}, the most that a group can have")
         if self.idle_timeout is not None:
             check_seconds("idle_timeout", self.idle_timeout)
+            if self.min_tasks is None:
+                raise ArgumentError("idle_timeout needs min_tasks, the fewest that it may leave")
         _check_names("steps", self.steps)
         _check_table("operators", self.operators, OperatorSpec)
         _check_table("rounds", self.rounds, RoundSpec)

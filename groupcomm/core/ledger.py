@@ -120,10 +120,6 @@ class Ledger:
             self._report = report
             self.post(report)
 
-    def unapplied_losses(self) -> list[str]:
-        with self._mutex:
-            return [gone.task for verdict, _ in self._verdicts for gone in verdict.left]
-
     def leave(self, error: str) -> None:
         with self._mutex:
             self._leave = m.Leave(*self._position(), error)

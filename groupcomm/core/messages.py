@@ -15,12 +15,15 @@ COORDINATOR, SITE = "coordinator", "site"
 
 @dataclass(frozen=True)
 class Contact:
-    """Where a task listens. Tasks of one non-empty `domain` can share memory, through `local`."""
+    """Where a task listens. Tasks of one non-empty `domain` can share memory.
+
+    `token` is random. It names the listener's Unix socket, and tells it from any other.
+    """
 
     host: str = ""
     port: int = 0
     domain: str = ""
-    local: str = ""
+    token: str = ""
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ def check_seconds(what: str, value: object, *, or_zero: bool = False) -> float:
     return float(value)
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+def suggest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(word.lower(), known, 1, likeness)
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
 
 

@@ -130,6 +130,8 @@ class Registry:
             if len(self.groups) >= MAX_GROUPS:
                 self._forget_an_ended_group()
             spec = self._job.groups.get(name, GroupSpec())
+            if name not in self._job.groups and (hint := suggest(name, self._job.groups, 0.85)):
+                self._replies.append(Log("warning", f"the job lists no group {name!r}{hint}", {}))
             self.groups[name] = GroupState(
                 name, spec, self._layouts, self._heartbeat_timeout, self._new_id
             )

@@ -13,13 +13,13 @@ from groupcomm.errors import ConfigError
 IDLE_SECONDS = 10.0
 _STALE_SECONDS = 2.5
 _STRAGGLER_GAP = 0.15
-_LISTED_LATE = 32
+LISTED_LATE = 32
 
 
 def describe_group(group: GroupState, now: float) -> dict[str, Any]:
     roster = group.roster
     calls = {task.waiting.call for task in roster.members.values() if task.waiting}
-    late = {call: group.late_for(call)[:_LISTED_LATE] for call in calls}
+    late = {call: group.late_for(call)[:LISTED_LATE] for call in calls}
     idle_after = min(IDLE_SECONDS, group.spec.idle_timeout or IDLE_SECONDS)
     tasks = {}
     for name, task in (roster.former | roster.members | roster.queue).items():

@@ -74,10 +74,13 @@ def _explain(error: Any) -> str:
         return (
             f"{key} in [{'.'.join(table)}] should be a number or text, not {error['input']!r:.80}"
         )
+    if table and isinstance(error["loc"][-1], int):
+        key = f"item {int(key) + 1} of {table.pop()}"
     place = f"[{'.'.join(table)}]" if table else "the top level"
     match error["type"]:
         case "unexpected_keyword_argument":
             known = [field.name for field in dataclasses.fields(_kind_of(table))]
+            known += [] if table else ["format"]
             hint = suggest(key, known) or f" (it takes {', '.join(known)})"
             return f"{place} has an unknown key {key!r}{hint}"
         case "missing":

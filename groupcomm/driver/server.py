@@ -139,9 +139,11 @@ class Driver:
         for source in (self._router.socket, self._router.monitor, self._bell.fileno()):
             poller.register(source, zmq.POLLIN)
         try:
-            while not self._stopping:
+            while True:
                 with self._lock:
                     self._turn()
+                if self._stopping:  # only now, as the turn hushes the bell that close() rings
+                    return
                 timed = self._registry.needs_clock or self._router.in_doubt or self._unheard
                 poller.poll(math.ceil(_TICK_SECONDS * 1000) if timed else None)
         except BaseException as error:

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from groupcomm.core.messages import Command
+from groupcomm.core.names import listing
 from groupcomm.driver.server import Driver
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.launch.outcome import Exits, Launched, exit_code, say
@@ -26,7 +27,8 @@ _ASK_SECONDS = 1.0
 _LOOK_SECONDS = 1.0
 _STOP_SECONDS = 5.0  # from an interrupt, or an eviction, to SIGKILL
 _QUICK_FAILURE_SECONDS = 10.0
-_QUICK_FAILURES = 5
+_FALSE_STARTS = 5
+_PLACING_SECONDS = 10.0
 PREEMPTION_SECONDS = 25.0
 
 
@@ -79,7 +81,8 @@ class _Launcher:
         self._exits: Exits = queue.SimpleQueue()
         self._running: dict[str, Launched] = {}
         self._ended: dict[str, Launched] = {}
-        self._quick_failures: Counter[str] = Counter()
+        self._false_starts: Counter[str] = Counter()
+        self._next_notice = _PLACING_SECONDS
         self._useless_since: dict[Launched, float] = {}
         self._inherited: dict[str, list[tuple[str, int]]] = {}  # a replacement's predecessor's
         self._signal = 0
@@ -92,6 +95,7 @@ class _Launcher:
                 if task := self._exits.get(timeout=_LOOK_SECONDS):
                     self._bury(task)
             except queue.Empty:
+                self._name_the_unplaced()
                 self._end_the_useless()
         if self._signal:
             return self._stop()
@@ -133,21 +137,28 @@ class _Launcher:
         self._ended[task.name] = self._running.pop(task.name)
         again = task.code and self._plan.respawn and self._worth_respawning(task)
         if task.code:
-            say(f"lost {task.name}: it {task.ending}" + ("; starting it again" if again else ""))
+            notes = ", as on preemption" * (task.code == self._plan.preemption_code)
+            say(f"lost {task.name}: it {task.ending}{notes}" + "; starting it again" * bool(again))
         if again:
             self._start(task.name, replacement=True)
         elif self._embedded:
             self._ask("excuse", task.name)
 
     def _worth_respawning(self, task: Launched) -> bool:
+        groups, name = self._groups(), task.name
+        before, self._inherited[name] = self._inherited.get(name, []), _standing(name, groups)
+        joined = [life for _, life in before] != [life for _, life in self._inherited[name]]
         crashed = not task.killed and task.ended - task.started < _QUICK_FAILURE_SECONDS
-        self._quick_failures[task.name] = self._quick_failures[task.name] + 1 if crashed else 0
+        self._false_starts[name] = self._false_starts[name] + 1 if crashed or not joined else 0
         alone = self._embedded and not self._running
-        if self._quick_failures[task.name] >= _QUICK_FAILURES or alone:
-            return False
-        groups = self._groups()
-        self._inherited[task.name] = _standing(task.name, groups)
-        return not _over(groups)
+        return not (alone or self._false_starts[name] >= _FALSE_STARTS or _over(groups))
+
+    def _name_the_unplaced(self) -> None:
+        now = time.monotonic()
+        waits = {t.name: now - t.started for t in self._running.values() if not t.placed}
+        if (longest := max(waits.values(), default=0)) >= self._next_notice:
+            self._next_notice *= 2
+            say(f"in {longest:.0f} s the cluster has found no room for {listing(waits)}")
 
     def _end_the_useless(self) -> None:
         """A frozen or hung task never exits by itself, nor one that its engine cannot place."""

@@ -1,6 +1,7 @@
 """A launched task, on whatever engine, and what the ends of a job's tasks add up to."""
 
 import contextlib
+import math
 import queue
 import sys
 import threading
@@ -44,12 +45,24 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
         calls = [[_last_call(group, task.name) for task in (survivor, lost)] for group in groups]
         if any(mine > theirs for mine, theirs in calls):
             return True
-        later = survivor.ended > lost.ended + _SAME_MOMENT_SECONDS
+        ends = [survivor.ended, lost.ended]
+        if not lost.killed and any(theirs >= 0 for _, theirs in calls):
+            # A process that merely exits later does not make up for a final save that failed.
+            ends = [
+                _left_at(groups, survivor.name, -math.inf),
+                _left_at(groups, lost.name, math.inf),
+            ]
+        later = ends[0] > ends[1] + _SAME_MOMENT_SECONDS
         return later and all(mine == theirs for mine, theirs in calls)
 
     clean = [task for task in tasks if not task.code]
     failed = (task for task in tasks if task.code)
     return next((lost.code for lost in failed if not any(outlasted(t, lost) for t in clean)), 0)
+
+
+def _left_at(groups: list[Any], name: str, unknown: float) -> float:
+    events = (event for group in groups for event in group["timeline"])
+    return max((event["time"] for event in events if event.get("task") == name), default=unknown)
 
 
 def _last_call(group: Any, name: str) -> float:

@@ -18,6 +18,7 @@ from groupcomm.transport.keys import ADMIN_SECRET, SECRET
 
 _LONGEST_LINE = 1 << 20
 _DRAIN_SECONDS = 1.0
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
 def processes(
@@ -96,11 +97,11 @@ class TaskProcess:
 
     def _wait(self, exits: Exits) -> None:
         code = self.process.wait()
-        self.ended, self.killed = time.monotonic(), code < 0
-        self.code = 128 - code if self.killed else code
+        self.ended, self.killed = time.monotonic(), code < 0 and -code not in _CRASHES
+        self.code = 128 - code if code < 0 else code
         self.ending = (
             f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            if self.killed
+            if code < 0
             else f"exited with code {code}"
         )
         for relay in self._relays:

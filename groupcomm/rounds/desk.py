@@ -9,6 +9,7 @@ from typing import Any
 
 from groupcomm.core import messages as m
 from groupcomm.core.names import natural_key
+from groupcomm.core.status import LISTED_LATE
 from groupcomm.engine.watch import NOTICE_SECONDS
 from groupcomm.log import log
 from groupcomm.rounds.bodies import Slots, StoredBody
@@ -29,7 +30,6 @@ from groupcomm.worker.vitals import Figures
 _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 0.25
-_LISTED_LATE = 32
 _NOTHING = Parcel(None)
 
 
@@ -163,7 +163,7 @@ class Desk(Participant):
             figures = Figures(self._ticket, sent, received, busy=bool(self._targets))
             if not self._awaited or self.now() - self._sent_at < NOTICE_SECONDS:
                 return figures
-            late = sorted((line.site for line in self._awaited), key=natural_key)[:_LISTED_LATE]
+            late = sorted((line.site for line in self._awaited), key=natural_key)[:LISTED_LATE]
             return figures._replace(waiting_in=f"round {self._name!r}", waiting_for=tuple(late))
 
     def _hear(self, message: m.ToTask | None) -> None:

@@ -151,7 +151,7 @@ class Uplink(Participant):
         self._trouble = f"{coordinator.name} does not answer at {address}"
         try:
             key = link_key(view, view.members[view.ranks[self.ledger.task]])
-            dial = Dial(address, self.station.own, MAIL, key)
+            dial = Dial(address, coordinator.contact.token, self.station.own, MAIL, key)
             link = framing.connect(dial, partial(self._patience, coordinator, None))
             with contextlib.closing(link):
                 self._read_requests(coordinator, link)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from groupcomm.errors import ConfigError
+from groupcomm.log import log
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7570"
 
@@ -55,7 +56,9 @@ def parse_address(text: object) -> Address:
             return Address("0.0.0.0" if parts.hostname == "*" else parts.hostname, parts.port)
     except ValueError:
         pass
-    raise ConfigError(f"{typed!r} is not an address: write HOST:PORT, such as {DEFAULT_ADDRESS}")
+    raise ConfigError(
+        f"{typed!r} is not an address: write HOST:PORT or [IPv6]:PORT, such as {DEFAULT_ADDRESS}"
+    )
 
 
 def listening_address(who: str, text: object, *, allowed_out: bool) -> Address:
@@ -69,6 +72,8 @@ def listening_address(who: str, text: object, *, allowed_out: bool) -> Address:
             f"{who} will not listen on {wanted}, off loopback, without a secret: set "
             "GROUPCOMM_SECRET (`groupcomm secret` makes one), or waive it with --insecure"
         )
+    if address.is_loopback and wanted.host not in (address.host, "localhost"):
+        log.warning(f"{wanted.host} means {address.host} here, so other hosts cannot reach {who}")
     return address
 
 
@@ -92,10 +97,15 @@ def own_hosts(
     """Where to listen, and what to tell the other tasks. An empty host means the driver's own."""
     everywhere = "::" if resolved.family == socket.AF_INET6 else "0.0.0.0"
     if advertise:
-        advertise = _resolve_advertised(advertise)
+        typed, advertise = advertise, _resolve_advertised(advertise)
+        address = ipaddress.ip_address(advertise)
+        if address.is_unspecified or (address.is_loopback and not resolved.is_loopback):
+            raise ConfigError(
+                f"GROUPCOMM_ADVERTISE={typed} means {address} here, which other hosts cannot reach"
+            )
         everywhere = "::" if ":" in advertise else "0.0.0.0"
     if interface:
-        host = _address_on(interface, resolved.family)
+        host = _address_on(interface.strip("[]"), resolved.family)
         return host, advertise or host
     if advertise:
         return advertise if Address(advertise, 0).is_loopback else everywhere, advertise

@@ -1,6 +1,6 @@
 """Opens a data link. Each end's steps are a generator, which yields the poll events that it awaits.
 
-    dialler   greeting: the protocol, whether TLS follows, the epoch, its identity and a nonce
+    dialler   greeting: the protocol, whether TLS follows, the epoch, who calls whom, and a nonce
     listener  a challenge, over TCP; on a Unix socket the kernel vouches that the user is the same
     dialler   its proof of the key; within a host, with the link's page and its arena
     listener  its own proof; within a host, with its arena
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 MAIL = 0  # in place of an epoch: a link for letters, which outlasts repairs
 _NAME, _VERSION = b"groupcm", b"1"
-_GREETING = struct.Struct("<8s?Q16s16s")
+_GREETING = struct.Struct("<8s?Q16s16s16s")
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -94,6 +94,7 @@ class Dial:
     def __init__(
         self,
         target: Address | str,
+        token: str,
         own: Pass,
         epoch: int,
         caller: bytes,
@@ -103,7 +104,7 @@ class Dial:
         self.connection = Connection(prepared(socket.socket(family)))
         self.events = select.POLLOUT
         self.since = time.monotonic()
-        self._steps = _dial(self.connection, target, own, epoch, caller, arena)
+        self._steps = _dial(self.connection, target, token, own, epoch, caller, arena)
 
     def step(self) -> bool:
         self.events = next(self._steps, 0)
@@ -113,6 +114,7 @@ class Dial:
 def _dial(
     connection: Connection,
     target: Address | str,
+    token: str,
     own: Pass,
     epoch: int,
     caller: bytes,
@@ -125,7 +127,7 @@ def _dial(
     _check_user(connection)
     tls = None if connection.local else own.tls
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    said = _GREETING.pack(_NAME + _VERSION, bool(tls), epoch, caller, nonce)
+    said = _GREETING.pack(_NAME + _VERSION, bool(tls), epoch, caller, token.encode(), nonce)
     connection.socket.send(said)
     if tls:
         yield from tls.secure(connection, server=False)
@@ -141,7 +143,7 @@ def _dial(
     yield from _check_proof(connection, derive(own.key, b"listener" + said))
 
 
-def hear(connection: Connection, own: Pass, arena: Arena | None) -> Steps:
+def hear(connection: Connection, token: str, own: Pass, arena: Arena | None) -> Steps:
     """The listener's steps, which return `Greeted`."""
     _check_user(connection)
     said = b""
@@ -153,7 +155,9 @@ def hear(connection: Connection, own: Pass, arena: Arena | None) -> Steps:
     if not said.endswith(_VERSION):
         raise Refused("it speaks another version of the protocol")
     said += yield from _read(connection, _GREETING.size - len(said))
-    _, wants_tls, epoch, caller, _ = _GREETING.unpack(said)
+    _, wants_tls, epoch, caller, callee, _ = _GREETING.unpack(said)
+    if callee.rstrip(b"\0") != token.encode():
+        raise Refused("it was meant for another task: check each one's GROUPCOMM_ADVERTISE")
     if not connection.local:
         if wants_tls != bool(own.tls):
             raise Refused("only one end has GROUPCOMM_TLS set")
@@ -177,7 +181,7 @@ def _check_user(connection: Connection) -> None:
 
 def _check_proof(connection: Connection, expected: bytes) -> Steps:
     if not compare_digest((yield from _read(connection, _PROOF_BYTES)), expected):
-        raise Refused("the two ends do not have the same secret")
+        raise Refused("the other end has another secret, or is not the task that was dialled")
 
 
 def _send(connection: Connection, data: bytes, descriptors: list[int]) -> None:

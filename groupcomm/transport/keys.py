@@ -25,18 +25,18 @@ def new_secret() -> str:
 def read_secret(given: object = None, variable: str = SECRET) -> str | None:
     """What was given, or else the variable's value, or the content of the file at VARIABLE_FILE."""
     if given is not None:
-        if not isinstance(given, str) or not given.strip():
+        if not isinstance(given, str) or not _trimmed(given):
             raise ArgumentError("a secret must be text, and not empty")
-        return given.strip()
-    secret, file = os.environ.get(variable, "").strip(), os.environ.get(f"{variable}_FILE")
+        return _trimmed(given)
+    secret, file = _trimmed(os.environ.get(variable, "")), os.environ.get(f"{variable}_FILE")
     if not file:
         return secret or None
     try:
-        stored = Path(file).read_text(encoding="utf-8-sig").strip()
+        stored = _trimmed(Path(file).read_text(encoding="utf-8", errors="replace"))
     except OSError as error:
         raise ConfigError(f"cannot read the secret in {file}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        raise ConfigError(f"the secret in {file} is not UTF-8 text: save it as UTF-8") from None
+    if {"\0", "\N{REPLACEMENT CHARACTER}"} & set(stored):
+        raise ConfigError(f"the secret in {file} is not UTF-8 text: save it as UTF-8")
     if not stored:
         raise ConfigError(f"{file} is empty: `groupcomm secret FILE` makes a secret")
     if secret and secret != stored:
@@ -44,12 +44,20 @@ def read_secret(given: object = None, variable: str = SECRET) -> str | None:
     return stored
 
 
-def derive(key: bytes, purpose: str | bytes) -> bytes:
-    return hmac.digest(key, os.fsencode(purpose), "sha256")
+def _trimmed(text: str) -> str:
+    return text.removeprefix("\N{BYTE ORDER MARK}").strip()
+
+
+def derive(key: str | bytes, purpose: str | bytes) -> bytes:
+    return hmac.digest(_as_bytes(key), _as_bytes(purpose), "sha256")
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 
 
 def admin_credential(secret: str | None) -> bytes:
-    return derive(os.fsencode(secret), "groupcomm admin") if secret else b""
+    return derive(secret, "groupcomm admin") if secret else b""
 
 
 class Keys:
@@ -58,8 +66,10 @@ class Keys:
         if found := _GROUP_SECRET.fullmatch(secret):
             self.only_group, self._key = found[1], bytes.fromhex(found[3])
             self.driver_public: bytes = z85.encode(bytes.fromhex(found[2]))
+        elif secret.startswith("group:"):
+            raise ConfigError("the secret starts like a group's, but is cut short or damaged")
         else:
-            self._key = derive(os.fsencode(secret), "groupcomm job")
+            self._key = derive(secret, "groupcomm job")
             self.driver_public = zmq.curve_public(self.driver_private)
 
     @classmethod
@@ -97,4 +107,8 @@ class Keys:
         return derive(self._key, purpose)
 
     def _of_group(self, group: str) -> bytes:
-        return self._key if group == self.only_group else self._of_the_job(f"group {group}")
+        if self.only_group and group != self.only_group:
+            raise AuthenticationError(
+                f"the secret opens only {self.only_group!r}, and group {group!r} was asked for"
+            )
+        return self._key if self.only_group else derive(self._key, f"group {group}")

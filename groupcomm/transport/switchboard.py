@@ -38,6 +38,10 @@ def identity(group_id: str, member: Member) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
+def _unix_name(token: str) -> str:
+    return f"\0groupcomm-{token}"
+
+
 @dataclass(frozen=True)
 class Station:
     """Where a task listens, what it tells the others, and how it reaches them."""
@@ -70,13 +74,13 @@ class Switchboard:
         self._inbound: dict[tuple[int, bytes], Connection] = {}
         # Oldest first, with each one's descriptor, steps and deadline.
         self._unfinished: dict[Connection, tuple[int, Steps, float]] = {}
-        listeners, local = [station.listen()], f"groupcomm-{secrets.token_hex(8)}" if arena else ""
+        listeners, token = [station.listen()], secrets.token_hex(8)
         if arena:
             listeners.append(
-                socket.create_server(f"\0{local}", family=socket.AF_UNIX, backlog=_BACKLOG)
+                socket.create_server(_unix_name(token), family=socket.AF_UNIX, backlog=_BACKLOG)
             )
         port, domain = listeners[0].getsockname()[1], arena.domain if arena else ""
-        self.contact = Contact(station.advertise, port, domain, local)
+        self.contact = Contact(station.advertise, port, domain, token)
         self._listeners = [prepared(listener) for listener in listeners]
         self._stop = Bell()
         self._selector = selectors.PollSelector()
@@ -89,11 +93,11 @@ class Switchboard:
         return bool(self.arena) and contact.domain == self.contact.domain
 
     def dial(self, contact: Contact, epoch: int, caller: bytes) -> Dial:
-        station = self._station
+        station, token = self._station, contact.token
         if not self.is_local(contact):
-            return Dial(station.address_of(contact), station.own, epoch, caller)
+            return Dial(station.address_of(contact), token, station.own, epoch, caller)
         arena = None if epoch == MAIL else self.arena
-        return Dial(f"\0{contact.local}", station.own, epoch, caller, arena)
+        return Dial(_unix_name(token), token, station.own, epoch, caller, arena)
 
     def claim(self, epoch: int, caller: bytes) -> Connection | None:
         return self._inbound.pop((epoch, caller), None)
@@ -135,7 +139,7 @@ class Switchboard:
                 time.sleep(0.1)
             return
         descriptor = connection.socket.fileno()
-        steps = hear(connection, self._station.own, self.arena)
+        steps = hear(connection, self.contact.token, self._station.own, self.arena)
         self._unfinished[connection] = descriptor, steps, time.monotonic() + HANDSHAKE_SECONDS
         self._selector.register(descriptor, selectors.EVENT_READ, connection)
         self._hear(connection)

@@ -39,7 +39,7 @@ class Segment:
         return (self.length,) if self.shared else self._cuts[0][1]
 
     def allocate(self) -> Array:
-        return np.empty(self.shape, self.dtype)
+        return np.ndarray(self.shape, self.dtype)  # np.empty would widen strings of no width
 
     def ready(self, arrays: Sequence[Array]) -> Array | None:
         """The array that already is this segment, if there is one."""

@@ -305,16 +305,16 @@ class Member(_message.Message):
     def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ..., role: _Optional[str] = ...) -> None: ...
 
 class Contact(_message.Message):
-    __slots__ = ("host", "port", "domain", "local")
+    __slots__ = ("host", "port", "domain", "token")
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     DOMAIN_FIELD_NUMBER: _ClassVar[int]
-    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     host: str
     port: int
     domain: str
-    local: str
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., domain: _Optional[str] = ..., local: _Optional[str] = ...) -> None: ...
+    token: str
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., domain: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Topology(_message.Message):
     __slots__ = ("operator", "spec", "positions", "layout")

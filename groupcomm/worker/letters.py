@@ -31,9 +31,10 @@ def send(caller: Caller, value: Any, to: Any, tag: Any, timeout: Any) -> None:
 
     try:
         patience()
-        caller.membership.mail.send(
-            identity(caller.view.group_id, me), key, peer.contact, tag, parcel, patience
-        )
+        with letter.shown:
+            caller.membership.mail.send(
+                identity(caller.view.group_id, me), key, peer.contact, tag, parcel, patience
+            )
     except LinkLost as lost:
         raise PeerLost(f"cannot send to {peer.name}: {lost}", peer.name) from None
 
@@ -42,9 +43,10 @@ def receive_any(caller: Caller, sources: list[Any], tag: Any, timeout: Any) -> t
     """The sender's name, and the value."""
     letter = _Letter(caller, "recv", "source", sources, tag)
     try:
-        key, value = caller.membership.mail.receive(
-            list(letter.peers), tag, letter.gone, letter.patience(timeout)
-        )
+        with letter.shown:
+            key, value = caller.membership.mail.receive(
+                list(letter.peers), tag, letter.gone, letter.patience(timeout)
+            )
     except LinkLost as lost:
         names = listing(letter.names)
         raise PeerLost(f"cannot receive from {names}: {lost}", names) from None
@@ -65,6 +67,7 @@ class _Letter:
         self.names = tuple(read_task(caller.view, argument, peer) for peer in peers)
         self.peers = {identity(caller.view.group_id, m): m for m in map(self._find, self.names)}
         self._call = f"{verb}({argument}={listing(self.names)}, tag={tag})"
+        self.shown = caller.membership.waiting_for_mail(self._call, self.names)
 
     def _find(self, name: str) -> Member:
         view = self._caller.view

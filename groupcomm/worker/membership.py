@@ -1,10 +1,14 @@
 """A task's place in a group that makes collective calls, and the links behind it."""
 
 import contextlib
+import time
 from collections import deque
+from collections.abc import Iterator
 
 from groupcomm.core import messages as m
 from groupcomm.core.roster import REMEMBERED_TASKS
+from groupcomm.core.status import LISTED_LATE
+from groupcomm.engine.watch import NOTICE_SECONDS
 from groupcomm.transport.descriptors import Bell
 from groupcomm.transport.epoch_links import EpochLinks
 from groupcomm.transport.framing import Patience
@@ -20,6 +24,8 @@ class Membership(Presence):
     def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
         self._known: dict[str, m.Member] = {}
         self.departed: deque[m.Member] = deque()  # whose mail may still be claimed
+        self._mail_waits: list[tuple[float, str, tuple[str, ...]]] = []
+        self._waited_for_mail = 0.0
         super().__init__(settings, patience)
         self.links = EpochLinks(settings.task, self.switchboard, self.bell, self.heartbeat_timeout)
         self._resources.callback(self.links.close)
@@ -30,7 +36,23 @@ class Membership(Presence):
         sent, received = map(sum, zip(*traffic, strict=True))
         assert self.ledger.welcome
         calls = self.ledger.returned - self.ledger.welcome.settled
-        return Figures(calls, sent, received, self.links.seconds_waited(), self.busy.locked())
+        waited, now = self.links.seconds_waited() + self._waited_for_mail, time.monotonic()
+        figures = Figures(calls, sent, received, waited, self.busy.locked())
+        if oldest := min(self._mail_waits.copy(), default=None):
+            since, call, peers = oldest
+            figures = figures._replace(waited=waited + now - since, busy=True)
+            if now - since >= NOTICE_SECONDS:
+                return figures._replace(waiting_in=call, waiting_for=peers[:LISTED_LATE])
+        return figures
+
+    @contextlib.contextmanager
+    def waiting_for_mail(self, call: str, peers: tuple[str, ...]) -> Iterator[None]:
+        self._mail_waits.append(wait := (time.monotonic(), call, peers))
+        try:
+            yield
+        finally:
+            self._mail_waits.remove(wait)
+            self._waited_for_mail += time.monotonic() - wait[0]
 
     def _listen(self) -> m.Contact:
         settings, keep = self.settings, self._resources

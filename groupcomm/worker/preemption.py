@@ -27,6 +27,8 @@ def heed(task: Retirable, exit_code: int) -> None:
     on_main_thread = threading.current_thread() is threading.main_thread()
     if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_sigterm)
+    if _noticed:  # the notice came too late for an earlier group's last safe point
+        _retire_all()
 
 
 def forget(task: Retirable) -> None:
@@ -41,20 +43,25 @@ def _on_sigterm(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     _noticed = True
-    tasks = dict(_exit_codes)
-    for task, exit_code in tasks.items():
+    _retire_all()
+
+
+def _retire_all() -> None:
+    for task, exit_code in _exit_codes.copy().items():
         task.retire(exit_code)
-    threading.Thread(target=_end_unless_it_can_retire, args=(tasks,), daemon=True).start()
+    threading.Thread(target=_end_unless_it_can_retire, daemon=True).start()
 
 
-def _end_unless_it_can_retire(tasks: dict[Retirable, int]) -> None:
+def _end_unless_it_can_retire() -> None:
     time.sleep(_NO_SAFE_POINT_SECONDS)
-    if not any(task.has_safe_points for task in tasks):
+    if (tasks := _exit_codes.copy()) and not any(task.has_safe_points for task in tasks):
         log.warning("SIGTERM ends this task, which has never called update_topology() or sync()")
         os._exit(128 + signal.SIGTERM)
 
 
 def _after_fork() -> None:
+    global _noticed
+    _noticed = False
     _exit_codes.clear()
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

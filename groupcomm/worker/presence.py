@@ -18,7 +18,7 @@ from groupcomm.transport.addresses import Address, own_hosts, parse_address
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.framing import TICK_SECONDS, Patience
 from groupcomm.transport.handshake import Pass
-from groupcomm.transport.keys import Keys
+from groupcomm.transport.keys import Keys, new_secret
 from groupcomm.transport.switchboard import Station
 from groupcomm.worker import preemption
 from groupcomm.worker.settings import Settings, check_exit_code
@@ -54,14 +54,18 @@ class Presence:
 
     def _open(self) -> None:
         settings, keep = self.settings, self._resources
-        keys = Keys(settings.secret) if settings.secret else None
+        secret = settings.secret
         if settings.driver is None:
             log.warning("no driver is named (GROUPCOMM_DRIVER), so this task is a group of one")
+            secret = new_secret()
+        keys = Keys(secret) if secret else None
         self._driver = settings.driver or parse_address(
-            keep.enter_context(Driver(secret=settings.secret)).address
+            keep.enter_context(Driver(secret=secret)).address
         )
         own = _make_pass(keys.link_key(settings.group), settings.tls) if keys else Pass()
         resolved, bind, advertise = self._find_driver()
+        if not keys and resolved.is_loopback and not Address(bind, 0).is_loopback:
+            log.warning(f"this task listens on {bind} with no secret: set GROUPCOMM_SECRET")
         self.station = Station(bind, settings.ports, advertise, resolved.host, own)
         hello = m.Hello(
             settings.group,

@@ -21,11 +21,12 @@ class Placement(NamedTuple):
 
 def read_placement() -> Placement:
     index = _number("JOB_COMPLETION_INDEX")
-    for number_variable, count_variable in _VARIABLES:
+    for place, (_, count_variable) in enumerate(_VARIABLES):
         if count := _number(count_variable):
-            number = _number(number_variable)
-            evidence = f"{count_variable}={count}" * (count > 1)
-            return Placement(index if number is None else number, count, evidence)
+            # A job script may export WORLD_SIZE, and leave the numbering to its scheduler.
+            numbers = (_number(variable) for variable, _ in _VARIABLES[place:])
+            number = next((number for number in numbers if number is not None), index)
+            return Placement(number, count, f"{count_variable}={count}" * (count > 1))
     return Placement(index, 0, f"JOB_COMPLETION_INDEX={index}" if index else "")
 
 

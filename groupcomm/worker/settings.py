@@ -1,5 +1,6 @@
 """`join`'s arguments, checked, with their defaults from the environment."""
 
+import difflib
 import os
 import secrets
 from dataclasses import dataclass, field
@@ -9,11 +10,17 @@ from groupcomm.core.names import check_choice, check_count, check_name, check_se
 from groupcomm.engine.conductor import Policy
 from groupcomm.engine.routes import Tuning
 from groupcomm.errors import ArgumentError, ConfigError
+from groupcomm.log import warn_once
 from groupcomm.transport.addresses import Address, parse_address, read_ports
 from groupcomm.transport.keys import read_secret
 from groupcomm.worker.schedulers import Placement, read_placement
 
 PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
+_VARIABLES = (
+    *("DRIVER", "TASK", "MIN_TASKS", "REPLACEMENT", "PREEMPTION_CODE"),
+    *("SECRET", "SECRET_FILE", "ADMIN_SECRET", "ADMIN_SECRET_FILE", "TLS"),
+    *("TRANSPORT", "HOST", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
+)
 _YES = ("1", "true", "yes", "on")
 
 
@@ -45,6 +52,7 @@ def read_settings(
     policy: Policy,
     secret: str | None = None,
 ) -> Settings:
+    _warn_of_misspelt_variables()
     address = (
         _environment("GROUPCOMM_DRIVER") if driver is None else getattr(driver, "address", driver)
     )
@@ -95,6 +103,14 @@ def check_timeout(timeout: object) -> float:
 
 def check_on_failure(on_failure: object) -> str:
     return check_choice("on_failure", on_failure, ("heal", "raise"))
+
+
+def _warn_of_misspelt_variables() -> None:
+    for name in os.environ:
+        prefix, _, rest = name.partition("_")
+        if prefix == "GROUPCOMM" and rest not in _VARIABLES:
+            for nearest in difflib.get_close_matches(rest, _VARIABLES, n=1):
+                warn_once(f"{name} is no setting (did you mean 'GROUPCOMM_{nearest}'?)")
 
 
 def _environment(name: str) -> str | None:

@@ -55,6 +55,8 @@ class Gauge:
         self._born = self._process.create_time()
         self._readings: deque[tuple[float, Figures]] = deque(maxlen=_WINDOW)
         self._last_active = time.monotonic()
+        self._step_start = self._last_active, Figures()
+        self._step_share = self._step_share_until = 0.0
 
     def read(self, figures: Figures) -> Vitals:
         now, readings = time.monotonic(), self._readings
@@ -63,6 +65,7 @@ class Gauge:
         readings.append((now, figures))
         then, earlier = readings[0]
         seconds = max(now - then, 1e-9)
+        recent_share = (figures.waited - earlier.waited) / seconds
         memory_used = 0
         with contextlib.suppress(OSError, psutil.Error):  # it may be out of descriptors
             memory_used = self._process.memory_info().rss
@@ -76,7 +79,17 @@ class Gauge:
             seconds_waited=figures.waited,
             calls_per_second=(figures.calls - earlier.calls) / seconds,
             bytes_per_second=max(0, figures.sent - earlier.sent) / seconds,
-            waiting_share=min(1.0, (figures.waited - earlier.waited) / seconds),
+            waiting_share=min(1.0, max(recent_share, self._share_of_last_step(now, figures))),
             waiting_in=figures.waiting_in,
             waiting_for=figures.waiting_for,
         )
+
+    def _share_of_last_step(self, now: float, figures: Figures) -> float:
+        """A step longer than the window waits only at its end, so its share stands for the next."""
+        then, earlier = self._step_start
+        if figures.calls != earlier.calls:
+            self._step_start = now, figures
+            if now - then > _WINDOW - 0.5:
+                self._step_share = (figures.waited - earlier.waited) / (now - then)
+                self._step_share_until = now + (now - then)
+        return self._step_share * (now <= self._step_share_until)

@@ -21,7 +21,7 @@ from groupcomm.transport.handshake import Connection, Pass, hear
 from groupcomm.values.parcel import BadValue, Parcel, build, segments_of
 from groupcomm.wire import codec
 
-JOB = Job({"g": GroupSpec(operators={"t": OperatorSpec("reduce", "a", "tree")}, idle_timeout=1)})
+JOB = Job({"g": GroupSpec(1, {"t": OperatorSpec("reduce", "a", "tree")}, idle_timeout=1)})
 _SMALL = 1 << 16
 
 
@@ -64,7 +64,7 @@ class _Link:
 def frame(data):
     """As a link's handshake, and as letters."""
     with contextlib.suppress(OSError):
-        list(hear(Connection(_Link(data)), Pass(b"key"), None))
+        list(hear(Connection(_Link(data)), "", Pass(b"key"), None))
         raise AssertionError("it got in without the key")
     link = _Link(data)
     # The body is only reserved until its bytes come, and a reservation may be refused.
@@ -134,6 +134,6 @@ SEEDS = {
             (3, m.Command("excuse", task="a")),
         ),
     ],
-    frame: [b"groupcm1" + bytes(41 + 32), *map(_letter, _PARCELS)],
+    frame: [b"groupcm1" + bytes(57 + 32), *map(_letter, _PARCELS)],
     value: [parcel.description for parcel in _PARCELS],
 }

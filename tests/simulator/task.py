@@ -23,7 +23,7 @@ class Task:
         self.busy = self.ended = self.frozen = self.holds_gil = self.stalled = False
         self.runnable = True
         self.outcome = None
-        hello = m.Hello("default", name, m.Contact(local=session, domain=host), founders)
+        hello = m.Hello("default", name, m.Contact(token=session, domain=host), founders)
         self.ledger = Ledger(hello, self.post, lambda: self.busy, contextlib.nullcontext())
         self.links = Links(world, self)
         self.repeats = {}

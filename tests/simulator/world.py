@@ -53,7 +53,7 @@ class World:
         self.healthy = not self.faults
 
     def task_of(self, member):
-        return self.tasks[member.contact.local]
+        return self.tasks[member.contact.token]
 
     def wake_all(self):
         for task in self.tasks.values():
