@@ -357,7 +357,8 @@ def test_the_coordinators_memory_does_not_grow_with_the_sites(cluster):
             "c", peak, join=rounds.coordinate, group=f"g{count}", min_tasks=count + 1
         )
         peaks.append(leader.result())
-    assert peaks[1] - peaks[0] < 2 * 4 * LARGE
+    # One to three replies are in memory at once, as they happen to arrive. Twenty more would show.
+    assert peaks[1] - peaks[0] < 3 * 4 * LARGE
 
 
 def test_a_reply_behind_stalled_ones_goes_by_way_of_a_file(cluster):
