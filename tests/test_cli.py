@@ -185,6 +185,10 @@ def test_bench_joins_a_driver(cluster):
         (["topology", "--driver", "nonsense"], "'nonsense' is not an address"),
         (["run", "-n", "2", "absent.py"], "there is no script absent.py"),
         (["run", "-n", "0", "x.py"], "0 is not in the range"),
+        *(
+            (["run", "-n", "1", "--driver", "127.0.0.1:1", flag, "5", "x.py"], f"{flag} is for an")
+            for flag in ("--job", "--http", "--address-file", "--heartbeat-timeout")
+        ),
         (["driver", "--job", "absent.toml"], "cannot read the job file absent.toml"),
         (["driver", "--heartbeat-timeout", "0"], "heartbeat_timeout must be"),
         (["driver", "--state", "/dev/null/state"], "cannot keep the driver's state in"),

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from groupcomm.cli.common import (
     address_file_option,
@@ -84,8 +85,10 @@ def run(
     args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT as several local tasks. The survivors go on when one dies."""
-    for flag, value in (("--job", job), ("--http", http), ("--address-file", address_file)):
-        if value and driver:
+    source_of = click.get_current_context().get_parameter_source
+    for option in ("job", "http", "address_file", "heartbeat_timeout"):
+        if driver and source_of(option) is ParameterSource.COMMANDLINE:
+            flag = f"--{option.replace('_', '-')}"
             raise ConfigError(
                 f"{flag} is for an embedded driver: give it to the driver at {driver}"
             )
