@@ -78,6 +78,10 @@ def test_a_groups_secret_opens_that_group_alone(guarded):
         assert "group east" in shown and "west" not in shown
         for arguments in (["status", "--group", "west"], ["shutdown"]):
             assert "refused" in as_holder(east, *arguments, "--driver", guarded.address).stderr
+        for verb in ("status", "topology"):
+            order, keys = Command(verb, "wes"), Keys(Keys(SECRET).group_secret("wes"))
+            error = caught(ask, parse_address(guarded.address), order, 30, keys)
+            assert str(error) == "the driver has no group 'wes'"
 
 
 def test_the_admin_secret_keeps_the_commands_from_tasks(cluster, tmp_path):

@@ -1,5 +1,6 @@
 """Who may join a group or give a command. CURVE keeps out those with no secret at all."""
 
+from collections.abc import Container
 from hmac import compare_digest
 
 from groupcomm.core import messages as m
@@ -15,7 +16,7 @@ class Door:
             raise ConfigError("an admin secret needs the job's secret too: set GROUPCOMM_SECRET")
         self._keys, self._admin = keys, admin_credential(admin_secret)
 
-    def refusal(self, message: m.ToDriver) -> m.Dismissed | m.Answer | None:
+    def refusal(self, message: m.ToDriver, groups: Container[str]) -> m.Dismissed | m.Answer | None:
         if self._keys is None or not isinstance(message, m.Hello | m.Command):
             return None
         of_the_group = compare_digest(message.credential, self._keys.credential(message.group))
@@ -24,6 +25,9 @@ class Door:
             return None if of_the_group else m.Dismissed("unauthenticated", closed)
         of_the_job = compare_digest(message.credential, self._keys.command_credential)
         if message.verb in READ_ONLY:
+            if of_the_group and message.group and message.group not in groups:
+                # The registry would suggest the name of another group.
+                return m.Answer(error=f"the driver has no group {message.group!r:.200}")
             allowed, reason = of_the_job or (of_the_group and bool(message.group)), closed
         elif not of_the_job:
             allowed, reason = False, "it needs the job's secret, and not a group's"

@@ -176,7 +176,7 @@ class Driver:
         for event in self._router.events():
             if isinstance(event, Disconnected):
                 self._registry.disconnected(event.session, now, closed=event.closed)
-            elif refusal := self._door.refusal(event.message):
+            elif refusal := self._door.refusal(event.message, self._registry.groups):
                 self._router.send(event.session, codec.encode(refusal))
             else:
                 self._registry.received(event.session, event.message, now)
