@@ -14,6 +14,7 @@ from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 
 ALLREDUCES = ("exchange", "doubling", "direct", "ring", "two_level_doubling", "two_level_ring")
+_SHARED_FOLD_BYTES = 32 << 10
 TREES = ("flat", "binomial", "chain", "two_level_tree", "two_level_chain")
 _CLOSING_FANOUT = 8
 
@@ -109,10 +110,8 @@ def allreduce(name: str, rank: int, placement: Placement) -> tuple[Schedule, int
 
 
 def tree_costs(placement: Placement, size: int, slice_bytes: int) -> dict[str, float]:
-    """For a broadcast or a reduce. A chain pays for its length once, on the first slice."""
+    """Return each tree's time between hosts. A chain pays for its length once, on the first slice."""
     tasks, hosts, medium = placement.size, len(placement.hosts), placement.medium
-    if medium is MEMORY:
-        return {"flat": medium.seconds(1, tasks - 1, size)}
     first_slice = min(size, slice_bytes)
     levels = ceil(log2(hosts))
     chain = medium.seconds(hosts - 1, hosts - 1, size + (hosts - 2) * first_slice)
@@ -126,7 +125,13 @@ def tree_costs(placement: Placement, size: int, slice_bytes: int) -> dict[str, f
     }
 
 
-def pick_tree(placement: Placement, size: int, slice_bytes: int) -> str:
+def pick_tree(placement: Placement, size: int, slice_bytes: int, *, folds: bool = False) -> str:
+    """Return the cheapest tree for a broadcast or, if it `folds`, for a reduce."""
+    if placement.medium is MEMORY:
+        # All can read what one task wrote, but a root that folds everything works alone.
+        if not folds or placement.size < 3 or size < _SHARED_FOLD_BYTES:
+            return "flat"
+        return "chain" if size >= placement.size * slice_bytes else "binomial"
     costs = tree_costs(placement, size, slice_bytes)
     return min(costs, key=costs.__getitem__)
 

@@ -59,7 +59,7 @@ class OperatorReduce(Reduction):
 
     def reduce_arrays(self, planner: Planner) -> Attempt:
         def program(_: int, route: int, size_class: int, halves: int) -> Program:
-            tree = planner.star(route) if halves else planner.tree(route, 1 << size_class >> 1)
+            tree = planner.reduce_tree(route, 1 << size_class >> 1, one_fold=bool(halves))
             planner.engine.picks[Kind.REDUCE] = tree.name
             return planner.reduce(tree, root_contributes=self.root_contributes)
 

@@ -17,7 +17,8 @@ T = TypeVar("T")
 ARENA_BYTES = 2 << 20
 _FOLD_SPACE_BYTES = 16 << 20
 _WIDE_SLICE_BYTES = 1 << 20  # more would leave a fast link idle while a slice is folded
-_DIRECT_BYTES = 2 << 20  # what fits in the caches is copied twice faster than the kernel does once
+# Two copies beat the kernel's one by a fifth within one cache, but lose by a third between caches.
+_DIRECT_BYTES = 128 << 10
 _CACHED_RANKS = 1 << 18  # a tree or a program takes memory in proportion to the group's size
 _SHORTCUT_BYTES = {cost_model.MEMORY: 16 << 10, cost_model.NETWORK: 512 << 10}
 _EAGER_BYTES = {cost_model.MEMORY: 4 << 10, cost_model.NETWORK: 32 << 10}
@@ -119,7 +120,7 @@ class Planner:
             case Kind.ALLREDUCE:
                 return self._allreduce(nbytes, one_fold=bool(variant))
             case Kind.REDUCE:
-                return self.reduce(self.star(route) if variant else self.tree(route, nbytes))
+                return self.reduce(self.reduce_tree(route, nbytes, one_fold=bool(variant)))
             case Kind.REDUCE_SCATTER:
                 shares = lambda: reductions.reduce_scatter(rank, size)  # noqa: E731
                 return self.compile("direct", kind, shares, shares=size)
@@ -182,10 +183,14 @@ class Planner:
 
         return self.compile("closing", along, schedule)
 
-    def tree(self, route: int, nbytes: int) -> Tree:
-        """Return the tree for a broadcast or a reduce of this size."""
+    def reduce_tree(self, route: int, nbytes: int, *, one_fold: bool) -> Tree:
+        """Return the tree for a reduce. With `one_fold`, no partial result is stored."""
+        return self.star(route) if one_fold else self.tree(route, nbytes, folds=True)
+
+    def tree(self, route: int, nbytes: int, *, folds: bool = False) -> Tree:
+        """Return the tree for a broadcast of this size or, if it `folds`, for a reduce."""
         name = self.tuning.forced(cost_model.TREES) or cost_model.pick_tree(
-            self.placement, nbytes, self.slice_bytes
+            self.placement, nbytes, self.slice_bytes, folds=folds
         )
         return self.configured_tree(route) or self.named_tree(name, route)
 

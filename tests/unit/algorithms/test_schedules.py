@@ -147,6 +147,9 @@ def test_the_cost_model_sends_a_hosts_data_over_its_link_once():
     assert cost_model.pick_allreduce(apart, 8) == "doubling"
     assert cost_model.pick_allreduce(apart, 64 << 20) == "ring"
     assert cost_model.pick_tree(apart, 8, 1 << 18) == "binomial"
+    together = cost_model.Placement((tuple(range(4)),))
+    assert cost_model.pick_tree(together, 8 << 20, 1 << 18) == "flat"
+    assert cost_model.pick_tree(together, 8 << 20, 1 << 18, folds=True) == "chain"
     assert cost_model.pick_tree(apart, 64 << 20, 1 << 18) == "chain"
     shared = Placement(((0, 2), (1, 3)))
     assert cost_model.pick_allreduce(shared, 16 << 20).startswith("two_level")
