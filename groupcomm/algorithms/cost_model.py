@@ -110,7 +110,7 @@ def allreduce(name: str, rank: int, placement: Placement) -> tuple[Schedule, int
 
 
 def tree_costs(placement: Placement, size: int, slice_bytes: int) -> dict[str, float]:
-    """Return each tree's time between hosts. A chain pays for its length once, on the first slice."""
+    """Return each tree's time between hosts. A chain pays for its length on one slice only."""
     tasks, hosts, medium = placement.size, len(placement.hosts), placement.medium
     first_slice = min(size, slice_bytes)
     levels = ceil(log2(hosts))

@@ -202,3 +202,11 @@ def test_after_an_error_an_out_that_overlaps_the_input_is_as_it_was(each_transpo
         return isinstance(error, GroupCommError) and np.array_equal(value, before)
 
     assert each_transport.run(3, work) == [True] * 3
+
+
+def test_a_wrong_out_for_very_long_items_is_named(cluster):
+    def work(group):
+        value = np.zeros(2, "S9000000")
+        return str(caught(group.allgather, value, out=np.ones((2, 2))))
+
+    assert all("bytes72000000[2]" in error for error in cluster.run(2, work))

@@ -1,5 +1,6 @@
 """An exception from a signal handler, at every point of a call where Python could run a handler."""
 
+import concurrent.futures
 import contextlib
 import dis
 import gc
@@ -18,6 +19,7 @@ import pytest
 
 import groupcomm
 from groupcomm import CollectiveMismatch, GroupShutdown
+from groupcomm.interruptions import is_interruption
 from tests.cluster import PATIENCE, caught, hear, tell
 
 PACKAGE = os.path.dirname(groupcomm.__file__)
@@ -145,6 +147,36 @@ def test_an_interrupted_task_is_out_or_in_step(cluster, call, error):
         return len(injector.tried)
 
     assert cluster.run(2, work)[0] > 20
+
+
+def test_a_future_completes_wherever_its_first_callback_was_interrupted(cluster):
+    def work(group):
+        injector = Injector(Alarm)
+        while True:
+            injector.point = None
+            if group.rank:
+                group.recv(0)
+            future = group.nonblocking.allreduce(1)
+            if not group.rank:
+                injector.run(future.add_done_callback, id)
+                group.send(None, 1)
+            assert concurrent.futures.wait([future], PATIENCE).done, injector.point
+            if not group.broadcast(bool(injector.point)):
+                return len(injector.tried)
+
+    assert cluster.run(2, work)[0] > 5
+
+
+def test_a_handler_that_drops_its_arguments_is_still_known():
+    def handler(number, frame):
+        del number, frame
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        assert is_interruption(caught(signal.raise_signal, signal.SIGUSR1))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 @pytest.mark.parametrize("side", ["send", "recv"])
