@@ -85,8 +85,8 @@ def train(way, steps, period):
             respawn()
             time.sleep(0.1)
             if (rows := read()) and time.monotonic() >= rows[0][0] + period * (len(kills) + 1):
-                recent = sorted({int(pid) for *_, pid in rows[-3 * TASKS :]})
-                os.kill(recent[0], signal.SIGKILL)
+                recent = {int(pid) for *_, pid in rows[-3 * TASKS :]}
+                os.kill(min(filter(psutil.pid_exists, recent)), signal.SIGKILL)
                 kills.append(time.monotonic() - rows[0][0])
         weights = torch.cat([part.flatten() for part in torch.load(folder / "weights.pt").values()])
         curve = []

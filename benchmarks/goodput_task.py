@@ -120,11 +120,15 @@ def with_torchft():
         hostname="127.0.0.1",
         checkpoint_transport=PGTransport(group, timeout, torch.device("cpu")),
     )
-    model = torchft.DistributedDataParallel(manager, state["model"])
+    # torchft's DDP wrapper fails an assertion when Gloo reports a loss, so the manager averages.
+    parameters = list(state["model"].parameters())
     optimizer = torchft.Optimizer(manager, state["optimizer"])
     while (step := manager.current_step()) < int(STEPS):
         optimizer.zero_grad()
-        (loss := loss_of(model, step, rank)).backward()
+        (loss := loss_of(state["model"], step, rank)).backward()
+        gradients = [parameter.grad for parameter in parameters]
+        manager.allreduce(flat := nn.utils.parameters_to_vector(gradients)).wait()
+        nn.utils.vector_to_parameters(flat, gradients)
         optimizer.step()
         if manager.current_step() == step + 1:
             report(step, loss.item())
