@@ -66,8 +66,9 @@ bench-faults: .venv-bench/.ready  ## The pause after a kill beside torchft, and 
 bench-ddp: $(VENV)/.dev  ## A DDP step beside Gloo
 	for tasks in 2 4; do $(BIN)/groupcomm run -n $$tasks -m benchmarks.ddp; done
 
-bench-training: $(VENV)/.dev .venv-bench/.ready  ## Training beside DDP, FSDP2, torchrun and torchft
+bench-training: $(VENV)/.dev .venv-bench/.ready  ## Training and the Trainers, beside their peers
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.trainers
 	.venv-bench/bin/python -m benchmarks.goodput
 
 bench-rounds: $(VENV)/.dev .venv-flower/.ready  ## Rounds beside Flower, and the coordinator's memory

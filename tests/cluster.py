@@ -21,7 +21,11 @@ PATIENCE = 180
 COMMAND = [sys.executable, "-m", "groupcomm"]
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["groupcomm.torch.training.training", "torch._dynamo", "pytest", "tests.cluster"]
+    [
+        *("groupcomm.torch.training.training", "torch._dynamo", "pytest"),
+        *("transformers.trainer_seq2seq", "transformers.models.llama.modeling_llama", "peft"),
+        *("lightning", "tests.cluster"),
+    ]
 )
 _pipe = None
 gc.freeze()  # or each forked task's first collection would copy the pages of all of torch

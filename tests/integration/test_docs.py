@@ -31,7 +31,8 @@ def test_a_block_of_python_runs(tmp_path, page, code):
     done = command("run", "-n", 3, "--job", "job.toml", "script.py", cwd=tmp_path)
     # On a busy machine, tasks say how long they have waited for each other.
     said = [line for line in done.stderr.splitlines() if " has waited " not in line]
-    assert (done.returncode, said) == (0, [])
+    assert done.returncode == 0, said
+    assert not said or page.name == "trainers.md"  # whose frameworks talk there
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

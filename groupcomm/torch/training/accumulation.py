@@ -128,6 +128,23 @@ class Accumulation:
             self._in_backward = self._sums.is_overlapping = False
         self._marks = self._mark_gradients()
 
+    @contextlib.contextmanager
+    def plain_backward(self, weight: float, *, is_last: bool) -> Iterator[None]:
+        """Let a framework make one batch's backward passes itself."""
+        assert self._sums
+        self._weight += weight
+        self._kinds.add(True)
+        self._in_backward, self._sums.is_overlapping = True, is_last
+        try:
+            yield
+        finally:
+            self._in_backward = self._sums.is_overlapping = False
+
+    @property
+    def is_summing(self) -> bool:
+        """Whether the collective that is being called is one of those that sum the gradients."""
+        return bool(self._sums and self._sums.is_calling)
+
     def _mark_gradients(self) -> tuple[int, list[int | None]]:
         gradients = (parameter.grad for parameter in (*self._plain, *self._sharded))
         counts = [None if each is None else private.write_count(each) for each in gradients]

@@ -40,6 +40,7 @@ class Coordinator:
 
     def __init__(self, run: Run, folder: Folder | None) -> None:
         self._run, self._folder = run, folder
+        self._saves, self._admits = folder is not None, True
         self.until = -1
         self.evaluations: list[Any] = []  # those between loops, for a newcomer's program to get too
         self._settings = repr(dataclasses.asdict(run.settings))
@@ -187,7 +188,7 @@ class Coordinator:
         """Deal with the first thing that is amiss, and return whether there was one."""
         run, progress, everyone = self._run, self._run.progress, standings.values()
         may_change = intent is Intent.STEP and all(each.has_driver for each in everyone)
-        if may_change and any(each.sees_newcomers for each in everyone):
+        if may_change and self._admits and any(each.sees_newcomers for each in everyone):
             run.call(admission_request("Training", Admission(release=False)))
             return True
         retiring = [task for task, each in standings.items() if each.is_retiring]
@@ -196,7 +197,7 @@ class Coordinator:
             and bool(retiring)
             and (len(retiring) == len(standings) or self._has_fixed_ranks)
         )
-        is_unsaved = self._folder is not None and progress.step > progress.saved
+        is_unsaved = self._saves and progress.step > progress.saved
         # One notice is often the first of many, and the last tasks may have no room for the shards.
         is_urgent = ends or self._is_short(standings) or (bool(retiring) and progress.is_sharded)
         leaving = retiring if may_change and not ends and not (is_urgent and is_unsaved) else []
@@ -267,7 +268,7 @@ class Coordinator:
 
     def _end_all(self, *, has_driver: bool) -> None:
         run = self._run
-        if not self._folder and run.is_main:
+        if not self._saves and run.is_main:
             step = run.progress.step
             log.warning(f"the tasks retire at step {step}, and Training has no `checkpoints`")
         if not has_driver:

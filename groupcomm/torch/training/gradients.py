@@ -38,7 +38,7 @@ class GradientSums:
         self._expected = set(bucketed)
         self._sent: list[Any] = []
         self._flags = bytearray(len(parameters))
-        self.is_overlapping = False
+        self.is_overlapping = self.is_calling = False
 
     def _cut(self, numbers: list[int]) -> list[list[int]]:
         cuts: list[list[int]] = []
@@ -93,7 +93,11 @@ class GradientSums:
     def _sum(self, tensor: Tensor, *, async_op: bool = False) -> Any:
         if self._generation.size == 1:
             return None
-        return dist.all_reduce(tensor, group=self._generation.data, async_op=async_op)
+        self.is_calling = True
+        try:
+            return dist.all_reduce(tensor, group=self._generation.data, async_op=async_op)
+        finally:
+            self.is_calling = False
 
     def send_the_rest(self) -> bytes:
         """Finish the buckets, and return what this task has for each parameter."""

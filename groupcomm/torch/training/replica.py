@@ -27,8 +27,14 @@ class Replica:
     A sharded model's is in `shards`, and the model is built anew from that.
     """
 
-    def __init__(self, build: Build, init: Callable[[Any], object] | None, seed: int) -> None:
-        self._build, self._init, self._seed = build, init, seed
+    def __init__(
+        self,
+        build: Build,
+        init: Callable[[Any], object] | None,
+        seed: int,
+        rollback: type[Rollback] = Rollback,
+    ) -> None:
+        self._build, self._init, self._seed, self._make_rollback = build, init, seed, rollback
         self.state: RunState | None = None
         self.accumulation: Accumulation | None = None
         self.rollback: Rollback | None = None
@@ -61,7 +67,7 @@ class Replica:
         if self.state is None:
             seed_generators(self._seed)
             self.state = RunState(self._build(generation.mesh), generation.mesh, generation.device)
-            self.rollback = None if self.state.is_sharded else Rollback(self.state)
+            self.rollback = None if self.state.is_sharded else self._make_rollback(self.state)
             self.outline = self.state.outline()
             self.accumulation = Accumulation(self.state, generation)
         self.built()[1].enter(generation)

@@ -67,3 +67,13 @@ class Rollback:
             if isinstance(part, GradScaler):
                 private.forget_unscaling(part)
         self._saved, self._copies = {}, {}  # dicts and optimizers have adopted the copies
+
+
+class BufferRollback(Rollback):
+    """For steps that only compute gradients, which changes nothing else than buffers."""
+
+    def save(self) -> None:
+        self._copies = {path: buffer.clone() for path, buffer in self._state.buffers().items()}
+
+    def restore(self) -> None:
+        self._state.set_buffers(self._copies)

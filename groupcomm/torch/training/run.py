@@ -89,17 +89,7 @@ class Run:
         """Join the job, unless the program has done that with `init_process_group`."""
         while _latest:
             _latest.pop().close_generation()
-        if not dist.is_initialized():
-            named = os.environ.get("GROUPCOMM_DRIVER") or os.environ.get("MASTER_ADDR")
-            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            options: dict[str, Any] = {} if named or read_placement().tasks > 1 else alone
-            dist.init_process_group(NAME, **options)
-        if not isinstance(dist.group.WORLD, ProcessGroup):
-            raise ConfigError(
-                "Training makes the process groups itself, but the program has made a "
-                f"{dist.get_backend()} one: drop init_process_group, and give Training a backend"
-            )
-        self._take_place(dist.group.WORLD)
+        self._take_place(join_job())
         _latest.append(self)
 
     def rejoin(self) -> None:
@@ -214,6 +204,22 @@ class Run:
         unit = _power_of_two(weight) if weight else self.progress.weight_unit
         self.progress = self.progress._replace(step=self.progress.step + 1, weight_unit=unit)
         self.note_success()
+
+
+def join_job() -> ProcessGroup:
+    """Return the group of all the job's tasks. It is made unless the program has done that."""
+    if not dist.is_initialized():
+        named = os.environ.get("GROUPCOMM_DRIVER") or os.environ.get("MASTER_ADDR")
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        options: dict[str, Any] = {} if named or read_placement().tasks > 1 else alone
+        dist.init_process_group(NAME, **options)
+    if not isinstance(dist.group.WORLD, ProcessGroup):
+        raise ConfigError(
+            "groupcomm makes the process groups itself, but the program has made a "
+            f"{dist.get_backend()} one: drop init_process_group, and give Training a backend or "
+            "import groupcomm's Trainer before anything else makes a group"
+        )
+    return dist.group.WORLD
 
 
 def _power_of_two(number: float) -> float:

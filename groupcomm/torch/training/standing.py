@@ -12,6 +12,7 @@ class Intent(StrEnum):
 
     START = "Training(...)"
     STEP = "the next step"
+    REPEAT = "the repeat of a step"
     END = "the end of steps()"
     EVALUATE = "evaluate()"
     STATE_DICT = "state_dict()"

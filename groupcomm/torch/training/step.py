@@ -104,13 +104,19 @@ class Step:
         if run.generation is not self._generation:  # an evaluation above the block has met a loss
             self._is_given_up = True
             raise _Repeat
-        state, accumulation = run.replica.built()
+        accumulation = run.replica.built()[1]
         accumulation.begin_loop(run.settings.batches, run.progress.weight_unit)
         for turn in self._turns:
             batch, self.is_stand_in = next(self._source), turn.is_stand_in
             self._seed("batch", turn.batch)
             with accumulation.batch(is_last=turn is self._turns[-1], is_stand_in=turn.is_stand_in):
                 yield batch
+        self._agree_on_gradients()
+
+    def _agree_on_gradients(self, news: Any = None) -> dict[str, Any]:
+        """End the loop over batches. Return each task's `news`, if the model is replicated."""
+        run, votes = self._run, None
+        state, accumulation = run.replica.built()
         mean, self._weight = accumulation.end_loop()
         scalers = [part for part in state.parts.values() if isinstance(part, torch.GradScaler)]
         if len(scalers) == 1 and scalers[0].is_enabled():
@@ -118,12 +124,13 @@ class Step:
         self._mean, self.is_stand_in = mean, False
         if run.replica.rollback:
             run.active().confirm()
-            if run.vote() is None:
+            if (votes := run.vote(news)) is None:
                 self._is_given_up = True
                 raise _Repeat
             run.replica.rollback.learn()
         self._seed("after")
         self._phase = "after"
+        return votes or {}
 
     def __exit__(
         self,

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import groupcomm
 from groupcomm.torch import DiLoCo, Elastic, ElasticSampler, LocalSGD
 from tests import ROOT
-from tests.cluster import COMMAND, caught, command, die, hear, tell, until
+from tests.cluster import COMMAND, caught, die, hear, tell, until
 from tests.torch_tasks import data, network, weights, world
 
 
@@ -349,17 +349,6 @@ def test_diloco_admits_a_newcomer_between_averagings(cluster):
     newcomer = cluster.spawn("w1", task, join=world)
     founder.say()
     assert newcomer.result() == (3, founder.result()[1])
-
-
-@pytest.mark.timeout(600)  # three tasks, one after another, import transformers
-def test_a_pretrained_model_is_tuned_while_all_its_first_workers_are_replaced():
-    example = ROOT / "examples" / "fine_tune.py"
-    done = command("run", "-n", 2, "--respawn", example, "--churn", "--examples", 301, timeout=580)
-    assert done.returncode == 0, done.stderr
-    for line in ("first workers left: 0", "replicas are bit-identical", "counted once: 301 of 301"):
-        assert line in done.stdout
-    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if "held-out" in line]
-    assert losses[-1] < 0.8 * losses[0]
 
 
 @pytest.mark.parametrize("accumulate", [False, True])

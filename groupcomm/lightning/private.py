@@ -1,0 +1,393 @@
+"""All that `Trainer` needs of the private parts of Lightning and torchmetrics."""
+
+import contextlib
+import csv
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loops import evaluation_loop, fit_loop
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.optimization.automatic import Closure
+from lightning.pytorch.loops.utilities import _select_data_fetcher
+from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils._pytree import tree_unflatten
+
+from groupcomm.errors import ConfigError
+from groupcomm.torch.frameworks.shadowing import shadowed
+
+StockTrainer: Any = lightning.Trainer
+_SUMS = "value", "cumulated_batch_size", "_forward_cache", "has_reset", "_update_count"
+_OPTIONS = (
+    *("prog_bar", "logger", "on_step", "on_epoch"),
+    *("enable_graph", "add_dataloader_idx", "metric_attribute"),
+)
+_OF_CHECKPOINTING = (
+    *("dirpath", "_last_global_step_saved"),
+    *("_last_checkpoint_saved", "_defer_save_until_validation"),
+)
+_NOT_SENT = (
+    "state_dict",
+    "optimizer_states",
+    "hyper_parameters",
+    "hparams_type",
+    "datamodule_hyper_parameters",
+)
+
+
+def global_seed() -> int:
+    """Return the seed that `seed_everything` got, or else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+class Fetcher:
+    """What the loops ask of a fetcher, beside the next batch."""
+
+    done, fetched = False, 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        raise StopIteration
+
+    def setup(self, combined: Any) -> None:
+        """Let the combined loader tell its length, without starting any of its loaders."""
+        make = _SUPPORTED_MODES[combined._mode]["iterator"]
+        combined._iterator = make(combined.flattened, combined.limits)
+
+    def teardown(self) -> None:
+        """Workers end when their batches do."""
+
+
+# Results and metrics
+
+
+def results_of(loop: Any) -> Any:
+    """Return the collection that `self.log` writes to in this loop."""
+    return loop._results
+
+
+def key_of(results: Any, hook: str, name: str, has_index: bool) -> str:
+    """Return the key under which the collection keeps a logged value."""
+    index = results.dataloader_idx if has_index else None
+    return f"{hook}.{name}" + ("" if index is None else f".{index}")
+
+
+def sums_of(results: Any, key: str) -> dict[str, Any] | None:
+    """Return what a key has added up. Logging replaces these tensors, and changes none."""
+    own = vars(results[key]) if key in results else None
+    return own and {name: own[name] for name in _SUMS if name in own}
+
+
+def set_sums(results: Any, key: str, sums: dict[str, Any] | None) -> None:
+    """Undo all logging under a key since `sums_of`."""
+    if sums is None:
+        results.pop(key, None)
+    else:
+        vars(results[key]).update(sums, _computed=None)
+
+
+def reductions_of(metric: Any) -> dict[str, Any]:
+    """Return the function that combines the tasks' values, for each of the metric's states."""
+    return dict(metric._reductions)
+
+
+def set_whole_state(metric: Any, state: dict[str, Any]) -> None:
+    """Give a metric the state of all tasks, which it then must not sync."""
+    vars(metric).update(state, _computed=None, _to_sync=False)
+    metric._update_count = max(1, metric._update_count)
+
+
+def sync_again(metric: Any) -> None:
+    """Undo what `set_whole_state` has turned off."""
+    metric._to_sync, metric._computed = metric.sync_on_compute, None
+
+
+# Loggers
+
+
+def numbered_loggers(trainer: Any) -> list[Any]:
+    """Return the loggers that would each take the next free `version_N` for themselves."""
+    return [each for each in trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
+
+
+def set_versions(trainer: Any, versions: list[Any]) -> None:
+    """Point those loggers to the main task's folders, and have them keep no rows in memory."""
+    for logger, version in zip(numbered_loggers(trainer), versions, strict=True):
+        logger._version = version
+        if isinstance(logger, CSVLogger):
+            logger._flush_logs_every_n_steps = 1
+
+
+def continue_logs(trainer: Any) -> None:
+    """Go on in the last main task's CSV files, which a new writer would delete."""
+    from lightning.fabric.loggers.csv_logs import _ExperimentWriter
+
+    for logger in trainer.loggers:
+        if isinstance(logger, CSVLogger):
+            with _patched(_ExperimentWriter, "_check_log_dir_exists", lambda _: None):
+                writer = logger.experiment
+            with (
+                contextlib.suppress(FileNotFoundError),
+                writer._fs.open(writer.metrics_file_path, "r", newline="") as file,
+            ):
+                writer.metrics_keys = next(csv.reader(file), [])
+
+
+@contextlib.contextmanager
+def _patched(owner: type, name: str, value: Any) -> Iterator[None]:
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, usual)
+
+
+# The trainer and its loops
+
+
+def adapt(trainer: Any, prepare: Callable[[Callable[[], None]], None], around: Any) -> None:
+    """Take out what would hang after a loss, and put `around(loop)` around each evaluation."""
+    # Lightning's handler of SIGTERM makes a collective call, and so does its check for one.
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+    usual = trainer._data_connector.prepare_data
+
+    def prepare_data() -> None:
+        with shadowed(data_connector, _InfiniteBarrier=contextlib.nullcontext):  # it is Gloo's
+            usual()
+
+    def evaluate(loop: Any, run: Callable[[], Any]) -> Any:
+        with around(loop):
+            return run()
+
+    trainer._data_connector.prepare_data = functools.partial(prepare, prepare_data)
+    for loop in trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
+        loop.run = functools.partial(evaluate, loop, loop.run)
+
+
+@contextlib.contextmanager
+def evaluating_by(loop: Any, make_fetcher: Any, run_batch: Any) -> Iterator[None]:
+    """Give an evaluation loop the fetcher that `make_fetcher(loaders)` returns, if it does."""
+
+    def select(trainer: Any, stage: Any) -> Any:
+        usual, combined = _select_data_fetcher(trainer, stage), loop._combined_loader
+        is_plain = loop._is_sequential and not isinstance(usual, _DataLoaderIterDataFetcher)
+        return (is_plain and make_fetcher(combined.flattened)) or usual
+
+    step = functools.partial(run_batch, loop._evaluation_step)
+    with (
+        shadowed(evaluation_loop, _select_data_fetcher=select),
+        shadowed(loop, _evaluation_step=step),
+    ):
+        yield
+
+
+def without_stock_fetcher() -> contextlib.AbstractContextManager[None]:
+    """Keep the fit loop from starting workers of its own, whose batches nobody would take."""
+
+    def select(trainer: Any, stage: Any) -> Fetcher:
+        if isinstance(_select_data_fetcher(trainer, stage), _DataLoaderIterDataFetcher):
+            raise ConfigError("groupcomm's Trainer cannot repeat a step that takes dataloader_iter")
+        return Fetcher()
+
+    return shadowed(fit_loop, _select_data_fetcher=select)
+
+
+class _Closure(Closure):
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self._result, self._compute = None, compute
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        with torch.enable_grad():
+            self._result, loss = self._compute()
+        return loss
+
+
+class StockLoop:
+    """The parts of a trainer's fit loop, for one call of `fit`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._fit, self._epoch = (
+            trainer,
+            trainer.fit_loop,
+            trainer.fit_loop.epoch_loop,
+        )
+        self._optimization = self._epoch.automatic_optimization
+        self._make_closure = self._optimization._make_closure
+
+    @contextlib.contextmanager
+    def run_by(self, run: Any) -> Iterator[None]:
+        """Have the loop take its batches and its closures from a `FitRun`."""
+        usual = self._epoch.run
+
+        def run_epoch(_: Any) -> None:
+            run.begin_epoch()
+            usual(run)
+            run.end_epoch()
+
+        def make_closure(arguments: dict[str, Any], *_: Any) -> _Closure:
+            return _Closure(lambda: run.closure(arguments["batch"]))
+
+        skipped = {"_run_sanity_check": lambda: None} if run.loop.is_newcomer else {}
+        with (
+            shadowed(self._epoch, run=run_epoch),
+            shadowed(self._optimization, _make_closure=make_closure),
+            shadowed(self._trainer, **skipped),
+        ):
+            yield
+
+    def loaders(self) -> list[Any]:
+        """Return the training loaders."""
+        combined = self._fit._combined_loader
+        if len(combined.flattened) > 1 and combined._mode == "max_size":
+            raise ConfigError('groupcomm\'s Trainer cannot combine loaders with mode="max_size"')
+        return list(combined.flattened)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell their samplers the epoch."""
+        for loader in self.loaders():
+            vars(fit_loop)["_set_sampler_epoch"](loader, epoch)
+
+    def combine(self, batches: list[Any]) -> Any:
+        """Return a batch of each loader, in the form in which the script gave the loaders."""
+        return tree_unflatten(batches, self._fit._combined_loader._spec)
+
+    def next_batch(self) -> int:
+        """Return the number in the epoch of the batch that comes next."""
+        return int(self._epoch.batch_progress.current.ready)
+
+    def transfer(self, batch: Any) -> Any:
+        """Do to a batch what the loop does between its fetcher and its hooks."""
+        trainer = self._trainer
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+    def forward_and_backward(self, batch: Any, number: int) -> Any:
+        """Run `training_step` and its backward pass, and none of the hooks that follow that."""
+        trainer, arguments = self._trainer, self._epoch._build_kwargs(OrderedDict(), batch, number)
+        closure = self._make_closure(arguments, trainer.optimizers[0], number)
+        closure._zero_grad_fn = None
+        with (
+            shadowed(trainer.precision_plugin, post_backward=lambda loss, _: loss),
+            shadowed(results_of(self._epoch), batch=batch, batch_size=None),
+        ):
+            return closure.closure()
+
+    def after_backward(self, result: Any) -> None:
+        """Call `on_after_backward`."""
+        if result.loss is not None:
+            self._trainer.precision_plugin.post_backward(
+                result.loss, self._trainer.lightning_module
+            )
+
+    def before_zero_grad(self) -> None:
+        """Call `on_before_zero_grad`. The next step's transaction clears the gradients."""
+        self._optimization._on_before_zero_grad(self._trainer.optimizers[0])
+        self._optimization.optim_progress.optimizer.zero_grad.increment_completed()
+
+    # Moving a newcomer to the members' place
+
+    def _checkpointing(self) -> list[Any]:
+        return [each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint)]
+
+    def state(self) -> dict[str, Any]:
+        """Return a checkpoint without its weights, and what a checkpoint leaves out."""
+        trainer, results, validation = self._trainer, results_of(self._epoch), self._epoch.val_loop
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        logged = [
+            (
+                each.meta.fx,
+                each.meta.name,
+                each.meta.sync.fn == trainer.strategy.reduce,
+                each.meta.sync.should,
+                {name: getattr(each.meta, name) for name in _OPTIONS}
+                | {
+                    "reduce_fx": each.meta.reduce_fx.__name__,
+                    "rank_zero_only": each.meta.sync.rank_zero_only,
+                },
+                sums_of(results, key),
+            )
+            for key, each in results.items()
+            if each.is_tensor
+        ]
+        return {
+            "checkpoint": {key: part for key, part in checkpoint.items() if key not in _NOT_SENT},
+            "checkpointing": [
+                {name: vars(each)[name] for name in _OF_CHECKPOINTING if name in vars(each)}
+                for each in self._checkpointing()
+            ],
+            "versions": [logger.version for logger in numbered_loggers(trainer)],
+            "logged": logged,
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "should_stop": trainer.should_stop,
+            "is_restarting": self._fit.restarting,
+            "loaded": (self._fit._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch),
+            "has_validation_data": validation._combined_loader is not None,
+        }
+
+    def approach(self, state: dict[str, Any]) -> None:
+        """Load the state, but stand before the start of its epoch, so that those hooks run."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        connector = trainer._checkpoint_connector
+        set_versions(trainer, state["versions"])
+        for callback, attributes in zip(self._checkpointing(), state["checkpointing"], strict=True):
+            vars(callback).update(attributes)
+        optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        whole = state["checkpoint"] | {
+            "state_dict": module.state_dict(),
+            "optimizer_states": optimizers,
+        }
+        with shadowed(connector, _loaded_checkpoint=whole):
+            module.on_load_checkpoint(whole)
+            connector.restore_datamodule()
+            connector.restore_callbacks()
+            connector.restore_precision_plugin_state()
+            connector.restore_lr_schedulers()
+        trainer._logger_connector._callback_metrics.update(state["metrics"])
+        self._set_progress(state)
+        for tracker in self._fit.epoch_progress.total, self._fit.epoch_progress.current:
+            tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
+
+    def arrive(self, state: dict[str, Any]) -> None:
+        """Move on to the members' batch."""
+        trainer, results, validation = self._trainer, results_of(self._epoch), self._epoch.val_loop
+        self._set_progress(state)
+        self._fit._restarting, trainer.should_stop = state["is_restarting"], state["should_stop"]
+        if self.next_batch():  # or the first `self.log` would clear the epoch's sums
+            trainer._logger_connector._first_loop_iter = False
+        # Making a loader involves collective calls, so all tasks must do it at the same time.
+        if state["has_validation_data"]:
+            stage, trainer.validating = trainer.state.stage, True
+            validation.setup_data()
+            trainer.state.stage = stage
+        else:
+            validation._combined_loader = None
+        self._fit._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch = state[
+            "loaded"
+        ]
+        device = trainer.strategy.root_device
+        for hook, name, has_function, is_synced, options, sums in state["logged"]:
+            if (key := f"{hook}.{name}") not in results:
+                function = {"sync_dist_fn": trainer.strategy.reduce} if has_function else {}
+                zero = torch.zeros((), device=device)
+                results.log(
+                    hook, name, zero, batch_size=1, sync_dist=is_synced, **function, **options
+                )
+            set_sums(results, key, apply_to_collection(sums, torch.Tensor, torch.Tensor.to, device))
+
+    def _set_progress(self, state: dict[str, Any]) -> None:
+        self._fit.load_state_dict(state["checkpoint"]["loops"]["fit_loop"])
+        for loop in self._fit, self._epoch, self._epoch.val_loop, self._optimization:
+            loop.on_iteration_done()  # as this is no restart, with its guesses at what was done

@@ -1,0 +1,208 @@
+"""One call of `Trainer.fit`: the stock loop runs one virtual rank's batches, and this the rest.
+
+A step's transaction stays open from its first batch to its last, while the stock loop calls its
+hooks in between. If a task is lost, the survivors make all the step's batches again, with no hooks.
+"""
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from groupcomm.errors import ConfigError
+from groupcomm.lightning import logs, private
+from groupcomm.log import log
+from groupcomm.torch.frameworks import orders
+from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.frameworks.loop import Loop
+from groupcomm.torch.frameworks.shadowing import shadowed
+from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
+from groupcomm.torch.frameworks.step import FrameworkStep
+from groupcomm.torch.training.seeds import derive_seed, seed_generators
+
+# Is sent the stock loop's batch, or None to give the step up, and yields that batch's result.
+_Transaction = Generator[Any, Any, None]
+
+
+class FitRun(private.Fetcher):
+    """Stands in for the stock loop's fetcher, and for the closure that it gives the optimizer."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._job, module = trainer, the_job(), trainer.lightning_module
+        if not module.automatic_optimization:
+            raise ConfigError(
+                "groupcomm's Trainer cannot repeat a step that steps its own optimizers: use "
+                "automatic optimization, groupcomm.torch.Training, or the stock Trainer under "
+                "`groupcomm run --max-restarts N`"
+            )
+        self.stock = private.StockLoop(trainer)
+        self._logs = logs.SharedLogs(module, private.results_of(trainer.fit_loop.epoch_loop))
+        self._sources: list[Indexed] = []
+        self._numbers = range(0)  # of the current step's batches
+        self._number = 0  # of the batch that the stock loop is at
+        self._own = Place(0, 0)  # the place of that batch
+        self._transaction: _Transaction | None = None
+        self._mean_loss: torch.Tensor | None = None
+        self._arrival: dict[str, Any] = {}
+        self.before_step: Callable[[], None] = lambda: None
+        device = trainer.strategy.root_device
+        self.loop = Loop(
+            self._job,
+            self,
+            {"model": module} | {f"optimizer {n}": o for n, o in enumerate(trainer.optimizers)},
+            batches=1,
+            examples=0,
+            seed=private.global_seed(),
+            device=device,
+            backend=trainer.strategy.backend if device.type != "cpu" else None,
+        )
+
+    # Batches
+
+    def begin_epoch(self) -> None:
+        """Draw the epoch's order."""
+        loaders, loop, epoch = self.stock.loaders(), self.loop, self._trainer.current_epoch
+        for loader in loaders:
+            orders.check_any_task_can_load(loader, loop.ranks)
+        drawn = enumerate(
+            zip(loaders, loop.orders(loaders, epoch, self.stock.set_epoch), strict=True)
+        )
+        self._sources = [
+            Indexed(*pair, loop.ranks, derive_seed(loop.seed, epoch, index))
+            for index, pair in drawn
+        ]
+        self._numbers = range(0)
+
+    def end_epoch(self) -> None:
+        """Give up a step that the epoch has ended in."""
+        if self._transaction:
+            next(self._transaction, None)
+            self._transaction = None
+
+    def __next__(self) -> tuple[Any, int, int]:
+        trainer = self._trainer
+        if self._arrival:
+            self.stock.arrive(self._arrival)
+            self._arrival = {}
+        self._number = number = self.stock.next_batch()
+        if number >= trainer.num_training_batches:
+            raise StopIteration
+        self.done = number + 1 >= trainer.num_training_batches
+        if number not in self._numbers:
+            self.end_epoch()
+            self.loop.before_step(trainer.global_step)
+            self.before_step()
+            self._numbers = self._step_from(number)
+        self._own = next(place for place in self._share(self._numbers) if place.batch == number)
+        return self._load(self._own), number, 0
+
+    def _step_from(self, number: int) -> range:
+        count = self._trainer.accumulate_grad_batches
+        return range(number, min((number // count + 1) * count, self._trainer.num_training_batches))
+
+    def _share(self, numbers: range) -> list[Place]:
+        """A task beyond the starting size computes stand-ins, as its hooks need a batch."""
+        share = self.loop.share(places_in(numbers, self.loop.ranks), spread=False)
+        return share or [Place(number, 0) for number in numbers]
+
+    def _plan(self) -> Iterator[Place]:
+        numbers = self._numbers
+        while numbers:
+            yield from self._share(numbers)
+            numbers = self._step_from(numbers.stop)
+
+    def _load(self, place: Place) -> Any:
+        parts = [source.take(place, self._plan()) for source in self._sources]
+        seed_generators(derive_seed(self.loop.seed, self._trainer.global_step, "transfer", *place))
+        return self.stock.combine(parts)
+
+    # The step
+
+    def closure(self, batch: Any) -> tuple[Any, torch.Tensor | None]:
+        """Compute the stock loop's batch and its like. Return its result, and the loss to show.
+
+        An optimizer such as L-BFGS calls this again for the step's last batch.
+        """
+        if not self._transaction:
+            self._transaction = self._transact()
+            next(self._transaction)
+        result = self._transaction.send([batch])
+        if self._number < self._numbers[-1]:
+            self.stock.after_backward(result)
+            return result, result.loss
+        self._transaction = None
+        self.stock.before_zero_grad()
+        self.stock.after_backward(result)
+        return result, self._mean_loss
+
+    def _transact(self) -> _Transaction:
+        places, shown = places_in(self._numbers, self.loop.ranks), None
+        given = yield None
+        reached = self._number
+        for step in self.loop.attempts(places, spread=False):
+            with step:
+                step.begin()
+                results = {}
+                for place in self._share(self._numbers):
+                    if place.batch > reached:
+                        given, shown, reached = (yield shown), None, place.batch
+                    if given is None:
+                        return step.abandon()
+                    is_given = given and place == self._own
+                    batch = given.pop() if is_given else self.stock.transfer(self._load(place))
+                    result, results[place] = self._compute(step, place, batch)
+                    shown = shown or (result if place.batch == reached else None)
+                own = {p: _sendable(*results[p]) for p in step.share}
+                agreed = self.loop.agree(step, own)
+        self._note(agreed)
+        yield shown
+        return None
+
+    def _compute(self, step: FrameworkStep, place: Place, batch: Any) -> tuple[Any, Any]:
+        with step.batch(place), shadowed(self._job, step=step), self._logs.recording() as entries:
+            result = self.stock.forward_and_backward(batch, place.batch)
+        return result, (result.loss, entries)
+
+    def _note(self, agreed: dict[Place, Any]) -> None:
+        ranks = self.loop.ranks
+        batches = (
+            [agreed[Place(number, rank)] for rank in range(ranks)] for number in self._numbers
+        )
+        self._logs.replace(
+            e for batch in batches for e in logs.over_ranks(each for _, each in batch)
+        )
+        losses = [loss for loss, _ in list(agreed.values())[-ranks:] if loss is not None]
+        mean = functools.reduce(torch.add, losses) / ranks if losses else None
+        self._mean_loss = None if mean is None else mean.to(self._trainer.strategy.root_device)
+
+    # What a newcomer gets
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a newcomer needs beside the model and the optimizers."""
+        with self._job.alone():
+            return self.stock.state() if self.loop.has_begun else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over a member's `state_dict`, as at the start of its epoch."""
+        if state:
+            self._arrival = state
+            with self._job.alone():
+                self.stock.approach(state)
+
+    def save_for_preemption(self) -> None:
+        """Write the checkpoint that `ckpt_path="last"` finds."""
+        trainer, callback = self._trainer, self._trainer.checkpoint_callback
+        if self._arrival:
+            self.stock.arrive(self._arrival)
+        folder = getattr(callback, "dirpath", None) or trainer.default_root_dir
+        last = getattr(callback, "last_model_path", "") or f"{folder}/last.ckpt"
+        if Path(last).is_symlink():  # to a checkpoint that must stay as it is
+            Path(last).unlink()
+        trainer.save_checkpoint(last)
+        log.warning(f"the tasks retire at step {trainer.global_step}, which is saved in {last}")
+
+
+def _sendable(loss: torch.Tensor | None, entries: list[logs.Entry]) -> tuple[Any, Any]:
+    return None if loss is None else loss.cpu(), logs.sendable(entries)

@@ -1,0 +1,178 @@
+"""The strategy: the job's ranks as they are now, and collectives that go on after a loss."""
+
+import base64
+import os
+import pickle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+
+from groupcomm.config.names import listing
+from groupcomm.errors import ArgumentError, MembershipChanged
+from groupcomm.log import log, warn_once
+from groupcomm.protocol.messages import Command, StoreRequest
+from groupcomm.torch.frameworks.job import ask_driver, the_job
+from groupcomm.torch.training.settings import choose_device
+
+_REDUCTIONS: dict[str, Any] = {
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
+_broadcasts = [0]  # of this process, before its first training
+
+
+class _Environment(LightningEnvironment):
+    def teardown(self) -> None:
+        """The stock one would delete WORLD_SIZE."""
+
+
+class HealingStrategy(ParallelStrategy):
+    """`world_size` stays that of the job's start, as schedules and batch sizes follow from it."""
+
+    strategy_name = "groupcomm"
+
+    def __init__(self, backend: str | None, **parts: Any) -> None:
+        super().__init__(cluster_environment=_Environment(), **parts)
+        self.backend, self.num_nodes, self.has_gathered = backend, 1, False
+        self.evaluators: set[str] = set()  # whose own sums hold a part of the current evaluation
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether Lightning is to put a DistributedSampler into the loaders."""
+        return self.world_size > 1
+
+    @property
+    def root_device(self) -> torch.device:
+        """This task's device, by the launcher's numbering."""
+        devices = self.parallel_devices or [torch.device("cpu")]
+        if len(devices) == 1 and devices[0].type == "cuda" and self.is_distributed:
+            return choose_device(None, "cuda")
+        return devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]
+
+    @property
+    def world_size(self) -> int:
+        """The number of tasks with which the job started."""
+        return the_job().starting_size
+
+    @property
+    def global_rank(self) -> int:
+        """The task's rank among those that are there now."""
+        return the_job().rank
+
+    @property
+    def local_rank(self) -> int:
+        """The same on its host. The first newcomer on a new host has 0, to prepare its data."""
+        job = the_job()
+        is_on_new_host = not (job.world or os.environ.get("GROUPCOMM_REPLACEMENT"))
+        return int(os.environ.get("LOCAL_RANK", 0)) if is_on_new_host else job.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        """The number of the task's host, which is 0 for the main task's."""
+        return the_job().node_rank
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Predictions go to the tasks that there are. All else is cut for the starting ranks."""
+        job = the_job()
+        if self.lightning_module and self.lightning_module.trainer.predicting and job.is_in_step:
+            return {"num_replicas": job.size, "rank": job.rank}
+        return {"num_replicas": job.starting_size, "rank": min(job.rank, job.starting_size - 1)}
+
+    def setup_environment(self) -> None:
+        """Seed the generators again, as DDP does before the model's and the data's set-up."""
+        super().setup_environment()
+        if self.is_distributed:
+            reset_seed()
+
+    def model_to_device(self) -> None:
+        """Move the model to this task's device."""
+        assert self.model
+        self.model.to(self.root_device)
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for the other tasks."""
+        the_job().gather(None)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Return the source's object. The driver keeps those of the set-up, for newcomers."""
+        job = the_job()
+        values = job.gather(pickle.dumps(obj))
+        value = values[min(src, len(values) - 1)]
+        if not job.runs:
+            _broadcasts[0] += 1
+            value = _through_driver(f"groupcomm/broadcast/{_broadcasts[0]}", value)
+        return pickle.loads(value)
+
+    def gather_tensors(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        """Return each task's tensor, whose shapes may differ."""
+        if group not in (None, dist.group.WORLD):
+            raise ArgumentError("groupcomm's Trainer gathers over all tasks, and takes no group")
+        job, self.has_gathered = the_job(), True
+        parts = job.gather(tensor.detach().cpu())
+        if job.has_company and (lost := self.evaluators - set(job.members())):
+            warn_once(
+                f"{listing(sorted(lost))} was lost after its batches, so what the module has "
+                "summed by itself lacks them in this evaluation, unlike self.log and torchmetrics"
+            )
+        return [part.to(tensor.device) for part in parts]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combine the tasks' tensors, in place."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        if name not in (*_REDUCTIONS, "mean", "avg"):
+            raise ArgumentError(f"there is no reduction named {reduce_op!r}")
+        parts = torch.stack(self.gather_tensors(tensor, group))
+        total = _REDUCTIONS[name](parts, 0) if name in _REDUCTIONS else parts.sum(0) / len(parts)
+        return tensor.detach().copy_(total)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Return whether all of the tasks say so, or any."""
+        decisions = the_job().gather(bool(decision))
+        return min(decisions) if all else max(decisions)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Stack the tasks' tensors. Those of unequal lengths are joined, as if of one task."""
+        if sync_grads and the_job().step:
+            return super().all_gather(tensor, group, sync_grads)
+        parts = self.gather_tensors(tensor, group)
+        is_even = len({part.shape for part in parts}) == 1
+        return torch.stack(parts) if is_even else torch.cat(parts)[None]
+
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        """Save on the main task or, if that is lost meanwhile, on its successor."""
+        save = self.checkpoint_io.save_checkpoint
+        the_job().by_main(lambda: save(checkpoint, filepath, storage_options=storage_options))
+
+    def on_predict_start(self) -> None:
+        """Note who shares the predictions."""
+        self._predictors = the_job().members()
+
+    def on_predict_end(self) -> None:
+        """Raise if a task has taken its predictions with it."""
+        self.barrier()
+        if lost := tuple(task for task in self._predictors if task not in the_job().members()):
+            raise MembershipChanged(
+                f"the predictions of {listing(lost)} were lost with it: call predict() again", lost
+            )
+
+
+def _through_driver(key: str, value: bytes) -> bytes:
+    job = the_job()
+    if job.is_in_step:
+        if job.is_main:
+            ask_driver(Command("store", "default", store=StoreRequest("set", key, value)))
+        return value
+    if kept := ask_driver(Command("store", "default", store=StoreRequest("get", key))):
+        return base64.b64decode(kept)
+    log.warning("the driver has not kept what the first tasks broadcast, so this one uses its own")
+    return value

@@ -1,0 +1,140 @@
+"""Works out which examples a DataLoader would give any virtual rank in an epoch."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from groupcomm.errors import ConfigError
+
+_INNER = "batch_sampler", "sampler", "dataset", "_sampler"
+_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_MEMORYLESS = {
+    *("BatchSampler", "DistributedSampler", "SequentialSampler"),
+    *("BatchSamplerShard", "SeedableRandomSampler"),
+}
+Draws = tuple[torch.Tensor, Any, Any]  # the states of the global generators
+
+
+def get_draws() -> Draws:
+    """Return the states of torch's, NumPy's and Python's global generators."""
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def set_draws(draws: Draws) -> None:
+    """Undo the draws since `get_draws`."""
+    torch.set_rng_state(draws[0])
+    np.random.set_state(draws[1])
+    random.setstate(draws[2])
+
+
+@contextlib.contextmanager
+def drawing_from(draws: Draws) -> Iterator[None]:
+    """Let the block draw from these states, and leave the global generators as they were."""
+    outer = get_draws()
+    set_draws(draws)
+    try:
+        yield
+    finally:
+        set_draws(outer)
+
+
+def is_indexed(loader: object) -> bool:
+    """Return whether the loader's batches are lists of indices, which any task can load."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """Return the loader's outermost sampler, and all those that it wraps."""
+    found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    for outer in found:
+        inner = (vars(outer).get(name) for name in _INNER if hasattr(outer, "__dict__"))
+        found += [each for each in inner if each is not None and each is not loader.dataset]
+    return found
+
+
+def sharder_of(loader: Any) -> Any:
+    """Return the sampler that picks a rank's part: torch's or Accelerate's, or else None."""
+    for sampler in samplers_of(loader):
+        if isinstance(sampler, DistributedSampler) or hasattr(sampler, "process_index"):
+            return sampler
+    return None
+
+
+def fit_to_size(loader: Any, size: int) -> None:
+    """Make a `DistributedSampler` cut for the starting size, whatever size it was made at."""
+    sampler = sharder_of(loader) if is_indexed(loader) else None
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas != size:
+        same = sampler.shuffle, sampler.seed, sampler.drop_last
+        DistributedSampler.__init__(sampler, sampler.dataset, size, 0, *same)
+
+
+def depends_only_on_epoch(loader: Any) -> bool:
+    """Return whether the loader's samplers are known to remember nothing of earlier epochs."""
+    return all(type(sampler).__name__ in _MEMORYLESS for sampler in samplers_of(loader))
+
+
+def any_task_can_load(loader: Any, size: int) -> bool:
+    """Return whether one task can tell the batches of all `size` ranks from its own loader."""
+    sharder = sharder_of(loader) if is_indexed(loader) else None
+    cut_for = getattr(sharder, "num_replicas", getattr(sharder, "num_processes", 1))
+    return is_indexed(loader) and cut_for == size
+
+
+def check_any_task_can_load(loader: Any, size: int) -> None:
+    """Refuse a training loader whose share of the data is known only to its own task."""
+    if not any_task_can_load(loader, size):
+        kind = type(getattr(loader, "dataset", loader)).__name__
+        raise ConfigError(
+            f"no other task could take over this one's batches of its {kind}: train on a "
+            "DataLoader of a whole, indexable dataset, and leave its sharding to the framework or "
+            "to a DistributedSampler. For other sources, use groupcomm.torch.Training"
+        )
+
+
+class Order:
+    """One epoch of a loader. Each rank's indices are drawn as if nobody else's had been."""
+
+    def __init__(self, loader: Any, draws: Draws) -> None:
+        self._samplers, self._sharder = samplers_of(loader), sharder_of(loader)
+        self._before = [_copy_attributes(getattr(s, "__dict__", {})) for s in self._samplers]
+        self._draws = self.draws_after = draws
+        self._known: dict[int, list[Any]] = {}
+        self.length = len(self.of(0))
+
+    def of(self, rank: int) -> list[Any]:
+        """Return the indices of each of the rank's batches."""
+        if rank not in self._known:
+            for sampler, before in zip(self._samplers, self._before, strict=True):
+                getattr(sampler, "__dict__", {}).update(_copy_attributes(before))
+            if self._sharder is not None:
+                is_torchs = isinstance(self._sharder, DistributedSampler)
+                setattr(self._sharder, "rank" if is_torchs else "process_index", rank)
+            with drawing_from(self._draws):
+                self._known[rank] = list(self._samplers[0])
+                self.draws_after = get_draws()
+        return self._known[rank]
+
+
+def draw_epoch(loaders: Sequence[Any], draws: Draws) -> list[Order]:
+    """Return the orders that the loaders would draw from these states."""
+    with drawing_from(draws):
+        for _ in loaders:
+            torch.empty((), dtype=torch.int64).random_()  # as each does first, for its workers
+        draws = get_draws()
+    orders: list[Order] = []
+    for loader in loaders:
+        orders.append(Order(loader, orders[-1].draws_after if orders else draws))
+    return orders
+
+
+def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: copy.deepcopy(value) if isinstance(value, _GENERATORS) else value
+        for name, value in attributes.items()
+    }

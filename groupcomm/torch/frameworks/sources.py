@@ -1,0 +1,117 @@
+"""Loads the batches that fall to this task, whichever virtual ranks they belong to."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from groupcomm.torch.frameworks.orders import Order, drawing_from, get_draws
+from groupcomm.torch.training import batches
+from groupcomm.torch.training.seeds import derive_seed, seed_generators
+
+_OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn"),
+    *("multiprocessing_context", "prefetch_factor"),
+)
+
+
+class Place(NamedTuple):
+    """The batch with this number in the epoch of this virtual rank."""
+
+    batch: int
+    rank: int
+
+
+def places_in(numbers: range, ranks: int) -> list[Place]:
+    """Return these batches of all ranks, in the order in which they cut the data."""
+    return [Place(batch, rank) for batch in numbers for rank in range(ranks)]
+
+
+class _Collation:
+    def __init__(self, loader: Any, indices: dict[Place, Any]) -> None:
+        self._dataset, self._collate_fn = loader.dataset, loader.collate_fn
+        self._indices, self._is_batched = indices, loader.batch_sampler is not None
+
+    def __call__(self, batch: int, rank: int) -> Any:
+        indices = self._indices[Place(batch, rank)]
+        if self._is_batched:
+            return batches.collate(self._dataset, indices, self._collate_fn)
+        return self._collate_fn(self._dataset[indices])
+
+
+def load(loader: Any, indices: dict[Place, Any], seed: int) -> Iterator[Any]:
+    """Return the batches of these indices, as the loader would make them. Workers read ahead."""
+    turns = [batches.Turn(*place, is_stand_in=False) for place in indices]
+    options = {name: getattr(loader, name) for name in _OPTIONS}
+    return batches.load(_Collation(loader, indices), turns, seed, torch.device("cpu"), options)
+
+
+class Indexed:
+    """One epoch of a loader whose dataset can be indexed. A task loads only its own batches."""
+
+    def __init__(self, loader: Any, order: Order, ranks: int, seed: int) -> None:
+        self._loader, self._order, self._ranks, self._seed = loader, order, ranks, seed
+        self._coming: deque[Place] = deque()
+        self._batches: Iterator[Any] = iter(())
+
+    def places(self, numbers: range) -> list[Place]:
+        """Return those of all ranks' batches with these numbers that the epoch has."""
+        return places_in(range(numbers.start, min(numbers.stop, self._order.length)), self._ranks)
+
+    def take(self, place: Place, plan: Iterable[Place]) -> Any:
+        """Return one batch. `plan` has it and all that will be asked for, if no task is lost."""
+        if not self._coming or self._coming[0] != place:
+            self._coming = deque(itertools.dropwhile(place.__ne__, plan))
+            length, of = self._order.length, self._order.of
+            # Lightning goes through the shorter of several loaders again and again.
+            indices = {each: of(each.rank)[each.batch % length] for each in self._coming}
+            self._batches = load(self._loader, indices, self._seed)
+        self._coming.popleft()
+        return next(self._batches)
+
+
+class Stream:
+    """One epoch of a loader that can only be read in order. Every task reads all of it."""
+
+    def __init__(self, loader: Iterable[Any], ranks: int, seed: int) -> None:
+        self._loader, self._ranks, self._seed = loader, ranks, seed
+        self._batches: Iterator[Any] | None = None
+        self._held: dict[Place, Any] = {}
+        self._count = 0
+
+    def places(self, numbers: range) -> list[Place]:
+        """Read up to the end of these numbers, and return the places that have a batch."""
+        wanted = places_in(numbers, self._ranks)
+        self._held = {place: self._held[place] for place in wanted if place in self._held}
+        with drawing_from(get_draws()):
+            while self._count < numbers.stop * self._ranks:
+                seed_generators(derive_seed(self._seed, self._count))
+                self._batches = iter(self._loader) if self._batches is None else self._batches
+                place = Place(*divmod(self._count, self._ranks))
+                try:
+                    batch = next(self._batches)
+                except StopIteration:
+                    break
+                self._count += 1
+                if place.batch in numbers:
+                    self._held[place] = batch
+        return [place for place in wanted if place in self._held]
+
+    def take(self, place: Place, plan: Iterable[Place]) -> Any:
+        """Return a batch of the latest `places`. It is a copy, as a step may run twice."""
+        return copy.deepcopy(self._held[place])
+
+
+def deal(places: Sequence[Place], task: int, tasks: int, *, spread: bool) -> list[Place]:
+    """Return a task's share. It keeps the virtual rank of its own number, and the rest go round.
+
+    With more tasks than ranks, `spread` deals everything round, so that the newest have work too.
+    """
+    if spread and tasks > max(place.rank for place in places) + 1:
+        return list(places[task::tasks])
+    # The main task, which also logs, is the last to get more.
+    orphans = [place for place in places if place.rank >= tasks][tasks - 1 - task :: tasks]
+    return sorted([*(place for place in places if place.rank == task), *orphans])

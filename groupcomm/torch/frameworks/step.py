@@ -1,0 +1,96 @@
+"""A step whose backward passes a framework makes, a batch at a time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from groupcomm.errors import ConfigError
+from groupcomm.log import warn_once
+from groupcomm.torch.frameworks.shadowing import shadowed
+from groupcomm.torch.frameworks.sources import Place
+from groupcomm.torch.training.generation import make_default
+from groupcomm.torch.training.rollback import BufferRollback
+from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.step import Step
+
+_COLLECTIVE = "the training step calls {} itself, which needs a task for each of the {} first ranks"
+
+
+class FrameworkStep(Step):
+    """One attempt. Its gradient is the sum over all batches, divided by the number of `ranks`."""
+
+    _warns = True
+
+    def __init__(self, run: Run, places: list[Place], share: list[Place], ranks: int) -> None:
+        super().__init__(run, [], iter(()))
+        self.share, self._ranks, self._unit = share, ranks, len(places) / ranks
+        self._first = places[0].batch
+        self._is_as_started = run.active().size == ranks
+
+    def begin(self) -> None:
+        """Start on the share, inside `with`."""
+        self._phase = "loop"
+        accumulation = self._run.replica.built()[1]
+        accumulation.begin_loop(1, self._unit)
+        accumulation.in_loop = False  # Lightning makes its last batch inside `optimizer.step`
+
+    def gather(self, own: Any) -> list[Any]:
+        """Return each task's value. A loss in here repeats the step."""
+        values: list[Any] = self._run.active().world.group.allgather(own)
+        return values
+
+    def gather_in_batch(self, own: Any) -> list[Any]:
+        """As `gather`, for the script's own call, which only equal shares can answer."""
+        self._before_own_collective("all_gather")
+        return self.gather(own)
+
+    @contextlib.contextmanager
+    def for_metrics(self) -> Iterator[bool]:
+        """Surround a gather that the gradient does not need. Gives whether others can answer."""
+        with shadowed(self, _warns=False):
+            yield self._is_as_started
+
+    @contextlib.contextmanager
+    def batch(self, place: Place) -> Iterator[None]:
+        """Surround the passes of one batch. On a task with no share, it is a stand-in."""
+        run, generation = self._run, self._run.active()
+        state, accumulation = run.replica.built()
+        # Under DDP, only rank 0's batches leave their marks in buffers, as in batch norm's.
+        undo = BufferRollback(state) if generation.rank == 0 and place.rank else None
+        if undo:
+            undo.save()
+        self._seed("batch", place.batch - self._first, place.rank)
+        generation.make_default()
+        generation.world.skips_call = self._before_own_collective
+        try:
+            with accumulation.plain_backward(bool(self.share), is_last=[place] == self.share[-1:]):
+                yield
+        finally:
+            generation.world.skips_call = None
+            make_default(run.job)
+        if undo:
+            undo.restore()
+
+    def _before_own_collective(self, name: str) -> bool:
+        if self._run.replica.built()[1].is_summing:
+            return False
+        problem = _COLLECTIVE.format(name, self._ranks)
+        if not self._is_as_started:
+            raise ConfigError(
+                f"{problem}, and the job has {self._run.active().size} tasks now: drop the call, "
+                "or start the job with `groupcomm run --max-restarts N`"
+            )
+        if self._warns:
+            warn_once(f"{problem}: the job will fail when a task leaves or joins")
+        return False
+
+    def end(self, news: Any) -> list[Any]:
+        """Agree on the gradients, and return each task's `news`."""
+        if not self.share:
+            for parameter in self._run.replica.built()[0].parameters():
+                parameter.grad = None
+        return list(self._agree_on_gradients(news).values())
+
+    def abandon(self) -> None:
+        """Leave `with` next, as all tasks do, without a gradient."""
+        self._is_given_up = True

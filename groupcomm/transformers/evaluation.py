@@ -1,0 +1,103 @@
+"""Shares an evaluation's batches among the tasks, and shows the stock loop all of their results.
+
+So every task computes the metrics that one process would, whoever is lost on the way.
+"""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import find_batch_size, send_to_device
+
+from groupcomm.errors import ConfigError
+from groupcomm.torch.frameworks import orders
+from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.frameworks.shadowing import shadowed
+from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
+from groupcomm.torch.training.seeds import derive_seed, seed_generators
+from groupcomm.transformers import private
+from groupcomm.transformers.loaders import unprepared
+from groupcomm.transformers.processes import believing_in
+
+
+class SharedEvaluation:
+    """Stands in for the loader. Each round gives every task one batch."""
+
+    end_of_dataloader, remainder = False, -1
+
+    def __init__(self, trainer: Any, loader: Any, *options: Any) -> None:
+        self._trainer, self._job, self._options = trainer, the_job(), options
+        self._step, self._preprocess = (
+            trainer.prediction_step,
+            trainer.preprocess_logits_for_metrics,
+        )
+        self._whole = whole = unprepared(loader)
+        self._seed = derive_seed(trainer.args.seed, "evaluation")
+        self._result: Any = None
+        self._source: Indexed | Stream = Stream(whole, 1, self._seed)
+        if orders.is_indexed(whole):
+            orders.fit_to_size(whole, 1)
+            with orders.drawing_from(orders.get_draws()):
+                seed_generators(self._seed)
+                order = orders.Order(whole, orders.get_draws())
+            self._source = Indexed(whole, order, 1, self._seed)
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)
+
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """Give the stock loop this object's results in place of the model's."""
+        trainer = self._trainer
+        hooks = {"prediction_step": lambda *_, **__: self._result}
+        with (
+            shadowed(trainer, preprocess_logits_for_metrics=None, **hooks),
+            private.as_active_loader(trainer.accelerator, self),
+            orders.drawing_from(orders.get_draws()),
+            believing_in(1),
+        ):
+            yield
+
+    def __iter__(self) -> Iterator[Any]:
+        done, device = 0, self._trainer.args.device
+        while not self.end_of_dataloader:
+            size = self._job.size if self._job.has_company else 1
+            places = self._source.places(range(done, done + size + 1))
+            results = self._compute(places[:size])
+            self.end_of_dataloader = not places
+            for place in places[:size]:
+                count, inputs, self._result = send_to_device(results.pop(place.batch), device)
+                self.end_of_dataloader, self.remainder = place == places[-1], count or -1
+                yield {"examples": torch.empty(count)} if inputs is None else inputs
+            done += size
+
+    def _compute(self, places: list[Place]) -> dict[int, Any]:
+        job, results = self._job, dict[int, Any]()
+        while left := [place for place in places if place.batch not in results]:
+            rank, size = (job.rank, job.size) if job.has_company else (0, 1)
+            own = {p.batch: self._predict(p, size) for p in left[rank : rank + 1]}
+            for part in job.gather(list(own.items())):
+                results.update(part)
+        return results
+
+    def _predict(self, place: Place, size: int) -> Any:
+        trainer, (loss_only, ignore_keys) = self._trainer, self._options
+        later = (Place(number, 0) for number in range(place.batch, sys.maxsize, size))
+        plan = itertools.takewhile(lambda each: each.batch < len(self), later)
+        inputs = send_to_device(self._source.take(place, plan), trainer.args.device)
+        if not (count := find_batch_size(inputs)):
+            raise ConfigError("a batch of the evaluation has no tensor that tells its size")
+        seed_generators(derive_seed(self._seed, place.batch))
+        with self._job.alone():
+            model = trainer.model_wrapped
+            loss, logits, labels = self._step(model, inputs, loss_only, ignore_keys=ignore_keys)
+        if self._preprocess and logits is not None:
+            logits = self._preprocess(logits, labels)
+        wanted = dict(inputs) if "inputs" in trainer.args.include_for_metrics else None
+        return send_to_device((count, wanted, (loss, logits, labels)), "cpu")

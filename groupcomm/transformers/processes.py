@@ -1,0 +1,79 @@
+"""Makes Accelerate join the job, and see its ranks as they are now.
+
+Accelerate stores the rank and the size once, in a dict that all its states share. Properties on
+the classes take precedence over that.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, PartialState
+from transformers import TrainingArguments
+
+from groupcomm.torch.frameworks.job import the_job
+
+_sizes: list[int] = []  # that blocks have asked for, the innermost last
+_starting: list[None] = []
+
+
+@contextlib.contextmanager
+def believing_in(size: int) -> Iterator[None]:
+    """Have Accelerate count this many processes. With 1, it shards, wraps and gathers nothing."""
+    _sizes.append(size)
+    try:
+        yield
+    finally:
+        _sizes.pop()
+
+
+def _size() -> int:
+    job = the_job()
+    return _sizes[-1] if _sizes else job.size if job.runs else job.starting_size
+
+
+def _kind(stored: DistributedType) -> DistributedType:
+    if _size() == 1:
+        return DistributedType.NO
+    # Without `use_cpu`, Accelerate would let each task on a CPU train by itself.
+    return DistributedType.MULTI_CPU if stored == DistributedType.NO else stored
+
+
+def _live(name: str, now: Callable[[Any], Any]) -> property:
+    def get(state: Any) -> Any:
+        if name not in vars(state):
+            raise AttributeError(name)
+        return vars(state)[name] if _starting else now(vars(state)[name])
+
+    return property(get, lambda state, value: vars(state).update({name: value}))
+
+
+def _joining_first(usual: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(usual)
+    def start(*arguments: Any, **keywords: Any) -> None:
+        the_job()
+        _starting.append(None)  # Accelerate picks the device by what the launcher said
+        try:
+            usual(*arguments, **keywords)
+        finally:
+            _starting.pop()
+
+    return start
+
+
+@functools.cache
+def install() -> None:
+    """Take effect for the rest of the process. Nothing is joined until Accelerate starts."""
+    live: dict[str, Callable[[Any], Any]] = {
+        "distributed_type": _kind,
+        "num_processes": lambda _: _size(),
+        "process_index": lambda _: the_job().rank,
+        "local_process_index": lambda _: the_job().local_rank,
+    }
+    for state in PartialState, AcceleratorState:
+        state.__init__ = _joining_first(state.__init__)
+        for name, now in live.items():
+            setattr(state, name, _live(name, now))
+    TrainingArguments.world_size = property(lambda _: the_job().starting_size)  # type: ignore[assignment,method-assign]

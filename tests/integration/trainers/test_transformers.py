@@ -1,0 +1,306 @@
+"""Hugging Face's Trainer with a tiny Llama, beside the stock class on Gloo."""
+
+import functools
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from groupcomm import ConfigError, Retired
+from tests import ROOT
+from tests.cluster import caught, command, hear, tell
+from tests.integration.trainers import jobs
+from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed, strike
+
+STEPS = 8  # two epochs, each with a short last step
+OURS, STOCK = "groupcomm.transformers", "transformers"
+
+
+class Events(transformers.TrainerCallback):
+    def __init__(self, faults):
+        self.faults, self.ends, self.logged, self.step = faults, [], [], 0
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step = state.global_step
+
+    def on_step_end(self, args, state, control, **_):
+        self.ends.append(state.global_step)
+        self.step = state.global_step
+        strike(self.faults, "end", state.global_step)
+
+    def on_log(self, args, state, control, logs, **_):
+        assert state.is_world_process_zero == args.should_save == (args.process_index == 0)
+        if state.is_world_process_zero and "loss" in logs:
+            with open("logged", "a") as file:
+                print(state.global_step, file=file)
+
+
+def metrics(prediction):
+    numbers, hits = prediction.label_ids[:, 0], prediction.predictions == prediction.label_ids
+    return {"in_order": numbers.tolist() == list(range(11)), "hits": int(hits.sum())}
+
+
+def script(module=OURS, faults=(), change=None, resume=None, **settings):
+    Trainer, events = importlib.import_module(module).Trainer, Events(dict(faults))
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 0.5,
+        "warmup_steps": 2,
+        "num_train_epochs": 2,
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "per_device_eval_batch_size": 2,
+        "save_steps": 3,
+        "logging_steps": 1,
+        "include_num_input_tokens_seen": "all",
+    }
+    arguments = transformers.TrainingArguments("run", use_cpu=True, **defaults | settings)
+    with arguments.main_process_first():
+        model = jobs.llama(tie_word_embeddings=True)
+    parts = {"model": model, "train_dataset": jobs.texts(37), "callbacks": [events]}
+    Trainer = (change and change(Trainer, parts)) or Trainer
+    trainer = Trainer(
+        args=arguments,
+        eval_dataset=jobs.texts(11),
+        compute_metrics=metrics,
+        preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
+        **parts,
+    )
+
+    def at(point, *_):
+        strike(events.faults, point, events.step)
+
+    model.lm_head.register_forward_hook(lambda head, *_: at("forward" if head.training else "eval"))
+    save = trainer.model.save_pretrained
+    trainer.model.save_pretrained = lambda path, **more: [at(Path(path).stem), save(path, **more)]
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model("final")
+    trainer.accelerator.wait_for_everyone()
+    (file,) = Path("final").glob("*.safetensors")
+    history = trainer.state.log_history
+    return {
+        "weights": as_arrays(safetensors.torch.load_file(file)),
+        "own": as_arrays(trainer.model.state_dict()),
+        "ends": events.ends,
+        "losses": [entry["loss"] for entry in history if "loss" in entry],
+        "evaluations": [
+            (entry["eval_in_order"], entry["eval_hits"])
+            for entry in history
+            if "eval_loss" in entry
+        ],
+        "counts": (trainer.state.num_input_tokens_seen, trainer.state.total_flos),
+        "is_main": trainer.is_world_process_zero(),
+    }
+
+
+def job(**settings):
+    return functools.partial(script, **settings)
+
+
+@functools.cache
+def stock(**settings):
+    return jobs.apart(job(module=STOCK, **settings))
+
+
+def check(results, expected, tolerance=1e-6):
+    assert [result["is_main"] for result in results].count(True) == 1
+    for result in results:
+        assert_same_weights(result["weights"], expected["weights"], tolerance)
+        assert_same_weights(result["own"], results[0]["own"], 0)
+        assert result["losses"] == pytest.approx(expected["losses"], abs=10 * tolerance)
+        assert result["ends"] == expected["ends"][-len(result["ends"]) :]
+        assert all(result[name] == expected[name] for name in ("evaluations", "counts"))
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {},
+        {"w0": killed("forward", 2)},
+        {"w1": killed("end", 1), "w0": killed("forward", 5)},
+        {"w0": killed("eval", 3), "w2": killed("eval", 6)},
+        {"w0": killed("checkpoint-3", 3), "w1": killed("final", STEPS)},
+    ],
+    ids=["no fault", "rank 0", "two", "in evaluations", "in saves"],
+)
+def test_the_run_is_the_stock_classes(cluster, faults):
+    results = jobs.run(cluster, job(faults=faults), without=[int(name[1]) for name in faults])
+    check(results, stock())
+    assert results[0]["ends"] == list(range(1, STEPS + 1))
+    assert (cluster.folder / "logged").read_text().split() == list(map(str, results[0]["ends"]))
+    for step in 3, 6, STEPS:
+        state = (cluster.folder / f"run/checkpoint-{step}/trainer_state.json").read_text()
+        assert json.loads(state)["global_step"] == step
+
+
+def test_newcomers_take_over_from_all_the_first_tasks(cluster):
+    """The job has 3, 4, 3, 4 and then 2 tasks, and the second newcomer has rank 0's name."""
+    faults = {
+        "w0": [("end", 1, jobs.admit), *killed("forward", 3)],
+        "w1": [("end", 5, jobs.admit), *killed("forward", 6)],
+        "w2": killed("forward", 6),
+    }
+    script, settings = job(faults=faults, eval_on_start=True), {"eval_on_start": True}
+    first, second, _ = jobs.start(cluster, script)
+    newcomers = (
+        jobs.add_newcomer(cluster, script, first, 3),
+        jobs.add_newcomer(cluster, script, second, 0),
+    )
+    results = [newcomer.result() for newcomer in newcomers]
+    check(results, stock(**settings))
+    assert results[0]["ends"][0] <= 3 and results[1]["ends"][0] <= 7
+
+
+def test_a_newcomer_keeps_nobody_waiting_and_exits_if_it_is_too_late(cluster):
+    def slowly(*_):
+        tell("loading")
+        hear()
+
+    workers = jobs.start(cluster, job(faults={"w0": [("end", 1, lambda: [tell(), hear()])]}))
+    workers[0].event()
+    late = jobs.spawn(cluster, job(change=slowly), 3, GROUPCOMM_REPLACEMENT=1)
+    assert late.event() == "loading"
+    workers[0].say()
+    check([worker.result() for worker in workers], stock())
+    late.say()
+    assert isinstance(error := caught(late.result), Retired) and error.code == 0
+
+
+@pytest.mark.parametrize("module", [OURS, STOCK])
+def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, module):
+    faults = {f"w{rank}": [("forward", 4, jobs.notice)] for rank in range(3)}
+    for worker in jobs.start(cluster, job(faults=faults)):
+        assert isinstance(caught(worker.result), Retired)
+    assert sorted(os.listdir(cluster.folder / "run")) == ["checkpoint-3", "checkpoint-5"]
+    resumed = jobs.apart(job(module=module, resume=True), folder=cluster.folder)
+    assert_same_weights(resumed["weights"], stock()["weights"])
+    assert resumed["ends"] == [6, 7, 8]
+
+
+def with_lora(_, parts):
+    import peft
+
+    parts["model"] = peft.get_peft_model(
+        parts["model"], peft.LoraConfig(r=2, task_type="CAUSAL_LM")
+    )
+
+
+def with_seq2seq(Trainer, _):
+    class Own(*dict.fromkeys([transformers.Seq2SeqTrainer, Trainer])):
+        def __init__(self, args, **parts):
+            vars(args).update(generation_config=None, predict_with_generate=False)
+            vars(args).update(generation_max_length=None, generation_num_beams=None)
+            super().__init__(args=args, **parts)
+
+        def training_step(self, model, inputs, count):
+            self.accelerator.gather_for_metrics(inputs["input_ids"].sum())
+            return super().training_step(model, inputs | {"labels": inputs["input_ids"]}, count)
+
+    return Own
+
+
+def with_stream(_, parts):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(jobs.texts(36))
+
+    parts["train_dataset"] = Stream()
+
+
+def with_early_stopping(_, parts):
+    parts["callbacks"] += [transformers.EarlyStoppingCallback(2, 100)]
+
+
+VARIANTS = {
+    "lora": {"change": with_lora, "gradient_checkpointing": True, "max_grad_norm": 0.01},
+    "bf16": {
+        "bf16": True,
+        "average_tokens_across_devices": False,
+        "dataloader_num_workers": 1,
+        "dataloader_multiprocessing_context": "fork",
+    },
+    "mixin": {
+        "change": with_seq2seq,
+        "train_sampling_strategy": "group_by_length",
+        "eval_strategy": "no",
+    },
+    "stream": {"change": with_stream, "max_steps": STEPS},
+    "early stopping": {
+        "change": with_early_stopping,
+        "eval_steps": 2,
+        "save_steps": 2,
+        "load_best_model_at_end": True,
+        "save_total_limit": 1,
+        "optim": "adamw_torch",
+        "learning_rate": 0.01,
+        "adam_epsilon": 1e-4,
+    },
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_other_scripts_survive_with_a_replacement(cluster, name):
+    faults = {"w0": killed("forward", 1), "w1": [("end", 4, jobs.admit)]}
+    script = job(faults=faults, **VARIANTS[name])
+    _, *workers = jobs.start(cluster, script)
+    workers.append(jobs.add_newcomer(cluster, script, workers[0], 0))
+    results, expected = [worker.result() for worker in workers], stock(**VARIANTS[name])
+    if name == "bf16":  # which rounds a sum's last digit up to a weight's third
+        for result in results:
+            result["evaluations"] = expected["evaluations"]
+    check(results, expected, 5e-3 if name == "bf16" else 1e-5)
+
+
+def test_random_draws_do_not_depend_on_the_tasks(cluster):
+    def with_dropout(_, parts):
+        parts["model"].model.norm.register_forward_hook(
+            lambda norm, _, output: torch.dropout(output, 0.3, norm.training)
+        )
+
+    expected = jobs.apart(job(change=with_dropout))
+    check(
+        jobs.run(cluster, job(change=with_dropout, faults={"w1": killed("forward", 2)}), [1]),
+        expected,
+    )
+
+
+def test_a_step_that_needs_its_ranks_fails_when_they_change(cluster):
+    def with_gather(Trainer, _):
+        class Own(Trainer):
+            def compute_loss(self, *arguments, **keywords):
+                self.accelerator.gather(torch.ones(1))
+                return super().compute_loss(*arguments, **keywords)
+
+        return Own
+
+    *workers, _ = jobs.start(cluster, job(change=with_gather, faults={"w2": killed("end", 2)}))
+    error = caught(workers[0].result)
+    assert isinstance(error, ConfigError) and "needs a task for each of the 3" in str(error)
+
+
+def test_sharded_settings_are_refused_at_the_start(cluster):
+    (worker,) = jobs.start(cluster, job(fsdp=True), tasks=1)
+    error = caught(worker.result)
+    assert isinstance(error, ConfigError)
+    assert all(word in str(error) for word in ("FSDP", "Training", "--max-restarts"))
+
+
+@pytest.mark.timeout(600)
+def test_a_pretrained_model_follows_its_loss_curve_while_all_first_workers_are_replaced(tmp_path):
+    example = "run", "-n", 2, "--respawn", ROOT / "examples" / "language_model.py", "--steps", 6
+    for flags in ["--output", "calm"], ["--churn", "--compare", "calm"]:
+        done = command(*example, *flags, cwd=tmp_path, timeout=290)
+        assert done.returncode == 0, done.stderr
+    before, after = re.search(
+        r"(\S+) before and (\S+) after, as told by a repl", done.stdout
+    ).groups()
+    assert float(after) < float(before) and "lost w0" in done.stderr and "lost w1" in done.stderr
+    assert float(done.stdout.split()[-1]) < 1e-4
