@@ -60,7 +60,8 @@ def say_if_rank_0_was_lost(groups: Mapping[str, Any], code: int, failed: str = "
                 f"this launcher ends in failure, with exit code {code}"
                 if code
                 else "the others went on. That matters only if the script stores its rank and "
-                "leaves work, such as saving, to rank 0. Training and Elastic are not affected"
+                "leaves work, such as saving, to rank 0. Training, Elastic and groupcomm's "
+                "Trainers are not affected"
             )
             say(f"rank 0 ({lost}) was lost, and {sequel}")
             return

@@ -28,7 +28,7 @@ from groupcomm.torch.training import shards
 from groupcomm.torch.training.layout import lay_out
 from groupcomm.torch.training.rebuilding import Folder, Rebuild, share_skeleton
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.standing import Intent, Standing, Standings, holders_of_shards
+from groupcomm.torch.training.standing import Intent, Standing, Standings, holders_of_shards, turn_away_misfits
 from groupcomm.torch.training.tensors import await_device, map_tensors
 
 _PAUSE_SECONDS = 0.05
@@ -161,17 +161,14 @@ class Coordinator:
         return state if own is Intent.STATE_DICT else intent
 
     def _turn_away_misfits(self, standings: Standings) -> bool:
-        """A newcomer with other settings leaves. Founders who disagree all do."""
-        first = min(standings, key=lambda task: standings[task].is_behind)
-        expected = standings[first].settings
-        misfits = [task for task, each in standings.items() if each.settings != expected]
-        if self._run.group.task in misfits or not all(standings[t].is_behind for t in misfits):
-            other = standings[misfits[0]].settings
-            raise CollectiveMismatch(
-                f"the tasks' Trainings differ: {first} has {expected}; {misfits[0]} has {other}",
-                {first: expected, misfits[0]: other},
-            )
-        return bool(misfits)
+        settings = {task: each.settings for task, each in standings.items()}
+
+        def explain(*tasks: str) -> CollectiveMismatch:
+            cases = "; ".join(f"{task} has {settings[task]}" for task in tasks)
+            calls = {task: settings[task] for task in tasks}
+            return CollectiveMismatch(f"the tasks' Trainings differ: {cases}", calls)
+
+        return turn_away_misfits(standings, self._run.group.task, settings, explain)
 
     def _have_leaders_finished(self) -> bool:
         """Only spares are left. Unless the others were lost, they have ended the run."""

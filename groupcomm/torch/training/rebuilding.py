@@ -22,7 +22,7 @@ from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout, assign_mirrors
 from groupcomm.torch.training.run import Progress, Run
 from groupcomm.torch.training.sharded_checkpoints import ShardedCheckpoints
-from groupcomm.torch.training.standing import Standings, holders_of_shards
+from groupcomm.torch.training.standing import Standings, holders_of_shards, turn_away_misfits
 from groupcomm.torch.training.tensors import as_bytes, await_device
 from groupcomm.torch.training_state import Collected, pack, unpack
 
@@ -93,20 +93,16 @@ class Rebuild:
         self._commit(is_sharded)
 
     def _turn_away_misfits(self, outlines: dict[str, list[str]]) -> bool:
-        """A newcomer with another model leaves. Founders who disagree all do."""
-        first = min(outlines, key=lambda task: self._standings[task].is_behind)
-        misfits = [task for task, outline in outlines.items() if outline != outlines[first]]
-        me = self._run.group.task
-        if me in misfits or not all(self._standings[task].is_behind for task in misfits):
-            other = me if me in misfits else misfits[0]
+        def explain(first: str, other: str) -> CollectiveMismatch:
             pairs = itertools.zip_longest(outlines[first], outlines[other], fillvalue="nothing")
             expected, found = next(pair for pair in pairs if pair[0] != pair[1])
-            raise CollectiveMismatch(
+            return CollectiveMismatch(
                 f"build gave the tasks different states: {first} has {expected}, where {other} "
                 f"has {found}",
                 {first: expected, other: found},
             )
-        return bool(misfits)
+
+        return turn_away_misfits(self._standings, self._run.group.task, outlines, explain)
 
     def _commit(self, is_sharded: bool) -> None:
         replica = self._replica

@@ -1,10 +1,14 @@
 """What each member tells all the others between steps."""
 
+from collections.abc import Callable
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.run import Progress
+
+
+T = TypeVar("T")
 
 
 class Intent(StrEnum):
@@ -55,3 +59,18 @@ def holders_of_shards(standings: Standings, count: int) -> list[list[str]]:
         for index in standing.shards[:kept]:
             holders[index].append(task)
     return holders
+
+
+def turn_away_misfits(
+    standings: Standings, own: str, values: dict[str, T], explain: Callable[[str, str], Exception]
+) -> bool:
+    """Return whether any task's value differs from the first member's.
+
+    A newcomer with another value leaves, and founders who disagree all do. They raise what
+    `explain` gives for that member and a misfit.
+    """
+    first = min(values, key=lambda task: standings[task].is_behind)
+    misfits = [task for task, value in values.items() if value != values[first]]
+    if own in misfits or not all(standings[task].is_behind for task in misfits):
+        raise explain(first, own if own in misfits else misfits[0])
+    return bool(misfits)

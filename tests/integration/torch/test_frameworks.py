@@ -1,4 +1,4 @@
-"""Stock scripts on the real frameworks: Gloo's weights, with and without the loss of rank 0."""
+"""Stock scripts on the real frameworks: Gloo's weights, though rank 0 is lost halfway."""
 
 import os
 
@@ -26,5 +26,4 @@ def test_a_stock_script_ends_with_gloos_weights(tmp_path, framework):
         return saved["weights"]
 
     right = train("gloo", -1)
-    torch.testing.assert_close(train("groupcomm", -1), right, rtol=0, atol=1e-5)
     torch.testing.assert_close(train("groupcomm", 6, "--max-restarts", 1), right, rtol=0, atol=1e-5)

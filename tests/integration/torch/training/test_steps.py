@@ -236,7 +236,8 @@ def test_loader_workers_draw_as_one_process_does(cluster):
                 die()
             step.backward(mse_loss(step.model(x), y))
 
-        run = training("replicated", dataset=Noisy(), num_workers=2 * (task != "alone"))
+        workers = {"num_workers": 2, "multiprocessing_context": "fork"} if task != "alone" else {}
+        run = training("replicated", dataset=Noisy(), **workers)
         train(run, 4, on_batch)
         return flat(run.state_dict()).numpy()
 
