@@ -25,6 +25,16 @@ class Groupcomm:
     def largest(self, number):
         return self.group.allreduce(number, "max")
 
+    def rejoin(self, task):
+        if task == self.group.task:
+            self.group.close()
+            self.group = groupcomm.join()
+            self.group.update_topology()
+        else:
+            self.group.barrier()
+            self.group.update_topology(wait_for=self.size)
+        self.rank = self.group.rank
+
     def prepare(self, work, form=None):
         group, value, out = self.group, work.value, work.out
         if form in (None, "out"):
@@ -113,6 +123,8 @@ def main():
                 benchmark.send((timer.batch(), timer.wrong))
             elif order == "memory":
                 benchmark.send(peak_mib() - baseline)
+            elif order[0] == "rejoin":
+                benchmark.send(library.rejoin(order[1]))
             else:
                 timer = work = None
                 collective, nbytes, seconds, *form = order

@@ -23,9 +23,18 @@ _TCP_ONLY = ("--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tc
 
 class Team(contextlib.ExitStack):
     def __init__(
-        self, library, size, tcp=False, hosts=None, settings=(), flags=(), module="speed_task"
+        self,
+        library,
+        size,
+        tcp=False,
+        hosts=None,
+        settings=(),
+        flags=(),
+        module="speed_task",
+        places=None,
     ):
         super().__init__()
+        places = places or [rank * hosts.count // size for rank in range(size) if hosts]
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         listener = self.enter_context(Listener(str(self.folder / "orders"), backlog=size))
         task = [
@@ -38,7 +47,19 @@ class Team(contextlib.ExitStack):
         if library in ("groupcomm", BOTH):
             environment |= self._start_driver(size, tcp, hosts, flags) | dict(settings)
         mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "-n", str(size)]
-        if library == "Open MPI":
+        if library == "Open MPI" and hosts:
+            # Each rank reaches mpirun's PMIx server on the hub, and the others by its own link.
+            ranks = (
+                [":", "-n", "1", *hosts.prefix(place), sys.executable, *task] for place in places
+            )
+            flags = ["--oversubscribe", "--bind-to", "none", *_TCP_ONLY[:-1], "10.77.0.0/24"]
+            words = [*hosts.prefix("hub"), *mpirun[:2], *flags, *[w for r in ranks for w in r][1:]]
+            server = {
+                "PMIX_MCA_ptl_base_if_include": "hub0",
+                "PMIX_MCA_ptl_base_remote_connections": "1",
+            }
+            self._start(words, server)
+        elif library == "Open MPI":
             crowded = ["--oversubscribe", "--bind-to", "none"] * (size > os.cpu_count())
             self._start([*mpirun, *crowded, *_TCP_ONLY * tcp, sys.executable, *task], {})
         elif library == BOTH:
@@ -53,7 +74,7 @@ class Team(contextlib.ExitStack):
             self._start([*_intel_python(size), *task], _intel_environment())
         else:
             for rank in range(size):
-                prefix = hosts.prefix(rank * hosts.count // size) if hosts else []
+                prefix = hosts.prefix(places[rank]) if hosts else []
                 own = {"RANK": str(rank), "GROUPCOMM_TASK": f"w{rank}"}
                 self._start([*prefix, sys.executable, *task], environment | own)
         self.tasks = [self.enter_context(listener.accept()) for _ in range(size)]
@@ -121,13 +142,13 @@ def intel_mpi_runs():
     return True
 
 
-def race(entries, collective, nbytes, seconds=0.02):
+def race(entries, collective, nbytes, seconds=0.02, batches=BATCHES):
     """Microseconds a call for each entry, a team or a team and a form, batch by batch in turn."""
     entries = {name: e if isinstance(e, tuple) else (e,) for name, e in entries.items()}
     samples = {name: [] for name in entries}
     for team, *form in entries.values():
         team.order((collective, nbytes, seconds, *form))
-    for _ in range(BATCHES):
+    for _ in range(batches):
         for name, (team, *_) in entries.items():
             time, wrong = team.order("batch")[0]
             assert not wrong, f"{name} gave a wrong {collective} of {nbytes} bytes"

@@ -100,7 +100,11 @@ class OutOfGroup(GroupCommError):
 
 
 class Evicted(OutOfGroup):
-    """The driver removed this task."""
+    """The driver removed this task. `by_operator` says whether `groupcomm evict` ordered that."""
+
+    def __init__(self, message: str = "", by_operator: bool = False) -> None:
+        super().__init__(message)
+        self.by_operator = by_operator
 
 
 class GroupShutdown(OutOfGroup):

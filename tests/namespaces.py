@@ -17,9 +17,13 @@ def available():
 
 
 class Hosts:
-    """Hosts 0 to count - 1, and `hub`, which holds the bridge and the driver's address."""
+    """Hosts 0 to count - 1, and `hub`, which holds the bridge and the driver's address.
 
-    def __init__(self, count, rate=None):
+    With `regions`, host i is on a further bridge, number i % regions, whose link has `between`.
+    """
+
+    def __init__(self, count, rate=None, regions=1, between=None):
+        self.regions, self.between = regions, between
         self.names = {host: f"groupcomm-{os.getpid()}-{host}" for host in ("hub", *range(count))}
         self.count, self.rate = count, rate
         self._wires = contextlib.ExitStack()
@@ -47,14 +51,53 @@ class Hosts:
             self.run(host, "ip link set lo up")
         self.run("hub", "ip link add name hub0 up type bridge")
         self.run("hub", f"ip address add {DRIVER_HOST}/24 dev hub0")
+        for region in range(1, self.regions):
+            self.run("hub", f"ip link add name hub{region} up type bridge")
+            self.run(
+                "hub", f"ip link add name out{region} up master hub0 type veth peer name in{region}"
+            )
+            self.run("hub", f"ip link set in{region} up master hub{region}")
+            self.limit_region(region, self.between)
         for host in range(self.count):
+            bridge = f"hub{host % self.regions}"
             port, peer = f"port{host}", f"eth0 netns {self.names[host]}"
-            self.run("hub", f"ip link add name {port} up master hub0 type veth peer name {peer}")
+            self.run(
+                "hub", f"ip link add name {port} up master {bridge} type veth peer name {peer}"
+            )
             self.run(host, f"ip address add {self.address(host)}/24 dev eth0")
             self.run(host, "ip link set eth0 up")
-            for where, device in ((host, "eth0"), ("hub", port)) if self.rate else ():
-                limit = f"tbf rate {self.rate} burst 128kb latency 50ms"
-                self.run(where, f"tc qdisc add dev {device} root {limit}")
+            if self.rate:
+                self.limit(host, self.rate)
+
+    def limit(self, host, rate):
+        self._shape(rate, (host, "eth0"), ("hub", f"port{host}"))
+
+    def limit_region(self, region, rate):
+        self._shape(rate, ("hub", f"in{region}"), ("hub", f"out{region}"))
+
+    def _shape(self, rate, *ends):
+        for where, device in ends:
+            self.run(
+                where,
+                f"tc qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 50ms",
+            )
+
+    def hide_behind_nat(self, host):
+        """Give the host a private address, the same for all such hosts, and a router before it."""
+        router = f"router{host}"
+        self.names[router], self.names[host] = self.names[host], f"{self.names[host]}-private"
+        subprocess.run(["ip", "netns", "add", self.names[host]], check=True)
+        self.run(
+            router, f"ip link add name lan up type veth peer name eth0 netns {self.names[host]}"
+        )
+        self.run(router, "ip address add 192.168.77.1/24 dev lan")
+        self.run(router, "sysctl -qw net.ipv4.ip_forward=1")
+        self.run(router, "nft add table ip nat")
+        self.run(router, "nft add chain ip nat out { type nat hook postrouting priority 100 ; }")
+        self.run(router, "nft add rule ip nat out oifname eth0 masquerade")
+        for line in ("link set lo up", "link set eth0 up", "address add 192.168.77.2/24 dev eth0"):
+            self.run(host, f"ip {line}")
+        self.run(host, "ip route add default via 192.168.77.1")
 
     def delay(self, host, milliseconds):
         """Pass the host's packets through VDE's wirefilter, which holds each for a while."""
@@ -75,18 +118,21 @@ class Hosts:
             self._wires.callback(wire.kill)
             until(lambda: os.path.exists(f"{folder}/ctl"))
 
+    def mend_between(self, host, peer):
+        for near, far in ((host, peer), (peer, host)):
+            self.run(near, f"nft insert rule ip cut in ip saddr {self.address(far)} accept")
+
     def cut(self, some, others):
         """Drop every packet between the two sides, without a word to either."""
         for near, far in ((some, others), (others, some)):
             for host in near:
-                self.run(host, "nft add table ip cut")
-                self.run(host, "nft add chain ip cut in { type filter hook input priority 0 ; }")
-                for peer in far:
-                    self.run(host, f"nft add rule ip cut in ip saddr {self.address(peer)} drop")
+                chain = "add chain ip cut in { type filter hook input priority 0 ; }"
+                rule = f"add rule ip cut in ip saddr {{ {','.join(map(self.address, far))} }} drop"
+                self.run(host, f"nft add table ip cut ; {chain} ; {rule}")
 
     def mend(self):
         for host in self.names:
-            self.run(host, "nft flush ruleset")
+            self.run(host, "nft add table ip cut ; delete table ip cut")
 
     def __exit__(self, *_):
         self._wires.close()

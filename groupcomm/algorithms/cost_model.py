@@ -9,7 +9,8 @@ from functools import cached_property
 from math import ceil, log2
 from typing import NamedTuple
 
-from groupcomm.algorithms import moves, reductions, trees
+from groupcomm.algorithms import moves, reductions, regional, trees
+from groupcomm.algorithms.regional import Region
 from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 
@@ -37,6 +38,7 @@ class Placement:
     """The ranks on each host. Tasks that cannot share memory count as a host each."""
 
     hosts: tuple[tuple[int, ...], ...]
+    regions: tuple[Region, ...] = ()  # none, unless some links are much slower than the others
 
     @cached_property
     def size(self) -> int:
@@ -151,7 +153,15 @@ def _first(root: int, ranks: Sequence[int]) -> list[int]:
     return sorted(ranks, key=lambda rank: rank != root)
 
 
+def reduce_scatter(rank: int, placement: Placement, *, one_fold: bool) -> tuple[str, Schedule]:
+    if placement.regions and not one_fold:
+        return regional.NAME, regional.reduce_scatter(rank, placement.regions, placement.size)
+    return "direct", reductions.reduce_scatter(rank, placement.size)
+
+
 def allgather(rank: int, placement: Placement) -> tuple[str, Schedule]:
+    if placement.regions:
+        return regional.NAME, regional.allgather(rank, placement.regions, placement.size)
     if placement.medium is MEMORY or placement.size <= _CLOSING_FANOUT:
         return "direct", moves.allgather_direct(rank, placement.size)
     return "ring", moves.allgather_ring(rank, placement.ranks)
@@ -164,6 +174,8 @@ def closing(rank: int, placement: Placement) -> Schedule:
     """
     if placement.size <= (_CLOSING_FANOUT if placement.medium is MEMORY else 3):
         return reductions.exchange(rank, placement.size)
+    if placement.regions:
+        return reductions.up_and_down(rank, regional.tree(placement.regions, 0, 0))
     return reductions.up_and_down(
         rank, trees.over_hosts("closing", placement.hosts, _CLOSING_FANOUT)
     )

@@ -60,21 +60,30 @@ def ring(rank: int, hosts: Sequence[Sequence[int]]) -> Schedule:
     steps = _fold_within(rank, host, blocks=size)
     if rank == host[0]:
         own = OUTPUT if len(host) > 1 else INPUT
-        following, previous = hosts[(place + 1) % size][0], hosts[place - 1][0]
-        carried = [0, *accumulate(len(hosts[place - hop]) for hop in range(1, size))]
-        total = carried[-1] + len(host)
-        for hop in range(2 * size - 2):
-            outgoing, incoming = (place - hop) % size, (place - hop - 1) % size
-            steps.append(Send(size + hop, Block(OUTPUT if hop else own, outgoing), (following,)))
-            if hop < size - 1:
-                folded = (
-                    Source(previous, carried[hop + 1]),
-                    Source(Block(own, incoming), len(host)),
-                )
-                steps.append(Merge(size + hop, Block(OUTPUT, incoming), folded))
-            else:
-                steps.append(take(size + hop, Block(OUTPUT, incoming), previous, total))
+        leaders, parts = [each[0] for each in hosts], [len(each) for each in hosts]
+        steps += ring_steps(leaders, parts, place, own, range(size), first=size)
     return (*steps, *_spread_within(rank, hosts, host, blocks=size, first=3 * size))
+
+
+def ring_steps(
+    ranks: Sequence[int], parts: Sequence[int], place: int, space: str, keys: range, first: int
+) -> list[Step]:
+    """Allreduce one block for each of the ranks, round their ring, from round `first` on.
+
+    Each rank stands for so many `parts`. The one at `place` has its own blocks in `space`.
+    """
+    size, steps = len(ranks), list[Step]()
+    following, previous = ranks[(place + 1) % size], ranks[place - 1]
+    carried = list(accumulate(parts[place - hop] for hop in range(1, size + 1)))
+    for hop in range(2 * size - 2):
+        outgoing, incoming = keys[(place - hop) % size], keys[(place - hop - 1) % size]
+        steps.append(Send(first + hop, Block(OUTPUT if hop else space, outgoing), (following,)))
+        if hop < size - 1:
+            folded = Source(previous, carried[hop]), Source(Block(space, incoming), parts[place])
+            steps.append(Merge(first + hop, Block(OUTPUT, incoming), folded))
+        else:
+            steps.append(take(first + hop, Block(OUTPUT, incoming), previous, carried[-1]))
+    return steps
 
 
 def doubling(rank: int, hosts: Sequence[Sequence[int]]) -> Schedule:

@@ -1,6 +1,7 @@
 """The program that each task of `groupcomm bench` runs. Each host's first task prints the table."""
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -9,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from groupcomm.bench.pairs import run_pairs
 from groupcomm.bench.timing import Timer
 from groupcomm.bench.workloads import BUS_FACTORS, group_call, make_workload
 from groupcomm.errors import GroupCommError
 from groupcomm.group import Group, join
+from groupcomm.runtime.vitals import identify_machine
 
 _BATCHES = 5
 _COLUMNS = "{:>15} {:>12} {:>19} {:>12} {:>12} {:>12} {:>6}"
@@ -21,8 +24,8 @@ _HEADINGS = (
     "size (B)",
     "algorithm",
     "time (us)",
-    "algbw (GB/s)",
-    "busbw (GB/s)",
+    "algbw ({}B/s)",
+    "busbw ({}B/s)",
     "wrong",
 )
 
@@ -45,11 +48,12 @@ def run(group: Group, plan: dict[str, Any], *, prints: bool) -> dict[str, Any]:
         for c in plan["collectives"]
         for n in (plan["sizes"][:1] if c == "barrier" else plan["sizes"])
     ]
+    prefix, scale = ("M", 1000) if len(set(group.allgather(identify_machine()))) > 1 else ("G", 1)
     if prints:
         print(
             f"# {group.size} tasks, {plan['dtype']}, over {' and '.join(transports) or 'nothing'}"
         )
-        print(_COLUMNS.format(*_HEADINGS))
+        print(_COLUMNS.format(*(heading.format(prefix) for heading in _HEADINGS)))
     results = []
     for index, (collective, nbytes) in enumerate(cases):
         if prints:
@@ -79,9 +83,8 @@ def run(group: Group, plan: dict[str, Any], *, prints: bool) -> dict[str, Any]:
             row | {"calls": timer.calls * _BATCHES, "samples_us": [s * 1e6 for s in samples]}
         )
         if prints:
-            print(
-                _COLUMNS.format(*(f"{x:.2f}" if isinstance(x, float) else x for x in row.values()))
-            )
+            shown = (x * scale if key.endswith("gb_per_s") else x for key, x in row.items())
+            print(_COLUMNS.format(*(_figure(x) if isinstance(x, float) else x for x in shown)))
     return {
         "format": 1,
         "tasks": group.size,
@@ -91,12 +94,26 @@ def run(group: Group, plan: dict[str, Any], *, prints: bool) -> dict[str, Any]:
     }
 
 
+def _figure(number: float) -> str:
+    """With two decimals, or as many as its first two digits need."""
+    return f"{number:.{max(2, 1 - math.floor(math.log10(number or 1)))}f}"
+
+
 def main(plan: dict[str, Any]) -> str | None:
     """Join the group and run the plan. Returns an error message for `sys.exit`, or None."""
     prints = os.environ["LOCAL_RANK"] == "0"
     try:
         with join(group=plan["group"], on_failure="raise") as group:
-            report = run(group, plan, prints=prints)
+            if plan["pairs"]:
+                pairs = run_pairs(group, plan["seconds"], prints=prints)
+                report: dict[str, Any] = {
+                    "format": 1,
+                    "tasks": group.size,
+                    "results": [],
+                    "pairs": pairs,
+                }
+            else:
+                report = run(group, plan, prints=prints)
     except GroupCommError as error:
         return f"Error: {error}"
     if prints and plan["json"]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from groupcomm.bench.workloads import Workload
 
+_SHORT_SECONDS = 0.02
+
 
 class Timer:
     """Times a call in batches of about `batch_seconds`, and checks each batch's result.
@@ -24,9 +26,14 @@ class Timer:
         self._work, self._call, self._largest = work, call, largest
         self.calls, self.wrong = 1, 0
         self.batch()
-        while (seconds := self.batch()) * self.calls < batch_seconds / 4:
+        while (seconds := self._undisturbed_batch()) * self.calls < batch_seconds / 4:
             self.calls *= 4
         self.calls = max(1, round(batch_seconds / seconds))
+
+    def _undisturbed_batch(self) -> float:
+        """One stall must not make batches so short that they time the tasks' waking up."""
+        seconds = self.batch()
+        return min(seconds, self.batch(), self.batch()) if seconds < _SHORT_SECONDS else seconds
 
     def batch(self) -> float:
         """Run one batch, and return the slowest task's mean seconds for a call."""

@@ -47,6 +47,7 @@ def _read_bytes(_: click.Context, __: click.Parameter, text: str) -> int:
     default=["allreduce"],
     help="May be given several times.",
 )
+@click.option("--pairs", is_flag=True, help="Measure each link by itself, and no collective.")
 @click.option("-b", "--min-bytes", default="8", callback=_read_bytes, metavar="SIZE")
 @click.option("-e", "--max-bytes", default="128MiB", callback=_read_bytes, metavar="SIZE")
 @click.option(
@@ -78,6 +79,7 @@ def bench(
     min_tasks: int | None,
     group: str,
     collectives: tuple[str, ...],
+    pairs: bool,
     min_bytes: int,
     max_bytes: int,
     factor: int,
@@ -98,6 +100,7 @@ def bench(
     plan = {
         "group": group,
         "collectives": list(BUS_FACTORS) if "all" in collectives else collectives,
+        "pairs": pairs,
         "sizes": sizes,
         "dtype": dtype,
         "seconds": seconds,

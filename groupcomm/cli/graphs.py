@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from groupcomm.algorithms import regional
 from groupcomm.config.units import show_bytes
 from groupcomm.protocol.topology import EXPORT_FORMAT
 
@@ -9,11 +10,11 @@ Graph = dict[str, Any]
 
 
 def node_link(group: dict[str, Any], operator: str | None, *, details: bool) -> Graph:
-    """Return an operator's topology as NetworkX's node-link JSON, or with None just the members."""
-    spec = dict(group["operators"][operator]) if operator else {}
-    tasks = spec.pop(
-        "tasks", {task: {"role": "member", "children": []} for task in group["members"]}
-    )
+    """Return an operator's topology as NetworkX's node-link JSON, or with None the fitted one."""
+    spec = dict(group["operators"][operator]) if operator else {"tasks": _fitted(group)}
+    tasks = spec.pop("tasks")
+    if group["regions"]:
+        spec["regions"] = group["regions"]
     ranks = {task: rank for rank, task in enumerate(group["members"])}
     return {
         "directed": True,
@@ -36,6 +37,30 @@ def node_link(group: dict[str, Any], operator: str | None, *, details: bool) -> 
     }
 
 
+def _fitted(group: dict[str, Any]) -> dict[str, Any]:
+    """Return each member's role and children, as a large broadcast from rank 0 would have them."""
+    names = group["members"]
+    tasks: dict[str, Any] = {task: {"role": "member", "children": []} for task in names}
+    ranks, regions = {task: rank for rank, task in enumerate(names)}, []
+
+    def by_host(wanted: set[str]) -> tuple[regional.Host, ...]:
+        hosts = (tuple(ranks[task] for task in host if task in wanted) for host in group["hosts"])
+        return tuple(sorted(filter(None, hosts)))
+
+    for each in group["regions"]:
+        slow = set(each["slow"])
+        regions.append(regional.Region(by_host(set(each["tasks"]) - slow), by_host(slow)))
+        for task in each["tasks"]:
+            tasks[task]["role"] = f"{'slow host' if task in slow else 'member'} of {each['name']}"
+    if fitted := regional.among(regions, range(len(names))):
+        for region in fitted if len(fitted) > 1 else ():
+            gateway = tasks[names[region.hosts[0][0]]]
+            gateway["role"] = gateway["role"].replace("member", "gateway", 1)
+        for rank, below in regional.tree(fitted, 0, regional.CHAIN_BYTES).children.items():
+            tasks[names[rank]]["children"] = [names[child] for child in below]
+    return tasks
+
+
 def as_tree(graph: Graph) -> str:
     """Draw the graph as an indented tree."""
     about = graph["graph"]
@@ -44,6 +69,8 @@ def as_tree(graph: Graph) -> str:
     for edge in graph["edges"]:
         children[edge["source"]].append(edge["target"])
     title = f"group {about['group']} has no configured operators"
+    if "regions" in about:
+        title = f"group {about['group']}: the plan that is fitted to its network"
     if about["operator"]:
         title = (
             f"{about['operator']}: {about['kind']}, {about['topology']}, root {about['root']}"

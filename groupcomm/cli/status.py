@@ -2,17 +2,19 @@
 
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from groupcomm.cli.common import command, driver_option
 from groupcomm.config.names import listing
-from groupcomm.config.units import show_bytes, show_seconds
+from groupcomm.config.units import show_bytes, show_latency, show_rate, show_seconds
 
+_LISTED_LINKS = 16
 _HEADINGS: tuple[str, ...] = (
     *("RANK", "TASK", "STATE", "INCARNATION", "HOST"),
-    *("CPUS", "MEMORY", "FREE DISK", "UPTIME", "WAITING", ""),
+    *("CPUS", "MEMORY", "FREE DISK", "UPTIME", "WAITING", "LATENCY", ""),
 )
 
 
@@ -21,7 +23,7 @@ _HEADINGS: tuple[str, ...] = (
 @click.option("--group", help="Show this group only.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(driver: str, group: str | None, as_json: bool) -> None:
-    """Show each group's version and tasks, who waits for whom, and the straggler."""
+    """Show each group's version and tasks, who waits for whom, the straggler and the links."""
     answer = command(driver, "status", group or "")
     groups = answer["groups"]
     if as_json:
@@ -44,11 +46,7 @@ def _table(name: str, group: dict[str, Any]) -> str:
             details["state"],
             details["incarnation"],
             details["hostname"] or details["host"],
-            f"{details['cpus']:g}",
-            f"{show_bytes(details['memory_used'])} of {show_bytes(details['memory'])}",
-            show_bytes(details["disk"]),
-            show_seconds(details["uptime"]),
-            f"{details['waiting_share']:.0%}",
+            *_figures(details),
             _remark(details),
         )
         rows.append(tuple(_printable(str(cell)) for cell in cells))
@@ -58,8 +56,42 @@ def _table(name: str, group: dict[str, Any]) -> str:
         lines.append(
             f"straggler: {group['straggler']} (the others spend their time waiting for it)"
         )
+    if awaiting := group["awaiting"]:
+        names, count = awaiting["tasks"], awaiting["count"]
+        whom = listing(names) if len(names) == count else f"{count} more"
+        whom += f" of {listing(names)}" * (len(names) > count)
+        lines.append(f"the group waits at its {awaiting['at']} for {whom} to join")
+    lines += map(_printable, _network(group))
     heading = f"group {name}: version {group['version']}, {len(ranks)} members"
-    return "\n".join([heading + ", repairing" * group["repairing"], *lines])
+    heading += ", repairing" * group["repairing"] + ", measuring its links" * group["measuring"]
+    return "\n".join([heading, *lines])
+
+
+def _figures(task: dict[str, Any]) -> list[str]:
+    figures = [
+        f"{task['cpus']:g}",
+        f"{show_bytes(task['memory_used'])} of {show_bytes(task['memory'])}",
+        show_bytes(task["disk"]),
+        show_seconds(task["uptime"]),
+        f"{task['waiting_share']:.0%}",
+        show_latency(task["call_latency"]) if task["calls"] else "-",
+    ]
+    return figures if task["has_reported"] or task["cpus"] else ["-"] * len(figures)
+
+
+def _network(group: dict[str, Any]) -> Iterator[str]:
+    for region in group["regions"]:
+        slow = f"; on slow hosts: {listing(region['slow'])}" * bool(region["slow"])
+        yield f"region {region['name']}: {listing(region['tasks'])}{slow}"
+    for link in group["links"][:_LISTED_LINKS]:
+        facts = [show_rate(link["rate"])] * bool(link["rate"]) + ["slow"] * link["slow"]
+        facts += [f"relayed by {link['relay']}"] * bool(link["relay"])
+        yield f"link {' - '.join(link['tasks'])}: {', '.join(facts)}"
+    if (more := len(group["links"]) - _LISTED_LINKS) > 0:
+        yield f"and {more} faster links, which --json lists"
+    if link := group["slow_link"]:
+        rates = f"{show_rate(link['rate'])}, where {show_rate(link['usual'])} is usual"
+        yield f"slow link: {' - '.join(link['tasks'])} ({rates})"
 
 
 def _remark(task: dict[str, Any]) -> str:
@@ -67,6 +99,8 @@ def _remark(task: dict[str, Any]) -> str:
         return f"waits for {listing(task['waiting_for']) or 'data'} in {task['waiting_in']}"
     if not task["connected"]:
         return str(task["reason"] or "out of the driver's reach")
+    if task["relay"]:
+        return f"reaches the driver through {task['relay']}"
     if task["idle_since"]:
         return time.strftime("since %F %T", time.localtime(max(0, task["idle_since"])))
     return str(task["reason"])

@@ -29,7 +29,7 @@ def topology(
     diff: int | None,
     details: bool,
 ) -> None:
-    """Show the configured operators' topologies."""
+    """Show the configured operators' topologies, and the plan that is fitted to the network."""
     if diff and style == "dot":
         raise click.UsageError("--diff has the formats tree and json")
     now = command(driver, "topology", group or "", version=version or 0)
@@ -38,6 +38,8 @@ def topology(
         raise ConfigError(
             f"JSON holds one topology: choose {listing(now['operators'])} with --operator"
         )
+    if now["regions"] and not operator and style != "json" and None not in operators:
+        operators.append(None)
     shown = [graphs.node_link(now, name, details=details or bool(diff)) for name in operators]
     draw = graphs.as_dot if style == "dot" else graphs.as_tree
     if diff:

@@ -2,13 +2,16 @@
 
 Each task sums one share of everyone's coded values and codes the sum. All, that task too, then
 decode the same bytes. So they get the same bits, and in a group of any size a value is coded twice.
+
+Across regions, each side of the slow links first sums its own values exactly, and only the sides'
+gateways take shares.
 """
 
 from typing import Any
 
 import numpy as np
 
-from groupcomm.algorithms import moves
+from groupcomm.algorithms import moves, regional
 from groupcomm.collectives.call import Attempt
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.planner import Planner
@@ -17,7 +20,7 @@ from groupcomm.config.names import check_choice
 from groupcomm.errors import ArgumentError
 from groupcomm.values.compression import BLOCK, CODES
 from groupcomm.values.kernels import ELEMENTS, HALVES, narrow, widen
-from groupcomm.values.leaves import Array, raw
+from groupcomm.values.leaves import NO_BYTES, Array, raw
 
 _PIECE_BLOCKS = 4096  # 4 MiB of floats: in shorter bursts, TCP does not find the link's rate
 
@@ -45,11 +48,10 @@ class CompressedAllreduce(Reduction):
     def _reduce_segment(
         self, planner: Planner, element: str, source: Array, result: Array
     ) -> Attempt:
-        unit, itemsize = (
-            planner.size * BLOCK,
-            2 if element in HALVES else np.dtype(element).itemsize,
-        )
-        piece = -(-_PIECE_BLOCKS // planner.size) * unit
+        sides = planner.cached("sides", lambda: regional.sides(planner.placement.regions))
+        shares = len(sides) or planner.size
+        unit, itemsize = shares * BLOCK, 2 if element in HALVES else np.dtype(element).itemsize
+        piece = -(-_PIECE_BLOCKS // shares) * unit
         workspace = planner.cached("coding", lambda: np.empty((4, piece), np.float32))
         for start in range(0, len(source), piece * itemsize):
             values = widen(source[start : start + piece * itemsize], element)
@@ -57,7 +59,10 @@ class CompressedAllreduce(Reduction):
             padded, *buffers = workspace[:, : -(-len(values) // unit) * unit]
             total = padded[: len(values)]
             total[:], padded[len(values) :] = values, 0
-            yield from self._reduce_piece(planner, padded, buffers)
+            if sides:
+                yield from self._reduce_across(planner, sides, padded, buffers)
+            else:
+                yield from self._reduce_piece(planner, padded, buffers)
             if element in HALVES:
                 target[:] = narrow(total, element)
             else:
@@ -85,3 +90,36 @@ class CompressedAllreduce(Reduction):
         yield (step := planner.step(Kind.ALLGATHER, outgoing[:share_bytes], ring, out=rows))
         step.finish()
         code.decode(incoming, values)
+
+    def _reduce_across(
+        self, planner: Planner, sides: list[regional.Region], values: Array, buffers: list[Array]
+    ) -> Attempt:
+        code, rank, count = self._code, planner.rank, len(sides)
+        gateways = [side.hosts[0][0] for side in sides]
+        own = next(side for side in sides if any(rank in host for host in side.hosts))
+        chain = planner.cached("own side", lambda: regional.inner_tree(own, fanout=1))
+        sums, spare, coded = buffers[0], buffers[1], raw(buffers[2])
+        coded = coded[: len(values) // BLOCK * code.bytes_per_block]
+        if self.op == "mean" and self.operation.weight is None:
+            with np.errstate(all="ignore"):
+                values /= planner.size
+        up = planner.reduce(chain)
+        step = planner.step(Kind.REDUCE, values, up, argument="sum", root=chain.root, out=sums)
+        yield step
+        step.finish()
+        mine, shares = NO_BYTES, [NO_BYTES] * planner.size
+        if rank in gateways:
+            code.encode(sums, coded, spare)
+            rows = dict(zip(gateways, coded.reshape(count, -1), strict=True))
+            shares = [rows.get(peer, NO_BYTES) for peer in range(planner.size)]
+        yield (step := planner.step(Kind.ALLTOALL, shares))
+        received = step.finish()
+        if rank in gateways:
+            code.decode(np.concatenate([received[gateway] for gateway in gateways]), values)
+            share, mine = len(values) // count, coded[: len(coded) // count]
+            with np.errstate(all="ignore"):
+                total = values.reshape(count, share).sum(axis=0, out=sums[:share])
+            code.encode(total, mine, spare[:share])
+        yield (step := planner.step(Kind.ALLGATHER, mine))
+        gathered = step.finish()
+        code.decode(np.concatenate([gathered[gateway] for gateway in gateways]), values)

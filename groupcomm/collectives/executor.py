@@ -19,7 +19,7 @@ from groupcomm.collectives.call import Abort, Attempt, Call
 from groupcomm.collectives.engine import Kind, Operation, Status
 from groupcomm.collectives.failures import dismissal_error, error_for
 from groupcomm.collectives.kinds import make_call
-from groupcomm.collectives.links import LinkFault, Links
+from groupcomm.collectives.links import LinkFault, Links, LinkStalled
 from groupcomm.collectives.planner import Planner, Tuning
 from groupcomm.collectives.watchdog import Watchdog
 from groupcomm.config.names import listing
@@ -136,7 +136,7 @@ class Executor:
                 if not call.admission:
                     yield from self._attempt(call, number, watch)
                     return
-            except _Stopped:
+            except (_Stopped, LinkStalled):
                 grounds["broken"] = self._names(self._links.suspects())
             except LinkFault as fault:
                 grounds["broken"] = self._names({fault.peer, *self._links.suspects()})

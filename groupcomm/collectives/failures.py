@@ -8,9 +8,8 @@ from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.messages import Failure
 
 _SHOWN = 160
-_VERBS = {"refused": "was refused", "unauthenticated": "was refused", "evicted": "was evicted"}
+_VERBS = {"refused": "was refused", "unauthenticated": "was refused"}
 _DISMISSALS: dict[str, type[errors.GroupCommError]] = {
-    "evicted": errors.Evicted,
     "state_lost": errors.StateLost,
     "forgotten": errors.DriverUnavailable,
     "broken": errors.DriverUnavailable,
@@ -48,6 +47,8 @@ def dismissal_error(commit_state: CommitState) -> BaseException:
     if dismissed.kind == "restart":
         message = f"task {task} cannot go on, and the job will be restarted: {dismissed.reason}"
         return errors.MembershipChanged(message, dismissed.lost)
+    if dismissed.kind == "evicted":
+        return errors.Evicted(f"task {task} was evicted: {dismissed.reason}", dismissed.by_operator)
     verb = _VERBS.get(dismissed.kind, "is out")
     return _DISMISSALS.get(dismissed.kind, errors.GroupShutdown)(
         f"task {task} {verb}: {dismissed.reason}"

@@ -15,6 +15,10 @@ class LinkFault(Exception):
         self.peer = peer
 
 
+class LinkStalled(Exception):
+    """A link has fallen silent. A new one may work sooner than TCP's retries would."""
+
+
 class Links(Protocol):
     """Opens links as the engine needs them, and says which of them have gone silent."""
 

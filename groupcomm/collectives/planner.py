@@ -4,13 +4,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from groupcomm.algorithms import cost_model, moves, reductions
+from groupcomm.algorithms import cost_model, moves, reductions, regional
 from groupcomm.algorithms.cost_model import Placement
 from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 from groupcomm.collectives.engine import Engine, Kind, Operation
 from groupcomm.collectives.program import NEVER, Program, compile_schedule
 from groupcomm.protocol.messages import View
+from groupcomm.protocol.regions import by_host
 
 T = TypeVar("T")
 
@@ -47,6 +48,16 @@ class Root(NamedTuple):
         return f"operator={self.operator}" if self.operator else f"root={self.task}"
 
 
+def place(view: View) -> Placement:
+    """Return where the view's ranks are."""
+    regions = [
+        regional.Region(by_host(view, {*each.tasks} - {*each.slow}), by_host(view, each.slow))
+        for each in view.regions
+    ]
+    hosts = by_host(view, view.names, by_machine=False)
+    return Placement(hosts, regional.among(regions, range(len(view.members))))
+
+
 class Planner:
     """The engine asks it for programs. A *route* is a root's rank or, past those, an operator."""
 
@@ -58,10 +69,7 @@ class Planner:
         for number, topology in enumerate(self._operators):
             if topology and (root := topology.spec.root) in view.ranks:
                 self.routes[Root(root, topology.operator)] = number * self.size + view.ranks[root]
-        hosts: dict[object, list[int]] = {}
-        for rank, member in enumerate(view.members):
-            hosts.setdefault(member.contact.domain or rank, []).append(rank)
-        self.placement = Placement(tuple(map(tuple, hosts.values())))
+        self.placement = place(view)
         # What a round sends must fit in half the arena, and what it folds in bounded space.
         fits, crowd = _FOLD_SPACE_BYTES // self.size, self.placement.crowd
         if crowd > 1:
@@ -122,8 +130,11 @@ class Planner:
             case Kind.REDUCE:
                 return self.reduce(self.reduce_tree(route, nbytes, one_fold=bool(variant)))
             case Kind.REDUCE_SCATTER:
-                shares = lambda: reductions.reduce_scatter(rank, size)  # noqa: E731
-                return self.compile("direct", kind, shares, shares=size)
+                name, schedule = self.cached(
+                    (kind, variant),
+                    lambda: cost_model.reduce_scatter(rank, self.placement, one_fold=bool(variant)),
+                )
+                return self.compile(name, kind, lambda: schedule, shares=size)
             case Kind.BROADCAST:
                 copies = not variant and route < size
                 return self.broadcast(self.tree(route, nbytes), copy_at_root=copies)
@@ -165,9 +176,17 @@ class Planner:
         )
 
     def _allreduce(self, nbytes: int, *, one_fold: bool) -> Program:
-        name = self.tuning.forced(cost_model.ALLREDUCES) or cost_model.pick_allreduce(
-            self.placement, nbytes, one_fold=one_fold
-        )
+        forced, regions = self.tuning.forced(cost_model.ALLREDUCES), self.placement.regions
+        if regions and not (forced or one_fold):
+            pipeline = regional.Pipeline.suiting(regions, nbytes, self.slice_bytes)
+            return self.compile(
+                regional.NAME,
+                (Kind.ALLREDUCE, pipeline),
+                lambda: regional.allreduce(self.rank, regions, pipeline),
+                shares=pipeline.waves * pipeline.width,
+                slice_bytes=self._allreduce_slice,
+            )
+        name = forced or cost_model.pick_allreduce(self.placement, nbytes, one_fold=one_fold)
         schedule, shares = self.cached(
             name, lambda: cost_model.allreduce(name, self.rank, self.placement)
         )
@@ -189,10 +208,18 @@ class Planner:
 
     def tree(self, route: int, nbytes: int, *, folds: bool = False) -> Tree:
         """Return the tree for a broadcast of this size or, if it `folds`, for a reduce."""
-        name = self.tuning.forced(cost_model.TREES) or cost_model.pick_tree(
-            self.placement, nbytes, self.slice_bytes, folds=folds
-        )
-        return self.configured_tree(route) or self.named_tree(name, route)
+        forced = self.tuning.forced(cost_model.TREES)
+        name = forced or cost_model.pick_tree(self.placement, nbytes, self.slice_bytes, folds=folds)
+        fitted = None if forced else self.fitted_tree(route, nbytes)
+        return self.configured_tree(route) or fitted or self.named_tree(name, route)
+
+    def fitted_tree(self, route: int, nbytes: int) -> Tree | None:
+        """Return the tree that follows the regions, if there are any."""
+        root, regions = route % self.size, self.placement.regions
+        if not regions:
+            return None
+        key = "tree", regional.NAME, root, nbytes >= regional.CHAIN_BYTES
+        return self.cached(key, lambda: regional.tree(regions, root, nbytes))
 
     def star(self, route: int) -> Tree:
         """Return the tree for data that differs by task, which passing on would not shrink."""

@@ -92,7 +92,8 @@ class Reduction(NativeCall):
 
     def _fold(self, planner: Planner, value: Any, function: Function) -> Attempt:
         route = self.route(planner)
-        tree = planner.configured_tree(route) or planner.named_tree("binomial", route)
+        tree = planner.configured_tree(route) or planner.fitted_tree(route, 0)
+        tree = tree or planner.named_tree("binomial", route)
         contributes = self.root_contributes
         result = yield from fold_up(planner, tree, value, function, root_contributes=contributes)
         return result if self.root else (yield from hand_down(planner, planner.tree(0, 0), result))

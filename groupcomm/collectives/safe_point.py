@@ -16,7 +16,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from groupcomm.algorithms import cost_model, trees
+from groupcomm.algorithms import cost_model, regional, trees
 from groupcomm.collectives.call import Attempt, Call, read_task
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.kinds import custom, refusal
@@ -97,9 +97,13 @@ class _StateTransfer(Move):
             if len(order) == planner.size:
                 return planner.program(Kind.BROADCAST, route, size_class, 1)
             fanout = len(order) if planner.placement.medium is cost_model.MEMORY else 2
-            key = "state", *order
-            tree = planner.cached(key, lambda: trees.heap("state", order, fanout))
-            return planner.broadcast(tree, copy_at_root=False)
+
+            def make() -> trees.Tree:
+                if regions := regional.among(planner.placement.regions, set(order)):
+                    return regional.tree(regions, route, regional.CHAIN_BYTES)
+                return trees.heap("state", order, fanout)
+
+            return planner.broadcast(planner.cached(("state", *order), make), copy_at_root=False)
 
         self.operation.programs = program
         return super().attempt(planner)
@@ -169,7 +173,7 @@ class SafePoints:
         commit_state = self._commit_state
         pending = commit_state.pending
         ballot = _WAITING if commit_state.retiring else STAYING
-        if pending.joining or pending.retiring:
+        if pending.joining or pending.retiring or pending.refit:
             ballot |= _WAITING
         return ballot if commit_state.connected else ballot | _OFFLINE
 

@@ -7,6 +7,7 @@ MAX_TEXT = 2000  # a reason, a host name or an address
 MAX_DESCRIPTION_BYTES = 4 << 30  # a value, without its arrays' bytes
 MAX_VALUE_BYTES = 1 << 40
 MAX_UNFINISHED_HANDSHAKES = 512  # incoming, at each task
+MAX_RELAYED = 512  # links through one task, and as many again to the driver
 HANDSHAKE_SECONDS = 10.0
 MAX_STORE_BYTES = 64 << 20  # a group's key-value store
 MAX_LAUNCHERS = 16_384  # at one driver

@@ -52,3 +52,17 @@ def show_seconds(duration: float) -> str:
         count, rest = divmod(rest, seconds)
         parts += [f"{count}{unit}"] * bool(count)
     return "".join(parts) or "0s"
+
+
+def show_rate(bytes_per_second: float) -> str:
+    """Format a link's rate as links are sold, such as "40 Mbit/s"."""
+    bits = float(f"{8 * bytes_per_second:.3g}")
+    power = min(int(math.log10(max(bits, 1))) // 3, 4)
+    return f"{bits / 1000**power:.3g} {('', 'k', 'M', 'G', 'T')[power]}bit/s"
+
+
+def show_latency(seconds: float) -> str:
+    """Format a short duration, such as "1.5 ms"."""
+    rounded = float(f"{seconds:.3g}")
+    scale, unit = (1, "s") if rounded >= 1 else (1e3, "ms") if rounded >= 1e-3 else (1e6, "us")
+    return f"{rounded * scale:g} {unit}"

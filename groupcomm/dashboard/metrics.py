@@ -16,7 +16,12 @@ _MEMBER_METRICS: dict[str, tuple[Any, str, str]] = {
     "seconds_waited": (CounterMetricFamily, "waited_seconds", "Time spent waiting for others"),
     "memory_used": (GaugeMetricFamily, "memory_used_bytes", "Resident memory"),
     "uptime": (GaugeMetricFamily, "uptime_seconds", "The age of the task's process"),
+    "call_latency": (GaugeMetricFamily, "call_latency_seconds", "The wait in a recent call"),
 }
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"groupcomm_{name}", meaning, labels=["group", *labels])
 
 
 class _StatusCollector(Collector):
@@ -26,14 +31,11 @@ class _StatusCollector(Collector):
         self._groups = groups
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"groupcomm_{name}", meaning, labels=["group", *labels])
-
-        version = gauge("version", "Rises with each change of members")
-        members = gauge("members", "The group's size")
-        repairing = gauge("repairing", "1 while the driver awaits reports")
-        tasks = gauge("tasks", "Tasks by state, with those that ended lately", "state")
-        straggler = gauge("task_straggler", "1 for the task that the others wait for", "task")
+        version = _gauge("version", "Rises with each change of members")
+        members = _gauge("members", "The group's size")
+        repairing = _gauge("repairing", "1 while the driver awaits reports")
+        tasks = _gauge("tasks", "Tasks by state, with those that ended lately", "state")
+        straggler = _gauge("task_straggler", "1 for the task that the others wait for", "task")
         families = {
             key: kind(f"groupcomm_task_{name}", meaning, labels=["group", "task"])
             for key, (kind, name, meaning) in _MEMBER_METRICS.items()
@@ -50,6 +52,31 @@ class _StatusCollector(Collector):
                 for key, family in families.items():
                     family.add_metric([name, task], group["tasks"][task][key])
         yield from (version, members, repairing, tasks, straggler, *families.values())
+        yield from self._collect_network()
+
+    def _collect_network(self) -> Iterator[Metric]:
+        region = _gauge("task_region", "1 for the task's region", "task", "region")
+        slow_host = _gauge("task_slow_host", "1 if all its host's links are slow", "task")
+        relay = _gauge("task_relay", "1 for its relay to the driver", "task", "relay")
+        rate = _gauge("link_bytes_per_second", "A link's rate", "task", "peer")
+        slow = _gauge("link_slow", "1 for a slow link", "task", "peer")
+        link_relay = _gauge("link_relay", "1 for a link's relay", "task", "peer", "relay")
+        for name, group in self._groups.items():
+            for each in group["regions"]:
+                on_slow_hosts = set(each["slow"])
+                for task in each["tasks"]:
+                    region.add_metric([name, task, each["name"]], 1)
+                    slow_host.add_metric([name, task], task in on_slow_hosts)
+            for task in group["members"]:
+                if through := group["tasks"][task]["relay"]:
+                    relay.add_metric([name, task, through], 1)
+            for link in group["links"]:
+                slow.add_metric([name, *link["tasks"]], link["slow"])
+                if link["rate"]:
+                    rate.add_metric([name, *link["tasks"]], link["rate"])
+                if link["relay"]:
+                    link_relay.add_metric([name, *link["tasks"], link["relay"]], 1)
+        yield from (region, slow_host, relay, rate, slow, link_relay)
 
 
 def exposition(status: dict[str, Any]) -> bytes:

@@ -1,8 +1,10 @@
 // Polls the status and shows it. Text from tasks is set as textContent, never as HTML.
-const SVG = "http://www.w3.org/2000/svg";
-const WIDTH = 720, ROW = 80, MOST_LEAVES_IN_A_ROW = 16, MOST_ROWS = 1000;
+import { draw } from "./page.tree.js";
+
+const MOST_ROWS = 1000;
 const $ = (id) => document.getElementById(id);
-let latest = null, drawn = "", trend = [];
+const NO_GROUP = { version: "–", members: [], tasks: {}, operators: {}, regions: [], links: [], timeline: [] };
+let latest = null, trend = [];
 
 function setText(element, text) {
   if (element.textContent !== String(text)) element.textContent = text;
@@ -31,6 +33,14 @@ function duration(seconds) {
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 
+function scaled(number, base, units) {
+  const rounded = Number(number.toPrecision(3));
+  const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(rounded / base, 1)) / 3));
+  return `${Number((rounded / base / 1000 ** power).toPrecision(3))} ${units[power]}`;
+}
+
+const rate = (bytesPerSecond) => scaled(8 * bytesPerSecond, 1e3, ["kbit/s", "Mbit/s", "Gbit/s"]);
+const latency = (seconds) => scaled(seconds, 1e-6, ["µs", "ms", "s"]);
 const clock = (time) => new Date(time * 1000).toLocaleTimeString();
 const some = (names) => names.slice(0, 6).join(", ") + (names.length > 6 ? ` and ${names.length - 6} more` : "");
 
@@ -39,9 +49,10 @@ function mood(group, name) {
   return name === group.straggler ? "straggler" : task.waiting_in !== null ? "blocked" : task.state;
 }
 
-// A node has a label and children; a task's node also has `task`.
-function operatorTree(operator) {
-  const nodes = new Map(Object.keys(operator.tasks).map((task) => [task, { label: task, task, children: [] }]));
+const taskNode = (group, task, label = task) => ({ label, task, mood: mood(group, task), children: [] });
+
+function operatorTree(group, operator) {
+  const nodes = new Map(Object.keys(operator.tasks).map((task) => [task, taskNode(group, task)]));
   const root = nodes.get(operator.root) ?? { label: `${operator.root} (absent)`, children: [] };
   for (const [task, node] of nodes) {
     node.children = operator.tasks[task].children.map((child) => nodes.get(child));
@@ -50,79 +61,41 @@ function operatorTree(operator) {
   return root;
 }
 
+function hostTrees(group, tasks, slow = []) {
+  const hosts = Map.groupBy(tasks, (task) => group.tasks[task].hostname || group.tasks[task].host);
+  const leaf = (task) => taskNode(group, task, slow.includes(task) ? `${task} (slow host)` : task);
+  return [...hosts].map(([label, inside]) => ({ label, children: inside.map(leaf) }));
+}
+
 function membersTree(name, group) {
-  const leaf = (task) => ({ label: task, task, children: [] });
   const coordinator = group.members.find((task) => group.tasks[task].role === "coordinator");
-  if (coordinator) return { ...leaf(coordinator), children: group.members.filter((t) => t !== coordinator).map(leaf) };
-  const hosts = new Map();
-  for (const task of group.members) {
-    const label = group.tasks[task].hostname || group.tasks[task].host;
-    if (!hosts.has(label)) hosts.set(label, { label, children: [] });
-    hosts.get(label).children.push(leaf(task));
+  if (coordinator) {
+    const sites = group.members.filter((task) => task !== coordinator);
+    return { ...taskNode(group, coordinator), children: sites.map((task) => taskNode(group, task)) };
   }
-  return hosts.size === 1 ? [...hosts.values()][0] : { label: name, children: [...hosts.values()] };
+  const regions = group.regions.map((region) => ({ label: region.name, children: hostTrees(group, region.tasks, region.slow) }));
+  const children = regions.length ? regions : hostTrees(group, group.members);
+  return children.length === 1 ? children[0] : { label: name, children };
 }
 
-// Rows for a small tree, and rings for a large one.
-function place(root) {
-  const nodes = [], stack = [Object.assign(root, { depth: 0 })];
-  let leaves = 0, height = 0;
-  while (stack.length) {
-    const node = stack.pop();
-    nodes.push(node);
-    height = Math.max(height, node.depth);
-    if (!node.children.length) node.across = leaves++ + 0.5;
-    for (const child of node.children.toReversed()) stack.push(Object.assign(child, { depth: node.depth + 1 }));
-  }
-  const radial = leaves > MOST_LEAVES_IN_A_ROW || height > 6;
-  for (const node of nodes.toReversed()) {
-    node.across ??= (node.children[0].across + node.children.at(-1).across) / 2;
-    const reach = node.depth / Math.max(height, 1);
-    const angle = 2 * Math.PI * (leaves > 1 ? node.across / leaves : 6 * reach);
-    node.x = radial ? WIDTH / 2 + 320 * reach * Math.sin(angle) : (WIDTH * node.across) / leaves;
-    node.y = radial ? 280 - 250 * reach * Math.cos(angle) : 36 + ROW * node.depth;
-  }
-  return { nodes, radial, height: radial ? 560 : 76 + ROW * height };
-}
-
-function shape(parent, tag, attributes, text = "") {
-  const element = parent.appendChild(document.createElementNS(SVG, tag));
-  for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
-  element.textContent = text;
-  return element;
-}
-
-function draw(root, group) {
-  const { nodes, radial, height } = place(root), tree = $("tree");
-  const moods = nodes.map((node) => (node.task ? mood(group, node.task) : ""));
-  const picture = JSON.stringify([nodes.map((node) => [node.label, node.x, node.y]), moods]);
-  if (picture === drawn) return;
-  drawn = picture;
-  tree.replaceChildren();
-  tree.setAttribute("viewBox", `0 0 ${WIDTH} ${height}`);
-  const [edges, dots, labels] = [0, 1, 2].map(() => shape(tree, "g", {}));
-  nodes.forEach((node, i) => {
-    for (const child of node.children) shape(edges, "line", { x1: node.x, y1: node.y, x2: child.x, y2: child.y });
-    const named = !radial || !node.depth || !node.task || moods[i] === "straggler";
-    const r = named ? 11 : nodes.length > 400 ? 2.5 : 5;
-    const dot = shape(dots, "circle", { cx: node.x, cy: node.y, r, class: moods[i] });
-    if (node.task) dot.dataset.task = node.task;
-    shape(dot, "title", {}, node.label);
-    const short = node.label.length > 14 && node.depth ? `…${node.label.slice(-12)}` : node.label;
-    if (named) shape(labels, "text", { x: node.x, y: node.y + (node.children.length ? -17 : 27) }, short);
-  });
+function awaited({ at, count, tasks }) {
+  const whom = tasks.length === count ? some(tasks) : `${count} more${tasks.length > count ? ` of ${some(tasks)}` : ""}`;
+  return `The group waits at its ${at} for ${whom} to join.`;
 }
 
 function waits(group) {
-  const waiters = new Map();
-  for (const name of group.members) {
+  const waiters = new Map(), slow = group.slow_link;
+  for (const name of group.awaiting ? [] : group.members) {
     const task = group.tasks[name];
     if (task.waiting_in === null) continue;
     const what = `for ${some(task.waiting_for) || "data"} in ${task.waiting_in}`;
     waiters.set(what, [...(waiters.get(what) ?? []), name]);
   }
   const lines = [...waiters].map(([what, names]) => `${some(names)} ${names.length > 1 ? "wait" : "waits"} ${what}`);
+  if (group.awaiting) lines.push(awaited(group.awaiting));
   if (group.straggler) lines.push(`${group.straggler} is the straggler: the others spend their time waiting for it.`);
+  if (slow) lines.push(`The link between ${slow.tasks.join(" and ")} is slow: ${rate(slow.rate)}, where ${rate(slow.usual)} is usual.`);
+  if (group.measuring) lines.push("The tasks are measuring their links.");
   if (group.repairing) lines.push("The driver is repairing the group.");
   return lines.length ? lines : ["Nobody is held up."];
 }
@@ -130,7 +103,8 @@ function waits(group) {
 function happening(entry) {
   const changes = [entry.joined && `${entry.joined} joined`, entry.left && `${entry.left} left`].filter(Boolean);
   const text = entry.version ? `version ${entry.version}: ${changes.join("; ")}`
-    : entry.task ? `${entry.task} ${entry.event.replace("task ", "")}: ${entry.reason}` : entry.event;
+    : entry.task ? `${entry.task} ${entry.event.replace("task ", "")}: ${entry.reason}`
+    : [entry.event, entry.reason].filter(Boolean).join(": ");
   return `${clock(entry.time)} · ${text}`;
 }
 
@@ -139,29 +113,42 @@ function showTasks(group) {
   const names = [...group.members, ...Object.keys(group.tasks).filter((name) => !ranks.has(name)).reverse()];
   fill($("tasks"), "tr", names.slice(0, MOST_ROWS), (row, name) => {
     const task = group.tasks[name], straggles = name === group.straggler;
-    const remark = task.reason || (task.connected ? "" : "out of the driver's reach");
+    const way = task.connected ? task.relay && `reaches the driver through ${task.relay}` : "out of the driver's reach";
+    const figures = [
+      task.cpus, `${bytes(task.memory_used)} of ${bytes(task.memory)}`, bytes(task.disk), duration(task.uptime),
+      task.calls.toLocaleString(), `${Math.round(100 * task.waiting_share)}%`, task.calls ? latency(task.call_latency) : "–",
+    ];
     row.className = straggles ? "straggler" : task.state;
     fill(row, "td", [
       ranks.get(name) ?? "–", name, task.idle_since ? `idle since ${clock(task.idle_since)}` : task.state,
-      task.hostname || task.host, task.cpus, `${bytes(task.memory_used)} of ${bytes(task.memory)}`, bytes(task.disk),
-      duration(task.uptime), task.calls.toLocaleString(), `${Math.round(100 * task.waiting_share)}%`,
-      remark || (straggles ? "straggler" : ""),
+      task.hostname || task.host, ...figures.map((figure) => (task.has_reported || task.cpus ? figure : "–")),
+      task.reason || way || (straggles ? "straggler" : ""),
     ]);
+  });
+}
+
+function showLinks(group) {
+  const regions = new Map(group.regions.flatMap((region) => region.tasks.map((task) => [task, region.name])));
+  $("network").hidden = !group.links.length;
+  fill($("links"), "tr", group.links, (row, link) => {
+    const within = [...new Set(link.tasks.map((task) => regions.get(task)))].filter(Boolean);
+    const remarks = [link.slow && "slow", link.relay && `relayed by ${link.relay}`].filter(Boolean);
+    row.className = link.slow ? "straggler" : "";
+    fill(row, "td", [link.tasks.join(" – "), within.join(" – ") || "–", link.rate ? rate(link.rate) : "–", remarks.join(", ")]);
   });
 }
 
 function show() {
   const size = (name) => latest.groups[name].members.length;
   const names = Object.keys(latest.groups).sort((a, b) => Math.sign(size(b)) - Math.sign(size(a)));
-  const name = choose($("group"), names), group = latest.groups[name];
-  setText($("notice"), group ? "" : "no groups yet");
-  if (!group) return;
+  const name = choose($("group"), names), group = latest.groups[name] ?? NO_GROUP;
   const members = group.members.map((task) => group.tasks[task]);
   const sent = members.reduce((sum, task) => sum + task.bytes_per_second, 0);
   const calls = Math.max(0, ...members.map((task) => task.calls_per_second));
   setText($("members"), members.length);
   setText($("version"), group.version);
   setText($("calls"), Number(calls.toPrecision(3)).toLocaleString());
+  setText($("latency"), calls ? latency(Math.max(...members.map((task) => task.call_latency))) : "–");
   setText($("bytes"), bytes(sent));
   setText($("straggler"), group.straggler ?? "none");
   $("straggler").className = group.straggler ? "straggler" : "";
@@ -169,19 +156,27 @@ function show() {
   const top = Math.max(1, ...trend);
   $("trend").setAttribute("points", trend.map((value, i) => `${60 - trend.length + i},${20 - (20 * value) / top}`).join(" "));
   const operator = choose($("operator"), [...Object.keys(group.operators), "all members"]);
-  draw(operator === "all members" ? membersTree(name, group) : operatorTree(group.operators[operator]), group);
+  draw($("tree"), operator === "all members" ? membersTree(name || "no group", group) : operatorTree(group, group.operators[operator]));
   fill($("waits"), "li", waits(group));
   fill($("timeline"), "li", group.timeline.toReversed().map(happening));
   showTasks(group);
+  showLinks(group);
 }
 
 async function refresh() {
   if (!document.hidden || !latest) {
     // A URL with a password in it cannot be fetched, so take only its path.
     const url = new URL("status.json", location.origin + location.pathname);
-    const status = await fetch(url, { signal: AbortSignal.timeout(5000) }).then((r) => r.json()).catch(() => null);
-    if (status) (latest = status), show();
-    else setText($("notice"), `the driver does not answer${latest ? `; this is as of ${clock(latest.time)}` : ""}`);
+    const answer = await fetch(url, { signal: AbortSignal.timeout(5000), headers: { "X-Requested-With": "page" } }).catch(() => null);
+    const status = answer?.ok && (await answer.json().catch(() => null));
+    if (status) {
+      latest = status;
+      show();
+      setText($("notice"), Object.keys(status.groups).length ? "" : "this driver has no groups yet");
+    } else {
+      const trouble = answer?.status === 401 ? "the driver refuses the password: reload the page" : "the driver does not answer";
+      setText($("notice"), trouble + (latest ? `; this is as of ${clock(latest.time)}` : ""));
+    }
   }
   setTimeout(refresh, 1000);
 }

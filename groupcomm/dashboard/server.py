@@ -26,6 +26,7 @@ _FILES = {
     "/": ("page.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/page.tree.js": ("page.tree.js", "text/javascript"),
 }
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -96,7 +97,9 @@ class _Handler(BaseHTTPRequestHandler):
             status, kind, body = HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"the driver has stopped\n"
         self.send_response(status)
         headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
-        if status == HTTPStatus.UNAUTHORIZED:
+        # A challenge would hold the page's own request behind a prompt, as if nobody answered.
+        is_refused_poll = "Authorization" in self.headers and "X-Requested-With" in self.headers
+        if status == HTTPStatus.UNAUTHORIZED and not is_refused_poll:
             headers["WWW-Authenticate"] = 'Basic realm="groupcomm"'
         for name, value in (_HEADERS | headers).items():
             self.send_header(name, value)

@@ -20,6 +20,8 @@ from groupcomm.launch.outcome import (
 _QUICK_FAILURE_SECONDS = 10.0
 _FALSE_STARTS = 5
 _PLACING_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 300.0
+_SETTLED_SECONDS = 600.0  # a task that has run for this long starts its count of evictions anew
 
 
 class HealingLauncher(Launcher):
@@ -29,19 +31,23 @@ class HealingLauncher(Launcher):
         super().__init__(plan)
         self._ended: dict[str, Launched] = {}
         self._false_starts: Counter[str] = Counter()
+        self._evictions: Counter[str] = Counter()
+        self._paused: dict[str, float] = {}  # the tasks to start again later, and when
         self._next_notice = _PLACING_SECONDS
         self._useless_since: dict[Launched, float] = {}
         self._frozen: set[Launched] = set()
+        self._records: dict[str, list[Any]] = {}  # what the driver said of a name at its last exit
         self._inherited: dict[str, list[tuple[str, int]]] = {}  # a replacement's predecessor's
 
     def _supervise(self) -> int:
         for name in self._names:
             self._start(name)
-        while self._running:
+        while self._running or self._paused:
             if task := self._next_exit():
                 self._bury(task)
             else:
                 self._report()
+                self._resume_the_paused()
                 self._name_the_unplaced()
                 self._name_the_frozen()
                 self._end_the_useless()
@@ -58,24 +64,54 @@ class HealingLauncher(Launcher):
 
     def _report(self) -> None:
         with contextlib.suppress(ConfigError):  # the tasks do not depend on it
-            self._driver.report("running", ended=tuple(self._ended.keys() - self._running.keys()))
+            ended = self._ended.keys() - self._running.keys() - self._paused.keys()
+            self._driver.report("running", ended=tuple(ended))
 
     def _bury(self, task: Launched) -> None:
         self._ended[task.name] = task
         again = task.code and self._plan.respawn and self._worth_respawning(task)
+        pause = self._pause_before_respawn(task) if again else 0
         if task.code:
             notes = ", as on preemption" * (task.code == self._plan.preemption_code)
-            say(f"lost {task.name}: it {task.ending}{notes}" + "; starting it again" * bool(again))
-        if again:
+            notes += "; starting it again" * bool(again)
+            count = self._evictions[task.name]
+            notes += f" in {pause:g} s, as it was evicted {count} times in a row" * bool(pause)
+            say(f"lost {task.name}: it {task.ending}{notes}")
+        if pause:
+            self._paused[task.name] = time.monotonic() + pause
+        elif again:
             self._start(task.name, GROUPCOMM_REPLACEMENT="1")
         elif self._embedded:
             self._driver.excuse(task.name)
 
+    def _pause_before_respawn(self, task: Launched) -> float:
+        """Each eviction for a fault stalls the others, so a task that keeps causing one waits."""
+        records = self._records[task.name]
+        evicted = any(each["state"] == "evicted" and not each["by_operator"] for each in records)
+        lived = task.ended - task.started
+        earlier = self._evictions[task.name] * (lived < _SETTLED_SECONDS)
+        count = self._evictions[task.name] = (earlier + 1) * evicted
+        return min(5 * 2 ** (count - 1), _LONGEST_PAUSE_SECONDS) if count > 1 else 0
+
+    def _resume_the_paused(self) -> None:
+        is_over = self._paused and (
+            (self._embedded and not self._running) or _over(self._driver.status() or {})
+        )
+        for name, due in list(self._paused.items()):
+            if is_over or time.monotonic() >= due:
+                del self._paused[name]
+                if not is_over:
+                    self._start(name, GROUPCOMM_REPLACEMENT="1")
+
     def _worth_respawning(self, task: Launched) -> bool:
         groups, name = self._driver.status(STATUS_TRIES) or {}, task.name
         before, self._inherited[name] = self._inherited.get(name, []), _standing(name, groups)
+        self._records[name] = [g["tasks"][name] for g in groups.values() if name in g["tasks"]]
         joined = [life for _, life in before] != [life for _, life in self._inherited[name]]
-        crashed = not task.killed and task.ended - task.started < _QUICK_FAILURE_SECONDS
+        evicted = any(state == "evicted" for state, _ in self._inherited[name])
+        crashed = (
+            not (task.killed or evicted) and task.ended - task.started < _QUICK_FAILURE_SECONDS
+        )
         self._false_starts[name] = self._false_starts[name] + 1 if crashed or not joined else 0
         alone = self._embedded and not self._running
         return not (alone or self._false_starts[name] >= _FALSE_STARTS or _over(groups))

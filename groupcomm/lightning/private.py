@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import lightning
 import torch
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loops import evaluation_loop, fit_loop
@@ -41,6 +42,12 @@ _NOT_SENT = (
     "hparams_type",
     "datamodule_hyper_parameters",
 )
+
+
+def share_processors(tasks: int) -> None:
+    """Limit torch's threads as DDP's launcher does, unless OMP_NUM_THREADS is set."""
+    if tasks > 1:
+        _set_num_threads_if_needed(tasks)
 
 
 def global_seed() -> int:

@@ -1,6 +1,7 @@
 """`Trainer`: what a script uses in place of `lightning.Trainer`."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
         super().__init__(*arguments, strategy=HealingStrategy(backend, **parts), **keywords)
         if keywords.get("devices", "auto") not in ("auto", -1, "-1"):
             _check_size(self.num_devices, self.num_nodes, job.starting_size)
+        private.share_processors(int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_devices))
         private.adapt(self, _until_nobody_is_lost, functools.partial(evaluation.sharing, self))
         self._is_newly_main = False
         _trainers.add(self)

@@ -15,6 +15,7 @@ class TaskRecord:
     state: str
     reason: str
     dismissal: str
+    by_operator: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class GroupRecord:
     farewell: Leave
     forgotten_incarnation: int
     ending: str
+    timeline: str = ""  # as JSON
 
 
 @dataclass(frozen=True)

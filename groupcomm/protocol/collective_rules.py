@@ -5,6 +5,7 @@ each, and only then issues the verdict. Newcomers enter only when the members as
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
@@ -72,9 +73,17 @@ class CollectiveRules(GroupRules):
             group.dissolve_if_dead(now)
             return
         unresponsive = [name for name in members if name in repair.unanswered]
+        if repair.is_measuring:  # a safe point must not time out for the driver's own delay
+            reports = {name: _without_timeout(report) for name, report in reports.items()}
         decision = decide(reports, group.furthest_leave, unresponsive)
         if decision.admission and not self._can_grant(decision.admission, reports):
+            repair.is_measuring = False
             return
+        if decision.admission and decision.admission.admit:
+            tasks = [*members.values(), *group.roster.queue.values()]
+            if not group.network.is_known([task for task in tasks if not task.dismissal], now):
+                repair.is_measuring = True
+                return
         for name in (*unresponsive, *decision.evict):
             if not members[name].dismissal:
                 group.dismiss(members[name], Dismissal.EVICTED, "a call timed out waiting for it")
@@ -85,7 +94,9 @@ class CollectiveRules(GroupRules):
     def _evict_for_broken_links(self, reports: Mapping[str, m.Report], decision: Decision) -> None:
         group = self._group
         # Tasks that disagree cannot read each other's messages, which is no fault of the link.
-        broken = set() if decision.failure else broken_links(reports)
+        # And a member that is lost may have relayed the link.
+        is_excused = decision.failure or len(reports) < len(group.roster.members)
+        broken = set() if is_excused else broken_links(reports)
         same_call = group.verdict is not None and group.verdict.settled == decision.committed
         choice = self._link_retries.choose_eviction(broken, group.view.ranks, same_call=same_call)
         if choice:
@@ -117,3 +128,8 @@ class CollectiveRules(GroupRules):
     def _all_retiring(self) -> bool:
         members = self._group.roster.members.values()
         return all(task.dismissal or task.state is TaskState.RETIRING for task in members)
+
+
+def _without_timeout(report: m.Report) -> m.Report:
+    timed_out = report.failure and report.failure.kind == "timeout"
+    return replace(report, failure=None) if timed_out else report

@@ -47,6 +47,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         self.pending = m.Pending()
         self.late = m.Late(0, ())
         self.connected = False
+        self.relay = ""  # the member through which the driver is reached
         self.retiring = False
         self.exit_code = 0  # once it has retired
         self._verdicts: deque[tuple[m.Verdict, m.View]] = deque()
@@ -59,7 +60,10 @@ class CommitState(native.Position):  # type: ignore[misc]
     def greet(self) -> None:
         """Tell the driver, which may be a new one, all that it must know of this task."""
         with self._mutex:
-            self.post(replace(self._hello, group_id=self.newest.group_id, epoch=self.newest.epoch))
+            view = self.newest
+            self.post(
+                replace(self._hello, group_id=view.group_id, epoch=view.epoch, relay=self.relay)
+            )
             ack = m.Ack(self.newest.epoch) if self.welcome else None
             for message in (ack, self._report, m.Retire() if self.retiring else None, self._leave):
                 if message:

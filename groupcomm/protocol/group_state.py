@@ -12,6 +12,7 @@ from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.collective_rules import CollectiveRules
 from groupcomm.protocol.group_rules import GroupRules
+from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.membership import GroupMembership, GroupOutcome
 from groupcomm.protocol.recovery import Repair
 from groupcomm.protocol.roster import Task
@@ -34,9 +35,10 @@ class GroupState:
         layouts: Mapping[str, tuple[Edge, ...]],
         heartbeat_timeout: float,
         new_id: Callable[[], str],
+        links: LinkRates,
     ) -> None:
         self.name, self.spec, self._new_id = name, spec, new_id
-        self.membership = GroupMembership(name, spec, layouts, heartbeat_timeout)
+        self.membership = GroupMembership(name, spec, layouts, heartbeat_timeout, links)
         self.roster, self.outbox = self.membership.roster, self.membership.outbox
         self._collective_rules = CollectiveRules(self.membership)
         self._rounds_rules = RoundsRules(self.membership)
@@ -53,7 +55,9 @@ class GroupState:
     @property
     def needs_clock(self) -> bool:
         """Whether time alone may bring a change."""
-        return bool(self.membership.repair or self.membership.outage.absent or self.outbox.actions)
+        group = self.membership
+        waits = group.repair or group.outage.absent or group.network.is_surveying
+        return bool(waits or self.outbox.actions)
 
     def use_for(self, *, rounds: bool) -> bool:
         """Set the group up for rounds or for collectives. False if it is in use for the other."""
@@ -71,7 +75,8 @@ class GroupState:
         This is for a group whose state can no longer be trusted, so it reads little of it.
         """
         old, tasks = self.membership, self.roster.by_session
-        fresh = GroupState(self.name, self.spec, old.layouts, old.heartbeat_timeout, self._new_id)
+        settings = old.layouts, old.heartbeat_timeout, self._new_id, old.network.links
+        fresh = GroupState(self.name, self.spec, *settings)
         new = fresh.membership
         new.runs_rounds = old.runs_rounds
         new.view = m.View(old.view.group_id, old.view.epoch, old.view.version)
@@ -103,7 +108,7 @@ class GroupState:
     def receive(self, task: Task, message: m.ToDriver, now: float) -> None:
         """Handle a message from a task that the group knows. One of an old epoch is dropped."""
         if task.dismissal:
-            self.outbox.send_to_sessions([task.session], m.Dismissed(task.dismissal, task.reason))
+            self.outbox.send_to_sessions([task.session], task.notice)
             return
         self.reconnect(task, now)
         view = self.membership.view
@@ -115,6 +120,11 @@ class GroupState:
             case m.Vitals():
                 task.vitals, task.reported_at = message, now
                 self._retire_if_idle(task)
+                self.membership.network.watch(task, now)
+            case m.Measured():
+                self.membership.network.prober.hear(task, message)
+            case m.Meet():
+                self.membership.network.pass_on(task, message)
             case _ if task.state is TaskState.WAITING:
                 pass
             case m.Ack(epoch=view.epoch):
@@ -148,7 +158,9 @@ class GroupState:
             group.dismiss(task, Dismissal.FORGOTTEN, "it went away while it waited", failed=True)
             return
         group.outage.last_disconnection = now
-        if closed:
+        if task.relay:
+            group.outage.await_redial(task.name, now)
+        elif closed:
             group.outage.absent.discard(task.name)
         group.start_repair().unanswered.discard(task.name)
 
@@ -176,11 +188,16 @@ class GroupState:
 
     def settle(self, now: float) -> None:
         """Act on the events so far: finish a repair, start the group, and announce who waits."""
+        group, network, queue = self.membership, self.membership.network, self.roster.queue
+        was_surveying = network.is_surveying
+        network.advance(now)
         self._rules.settle(now)
-        if self.membership.queue_changed:
-            if self.roster.queue and not self.roster.members and not self._shortfall():
-                self.membership.found(self._new_id())
-            self.membership.announce_pending()
+        group.queue_changed |= was_surveying != network.is_surveying
+        if group.queue_changed or network.wants_refit != group.pending.refit:
+            is_ready = queue and not self.roster.members and not self.shortfall()
+            if is_ready and (group.runs_rounds or network.is_known([*queue.values()], now)):
+                group.found(self._new_id())
+            group.announce_pending()
 
     def _on_hello(self, task: Task, hello: m.Hello) -> None:
         task.update_from(hello)
@@ -230,7 +247,8 @@ class GroupState:
             if len(roles) > floor and task.member.role != m.COORDINATOR and not is_root:
                 self.membership.retire(task, f"it was idle for {limit:g} s", level="warning")
 
-    def _shortfall(self) -> int:
+    def shortfall(self) -> int:
+        """Return how many more tasks must come before the group starts."""
         missing = shortfall(self.name, self.spec, self.roster.queue, self.membership.never_coming)
         return missing or int(self._rules.lacks_a_role())
 
@@ -238,6 +256,8 @@ class GroupState:
         members, queue = self.roster.members, self.roster.queue
         if reason := self._rules.reason_to_wait():
             return reason
+        if self.membership.network.is_surveying:
+            return "the tasks are measuring their links"
         if self.roster.any_reachable():
             return f"the members ({listing(members)}) have not reached update_topology() or sync()"
         if members:
@@ -247,6 +267,6 @@ class GroupState:
             )
         roots = sorted({spec.root for spec in self.spec.operators.values()} - queue.keys())
         return (
-            f"{len(queue)} of {len(queue) + self._shortfall()} tasks have joined ({listing(queue)})"
+            f"{len(queue)} of {len(queue) + self.shortfall()} tasks have joined ({listing(queue)})"
             + (f"; waiting for the root {listing(roots)}" if roots else "")
         )

@@ -21,7 +21,8 @@ def check_hello(hello: m.Hello) -> None:
     check_name("a task's name", hello.task)
     check_choice("a task's role", hello.role, ("", m.COORDINATOR, m.SITE))
     contact = hello.contact
-    texts = contact.host, contact.domain, contact.token, hello.resources.hostname
+    texts: tuple[str, ...] = contact.host, contact.domain, contact.token, hello.resources.hostname
+    texts += contact.machine, contact.region, hello.relay
     if max(map(len, texts)) > MAX_TEXT or contact.port > 65535:
         raise ConfigError("its address is too long, or its port too high")
     if max(hello.min_tasks, hello.launched) > MAX_TASKS:

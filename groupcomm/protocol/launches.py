@@ -4,7 +4,7 @@ The launchers of one job make a *launch*. None of this is stored: each report re
 launcher knows, so a new driver has the whole picture within a second.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import NamedTuple
@@ -106,6 +106,11 @@ class Launches:
         launches = (launch for launch in self._launches if peer in launch.tasks())
         reports = (each.report for launch in launches for each in launch.launchers.values())
         return {task for r in reports if r.max_restarts < 0 for task in r.ended}
+
+    def tasks_with(self, peers: Collection[str]) -> set[str]:
+        """Return the tasks that the launchers of these tasks' jobs start."""
+        jobs = (launch.tasks() for launch in self._launches)
+        return {task for tasks in jobs if not tasks.isdisjoint(peers) for task in tasks}
 
     def hear(self, group: str, report: LauncherReport, now: float) -> Assignment:
         """Take a launcher's report, and tell it what to do."""

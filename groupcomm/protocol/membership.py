@@ -16,9 +16,12 @@ from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import GroupRecord
 from groupcomm.protocol.key_value import KeyValueStore
+from groupcomm.protocol.link_rates import LinkRates
+from groupcomm.protocol.network import Network
 from groupcomm.protocol.outage import Outage
 from groupcomm.protocol.outbox import GroupOutbox
 from groupcomm.protocol.recovery import NO_CALLS, Decision, Repair
+from groupcomm.protocol.regions import fit_regions
 from groupcomm.protocol.roster import Roster, Task
 from groupcomm.protocol.start_gate import in_rank_order
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
@@ -45,6 +48,7 @@ class GroupMembership:
         spec: GroupSpec,
         layouts: Mapping[str, tuple[Edge, ...]],
         heartbeat_timeout: float,
+        links: LinkRates,
     ) -> None:
         self.name, self.spec, self.layouts = name, spec, layouts
         self.heartbeat_timeout = heartbeat_timeout
@@ -52,6 +56,7 @@ class GroupMembership:
         self.roster = Roster()
         self.outbox = GroupOutbox(name)
         self.outage = Outage(heartbeat_timeout)
+        self.network = Network(links, self.roster, self.outbox)
         self.store = KeyValueStore()
         self.view = m.View("")
         self.history: deque[m.View] = deque(maxlen=_REMEMBERED_VERSIONS)
@@ -66,6 +71,7 @@ class GroupMembership:
         self.ending: Dismissal | None = None  # for tasks that come too late, once it has ended
         self.outcome = GroupOutcome.NONE
         self.lost_rank_0 = ""  # the first founder, once the others have gone on without it
+        self.straggler: str | None = None  # as it was last shown
         self._first_founder: m.Member | None = None
 
     def record(self) -> GroupRecord:
@@ -78,6 +84,7 @@ class GroupMembership:
             self.furthest_leave,
             self.roster.forgotten_incarnation,
             self.ending or "",
+            self.outbox.stored_timeline(),
         )
 
     def restore(self, record: GroupRecord) -> None:
@@ -86,6 +93,7 @@ class GroupMembership:
         self.ending = Dismissal(record.ending) if record.ending else None
         self.roster.forgotten_incarnation = record.forgotten_incarnation
         self.roster.restore(record.tasks, record.view.members)
+        self.outbox.timeline.extend(json.loads(record.timeline or "[]"))
         if record.view.members:
             self.history.append(record.view)
 
@@ -127,7 +135,7 @@ class GroupMembership:
         was_member = self.roster.members.get(task.name) is task
         self.roster.end(task, kind, reason, failed=failed)
         self._mark_changed()
-        self.outbox.send([task], m.Dismissed(kind, reason))
+        self.outbox.send([task], task.notice)
         level = "info" if task.state is TaskState.FINISHED else "warning"
         self.outbox.log(level, f"task {task.state}", task=task.name, reason=reason)
         if was_member:
@@ -178,6 +186,7 @@ class GroupMembership:
             if task.member == self._first_founder and not completed:
                 self.lost_rank_0 = task.name
         left, joined = [task.name for task in gone], [task.name for task in newcomers]
+        regions = self._refit(decision, newcomers)
         self.verdict = verdict = m.Verdict(
             epoch=self.view.epoch + 1,
             version=self.view.version + bool(gone or newcomers),
@@ -188,6 +197,8 @@ class GroupMembership:
             rearrangements=tuple(topology.plan(left, joined) for topology in self.view.topologies),
             failure=decision.failure,
             admission=decision.admission,
+            refitted=regions is not None,
+            regions=regions or (),
         )
         self.view = self.view.after(verdict)
         self.roster.remove(gone, decision.committed)
@@ -205,6 +216,22 @@ class GroupMembership:
             self.history.append(self.view)
             changes = {"size": len(members), "joined": listing(joined), "left": listing(left)}
             self.outbox.log("info", "new version", version=verdict.version, **changes)
+
+    def _refit(self, decision: Decision, newcomers: list[Task]) -> tuple[m.Region, ...] | None:
+        """Return the next view's regions, unless they only lose the tasks that have left."""
+        if not (newcomers or (decision.admission and decision.admission.admit)):
+            return None
+        tasks = [task for task in (*self.roster.members.values(), *newcomers) if not task.dismissal]
+        regions = fit_regions([task.member for task in tasks], self.network.links)
+        if regions == self.view.regions:
+            return None
+        slow = [task for region in regions for task in region.slow]
+        found = "; ".join(f"{region.name} has {listing(region.tasks)}" for region in regions[:8])
+        reason = (found or "all links are alike") + f"; slow hosts have {listing(slow)}" * bool(
+            slow
+        )
+        self.outbox.log("info", "topology fitted", reason=reason)
+        return regions
 
     def welcome(self) -> m.Welcome:
         """Return the message that gives a member the whole of the current view."""
@@ -233,7 +260,9 @@ class GroupMembership:
         self.queue_changed = False
         members = self.roster.members.values()
         retiring = tuple(task.name for task in members if task.state is TaskState.RETIRING)
-        pending = m.Pending(tuple(self.roster.queue) if members else (), retiring)
+        pending = m.Pending(
+            tuple(self.roster.queue) if members else (), retiring, self.network.wants_refit
+        )
         if pending != self.pending:
             self.pending = pending
             self.outbox.send((task for task in members if task.reachable), pending)

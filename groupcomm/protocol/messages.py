@@ -18,12 +18,30 @@ class Contact:
     """Where a task listens. Tasks of one non-empty `domain` can share memory.
 
     `token` is random. It names the listener's Unix socket, and tells it from any other.
+    Tasks of one `machine` share its network, and `region` is the label that the user gave.
     """
 
     host: str = ""
     port: int = 0
     domain: str = ""
     token: str = ""
+    machine: str = ""
+    region: str = ""
+
+
+@dataclass(frozen=True)
+class Region:
+    """Tasks with fast links among them. The `slow` ones are on hosts with no fast link at all."""
+
+    name: str
+    tasks: tuple[str, ...]
+    slow: tuple[str, ...] = ()
+
+    def without(self, left: set[str]) -> "Region":
+        stayed = (
+            tuple(task for task in each if task not in left) for each in (self.tasks, self.slow)
+        )
+        return Region(self.name, *stayed)
 
 
 @dataclass(frozen=True)
@@ -86,6 +104,17 @@ class Hello:
     follows: str = ""  # an earlier group: this one starts once its survivors have all come
     awaited: tuple[str, ...] = ()  # the tasks of that earlier group
     restart_id: str = field(default="", repr=False)  # of the launcher that may restart it
+    relay: str = ""  # the member through which this connection runs
+
+
+@dataclass(frozen=True)
+class LinkVitals:
+    """A link to another machine. `rate` is the best of its last few samples, in bytes a second."""
+
+    peer: str
+    rate: float = 0.0
+    is_new: bool = False  # there has been a sample since the last report
+    relay: str = ""
 
 
 @dataclass(frozen=True)
@@ -104,6 +133,38 @@ class Vitals:
     waiting_share: float = 0.0
     waiting_in: str = ""  # a coordinator's round
     waiting_for: tuple[str, ...] = ()
+    received_per_second: float = 0.0
+    call_latency: float = 0.0
+    links: tuple[LinkVitals, ...] = ()
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks a task to measure how fast data comes from `peer`."""
+
+    number: int
+    peer: Member
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Answers a `Probe`, in bytes a second, or with 0 if the peer could not be reached."""
+
+    number: int
+    rate: float
+
+
+@dataclass(frozen=True)
+class Meet:
+    """Asks `task`, through the driver, to dial `at` with this ticket. With no `at`, it says yes.
+
+    The driver passes it on with the sender's name as `task`, and with the `contact` of `at`.
+    """
+
+    task: str
+    ticket: bytes = field(repr=False)
+    at: str = ""
+    contact: Contact | None = None
 
 
 @dataclass(frozen=True)
@@ -237,6 +298,8 @@ class Verdict:
     rearrangements: tuple[Rearrangement, ...] = ()
     failure: Failure | None = None
     admission: Admission | None = None
+    refitted: bool = False  # or else the regions only lose those who have left
+    regions: tuple[Region, ...] = ()
 
     @property
     def settled(self) -> int:
@@ -253,6 +316,7 @@ class View:
     version: int = 0
     members: tuple[Member, ...] = ()
     topologies: tuple[Topology, ...] = ()
+    regions: tuple[Region, ...] = ()  # none if all links are alike
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -276,9 +340,9 @@ class View:
         topologies = tuple(
             self.operators[change.operator].rearranged(change) for change in verdict.rearrangements
         )
-        return View(
-            self.group_id, verdict.epoch, verdict.version, stayed + verdict.joined, topologies
-        )
+        regions = verdict.regions if verdict.refitted else (r.without(left) for r in self.regions)
+        members, peopled = stayed + verdict.joined, tuple(r for r in regions if r.tasks)
+        return View(self.group_id, verdict.epoch, verdict.version, members, topologies, peopled)
 
 
 @dataclass(frozen=True)
@@ -301,6 +365,7 @@ class Pending:
 
     joining: tuple[str, ...] = ()
     retiring: tuple[str, ...] = ()
+    refit: bool = False  # links have changed, and should be measured again
 
 
 @dataclass(frozen=True)
@@ -314,7 +379,12 @@ class Dismissed:
     kind: str  # left, retired, evicted, shutdown, closed, state_lost, forgotten, refused...
     reason: str
     lost: tuple[str, ...] = ()  # when the job restarts, the tasks whose loss caused that
+    by_operator: bool = False
 
 
-ToDriver = Hello | Ack | Report | Waiting | Vitals | Retire | Leave | Ping | Command
-ToTask = Queued | Welcome | Fence | Verdict | Pending | Late | Ping | Dismissed | Answer
+ToDriver = (
+    Hello | Ack | Report | Waiting | Vitals | Retire | Leave | Ping | Command | Measured | Meet
+)
+ToTask = (
+    Queued | Welcome | Fence | Verdict | Pending | Late | Ping | Dismissed | Answer | Probe | Meet
+)

@@ -26,6 +26,11 @@ class Outage:
         self.absent = set(members)
         self._grace_ends = now + self._heartbeat_timeout + REDIAL_SECONDS
 
+    def await_redial(self, member: str, now: float) -> None:
+        """Give a member time to find another way, as it may have lost only its relay."""
+        self.absent.add(member)
+        self._grace_ends = max(self._grace_ends, now + 2 * REDIAL_SECONDS)
+
     def in_grace(self, now: float) -> bool:
         """Whether some members are absent and still have time."""
         return bool(self.absent) and now < self._grace_ends

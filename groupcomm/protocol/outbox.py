@@ -1,5 +1,6 @@
 """Collects what one group wants sent, logged and stored, until the driver carries it out."""
 
+import json
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +33,10 @@ class GroupOutbox:
     def log(self, level: str, event: str, **fields: Any) -> None:
         """Log an event under the group's name."""
         self.actions.append(Log(level, event, {"group": self._group, **fields}))
+
+    def stored_timeline(self) -> str:
+        """Return the timeline as it is stored."""
+        return json.dumps(list(self.timeline))
 
     def drain(self, now: float) -> list[Action]:
         """Return the pending actions and forget them. What they log goes on the timeline."""

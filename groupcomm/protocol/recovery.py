@@ -19,6 +19,7 @@ class Repair:
     unanswered: set[str]
     reports: dict[str, Report] = field(default_factory=dict)
     overdue_at: float | None = None  # a call has timed out: wait for answers no longer than this
+    is_measuring: bool = False  # only a survey of the links delays the verdict
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from groupcomm.protocol.actions import Action, Forget, GroupRecord, Log, SendMes
 from groupcomm.protocol.group_state import GroupState
 from groupcomm.protocol.hello_checks import check_fit, check_hello
 from groupcomm.protocol.launches import Launches
+from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.needs import needs_of
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.start_gate import find_successor
@@ -67,6 +68,7 @@ class Registry:
         self._group_of: dict[str, str] = {}  # by session
         self._claims: dict[str, _NameClaim] = {}  # by the claimant's session
         self._replies: list[Action] = []
+        self._links = LinkRates()
         self._never_coming: frozenset[str] = frozenset()
         for name in job.groups:
             self._group(name)
@@ -164,10 +166,11 @@ class Registry:
                 group.settle(now)
         actions, self._replies = self._replies, []
         for name, group in list(self.groups.items()):
-            if group.outbox.unsaved and self._durable:
+            unsaved, drained = group.outbox.unsaved, group.outbox.drain(now)
+            if unsaved and self._durable:
                 stores.append(Store(group.membership.record()))
             # What happens in a transient group, the log already says of its tasks' main one.
-            is_transient, drained = name.startswith(TRANSIENT_PREFIX), group.outbox.drain(now)
+            is_transient = name.startswith(TRANSIENT_PREFIX)
             actions += (a for a in drained if not (is_transient and isinstance(a, Log)))
             if is_transient and not group.in_use:
                 actions.append(Forget(self.groups.pop(name).name))
@@ -189,7 +192,7 @@ class Registry:
             if name not in self._job.groups and (hint := suggest(name, self._job.groups, 0.85)):
                 self._replies.append(Log("warning", f"the job lists no group {name!r}{hint}", {}))
             self.groups[name] = GroupState(
-                name, spec, self._layouts, self._heartbeat_timeout, self._new_id
+                name, spec, self._layouts, self._heartbeat_timeout, self._new_id, self._links
             )
             self.groups[name].expect_fewer(self._never_coming)
         return self.groups[name]
@@ -297,7 +300,8 @@ class Registry:
                     group.expect_fewer(self._never_coming)
                 return m.Answer("{}")
             if command.verb == "status":
-                groups = {group.name: describe_group(group, now) for group in self._named(command)}
+                launched = self._launches.tasks_with
+                groups = {g.name: describe_group(g, now, launched) for g in self._named(command)}
                 return m.Answer(json.dumps({"time": now, "groups": groups}))
             if command.verb == "topology":
                 only = next(iter(self.groups)) if len(self.groups) == 1 else "default"
@@ -318,6 +322,7 @@ class Registry:
             if command.verb == "retire":
                 group.membership.retire(task)
             elif command.verb == "evict":
+                task.by_operator = True
                 group.membership.dismiss(task, Dismissal.EVICTED, "`groupcomm evict` removed it")
             return m.Answer("{}")
         except ConfigError as error:

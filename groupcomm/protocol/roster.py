@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from groupcomm.protocol.actions import TaskRecord
-from groupcomm.protocol.messages import Hello, Member, Resources, Vitals, Waiting
+from groupcomm.protocol.messages import Dismissed, Hello, Member, Resources, Vitals, Waiting
 from groupcomm.protocol.task_state import TRANSITIONS, Dismissal, LinkState, TaskState, state_after
 
 REMEMBERED_TASKS = 1000
@@ -30,11 +30,18 @@ class Task:
     tls: bool | None = None  # unknown after a restart, until it says hello
     restart_id: str = ""
     exited: bool = False  # it left because its process was ending
+    by_operator: bool = False  # `groupcomm evict` removed it
+    relay: str = ""  # the member through which it reaches the driver
 
     @property
     def name(self) -> str:
         """The task's name, which a later incarnation may take over."""
         return self.member.name
+
+    @property
+    def machine(self) -> str:
+        """What tells the task's machine from others, or nothing if it opens no links."""
+        return self.member.contact.machine
 
     @property
     def reachable(self) -> bool:
@@ -46,6 +53,11 @@ class Task:
         """Whether its process is known to take no part in any later group."""
         return self.exited or self.dismissal in (Dismissal.EVICTED, Dismissal.RETIRED)
 
+    @property
+    def notice(self) -> Dismissed:
+        """The message that tells the task why it is out."""
+        return Dismissed(self.dismissal or "", self.reason, by_operator=self.by_operator)
+
     def move_to(self, state: TaskState) -> None:
         """Change the task's state. A move that is not in `TRANSITIONS` is a bug, and raises."""
         if state not in TRANSITIONS[self.state]:
@@ -55,17 +67,21 @@ class Task:
     def update_from(self, hello: Hello) -> None:
         """Take over the facts that a task repeats in each hello, as they are not stored."""
         self.resources, self.tls, self.restart_id = hello.resources, hello.tls, hello.restart_id
+        self.relay = hello.relay
 
     def record(self) -> TaskRecord:
         """Return the part of the task that survives a restart of the driver."""
-        return TaskRecord(self.member, self.session, self.state, self.reason, self.dismissal or "")
+        ending = self.reason, self.dismissal or "", self.by_operator
+        return TaskRecord(self.member, self.session, self.state, *ending)
 
     @classmethod
     def from_record(cls, record: TaskRecord) -> "Task":
         """Return a stored task, which counts as silent until it reconnects."""
         state = TaskState(record.state)
         dismissal = Dismissal(record.dismissal) if record.dismissal else None
-        return cls(record.member, record.session, state, record.reason, dismissal, LinkState.SILENT)
+        task = cls(record.member, record.session, state, record.reason, dismissal, LinkState.SILENT)
+        task.by_operator = record.by_operator
+        return task
 
 
 @dataclass

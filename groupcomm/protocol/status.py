@@ -1,12 +1,16 @@
 """Describes a group as JSON, for `groupcomm status`, `groupcomm topology` and the dashboard."""
 
 import statistics
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any
 
+from groupcomm.config.names import natural_key
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.group_state import GroupState
+from groupcomm.protocol.network_status import describe_links
+from groupcomm.protocol.regions import by_host
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.task_state import TaskState
 from groupcomm.protocol.topology import Topology
@@ -14,10 +18,14 @@ from groupcomm.protocol.topology import Topology
 IDLE_SECONDS = 10.0
 _STALE_SECONDS = 2.5
 _STRAGGLER_GAP = 0.15
+_EQUALS_GAP = 0.1
 LISTED_LATE = 32
 
+# From some tasks' names to those of all that their launchers start.
+Launched = Callable[[Collection[str]], set[str]]
 
-def describe_group(group: GroupState, now: float) -> dict[str, Any]:
+
+def describe_group(group: GroupState, now: float, launched: Launched) -> dict[str, Any]:
     """Return the group's current status, with every task that the driver remembers."""
     roster = group.roster
     calls = {task.waiting.call for task in roster.members.values() if task.waiting}
@@ -29,11 +37,16 @@ def describe_group(group: GroupState, now: float) -> dict[str, Any]:
         if task.waiting:
             tasks[name]["waiting_in"] = task.waiting.signature[:200]
             tasks[name]["waiting_for"] = late[task.waiting.call]
+    awaiting, repair = _describe_awaited(group, launched), group.membership.repair
+    group.membership.straggler = _straggler(group, now)
     return _describe_view(group, group.membership.view) | {
-        "repairing": group.membership.repair is not None,
+        "repairing": repair is not None and not (awaiting or repair.is_measuring),
+        "measuring": group.membership.network.is_surveying,
+        "awaiting": awaiting,
+        **describe_links(group.membership),
         "outcome": group.membership.outcome,
         "lost_rank_0": group.membership.lost_rank_0,
-        "straggler": _straggler(group, now),
+        "straggler": group.membership.straggler,
         "tasks": tasks,
         "timeline": list(group.outbox.timeline),
     }
@@ -51,7 +64,33 @@ def describe_version(group: GroupState, version: int) -> dict[str, Any]:
         member.name: _describe_member(member) | asdict(known.get(member, m.Resources()))
         for member in view.members
     }
-    return _describe_view(group, view) | {"tasks": details}
+    hosts = by_host(view, view.names)
+    return _describe_view(group, view) | {
+        "tasks": details,
+        "hosts": [[view.names[r] for r in h] for h in hosts],
+    }
+
+
+def _describe_awaited(group: GroupState, launched: Launched) -> dict[str, Any] | None:
+    """Return the tasks that must join before the group starts, or leaves its safe point."""
+    roster, repair = group.roster, group.membership.repair
+    present = {*roster.queue, *(name for name, t in roster.members.items() if not t.dismissal)}
+    if roster.queue and not roster.members:
+        where, count = "start", group.shortfall()
+        hellos = [task.hello for task in roster.queue.values() if task.hello]
+        names = launched(present) | {name for hello in hellos for name in hello.awaited}
+        names = (names | {spec.root for spec in group.spec.operators.values()}) - present
+        names -= group.membership.never_coming
+    elif repair and not repair.unanswered:
+        asked = next((r.admission for r in repair.reports.values() if r.admission), m.Admission())
+        where, names = "safe point", {*asked.names} - present
+        count = max(len(names), asked.count - len(present))
+        if count > len(names):
+            names |= launched(present) - present - group.membership.never_coming
+    else:
+        return None
+    listed = sorted(names, key=natural_key)[:LISTED_LATE]
+    return {"at": where, "count": count, "tasks": listed} if count > 0 else None
 
 
 def _describe_view(group: GroupState, view: m.View) -> dict[str, Any]:
@@ -59,6 +98,7 @@ def _describe_view(group: GroupState, view: m.View) -> dict[str, Any]:
     return {
         "version": view.version,
         "members": view.names,
+        "regions": [asdict(region) for region in view.regions],
         "operators": {topology.operator: _describe_topology(topology) for topology in topologies},
     }
 
@@ -74,10 +114,13 @@ def _describe_task(task: Task, now: float, idle_after: float) -> dict[str, Any]:
         "state": "idle" if idle else task.state,
         "idle_since": task.reported_at - vitals.idle_seconds if idle else None,
         "reason": task.reason,
+        "by_operator": task.by_operator,
         "role": task.member.role,
         **_describe_member(task.member),
         **vars(task.resources),
         "connected": task.reachable,
+        "relay": task.relay or None,
+        "has_reported": bool(task.reported_at),
         "acknowledged": task.acknowledged,
         "last_call": task.last_call,
         "waiting_in": vitals.waiting_in if fresh and vitals.waiting_in else None,
@@ -91,6 +134,7 @@ def _describe_task(task: Task, now: float, idle_after: float) -> dict[str, Any]:
         "calls_per_second": vitals.calls_per_second * fresh,
         "bytes_per_second": vitals.bytes_per_second * fresh,
         "waiting_share": vitals.waiting_share * fresh,
+        "call_latency": vitals.call_latency,
     }
 
 
@@ -101,7 +145,8 @@ def _is_fresh(task: Task, now: float) -> bool:
 def _straggler(group: GroupState, now: float) -> str | None:
     """Return the member that the others wait for, which is the one that itself waits least.
 
-    A task that is too busy to report counts as not waiting at all.
+    A task that is too busy to report counts as not waiting at all. Among tasks that are about
+    equally slow, the one that was named before keeps the name.
     """
     shares = {
         name: task.vitals.waiting_share * _is_fresh(task, now)
@@ -111,6 +156,10 @@ def _straggler(group: GroupState, now: float) -> str | None:
     if len(shares) < 2:
         return None
     slowest = min(shares, key=shares.__getitem__)
+    if (named := group.membership.straggler) and shares.get(named, 2) < shares[
+        slowest
+    ] + _EQUALS_GAP:
+        slowest = named
     least = shares.pop(slowest)
     return slowest if statistics.median(shares.values()) - least >= _STRAGGLER_GAP else None
 

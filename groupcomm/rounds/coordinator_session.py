@@ -23,7 +23,7 @@ from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
 from groupcomm.transport import framing, liveness
 from groupcomm.transport.framing import Head
-from groupcomm.transport.handshake import Greeted
+from groupcomm.transport.handshake import MESSAGES, Greeted
 from groupcomm.transport.listener import Listener
 from groupcomm.values.serialization import SerializedValue
 
@@ -58,12 +58,13 @@ class CoordinatorSession(Participant):
 
     def _listen(self) -> m.Contact:
         keep, endpoint = self._resources, self.endpoint
+        endpoint = replace(endpoint, machine="", region="")  # rounds have no regions
         if self._port:
             endpoint = replace(endpoint, ports=range(self._port, self._port + 1))
         listener = Listener(endpoint, None, lambda: None)
         keep.callback(self._hang_up)
         keep.callback(listener.close)
-        listener.on_messages = lambda greeted, link: self._accept(greeted, link.socket)
+        listener.handlers[MESSAGES] = lambda greeted, link: self._accept(greeted, link.socket)
         listener.start()
         return listener.contact
 

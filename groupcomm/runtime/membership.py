@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from functools import cache
 
 from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.protocol import messages as m
@@ -10,12 +11,20 @@ from groupcomm.protocol.status import LISTED_LATE
 from groupcomm.runtime.session import DriverSession
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
+from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import Wakeup
+from groupcomm.transport.driver_relay import DriverRelay
 from groupcomm.transport.epoch_links import EpochLinks
 from groupcomm.transport.framing import Patience
+from groupcomm.transport.handshake import PROBE
 from groupcomm.transport.listener import Listener
+from groupcomm.transport.meetings import Meetings
 from groupcomm.transport.messenger import Messenger
+from groupcomm.transport.probes import answer_probe, start_probe
+from groupcomm.transport.routes import Routes
 from groupcomm.transport.shared_memory import open_arena
+
+_HANDOVER_SECONDS = 2.0  # how long a task that leaves goes on relaying for others
 
 
 class Membership(DriverSession):
@@ -28,8 +37,9 @@ class Membership(DriverSession):
         self.on_departure: Callable[[], None] = lambda: None  # and this when any member is out
         super().__init__(settings, patience)
         self.links = EpochLinks(
-            self.commit_state, self.listener, self.wakeup, self.heartbeat_timeout
+            self.commit_state, self.listener, self._routes, self.wakeup, self.heartbeat_timeout
         )
+        self._routes.meetings.patience = self.heartbeat_timeout
         self._resources.callback(self.links.close)
         self._figures = self._count
 
@@ -41,7 +51,9 @@ class Membership(DriverSession):
         assert commit_state.welcome
         calls = commit_state.returned - commit_state.welcome.settled
         waited, now = self.links.seconds_waited() + messenger.seconds_waited(), time.monotonic()
-        figures = Figures(calls, sent, received, waited, commit_state.in_call)
+        figures = Figures(
+            calls, sent, received, waited, commit_state.in_call, links=self.links.vitals()
+        )
         if wait := messenger.oldest_wait():
             figures = figures._replace(waited=waited + now - wait.since, busy=True)
             if now - wait.since >= NOTICE_SECONDS:
@@ -56,12 +68,41 @@ class Membership(DriverSession):
             keep.callback(arena.close)
         self.listener = Listener(self.endpoint, arena, self.wakeup.ring)
         self.listener.on_failure = self._give_up
-        self.messenger = Messenger(self.listener, self._give_up)
+        self._routes = self._open_routes()
+        self.messenger = Messenger(self.listener, self._routes, self._give_up)
         keep.callback(self.messenger.close)
         keep.callback(self.listener.close)
         self.messenger.start()
         self.listener.start()
         return self.listener.contact
+
+    def _open_routes(self) -> Routes:
+        endpoint, listener, driver = self.endpoint, self.listener, self._driver_address
+        meetings = Meetings(endpoint, listener, self._post, self.wakeup.ring)
+        routes = Routes(self.settings.task, endpoint, listener, meetings)
+        routes.view = lambda: self.commit_state.newest
+        listener.handlers[PROBE] = answer_probe
+        deadline = cache(lambda: time.monotonic() + _HANDOVER_SECONDS)
+        self._resources.callback(lambda: meetings.close(deadline()))
+        # A driver on loopback is opened to other hosts only if it checks who they are.
+        if not driver.is_loopback or (
+            endpoint.own.key and not Address(endpoint.bind, 0).is_loopback
+        ):
+            relay = DriverRelay(listener, driver, self._reaches_driver_itself).relay
+            self._resources.callback(lambda: relay.close(deadline()))
+        return routes
+
+    def _post(self, message: m.ToDriver) -> None:
+        self.commit_state.post(message)
+
+    def _reaches_driver_itself(self) -> bool:
+        state = getattr(self, "commit_state", None)
+        return bool(state and state.connected and not (state.relay or state.dismissed))
+
+    def _find_relays(self) -> dict[str, Address]:
+        members = {member.contact.machine: member for member in self.commit_state.newest.members}
+        members.pop(self.endpoint.machine, None)
+        return {each.name: self.endpoint.address_of(each.contact) for each in members.values()}
 
     def _give_up(self, reason: str) -> None:
         """A background thread cannot go on. The others heal at once, and the next call raises."""
@@ -70,6 +111,10 @@ class Membership(DriverSession):
         self._hear(self.commit_state.dismissed)
 
     def _hear(self, message: m.ToTask | None) -> None:
+        if isinstance(message, m.Meet):
+            self._routes.meetings.hear(message)
+        if isinstance(message, m.Probe):
+            start_probe(self._routes, message, self._post)
         if isinstance(message, m.Fence | m.Verdict | m.Dismissed):
             self.wakeup.ring()
         if isinstance(message, m.Verdict):

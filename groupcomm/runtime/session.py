@@ -16,7 +16,7 @@ from groupcomm.protocol import messages as m
 from groupcomm.protocol.commit_state import CommitState
 from groupcomm.runtime import preemption
 from groupcomm.runtime.settings import Settings, check_exit_code
-from groupcomm.runtime.vitals import Figures, Gauge, measure_resources
+from groupcomm.runtime.vitals import Figures, Gauge, identify_machine, measure_resources
 from groupcomm.transport.addresses import Address, own_hosts, parse_address
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.framing import TICK_SECONDS, Patience
@@ -75,7 +75,9 @@ class DriverSession:
         resolved, bind, advertise = self._find_driver()
         if not keys and resolved.is_loopback and not Address(bind, 0).is_loopback:
             log.warning(f"this task listens on {bind} with no secret: set GROUPCOMM_SECRET")
-        self.endpoint = Endpoint(bind, settings.ports, advertise, resolved.host, own)
+        place = identify_machine(), settings.region
+        self.endpoint = Endpoint(bind, settings.ports, advertise, resolved.host, own, *place)
+        self._driver_address = resolved
         hello = m.Hello(
             settings.group,
             settings.task,
@@ -94,12 +96,16 @@ class DriverSession:
         )
         control = keep.enter_context(contextlib.closing(ControlLink(resolved, keys)))
         self.commit_state = CommitState(hello, control.post, threading.RLock())
-        gauge = Gauge()
+        gauge, control.relays = Gauge(), self._find_relays
         control.start(self.commit_state, self._hear, lambda: gauge.read(self._figures()))
 
     def _listen(self) -> m.Contact:
         """Open whatever other tasks will connect to."""
         return m.Contact(self.endpoint.advertise)
+
+    def _find_relays(self) -> dict[str, Address]:
+        """Return the members that might pass this task's messages on to the driver."""
+        return {}
 
     def _find_driver(self) -> tuple[Address, str, str]:
         # A scheduler may create the driver's name or route only after it has started the tasks.

@@ -20,7 +20,7 @@ RESTART_ID = "GROUPCOMM_RESTART_ID"
 _VARIABLES = (
     *("DRIVER", "TASK", "RANK", "MIN_TASKS", "REPLACEMENT", "RESTART_ID", "PREEMPTION_CODE"),
     *("SECRET", "SECRET_FILE", "ADMIN_SECRET", "ADMIN_SECRET_FILE", "TLS"),
-    *("TRANSPORT", "HOST", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
+    *("TRANSPORT", "HOST", "REGION", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
 )
 _YES = ("1", "true", "yes", "on")
 
@@ -37,6 +37,7 @@ class Settings:
     tuning: Tuning
     shared_memory: bool
     host_label: str
+    region: str
     advertise: str | None
     interface: str | None
     ports: range
@@ -82,6 +83,7 @@ def read_settings(
     check_choice("on_timeout", policy.on_timeout, ("raise", "evict"))
     transport = (_environment("GROUPCOMM_TRANSPORT") or "auto").lower()
     check_choice("GROUPCOMM_TRANSPORT", transport, ("auto", "shm", "tcp"))
+    region = _environment("GROUPCOMM_REGION")
     return Settings(
         driver=None if address is None else parse_address(address),
         group=check_name("group", group),
@@ -95,6 +97,7 @@ def read_settings(
         tuning=_read_tuning(),
         shared_memory=transport != "tcp",
         host_label=_environment("GROUPCOMM_HOST") or "",
+        region=check_name("GROUPCOMM_REGION", region) if region else "",
         advertise=_environment("GROUPCOMM_ADVERTISE"),
         interface=_environment("GROUPCOMM_INTERFACE"),
         ports=read_ports(_environment("GROUPCOMM_PORTS")),

@@ -1,6 +1,7 @@
 """Measures what a task reports to the driver: its host's resources, and its own activity."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import socket
@@ -12,9 +13,11 @@ from typing import NamedTuple
 
 import psutil
 
-from groupcomm.protocol.messages import Resources, Vitals
+from groupcomm.protocol.messages import LinkVitals, Resources, Vitals
+from groupcomm.transport.shared_memory import BOOT_ID
 
 _WINDOW = 3  # readings over which the rates are taken
+_SETTLING_SECONDS = 4.0  # the calls at the end of one long step may take this long
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -28,6 +31,7 @@ class Figures(NamedTuple):
     busy: bool = False
     waiting_in: str = ""
     waiting_for: tuple[str, ...] = ()
+    links: tuple[LinkVitals, ...] = ()
 
 
 def usable_cpus() -> float:
@@ -35,6 +39,14 @@ def usable_cpus() -> float:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = (*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
     return min([usable or 1, *(quota / period for quota, period in quotas if quota > 0)])
+
+
+def identify_machine() -> str:
+    """Return what tells this network stack from others, even with the same name and address."""
+    facts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        facts += [BOOT_ID.read_text(), os.readlink("/proc/self/ns/net")]
+    return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
 
 
 def measure_resources() -> Resources:
@@ -69,7 +81,7 @@ class Gauge:
         self._readings: deque[tuple[float, Figures]] = deque(maxlen=_WINDOW)
         self._last_active = time.monotonic()
         self._step_start = self._last_active, Figures()
-        self._step_share = self._step_share_until = 0.0
+        self._step_share = self._step_share_until = self._step_end = self._latency = 0.0
 
     def read(self, figures: Figures) -> Vitals:
         """Take a reading, and return the report for the driver. This is called once a second."""
@@ -83,6 +95,7 @@ class Gauge:
         memory_used = 0
         with contextlib.suppress(OSError, psutil.Error):  # it may be out of descriptors
             memory_used = self._process.memory_info().rss
+        step_share = self._follow_steps(now, figures)
         return Vitals(
             uptime=time.time() - self._born,
             memory_used=memory_used,
@@ -93,21 +106,30 @@ class Gauge:
             seconds_waited=figures.waited,
             calls_per_second=(figures.calls - earlier.calls) / seconds,
             bytes_per_second=max(0, figures.sent - earlier.sent) / seconds,
-            waiting_share=min(1.0, max(recent_share, self._share_of_last_step(now, figures))),
+            waiting_share=min(1.0, max(recent_share, step_share)),
             waiting_in=figures.waiting_in,
             waiting_for=figures.waiting_for,
+            received_per_second=max(0, figures.received - earlier.received) / seconds,
+            call_latency=self._latency,
+            links=figures.links,
         )
 
-    def _share_of_last_step(self, now: float, figures: Figures) -> float:
+    def _follow_steps(self, now: float, figures: Figures) -> float:
         """Return the share of the last training step that was spent waiting, if the step was long.
 
         A step that is longer than the window waits only at its end, so most readings would show no
-        waiting at all. The last step's share therefore stands in for the length of the next.
+        waiting at all. The last step's share therefore stands in for the length of the next, unless
+        short steps follow: then it was only a pause, such as for a checkpoint.
         """
         then, earlier = self._step_start
         if figures.calls != earlier.calls:
             self._step_start = now, figures
+            self._latency = max(0.0, figures.waited - earlier.waited) / (
+                figures.calls - earlier.calls
+            )
             if now - then > _WINDOW - 0.5:
                 self._step_share = (figures.waited - earlier.waited) / (now - then)
-                self._step_share_until = now + (now - then)
+                self._step_end, self._step_share_until = now, now + (now - then)
+            elif now > self._step_end + _SETTLING_SECONDS:
+                self._step_share = 0.0
         return self._step_share * (now <= self._step_share_until)

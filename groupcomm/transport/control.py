@@ -6,18 +6,15 @@ ZeroMQ answers the driver's heartbeats without Python, so a task that holds the 
 import contextlib
 import json
 import math
-import os
-import secrets
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from groupcomm.config.limits import MAX_CONTROL_BYTES
 from groupcomm.config.units import show_bytes
@@ -27,34 +24,16 @@ from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.commit_state import CommitState
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.descriptors import Wakeup, close_on_fork
+from groupcomm.transport.dealer import FAILED_HANDSHAKE, Dealer, new_identity
+from groupcomm.transport.descriptors import Wakeup
+from groupcomm.transport.driver_routes import LOOK_SECONDS, DriverRoutes
 from groupcomm.transport.keys import Keys
 from groupcomm.transport.resources import start_thread
 
-_NEVER_MS = 2**31 - 1
 _TICK_SECONDS = 1.0
-_FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-_EVENTS = (
-    zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED_HANDSHAKE
-)
 _ZMTP_SIGNATURE = b"\xff" + bytes(8) + b"\x7f\x03"
 _FAILURES_TO_BE_SURE = 3
 _ENCRYPTION_BYTES = 64  # what CURVE adds to a message, at most
-
-
-def _dealer(context: zmq.Context[Any], driver: Address, keys: Keys | None) -> zmq.Socket[bytes]:
-    dealer: zmq.Socket[bytes] = context.socket(zmq.DEALER)
-    dealer.routing_id = secrets.token_hex(12).encode()
-    dealer.linger = dealer.sndhwm = dealer.rcvhwm = 0
-    dealer.ipv6 = driver.family == socket.AF_INET6
-    dealer.connect_timeout = 1000
-    if keys:
-        dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
-        dealer.curve_serverkey = keys.driver_public
-    # Pings make the kernel notice a vanished driver. A frozen one must not be hung up on: when it
-    # woke, it would take the closed connection for this task's death.
-    dealer.heartbeat_ivl, dealer.heartbeat_timeout = 1000, _NEVER_MS
-    return dealer
 
 
 def _encode(message: m.ToDriver) -> bytes:
@@ -103,23 +82,14 @@ class _Doubts:
         return b""
 
 
-class _Descriptor:
-    """ZeroMQ's own socket, which a forked child must close."""
-
-    number: int | None = None
-
-    def close(self) -> None:
-        if self.number is not None:
-            os.close(self.number)
-
-
 class ControlLink:
     def __init__(self, driver: Address, keys: Keys | None) -> None:
         self._driver, self._keys, self._doubts = driver, keys, _Doubts(driver, keys)
         self._next_tick = 0.0
         self._outbox: deque[m.ToDriver] = deque()
         self._wakeup = Wakeup()
-        self._descriptor = close_on_fork(_Descriptor())
+        self._identity, self._former = new_identity(), list[socket.socket]()
+        self.relays: Callable[[], Mapping[str, Address]] = dict  # members that might relay for it
         self._stopping = False
         self._thread: threading.Thread | None = None
 
@@ -157,32 +127,49 @@ class ControlLink:
             self._on_news(ending)
 
     def _talk(self) -> None:
-        with (
-            zmq.Context() as context,
-            _dealer(context, self._driver, self._keys) as dealer,
-            dealer.get_monitor_socket(_EVENTS) as monitor,
-        ):
-            dealer.connect(str(self._driver))
-            poller = zmq.Poller()
-            for source in (dealer, monitor, self._wakeup.fileno()):
-                poller.register(source, zmq.POLLIN)
-            try:
-                while not self._stopping:
-                    rest = max(0, math.ceil(1000 * (self._next_tick - time.monotonic())))
-                    self._turn(dict(poller.poll(rest)), dealer, monitor)
-            finally:
-                self._descriptor.number = None
-                dealer.disable_monitor()
+        with zmq.Context() as context, contextlib.ExitStack() as stack:
+            self._dealer = Dealer(context, self._driver, self._keys, self._identity)
+            stack.callback(self._release_former)
+            stack.callback(lambda: self._dealer.close())
+            routes = DriverRoutes(context, self._driver, self._keys, lambda: self.relays())
+            stack.callback(routes.close)
+            next_look = math.inf if self._driver.is_loopback else 0.0
+            while not self._stopping:
+                rest = min(self._next_tick, next_look) - time.monotonic()
+                self._turn(self._poll(max(0, math.ceil(1000 * rest))))
+                if (now := time.monotonic()) >= next_look:
+                    next_look = now + LOOK_SECONDS
+                    if self._commit_state.dismissed or not self._commit_state.welcome:
+                        routes.close()
+                    elif better := routes.find_better(self._dealer, now):
+                        self._change_route(context, *better)
 
-    def _turn(
-        self, ready: dict[Any, int], dealer: zmq.Socket[bytes], monitor: zmq.Socket[bytes]
-    ) -> None:
+    def _poll(self, milliseconds: int) -> dict[Any, int]:
+        sources = self._dealer.socket, self._dealer.monitor, self._wakeup.fileno()
+        return dict(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], milliseconds))
+
+    def _change_route(self, context: zmq.Context[Any], address: Address, relay: str) -> None:
+        """The old connection stays open until the driver knows the new: its end means a death."""
+        self._former += filter(None, [self._dealer.duplicate()])
+        self._dealer.close()
+        if relay != self._commit_state.relay:
+            way = f"through {relay}" if relay else "directly again"
+            log.warning(f"{self._commit_state.task} reaches the driver {way}")
+        self._commit_state.connected, self._commit_state.relay = False, relay
+        self._dealer = Dealer(context, address, self._keys, self._identity, relay)
+
+    def _release_former(self) -> None:
+        while self._former:
+            self._former.pop().close()
+
+    def _turn(self, ready: dict[Any, int]) -> None:
+        dealer = self._dealer
         if self._wakeup.fileno() in ready:
             self._wakeup.clear()
-        if monitor in ready:
-            self._note(recv_monitor_message(monitor))
-        elif dealer in ready:
-            self._receive(dealer.recv())
+        if dealer.monitor in ready:
+            self._note(dealer.next_event())
+        elif dealer.socket in ready:
+            self._receive(dealer.socket.recv())
         if time.monotonic() >= self._next_tick:
             self._next_tick = time.monotonic() + _TICK_SECONDS
             if not self._commit_state.dismissed:
@@ -190,7 +177,7 @@ class ControlLink:
         while self._outbox:
             message = self._outbox.popleft()
             if self._commit_state.connected:
-                dealer.send(_encode(message))
+                dealer.socket.send(_encode(message))
 
     def _receive(self, data: bytes) -> None:
         try:
@@ -201,16 +188,17 @@ class ControlLink:
         self._commit_state.receive(message)
         if isinstance(message, m.Welcome):
             self._limit_silence()
+        if isinstance(message, m.Pending):  # the driver ends its answer to a hello with this
+            self._release_former()
         self._on_news(message)
 
-    def _note(self, event: Any) -> None:
-        if event["event"] == zmq.EVENT_CONNECTED:
-            self._descriptor.number = int(event["value"])
+    def _note(self, event: int) -> None:
+        if event == zmq.EVENT_CONNECTED:
             self._limit_silence()
-        elif event["event"] == zmq.EVENT_DISCONNECTED:
-            self._descriptor.number, self._commit_state.connected = None, False
-        elif event["event"] & _FAILED_HANDSHAKE:
-            cause = self._doubts.explain(event["event"])
+        elif event == zmq.EVENT_DISCONNECTED:
+            self._commit_state.connected = False
+        elif event & FAILED_HANDSHAKE:
+            cause = "" if self._dealer.relay else self._doubts.explain(event)
             if cause and self._commit_state.welcome:
                 warn_once(cause)  # the group may well go on without that driver
             elif cause:
@@ -224,14 +212,8 @@ class ControlLink:
 
     def _limit_silence(self) -> None:
         """Across a partition, give up after the driver has, and dial again without backing off."""
-        welcome, number = self._commit_state.welcome, self._descriptor.number
-        if welcome and number is not None and hasattr(socket, "TCP_USER_TIMEOUT"):
-            milliseconds = min(int(1500 * welcome.heartbeat_timeout), _NEVER_MS)
-            with (
-                contextlib.suppress(OSError),
-                socket.fromfd(number, self._driver.family, socket.SOCK_STREAM) as link,
-            ):
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        if welcome := self._commit_state.welcome:
+            self._dealer.limit_silence(1.5 * welcome.heartbeat_timeout)
 
 
 def ask(driver: Address, command: m.Command, timeout: float, keys: Keys | None = None) -> Any:
@@ -247,19 +229,17 @@ def ask(driver: Address, command: m.Command, timeout: float, keys: Keys | None =
     answer, deadline, doubts = None, time.monotonic() + timeout, _Doubts(resolved, keys)
     with (
         zmq.Context() as context,
-        _dealer(context, resolved, keys) as dealer,
-        dealer.get_monitor_socket(_FAILED_HANDSHAKE) as monitor,
+        contextlib.closing(Dealer(context, resolved, keys, new_identity())) as dealer,
+        contextlib.suppress(codec.Garbled, zmq.Again),
     ):
-        dealer.connect(str(resolved))
-        with contextlib.suppress(codec.Garbled, zmq.Again):
-            dealer.send(data, zmq.DONTWAIT)
-            while not answer and (rest := deadline - time.monotonic()) > 0:
-                ready, _, _ = zmq.select([dealer, monitor], [], [], rest)
-                if dealer in ready:
-                    answer = codec.decode(dealer.recv())
-                elif ready and (cause := doubts.explain(recv_monitor_message(monitor)["event"])):
-                    answer = m.Answer(error=cause, unauthenticated=True)
-        dealer.disable_monitor()
+        dealer.socket.send(data, zmq.DONTWAIT)
+        while not answer and (rest := deadline - time.monotonic()) > 0:
+            ready, _, _ = zmq.select([dealer.socket, dealer.monitor], [], [], rest)
+            if dealer.socket in ready:
+                answer = codec.decode(dealer.socket.recv())
+            elif ready and (event := dealer.next_event() & FAILED_HANDSHAKE):
+                cause = doubts.explain(event)
+                answer = m.Answer(error=cause, unauthenticated=True) if cause else None
     if not isinstance(answer, m.Answer):
         raise DriverUnavailable(f"no driver answered at {driver} within {timeout:g} s")
     return read_answer(answer)

@@ -5,30 +5,42 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 
 from groupcomm.collectives.engine import Operation, Status
-from groupcomm.collectives.links import LinkFault
+from groupcomm.collectives.links import LinkFault, LinkStalled
 from groupcomm.errors import GroupShutdown
 from groupcomm.interruptions import is_socket_error
 from groupcomm.native import native
 from groupcomm.protocol.commit_state import CommitState
-from groupcomm.protocol.messages import View
+from groupcomm.protocol.messages import LinkVitals, View
 from groupcomm.protocol.roster import REMEMBERED_TASKS
 from groupcomm.transport import liveness
 from groupcomm.transport.descriptors import Wakeup
 from groupcomm.transport.framing import TICK_SECONDS
-from groupcomm.transport.handshake import Connection, Dial
+from groupcomm.transport.handshake import Connection
 from groupcomm.transport.listener import Listener, identity
+from groupcomm.transport.probes import TrafficMeter
 from groupcomm.transport.resources import shortage
+from groupcomm.transport.routes import DIRECT, AnyDial, Routes
+
+_STALL_SECONDS = 1.5
+_REPORTED_LINKS = 32
 
 
 class EpochLinks:
     """The real `Links`, and the engine that uses them."""
 
     def __init__(
-        self, commit_state: CommitState, listener: Listener, wakeup: Wakeup, patience: float
+        self,
+        commit_state: CommitState,
+        listener: Listener,
+        routes: Routes,
+        wakeup: Wakeup,
+        patience: float,
     ) -> None:
-        self._task, self._listener = commit_state.task, listener
+        self._commit_state, self._task = commit_state, commit_state.task
+        self._listener, self._routes = listener, routes
         self._wakeup, self._patience = wakeup, patience
         arena = listener.arena
         self.engine = native.Engine(commit_state, wakeup.fileno(), arena.memory if arena else None)
@@ -36,7 +48,9 @@ class EpochLinks:
         self._polled = 0.0
         self._changing = threading.RLock()  # other threads read the traffic, and may close
         self._connections: dict[int, Connection] = {}
-        self._dials: dict[int, Dial] = {}
+        self._dials: dict[int, AnyDial] = {}
+        self._meters: dict[str, TrafficMeter] = {}
+        self._stalls = 0, 0  # the last call that a silent link has stopped, and how often
         self._earlier: dict[str, tuple[int, int]] = {}
 
     def enter(self, view: View, reset_engine: Callable[[], None]) -> None:
@@ -47,6 +61,9 @@ class EpochLinks:
             reset_engine()
             self._earlier, self._view, self._rank = totals, view, view.ranks[self._task]
             self._drop(reset=True)
+            for table in (self._meters, self._routes.taken):
+                for name in table.keys() - view.ranks.keys():
+                    del table[name]
         self._listener.drop_before(view.epoch)
 
     def close(self) -> None:
@@ -61,7 +78,7 @@ class EpochLinks:
     def _drop(self, *, reset: bool) -> None:
         connections, dials = self._connections, self._dials
         self._connections, self._dials = {}, {}
-        for connection in (*connections.values(), *(dial.connection for dial in dials.values())):
+        for connection in (*connections.values(), *dials.values()):
             connection.close(reset=reset)
 
     def bytes_by_peer(self) -> dict[str, tuple[int, int]]:
@@ -78,6 +95,24 @@ class EpochLinks:
         """Return how long calls have waited for other tasks."""
         return self._polled + float(self.engine.waited_ns) / 1e9
 
+    def vitals(self) -> tuple[LinkVitals, ...]:
+        """Return the links to other machines that are relayed or have a rate, slowest first."""
+        found = {
+            name: LinkVitals(name, relay=route)
+            for name, route in self._routes.taken.copy().items()
+            if route not in (DIRECT, self._task)
+        }
+        with self._changing:
+            for peer, connection in self._connections.items():
+                name, contact = self._view.names[peer], self._view.members[peer].contact
+                if contact.machine != self._listener.contact.machine:
+                    meter = self._meters.setdefault(name, TrafficMeter())
+                    is_new = meter.read(connection.socket, self._commit_state.returned)
+                    link = found.get(name) or LinkVitals(name)
+                    found[name] = replace(link, rate=meter.rate, is_new=is_new)
+        known = (link for link in found.values() if link.rate or link.relay)
+        return tuple(sorted(known, key=lambda link: (not link.relay, link.rate))[:_REPORTED_LINKS])
+
     def traffic(self) -> int:
         return sum(map(sum, self.bytes_by_peer().values()))
 
@@ -88,7 +123,17 @@ class EpochLinks:
         if status == Status.BLOCKED:
             for peer in self._silent_for(self._patience, self.engine.awaited()):
                 raise LinkFault(peer)
+            self._check_for_stall()
         return status
+
+    def _check_for_stall(self) -> None:
+        """New links start the call over, so each time in one call the silence must be longer."""
+        call = self._commit_state.returned
+        count = self._stalls[1] * (self._stalls[0] == call)
+        seconds = _STALL_SECONDS * 2**count
+        if self._commit_state.connected and self._silent_for(seconds, self._connections):
+            self._stalls = call, count + 1
+            raise LinkStalled
 
     def idle(self) -> None:
         self._poll([])
@@ -109,13 +154,13 @@ class EpochLinks:
 
     def _silent_for(self, seconds: float, peers: Iterable[int]) -> list[int]:
         def silence(peer: int) -> float:
-            dial = self._dials.get(peer)
-            if dial and dial.events == select.POLLOUT:
-                return time.monotonic() - dial.since
-            connection = dial.connection if dial else self._connections.get(peer)
+            if dial := self._dials.get(peer):
+                return dial.unanswered_seconds()
+            connection = self._connections.get(peer)
             return liveness.unanswered_seconds(connection.socket) if connection else 0.0
 
-        return [peer for peer in peers if silence(peer) > seconds]
+        with self._changing:
+            return [peer for peer in peers if silence(peer) > seconds]
 
     def _connect(self, peers: list[int], wait: bool) -> bool:
         missing = [peer for peer in sorted(peers) if not self._open(peer)]
@@ -124,7 +169,8 @@ class EpochLinks:
                 raise LinkFault(peer)
             if missing[0] < self._rank and (starved := self._listener.starved):
                 raise starved
-            self._poll([(dial.connection.socket, dial.events) for dial in self._dials.values()])
+            self._check_for_stall()
+            self._poll([wanted for dial in self._dials.values() for wanted in dial.polls()])
         return not missing
 
     def _open(self, peer: int) -> bool:
@@ -147,8 +193,9 @@ class EpochLinks:
         view = self._view
         if peer not in self._dials:
             caller = identity(view.group_id, view.members[self._rank])
-            self._dials[peer] = self._listener.dial(view.members[peer].contact, view.epoch, caller)
-            liveness.keep_alive(self._dials[peer].connection.socket, self._patience)
+            dial = self._dials[peer] = self._routes.dial(view.members[peer], view.epoch, caller)
+            if not dial.needs_clock:
+                liveness.keep_alive(dial.connection.socket, self._patience)
         return self._dials.pop(peer).connection if self._dials[peer].step() else None
 
     def _claim(self, peer: int) -> Connection | None:

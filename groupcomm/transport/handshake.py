@@ -20,10 +20,11 @@ import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from hmac import compare_digest
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from groupcomm.interruptions import ignoring_socket_errors
-from groupcomm.transport import shared_memory
+from groupcomm.transport import liveness, shared_memory
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import close_on_fork
 from groupcomm.transport.keys import derive
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from groupcomm.transport.tls import Tls
 
 MESSAGES = 0  # in place of an epoch: a link for messages, which outlasts repairs
+# These carry no data of their own, and so have no TLS. A meeting's `caller` is its ticket.
+MEETING, PROBE = _PLAIN = 2**64 - 1, 2**64 - 2
 _NAME, _VERSION = b"groupcm", b"2"
 _GREETING = struct.Struct("<8s?Q16s16s16s")
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
@@ -106,6 +109,8 @@ def prepared(link: socket.socket) -> socket.socket:
 class Dial:
     """A link being opened. Poll its socket for `events`, and `step` until that gives True."""
 
+    needs_clock = False  # polling shows when to step
+
     def __init__(
         self,
         target: Address | str,
@@ -119,28 +124,46 @@ class Dial:
         self.connection = Connection(prepared(socket.socket(family)), dialled=True)
         self.events = select.POLLOUT
         self.since = time.monotonic()
-        self._steps = _dial(self.connection, target, token, own, epoch, caller, arena)
+        greeting = greet(self.connection, token, own, epoch, caller, arena)
+        self._steps = chain(connect(self.connection, target), greeting)
 
     def step(self) -> bool:
         self.events = next(self._steps, 0)
         return not self.events
 
+    def polls(self) -> list[tuple[socket.socket, int]]:
+        """Return the sockets to poll, each with its events."""
+        return [(self.connection.socket, self.events)]
 
-def _dial(
-    connection: Connection,
-    target: Address | str,
-    token: str,
-    own: Credentials,
-    epoch: int,
-    caller: bytes,
-    arena: Arena | None,
-) -> Steps:
+    def unanswered_seconds(self) -> float:
+        """Return how long the other end's kernel has been silent."""
+        if self.events == select.POLLOUT:
+            return time.monotonic() - self.since
+        return liveness.unanswered_seconds(self.connection.socket)
+
+    def close(self, *, reset: bool = False) -> None:
+        self.connection.close(reset=reset)
+
+
+def connect(connection: Connection, target: Address | str) -> Steps:
+    """The steps that connect the socket."""
     while (code := connection.socket.connect_ex(target)) not in (0, errno.EISCONN):
         if code not in (errno.EINPROGRESS, errno.EALREADY, errno.EAGAIN):
             raise OSError(code, os.strerror(code))
         yield select.POLLOUT
+
+
+def greet(
+    connection: Connection,
+    token: str,
+    own: Credentials,
+    epoch: int,
+    caller: bytes,
+    arena: Arena | None = None,
+) -> Steps:
+    """The dialler's steps, on a socket that leads to the listener in whatever way."""
     _check_user(connection)
-    tls = None if connection.local else own.tls
+    tls = None if connection.local or epoch in _PLAIN else own.tls
     nonce = secrets.token_bytes(_NONCE_BYTES)
     said = _GREETING.pack(_NAME + _VERSION, bool(tls), epoch, caller, token.encode(), nonce)
     connection.socket.send(said)
@@ -174,10 +197,11 @@ def hear(connection: Connection, token: str, own: Credentials, arena: Arena | No
     if callee.rstrip(b"\0") != token.encode():
         raise Refused("it was meant for another task: check each one's GROUPCOMM_ADVERTISE")
     if not connection.local:
-        if wants_tls != bool(own.tls):
+        tls = None if epoch in _PLAIN else own.tls
+        if wants_tls != bool(tls):
             raise Refused("only one end has GROUPCOMM_TLS set")
-        if own.tls:
-            yield from own.tls.secure(connection, server=True)
+        if tls:
+            yield from tls.secure(connection, server=True)
         challenge = secrets.token_bytes(_NONCE_BYTES)
         connection.socket.send(challenge)
         said += challenge

@@ -3,12 +3,15 @@
 import contextlib
 import hashlib
 import secrets
+import select
 import selectors
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from groupcomm.config.limits import HANDSHAKE_SECONDS, MAX_UNFINISHED_HANDSHAKES
 from groupcomm.errors import ConfigError
@@ -18,7 +21,9 @@ from groupcomm.protocol.messages import Contact, Member
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import Inherited, Wakeup
 from groupcomm.transport.handshake import (
+    MEETING,
     MESSAGES,
+    PROBE,
     Connection,
     Credentials,
     Dial,
@@ -29,9 +34,10 @@ from groupcomm.transport.handshake import (
     prepared,
 )
 from groupcomm.transport.resources import shortage, start_thread
-from groupcomm.transport.shared_memory import Arena, open_message_arena
+from groupcomm.transport.shared_memory import Arena
 
 _BACKLOG = 4096
+_ZEROMQ_START = b"\xff"
 _STARVED_SECONDS = 2.0  # a shorter lack of descriptors only delays a link
 
 
@@ -54,6 +60,8 @@ class Endpoint:
     advertise: str
     driver_host: str
     own: Credentials
+    machine: str = ""
+    region: str = ""
 
     def address_of(self, contact: Contact) -> Address:
         return Address(contact.host or self.driver_host, contact.port)
@@ -76,7 +84,9 @@ class Listener:
         self, endpoint: Endpoint, arena: Arena | None, on_link: Callable[[], None]
     ) -> None:
         self.arena = arena
-        self.on_messages: Callable[[Greeted, Connection], None] = lambda _, link: link.close()
+        # By the number in place of an epoch. If a handler raises `OSError`, the link is closed.
+        self.handlers: dict[int, Callable[[Greeted, Connection], None]] = {}
+        self.on_zeromq: Callable[[Connection], None] | None = None
         self.on_failure: Callable[[str], None] = warn_once
         self.starved: CannotContinue | None = None  # while it cannot accept a link
         self._starved_since: float | None = None
@@ -84,15 +94,18 @@ class Listener:
         self._inbound: dict[tuple[int, bytes], Connection] = {}
         # Oldest first, with each one's descriptor, steps and deadline.
         self._unfinished: dict[Connection, tuple[int, Steps, float]] = {}
+        self._adopted: deque[tuple[Connection, Steps]] = deque()
         listeners, token = [endpoint.listen()], secrets.token_hex(8)
         if arena:
             listeners.append(
                 socket.create_server(_unix_name(token), family=socket.AF_UNIX, backlog=_BACKLOG)
             )
         port, domain = listeners[0].getsockname()[1], arena.domain if arena else ""
-        self.contact = Contact(endpoint.advertise, port, domain, token)
+        self.contact = Contact(
+            endpoint.advertise, port, domain, token, endpoint.machine, endpoint.region
+        )
         self._listeners = [prepared(listener) for listener in listeners]
-        self._stop = Wakeup()
+        self._wakeup, self._stopping = Wakeup(), False
         self._selector = selectors.PollSelector()
         self._thread: threading.Thread | None = None
 
@@ -109,15 +122,20 @@ class Listener:
             return Dial(endpoint.address_of(contact), token, endpoint.own, epoch, caller)
         return Dial(_unix_name(token), token, endpoint.own, epoch, caller, arena or self.arena)
 
-    def dial_for_messages(self, contact: Contact, caller: bytes) -> tuple[Dial, Arena | None]:
-        """Begin to open a link for `send`, and return with it the arena that it needs."""
-        with contextlib.ExitStack() as on_error:
-            arena = open_message_arena() if self.is_local(contact) else None
-            if arena:
-                on_error.callback(arena.close)
-            dial = self.dial(contact, MESSAGES, caller, arena)
-            on_error.pop_all()
-        return dial, arena
+    def adopt(self, connection: Connection, steps: Steps) -> None:
+        """Run the steps of an outgoing connection, from any thread.
+
+        They return what is to be done with it, or nothing if a dialler is at its other end.
+        """
+
+        def all_steps() -> Steps:
+            action = yield from steps
+            connection.dialled = False
+            return action or (yield from self._listen_on(connection))
+
+        connection.dialled = True  # so its failure is no stranger's fault to warn of
+        self._adopted.append((connection, all_steps()))
+        self._wakeup.ring()
 
     def claim(self, epoch: int, caller: bytes) -> Connection | None:
         return self._inbound.pop((epoch, caller), None)
@@ -128,12 +146,13 @@ class Listener:
                 self._inbound.pop(key).close(reset=True)
 
     def close(self) -> None:
-        self._stop.ring()
+        self._stopping = True
+        self._wakeup.ring()
         if self._thread:
             self._thread.join()
         self.drop_before(float("inf"))
-        owners: list[Inherited] = [self._stop, *self._listeners, *self._unfinished]
-        for owner in owners:
+        owners: list[Inherited] = [self._wakeup, *self._listeners, *self._unfinished]
+        for owner in (*owners, *(connection for connection, _ in self._adopted)):
             owner.close()
 
     def _serve(self) -> None:
@@ -143,14 +162,16 @@ class Listener:
             self.on_failure(f"its thread for links failed: {error!r}")
 
     def _take_turns(self) -> None:
-        sources: list[Wakeup | socket.socket] = [self._stop, *self._listeners]
+        sources: list[Wakeup | socket.socket] = [self._wakeup, *self._listeners]
         for source in sources:
             self._selector.register(source, selectors.EVENT_READ, source)
-        while True:
+        while not self._stopping:
             for key, _ in self._selector.select(1.0 if self._unfinished else None):
-                if key.data is self._stop:
-                    return
-                if not isinstance(key.data, Connection):
+                if key.data is self._wakeup:
+                    self._wakeup.clear()
+                    while self._adopted:
+                        self._begin(*self._adopted.popleft())
+                elif not isinstance(key.data, Connection):
                     self._accept(key.data)
                 elif key.data in self._unfinished:
                     self._hear(key.data)
@@ -168,8 +189,22 @@ class Listener:
                 time.sleep(0.1)
             return
         self.starved = self._starved_since = None
+        self._begin(connection, self._identify(connection))
+
+    def _identify(self, connection: Connection) -> Steps:
+        if self.on_zeromq and not connection.local:
+            yield select.POLLIN
+            if connection.socket.recv(1, socket.MSG_PEEK) == _ZEROMQ_START:
+                return partial(self.on_zeromq, connection)
+        return (yield from self._listen_on(connection))
+
+    def _listen_on(self, connection: Connection) -> Steps:
+        greeted = yield from hear(connection, self.contact.token, self._endpoint.own, self.arena)
+        return partial(self.handlers.get(greeted.epoch, self._keep), greeted, connection)
+
+    def _begin(self, connection: Connection, steps: Steps) -> None:
+        """The steps return what is to be done with the connection."""
         descriptor = connection.socket.fileno()
-        steps = hear(connection, self.contact.token, self._endpoint.own, self.arena)
         self._unfinished[connection] = descriptor, steps, time.monotonic() + HANDSHAKE_SECONDS
         self._selector.register(descriptor, selectors.EVENT_READ, connection)
         self._hear(connection)
@@ -186,10 +221,16 @@ class Listener:
 
     def _hear(self, connection: Connection) -> None:
         try:
-            next(self._unfinished[connection][1])
+            descriptor, steps, _ = self._unfinished[connection]
+            is_writing = next(steps) == select.POLLOUT
+            events = selectors.EVENT_WRITE if is_writing else selectors.EVENT_READ
+            self._selector.modify(descriptor, events, connection)
         except StopIteration as done:
             self._forget(connection)
-            self._answer(connection, done.value)
+            try:
+                done.value()
+            except OSError:
+                connection.close()
         except Refused as refusal:
             self._refuse(connection, str(refusal.strerror))
         except (OSError, ValueError) as error:
@@ -203,20 +244,18 @@ class Listener:
         self._selector.unregister(self._unfinished.pop(connection)[0])
 
     def _refuse(self, connection: Connection, reason: str) -> None:
-        warn_once(f"refused a connection to port {self.contact.port}: {reason}")
-        with contextlib.suppress(OSError):
-            connection.socket.send(f"groupcomm refused this connection: {reason}\n".encode())
+        if not connection.dialled:
+            warn_once(f"refused a connection to port {self.contact.port}: {reason}")
+            with contextlib.suppress(OSError):
+                connection.socket.send(f"groupcomm refused this connection: {reason}\n".encode())
         self._forget(connection)
         connection.close()
 
-    def _answer(self, connection: Connection, greeted: Greeted) -> None:
-        try:
-            if greeted.epoch == MESSAGES:
-                self.on_messages(greeted, connection)
-                return
-            greeted.answer()
-        except OSError:
-            connection.close()
-            return
+    def _keep(self, greeted: Greeted, connection: Connection) -> None:
+        if greeted.epoch in (MESSAGES, MEETING, PROBE):
+            raise ConnectionRefusedError("this listener takes no such link")
+        greeted.answer()
+        if stale := self._inbound.pop((greeted.epoch, greeted.caller), None):
+            stale.close()
         self._inbound[greeted.epoch, greeted.caller] = connection
         self._on_link()

@@ -1,29 +1,62 @@
-"""Tells a broken TCP link from a slow peer, by whether the peer's kernel still answers.
+"""What the kernel knows of a TCP link: whether the peer's kernel answers, and how fast data moves.
 
-The kernel acknowledges packets however busy or late the task on its host is.
+The kernel acknowledges packets however busy or late the task on its host is. So this tells a broken
+link from a slow peer.
 """
 
+import contextlib
 import math
 import socket
 import struct
 import sys
 
-_TCP_INFO = struct.Struct("=2xBB52xI")  # retransmissions, probes, ms since the last acknowledgement
+# Retransmissions, probes, and ms since the last acknowledgement.
+_SILENCE = struct.Struct("=2xBB52xI")
+# Bytes acknowledged, µs with data on its way, and µs of those in which the peer did not read.
+_PROGRESS = struct.Struct("=120xQ40xQQ")
+_TCP_RTO_MAX_MS = 44  # since Linux 6.15
+_MOST_PROBES = 127
+
+
+def _is_watchable(link: socket.socket) -> bool:
+    return sys.platform == "linux" and link.family != socket.AF_UNIX
 
 
 def keep_alive(link: socket.socket, patience: float) -> None:
-    """Have the kernel probe an idle link, about four times in `patience` seconds."""
+    """Have the kernel probe an idle link each second, and give it up well after `patience`."""
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if sys.platform == "linux" and link.family != socket.AF_UNIX:
-        interval = min(math.ceil(patience / 4), 3600)
+    if _is_watchable(link):
+        limit = max(3 * patience, 9)
+        interval = math.ceil(limit / _MOST_PROBES)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(limit / interval))
 
 
-def unanswered_seconds(link: socket.socket) -> float:
-    """Return how long the peer has ignored retransmissions or probes, or 0 if it answers."""
-    if sys.platform != "linux" or link.family == socket.AF_UNIX:
+def limit_back_off(link: socket.socket, patience: float) -> None:
+    """Where the kernel can, have it retransmit soon after an outage, and give up after `patience`.
+
+    This is for a link that cannot be dialled again without losing what is on its way.
+    """
+    if _is_watchable(link):
+        milliseconds = min(max(1000, int(100 * patience)), 120_000)  # it tries 15 times
+        with contextlib.suppress(OSError):
+            link.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, milliseconds)
+
+
+def unanswered_seconds(link: socket.socket, tries: int = 2) -> float:
+    """Return how long the peer has been silent, if it has ignored so many tries, or else 0."""
+    if not _is_watchable(link):
         return 0.0
-    info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    retransmissions, probes, milliseconds = _TCP_INFO.unpack(info)
-    return float(milliseconds) / 1000 if retransmissions >= 2 or probes >= 2 else 0.0
+    info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
+    retransmissions, probes, milliseconds = _SILENCE.unpack(info)
+    return float(milliseconds + 1) / 1000 if retransmissions >= tries or probes >= 2 else 0.0
+
+
+def progress(link: socket.socket) -> tuple[int, float]:
+    """Return the bytes that the link has delivered, and the seconds that they have taken."""
+    if not _is_watchable(link):
+        return 0, 0.0
+    info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _PROGRESS.size)
+    delivered, busy, unread = _PROGRESS.unpack(info.ljust(_PROGRESS.size, b"\0"))
+    return delivered, (busy - unread) / 1e6

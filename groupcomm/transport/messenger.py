@@ -3,6 +3,7 @@
 So two tasks can send to each other at once, and a posted `irecv` or `isend` needs no thread.
 """
 
+import contextlib
 import select
 import threading
 import time
@@ -14,12 +15,15 @@ from typing import Any, Protocol
 from groupcomm.native import native
 from groupcomm.protocol.messages import Member, View
 from groupcomm.protocol.roster import REMEMBERED_TASKS
+from groupcomm.transport import liveness
 from groupcomm.transport.descriptors import Wakeup
 from groupcomm.transport.framing import TICK_SECONDS
-from groupcomm.transport.handshake import Connection, Greeted
+from groupcomm.transport.handshake import MESSAGES, Connection, Greeted
 from groupcomm.transport.listener import Listener, identity
 from groupcomm.transport.peer import Peer, Turn
 from groupcomm.transport.resources import start_thread
+from groupcomm.transport.routes import AnyDial, Routes
+from groupcomm.transport.shared_memory import Arena, open_message_arena
 
 _SOON_SECONDS = 0.004
 
@@ -40,13 +44,15 @@ class Wait(Protocol):
 class Messenger:
     """`outboxes` and `inboxes` hold, by rank and name, the boxes that need no further checks."""
 
-    def __init__(self, listener: Listener, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, listener: Listener, routes: Routes, on_failure: Callable[[str], None]
+    ) -> None:
         self.outboxes: dict[int | str, Any] = {}
         self.inboxes: dict[int | str, Any] = {}
         self.routes_forgotten = 0
         self.activity = native.Event()  # set whenever a message has come or gone
         self.departed: deque[Peer] = deque()  # whose messages may still be claimed
-        self._listener, self._on_failure = listener, on_failure
+        self._listener, self._routes, self._on_failure = listener, routes, on_failure
         self._peers: dict[bytes, Peer] = {}
         self._waits: set[Wait] = set()
         self._waited = 0.0
@@ -59,7 +65,7 @@ class Messenger:
         self._polled: dict[int, Peer] = {}
         self._descriptors: dict[Peer, list[int]] = {}
         self._queues: dict[int | None, dict[tuple[Peer, ...], deque[Wait]]] = {}
-        listener.on_messages = self._accept
+        listener.handlers[MESSAGES] = self._accept
 
     def start(self) -> None:
         """Start the thread."""
@@ -74,7 +80,7 @@ class Messenger:
     def open(self, view: View, member: Member, task: str) -> Peer:
         """Return the links with this member, ready for `task` to send on."""
         peer, me = self.peer(view, member), identity(view.group_id, view.members[view.ranks[task]])
-        peer.dial = peer.dial or partial(self._listener.dial_for_messages, member.contact, me)
+        peer.dial = peer.dial or partial(self._dial, member, me)
         return peer
 
     def forget_routes(self) -> None:
@@ -146,7 +152,21 @@ class Messenger:
         self._wakeup.close()
 
     def _find(self, key: bytes) -> Peer:
-        return self._peers.get(key) or self._peers.setdefault(key, Peer(self.activity))
+        return self._peers.get(key) or self._peers.setdefault(
+            key, Peer(self.activity, self._patience)
+        )
+
+    def _patience(self) -> float:
+        return self._routes.meetings.patience
+
+    def _dial(self, member: Member, caller: bytes) -> tuple[AnyDial, Arena | None]:
+        with contextlib.ExitStack() as on_error:
+            arena = open_message_arena() if self._listener.is_local(member.contact) else None
+            if arena:
+                on_error.callback(arena.close)
+            dial = self._routes.dial(member, MESSAGES, caller, arena)
+            on_error.pop_all()
+        return dial, arena
 
     def _nudge(self, peer: Peer) -> None:
         self._nudged.append(peer)
@@ -160,6 +180,7 @@ class Messenger:
         # The answer follows the record of the link, so that no recv can miss a sent message.
         peer.incoming.append(connection)
         try:
+            liveness.keep_alive(connection.socket, self._patience())
             greeted.answer()
         except OSError:
             connection.hang_up()

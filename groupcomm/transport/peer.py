@@ -1,5 +1,6 @@
 """The two one-way links over which a task exchanges messages with one other."""
 
+import errno
 import select
 import time
 from collections import deque
@@ -8,13 +9,16 @@ from enum import Enum
 
 from groupcomm.collectives.engine import Status
 from groupcomm.native import native
-from groupcomm.transport.handshake import Connection, Dial
+from groupcomm.transport import liveness
+from groupcomm.transport.handshake import Connection
 from groupcomm.transport.resources import shortage
+from groupcomm.transport.routes import AnyDial
 from groupcomm.transport.shared_memory import Arena
 
 # Beyond this much that one task has sent and nobody has claimed, its next send waits for a recv.
 UNCLAIMED_BYTES = 256 << 20
 _NO_LIMIT = 2**64 - 1
+_HUNG_UP = getattr(select, "POLLRDHUP", 0)
 
 
 class Turn(Enum):
@@ -31,17 +35,18 @@ Need = Turn | tuple[int, int] | None
 class Peer:
     """Any thread may use `inbox` and `outbox`. Only the messenger's thread calls the methods."""
 
-    def __init__(self, activity: object) -> None:
+    def __init__(self, activity: object, patience: Callable[[], float]) -> None:
+        self._patience = patience
         self.name = ""  # a link may come before the view that names its sender
         self.inbox, self.outbox = native.Inbox(activity), native.Outbox()
         self.incoming: deque[Connection] = deque()  # the first is being read
-        self.dial: Callable[[], tuple[Dial, Arena | None]] | None = None
+        self.dial: Callable[[], tuple[AnyDial, Arena | None]] | None = None
         self.waits: set[object] = set()
         self.gone = False
         self.is_cut = False  # it did not say goodbye, so its link may never close
         self.failure: Exception | None = None  # why the last messages to it were given up
         self._is_reading = False
-        self._dialling: Dial | None = None
+        self._dialling: AnyDial | None = None
         self._outgoing: Connection | None = None
         self._arena: Arena | None = None
         self._last_break = -1  # how many bytes had been sent then
@@ -77,7 +82,11 @@ class Peer:
             return self._give_up(ConnectionError("it is no longer in the group"))
         if not self._outgoing:
             return self._connect()
-        status, connection = outbox.flush(), self._outgoing
+        connection = self._outgoing
+        # A link whose relay has gone must be replaced before it swallows a message.
+        if not connection.maps and not outbox.pending and _has_hung_up(connection):
+            return Turn.AT_ONCE if self._hang_up() else Turn.SOON
+        status = outbox.flush()
         if status == Status.MOVED:
             return Turn.AT_ONCE
         if status == Status.BROKEN:
@@ -87,7 +96,7 @@ class Peer:
             return Turn.AT_ONCE if self._hang_up() else Turn.SOON
         if connection.maps:
             return connection.socket.fileno(), select.POLLIN
-        return (connection.socket.fileno(), select.POLLOUT) if status == Status.BLOCKED else None
+        return connection.socket.fileno(), select.POLLOUT if status == Status.BLOCKED else _HUNG_UP
 
     def close(self) -> None:
         """Let go of both links, once no other thread is using them."""
@@ -105,7 +114,13 @@ class Peer:
             if not self._dialling:
                 self._dialling, self._arena = self.dial()
             if not self._dialling.step():
-                return self._dialling.connection.socket.fileno(), self._dialling.events
+                if not self._dialling.needs_clock:
+                    return next((link.fileno(), events) for link, events in self._dialling.polls())
+                if self._dialling.unanswered_seconds() < self._patience():
+                    return Turn.SOON
+                raise OSError(errno.EHOSTUNREACH, "no route leads to it, direct or relayed")
+            liveness.keep_alive(self._dialling.connection.socket, self._patience())
+            liveness.limit_back_off(self._dialling.connection.socket, self._patience())
         except OSError as error:
             own = shortage(error, f"open a link to {self.name}")
             return self._give_up(own or ConnectionError(f"its link broke ({error})"))
@@ -121,8 +136,14 @@ class Peer:
     def _hang_up(self) -> bool:
         if not self.outbox.detach():
             return False
-        for held in (self._outgoing, self._dialling and self._dialling.connection, self._arena):
+        for held in (self._outgoing, self._dialling, self._arena):
             if held:
                 held.close()
         self._outgoing = self._dialling = self._arena = None
         return True
+
+
+def _has_hung_up(connection: Connection) -> bool:
+    poll = select.poll()
+    poll.register(connection.socket, _HUNG_UP)
+    return bool(poll.poll(0))

@@ -15,7 +15,7 @@ from groupcomm.native import IS_COMPILED, native
 _MESSAGE_ARENA_BYTES = 512 << 10
 _PAGE_BYTES, _MESSAGE_PAGE_BYTES = 4 << 10, 36 << 10  # for 16 and for 256 messages each way
 _ARENA_HEADER_BYTES = 64
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def create(size: int) -> int:
@@ -62,7 +62,7 @@ def open_arena(host_label: str) -> Arena | None:
     try:
         # Containers that were kept apart, by network or by /dev/shm, count as separate hosts.
         network, shm = os.stat("/proc/self/ns/net").st_ino, os.stat("/dev/shm").st_dev
-        domain = f"{_BOOT_ID.read_text()[:18]}/{network:x}/{shm:x}/{os.geteuid()}/{host_label}"
+        domain = f"{BOOT_ID.read_text()[:18]}/{network:x}/{shm:x}/{os.geteuid()}/{host_label}"
         return Arena(ARENA_BYTES, _PAGE_BYTES, domain)
     except OSError as error:
         warn_once(f"there is no shared memory here ({error}), so data goes over sockets")

@@ -1,4 +1,4 @@
-"""Data links in memory: small buffers, delays, resets and partitions."""
+"""Data links in memory: small buffers, delays, resets, relays and partitions."""
 
 import errno
 
@@ -12,11 +12,16 @@ class Pipe:
 
 
 class Stream:
-    def __init__(self, world, task, peer, epoch):
+    def __init__(self, world, task, peer, view):
+        epoch = view.epoch
         self.world, self.task, self.peer = world, task, peer
         self.outgoing = world.pipes.setdefault((epoch, task, peer), Pipe())
         self.incoming = world.pipes.setdefault((epoch, peer, task), Pipe())
         self.epoch = epoch
+        is_relayed = world.has_relays and {task, peer} == world.broken_link
+        thirds = (each for each in map(world.task_of, view.members) if each not in (task, peer))
+        route = epoch, frozenset((task, peer))
+        self.relay = world.relays.setdefault(route, next(thirds, None) if is_relayed else None)
 
     def parts(self):
         """As a connection gives them: a stream with no descriptor and no shared memory."""
@@ -24,7 +29,16 @@ class Stream:
 
     def _check(self):
         world = self.world
-        if {self.task, self.peer} == world.broken_link:
+        if relay := self.relay:
+            if relay.ended:
+                raise OSError(errno.ECONNRESET, "the relay has ended")
+            if (
+                relay.frozen
+                or relay.holds_gil
+                or (relay in world.cut_off) != (self.task in world.cut_off)
+            ):
+                raise BlockingIOError
+        elif {self.task, self.peer} == world.broken_link:
             raise OSError(errno.ECONNRESET, "the link is broken")
         if (self.task in world.cut_off) != (self.peer in world.cut_off):
             raise BlockingIOError
@@ -68,7 +82,7 @@ class Links:
         reset_engine()
         self.epoch = view.epoch
         for rank, peer in enumerate(map(self.world.task_of, view.members)):
-            self.engine.attach(rank, Stream(self.world, self.task, peer, view.epoch))
+            self.engine.attach(rank, Stream(self.world, self.task, peer, view))
         self.world.wake_all()
 
     def advance(self, operation, *, wait):

@@ -22,7 +22,9 @@ class Task:
         self.ended = self.frozen = self.holds_gil = self.stalled = False
         self.runnable = True
         self.outcome = None
-        hello = m.Hello("default", name, m.Contact(token=session, domain=host), founders)
+        self.machine = host or session
+        contact = m.Contact("", 0, host, session, *world.geography.describe(self.machine))
+        hello = m.Hello("default", name, contact, founders)
         self.commit_state = CommitState(hello, self.post, contextlib.nullcontext())
         self.links = Links(world, self)
         self.engine = self.links.engine

@@ -15,8 +15,12 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_promises_hold_under_faults():
-    outcomes = {task.outcome for seed in range(2000) for task in check(seed).tasks.values()}
-    assert outcomes >= {"finished", "retired", "Evicted", "DriverUnavailable"}
+    seen = set()
+    for world in map(check, range(2000)):
+        seen |= {task.outcome for task in world.tasks.values()}
+        seen |= {pick for task in world.tasks.values() for pick in task.engine.picks}
+        seen |= {"relayed" for relay in world.relays.values() if relay}
+    assert seen >= {"finished", "retired", "Evicted", "DriverUnavailable", "regional", "relayed"}
 
 
 def test_a_seed_replays_exactly(capsys):

@@ -13,6 +13,7 @@ from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import SendMessage, Store
 from groupcomm.protocol.registry import Registry
 from tests.simulation import workload
+from tests.simulation.geography import Geography
 from tests.simulation.judge import Judge
 from tests.simulation.task import Task
 
@@ -21,6 +22,7 @@ TIMEOUT = 8.0
 FAULTS = (
     *("kill", "kill", "kill", "join", "join", "respawn", "freeze", "hold_gil", "stall"),
     *("partition", "restart_driver", "restart_driver", "break_link", "retire", "reconnect"),
+    *("break_link", "change_links"),
 )
 
 
@@ -38,7 +40,8 @@ class World:
         )
         kinds = [*draw.sample(workload.KINDS, 2), "sync"]
         self.script = [draw.choice(kinds) for _ in range(draw.randint(3, 7))]
-        self.pipes, self.cut_off, self.broken_link = {}, set(), None
+        self.pipes, self.relays, self.cut_off, self.broken_link = {}, {}, set(), None
+        self.geography, self.has_relays = Geography(draw), draw.random() < 0.75
         self.judge, self.records, self.heard = Judge(), [], Counter()
         self.tasks, self.timers, self.serial = {}, [], itertools.count()
         self.driver = self._start_driver()
@@ -50,7 +53,7 @@ class World:
         self.faults = sorted(
             (draw.randrange(span), draw.choice(FAULTS)) for _ in range(draw.choice([0, 1, 2, 3, 5]))
         )
-        self.healthy = not self.faults
+        self.healthy, self.fault_kinds = not self.faults, [kind for _, kind in self.faults]
 
     def task_of(self, member):
         return self.tasks[member.contact.token]
@@ -132,6 +135,11 @@ class World:
         message = task.inbox.popleft()
         self.trace(f"{self.now:.2f} {task} <- {message}")
         task.commit_state.receive(message)
+        if isinstance(message, m.Probe):
+            peer = self.task_of(message.peer)
+            is_cut = peer.ended or {task, peer} == self.broken_link
+            rate = 0 if is_cut else self.geography.rate(task.machine, peer.machine)
+            task.post(m.Measured(message.number, rate))
         task.runnable = True
 
     def _to_driver(self, task):
@@ -161,7 +169,7 @@ class World:
 
     def _spawn(self, name, founders=0):
         session = f"s{len(self.tasks)}"
-        host = "a" if self.one_host else self.random.choice(["a", "a", "b", ""])
+        host = "a" if self.one_host else self.random.choice(["a", "a", "b", "", ""])
         self.tasks[session] = task = Task(self, name, session, host, founders)
         # A task that nobody admits gives up, as join() does.
         self._later(4 * TIMEOUT, lambda: task.commit_state.welcome or self._end(task))
@@ -236,6 +244,14 @@ class World:
         if len(self.broken_link) == 1:
             self.broken_link = None
 
+    def _change_links(self, task):
+        self.geography.redraw()
+        links = (
+            m.LinkVitals(peer.name, self.geography.rate(task.machine, peer.machine), is_new=True)
+            for peer in self.tasks.values()
+        )
+        task.post(m.Vitals(links=tuple(links)))
+
     def _retire(self, task):
         task.commit_state.retiring = True
         task.post(m.Retire())
@@ -250,7 +266,10 @@ def check(seed, trace=False):
         if world.healthy:
             assert all(task.outcome == "finished" for task in world.tasks.values())
             if not {"mismatch", "bad argument"} & set(world.script):
-                assert set(world.heard) == {m.Hello, m.Ack}, "healthy calls spoke to the driver"
+                spoken = set(world.heard) - {m.Measured}
+                assert spoken == {m.Hello, m.Ack}, "healthy calls spoke to the driver"
+        if world.fault_kinds == ["break_link"] and world.has_relays and world.founders > 2:
+            assert all(task.outcome == "finished" for task in world.tasks.values())
     except Exception as error:
         error.add_note(f"replay: python -m tests.simulation --first {seed} --count 1 --trace")
         raise

@@ -28,7 +28,13 @@ from groupcomm.torch.training import shards
 from groupcomm.torch.training.layout import lay_out
 from groupcomm.torch.training.rebuilding import Folder, Rebuild, share_skeleton
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.standing import Intent, Standing, Standings, holders_of_shards, turn_away_misfits
+from groupcomm.torch.training.standing import (
+    Intent,
+    Standing,
+    Standings,
+    holders_of_shards,
+    turn_away_misfits,
+)
 from groupcomm.torch.training.tensors import await_device, map_tensors
 
 _PAUSE_SECONDS = 0.05
@@ -103,7 +109,7 @@ class Coordinator:
             (kept.index, *kept.held.keys() - {kept.index}) if kept else (),
             replica.has_stale_mirror,
             commit_state.retiring,
-            bool(commit_state.pending.joining),
+            bool(commit_state.pending.joining) or commit_state.pending.refit,
             commit_state.connected,
             waited >= membership.settings.policy.timeout,
             f"{self._network} {membership.settings.host_label}",
@@ -186,7 +192,10 @@ class Coordinator:
         run, progress, everyone = self._run, self._run.progress, standings.values()
         may_change = intent is Intent.STEP and all(each.has_driver for each in everyone)
         if may_change and self._admits and any(each.sees_newcomers for each in everyone):
+            regions = run.job.dispatcher.view.regions
             run.call(admission_request("Training", Admission(release=False)))
+            if run.job.dispatcher.view.regions != regions:
+                run.close_generation()  # its groups keep the regions that they began with
             return True
         retiring = [task for task, each in standings.items() if each.is_retiring]
         ends = (

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.run import Progress
 
-
 T = TypeVar("T")
 
 

@@ -289,14 +289,14 @@ def test_the_evict_and_shutdown_commands(cluster):
             while True:
                 group.barrier()
         except (Evicted, GroupShutdown) as error:
-            return type(error)
+            return error
 
     workers = cluster.start(3, work)
     cluster.await_state("w1", "running")
     assert command("evict", "w1", "--driver", cluster.address).returncode == 0
-    assert workers[1].result() is Evicted
+    assert workers[1].result().by_operator and cluster.status()["tasks"]["w1"]["by_operator"]
     assert command("shutdown", "--driver", cluster.address).returncode == 0
-    assert workers[0].result() is workers[2].result() is GroupShutdown
+    assert type(workers[0].result()) is type(workers[2].result()) is GroupShutdown
 
 
 def test_a_mean_of_plain_numbers_is_over_the_survivors(each_transport):

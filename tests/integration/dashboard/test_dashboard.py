@@ -77,6 +77,16 @@ def test_the_wait_at_the_end_of_a_long_step_shows_all_through_the_next(monkeypat
     assert min(shares[13:]) == 3 / 13
 
 
+def test_one_long_pause_is_forgotten_soon_after_short_steps_resume(monkeypatch):
+    now = 0
+    monkeypatch.setattr(vitals, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
+    gauge, shares = vitals.Gauge(), []
+    for now in range(1, 60):
+        figures = vitals.Figures(calls=5 * max(0, now - 30), waited=min(now, 30))
+        shares.append(gauge.read(figures).waiting_share)
+    assert shares[29] == 1 and max(shares[36:]) == 0
+
+
 def test_status_shows_whom_a_round_waits_for(cluster):
     cluster.spawn("quick", lambda site: site.run(lambda _: 1), join=rounds.serve)
     cluster.spawn("slow", lambda site: (next(site), hear()), join=rounds.serve)

@@ -1,64 +1,34 @@
 """Several hosts, as network namespaces: partitions, broken links and separate containers."""
 
 import ctypes
-import json
 import subprocess
 
 import numpy as np
 import pytest
 
-from groupcomm import CollectiveTimeout, ConfigError, DriverUnavailable, Evicted, PeerLost
+from groupcomm import CollectiveTimeout, ConfigError, DriverUnavailable, Evicted
 from groupcomm.transport.addresses import Address, own_hosts
 from tests import namespaces
-from tests.cluster import COMMAND, caught, hear, tell, until
+from tests.cluster import COMMAND, caught, hear, until
+from tests.integration.transport.hosts import (
+    EVERYONE,
+    count,
+    count_on_request,
+    enter,
+    needs_namespaces,
+    network,
+    start,
+    status,
+)
 
-pytestmark = pytest.mark.skipif(not namespaces.available(), reason="needs root, ip, tc and nft")
-CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
+pytestmark = needs_namespaces
+CLONE_NEWNS = 0x20000
 
 
 @pytest.fixture
 def hosts(cluster):
-    with namespaces.Hosts(4) as hosts:
-        cluster.address = f"{namespaces.DRIVER_HOST}:7570"
-        cluster.start_daemon("--heartbeat-timeout", 1.5, "--insecure", prefix=hosts.prefix("hub"))
+    with network(cluster, 1.5, 4) as hosts:
         yield hosts
-
-
-def enter(name):
-    with open(f"/run/netns/{name}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
-
-
-def start(cluster, hosts, work, places=(0, 1, 2, 3)):
-    return [
-        cluster.spawn(
-            f"w{i}", work, before=lambda name=hosts.names[place]: enter(name), min_tasks=len(places)
-        )
-        for i, place in enumerate(places)
-    ]
-
-
-def count_on_request(group):
-    while timeout := hear():
-        try:
-            tell((group.allreduce(np.ones(50_000), timeout=timeout)[0], group.members))
-        except (DriverUnavailable, Evicted) as error:
-            return tell(type(error))
-    return None
-
-
-def count(workers, timeouts=(60,) * 4):
-    for worker, timeout in zip(workers, timeouts, strict=False):
-        worker.say(timeout)
-    return [worker.event() for worker in workers]
-
-
-def status(cluster, hosts):
-    command = [*hosts.prefix("hub"), *COMMAND, "status", "--json", "--driver", cluster.address]
-    return json.loads(subprocess.check_output(command))["groups"]["default"]
-
-
-EVERYONE = [(4, ("w0", "w1", "w2", "w3"))] * 4
 
 
 @pytest.mark.parametrize("near", [1, 2, 3])
@@ -94,14 +64,15 @@ def test_a_driver_that_is_cut_off_removes_nobody_and_founds_no_rival(cluster, ho
     assert status(cluster, hosts)["tasks"]["rival"]["state"] == "waiting"
 
 
-@pytest.mark.parametrize(("some", "others", "evicted"), [([1], [2], 2), ([1], [0, 2, 3], 1)])
-def test_a_broken_link_costs_the_more_accused_end(cluster, hosts, some, others, evicted):
+def test_a_task_that_no_other_can_reach_is_evicted(cluster, hosts):
     workers = start(cluster, hosts, count_on_request)
     assert count(workers) == EVERYONE
-    hosts.cut(some, others)
-    survivors = tuple(f"w{rank}" for rank in range(4) if rank != evicted)
-    assert count(workers) == [Evicted if rank == evicted else (3, survivors) for rank in range(4)]
-    assert "failed twice" in status(cluster, hosts)["tasks"][f"w{evicted}"]["reason"]
+    hosts.cut([1], [0, 2, 3])
+    assert count(workers) == [
+        Evicted if rank == 1 else (3, ("w0", "w2", "w3")) for rank in range(4)
+    ]
+    evicted = status(cluster, hosts)["tasks"]["w1"]
+    assert "failed twice" in evicted["reason"] and not evicted["by_operator"]
 
 
 def test_a_hosts_data_crosses_its_link_once(cluster, hosts):
@@ -153,17 +124,23 @@ def test_on_hosts_with_several_interfaces_and_only_ipv6_the_way_to_the_driver_is
         assert [worker.result() for worker in workers] == [(2, {"w1": "tcp"}), (2, {"w0": "tcp"})]
 
 
-def test_a_letter_never_goes_to_another_task_at_the_same_address(cluster, hosts):
+def test_a_message_never_goes_to_another_task_at_the_same_address(cluster, hosts):
     def work(group):
         if group.task == "w0":
-            tell(caught(group.send, "for w2", "w2"))
-        hear()
-        return caught(group.recv, "w0", timeout=0.1) if group.task == "w1" else None
+            group.send("for w2", "w2")
+        elif group.task == "w2":
+            assert group.recv("w0") == "for w2"
+        group.barrier()
+        return caught(group.recv, "w0", timeout=0.1) if group.task == "w1" else hear()
 
-    cluster.environment = {"GROUPCOMM_PORTS": "7600", "GROUPCOMM_ADVERTISE": hosts.address(1)}
-    workers = start(cluster, hosts, work, places=(0, 1, 2))
-    assert isinstance(workers[0].event(), PeerLost)
-    workers[1].say()
+    cluster.environment = {"GROUPCOMM_PORTS": "7600"}
+    wrong = {"GROUPCOMM_ADVERTISE": hosts.address(1)}
+    workers = [
+        cluster.spawn(
+            f"w{i}", work, wrong if i == 2 else {}, lambda name=name: enter(name), min_tasks=3
+        )
+        for i, name in enumerate(map(hosts.names.get, range(3)))
+    ]
     assert isinstance(workers[1].result(), CollectiveTimeout)
 
 

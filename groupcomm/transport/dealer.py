@@ -1,0 +1,107 @@
+"""One ZeroMQ connection to the driver, direct or through a member, and what is known of it."""
+
+import contextlib
+import os
+import secrets
+import socket
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from groupcomm.transport import liveness
+from groupcomm.transport.addresses import Address
+from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.keys import Keys
+
+FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_EVENTS = (
+    zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | FAILED_HANDSHAKE
+)
+_NEVER_MS = 2**31 - 1
+_RELAY_SILENCE_MS = 2000
+
+
+def new_identity() -> bytes:
+    """Return a name for a session, which is one attempt of one task to join."""
+    return secrets.token_hex(12).encode()
+
+
+class _Descriptor:
+    """ZeroMQ's own socket, which a forked child must close."""
+
+    number: int | None = None
+
+    def close(self) -> None:
+        if self.number is not None:
+            os.close(self.number)
+
+
+class Dealer:
+    """It dials until it is closed. `relay` names the member at `address`, if not the driver."""
+
+    def __init__(
+        self,
+        context: zmq.Context[Any],
+        address: Address,
+        keys: Keys | None,
+        identity: bytes,
+        relay: str = "",
+    ) -> None:
+        self.address, self.relay, self.is_up = address, relay, False
+        self._descriptor = close_on_fork(_Descriptor())
+        self.socket = dealer = context.socket(zmq.DEALER)
+        dealer.routing_id = identity
+        dealer.linger = dealer.sndhwm = dealer.rcvhwm = 0
+        dealer.ipv6 = address.family == socket.AF_INET6
+        dealer.connect_timeout = 1000
+        if keys:
+            dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
+            dealer.curve_serverkey = keys.driver_public
+        # Pings make the kernel notice a vanished driver. A frozen one must not be hung up on: when
+        # it woke, it would take the closed connection for this task's death. It expects that of a
+        # relayed connection, whose relay may be the frozen one.
+        dealer.heartbeat_ivl = 1000 if address.is_loopback else 500
+        dealer.heartbeat_timeout = _RELAY_SILENCE_MS if relay else _NEVER_MS
+        if relay:
+            dealer.handshake_ivl, dealer.reconnect_ivl = _RELAY_SILENCE_MS, 250
+        self.monitor = dealer.get_monitor_socket(_EVENTS)
+        dealer.connect(str(address))
+
+    def next_event(self) -> int:
+        """Return what has happened to the connection. The monitor must be readable."""
+        event = recv_monitor_message(self.monitor)
+        if event["event"] == zmq.EVENT_CONNECTED:
+            self._descriptor.number = int(event["value"])
+        elif event["event"] == zmq.EVENT_DISCONNECTED:
+            self._descriptor.number, self.is_up = None, False
+        elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.is_up = True
+        return int(event["event"])
+
+    def duplicate(self) -> socket.socket | None:
+        """Return the TCP connection, which then stays open until this too is closed."""
+        with contextlib.suppress(OSError):
+            if (number := self._descriptor.number) is not None:
+                return close_on_fork(socket.fromfd(number, self.address.family, socket.SOCK_STREAM))
+        return None
+
+    def is_silent(self) -> bool:
+        """Whether the other end's kernel has missed a packet, and has not answered since."""
+        with contextlib.suppress(OSError), self.duplicate() or contextlib.nullcontext() as link:
+            return bool(link and liveness.unanswered_seconds(link, tries=1))
+        return False
+
+    def limit_silence(self, seconds: float) -> None:
+        """Have the kernel give the connection up after this long with no answer."""
+        with contextlib.suppress(OSError), self.duplicate() or contextlib.nullcontext() as link:
+            if link and hasattr(socket, "TCP_USER_TIMEOUT"):
+                milliseconds = min(int(1000 * seconds), _NEVER_MS)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+    def close(self) -> None:
+        """Hang up."""
+        self._descriptor.number = None
+        self.socket.disable_monitor()
+        self.monitor.close(linger=0)
+        self.socket.close()

@@ -1,0 +1,37 @@
+"""Passes on to the driver the ZeroMQ connections of members that cannot reach it themselves."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+from groupcomm.transport import liveness
+from groupcomm.transport.addresses import Address
+from groupcomm.transport.handshake import Connection, Steps, connect, prepared
+from groupcomm.transport.listener import Listener
+from groupcomm.transport.relay import Relay
+
+
+class DriverRelay:
+    """It checks nobody. The driver does, in a handshake that runs from end to end."""
+
+    def __init__(self, listener: Listener, driver: Address, is_direct: Callable[[], bool]) -> None:
+        self.relay = Relay()
+        self._listener, self._driver, self._is_direct = listener, driver, is_direct
+        listener.on_zeromq = self._receive
+
+    def _receive(self, member: Connection) -> None:
+        with contextlib.ExitStack() as on_error, contextlib.suppress(OSError):
+            on_error.callback(member.close)
+            if self._is_direct() and not self.relay.is_full:
+                driver = Connection(prepared(socket.socket(self._driver.family)))
+                self._listener.adopt(driver, self._splice(member, driver))
+                on_error.pop_all()
+
+    def _splice(self, member: Connection, driver: Connection) -> Steps:
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(member.close)
+            yield from connect(driver, self._driver)
+            for end in (member, driver):
+                liveness.keep_alive(end.socket, 0)
+            on_error.pop_all()
+        return lambda: self.relay.splice(member, driver)

@@ -1,0 +1,117 @@
+"""Connects two tasks when one cannot dial the other: both go to a listener that both can reach.
+
+The dialler makes up a ticket, and asks the other task through the driver to bring it to a member.
+That member relays between the two who bring the same ticket, or else is the dialler itself. The
+ordinary handshake then runs from end to end, so a relay sees no more than a router does.
+"""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+
+from groupcomm.config.limits import HANDSHAKE_SECONDS, MAX_UNFINISHED_HANDSHAKES
+from groupcomm.protocol import messages as m
+from groupcomm.transport import liveness
+from groupcomm.transport.handshake import (
+    MEETING,
+    Connection,
+    Greeted,
+    Steps,
+    connect,
+    greet,
+    prepared,
+)
+from groupcomm.transport.listener import Endpoint, Listener
+from groupcomm.transport.relay import Relay
+
+
+class Invitation:
+    """A dialler's request that is under way."""
+
+    is_heard = False  # the other task has said that it is coming
+    arrival: Connection | None = None  # if it has come to the dialler's own listener
+
+
+class Meetings:
+    """A task's part in meetings: as the one who asks, as the one who is asked, and as the place."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        listener: Listener,
+        post: Callable[[m.Meet], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._endpoint, self._listener, self._post, self._wake = endpoint, listener, post, wake
+        self.relay = Relay()
+        self.patience = HANDSHAKE_SECONDS
+        self._invitations: dict[bytes, Invitation] = {}
+        self._early: dict[bytes, tuple[Greeted, Connection, float]] = {}  # the first of two to come
+        listener.handlers[MEETING] = self._receive
+
+    def invite(self, task: str, at: str, ticket: bytes) -> Invitation:
+        """Ask a task to come to the member `at`."""
+        invitation = self._invitations[ticket] = Invitation()
+        self._post(m.Meet(task, ticket, at))
+        return invitation
+
+    def withdraw(self, ticket: bytes) -> None:
+        """Stop waiting for the task, and close its connection if that has not been taken."""
+        if (invitation := self._invitations.pop(ticket, None)) and invitation.arrival:
+            invitation.arrival.close()
+
+    def go_to(self, place: m.Contact, ticket: bytes) -> tuple[Connection, Steps]:
+        """Return a connection, and the steps after which it leads to the other task."""
+        address = self._endpoint.address_of(place)
+        connection = Connection(prepared(socket.socket(address.family)))
+
+        def steps() -> Steps:
+            yield from connect(connection, address)
+            yield from greet(connection, place.token, self._endpoint.own, MEETING, ticket)
+
+        return connection, steps()
+
+    def hear(self, meet: m.Meet) -> None:
+        """Act on what the driver has passed on."""
+        if meet.contact:
+            self._post(m.Meet(meet.task, meet.ticket))
+            with contextlib.suppress(OSError):
+                self._listener.adopt(*self.go_to(meet.contact, meet.ticket))
+        elif invitation := self._invitations.get(meet.ticket):
+            invitation.is_heard = True
+
+    def close(self, deadline: float) -> None:
+        """Close all, once the listener has stopped."""
+        for _, connection, _ in self._early.values():
+            connection.close()
+        self.relay.close(deadline)
+
+    def _receive(self, greeted: Greeted, connection: Connection) -> None:
+        """Each of the two is answered only when the other is there."""
+        self._drop_the_lonely()
+        if invitation := self._invitations.get(greeted.caller):
+            greeted.answer()
+            invitation.arrival = connection
+            self._wake()
+        elif self.relay.is_full:
+            connection.close()
+        elif greeted.caller not in self._early:
+            self._early[greeted.caller] = greeted, connection, time.monotonic() + HANDSHAKE_SECONDS
+        else:
+            first, other, _ = self._early.pop(greeted.caller)
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(other.close)
+                for each, end in ((first, other), (greeted, connection)):
+                    liveness.keep_alive(end.socket, self.patience)
+                    liveness.limit_back_off(end.socket, self.patience)
+                    each.answer()
+                on_error.pop_all()
+            self.relay.splice(other, connection)
+
+    def _drop_the_lonely(self) -> None:
+        for ticket, (_, connection, deadline) in list(self._early.items()):
+            if time.monotonic() < deadline and len(self._early) < MAX_UNFINISHED_HANDSHAKES:
+                return
+            del self._early[ticket]
+            connection.close()

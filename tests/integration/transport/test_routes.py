@@ -1,0 +1,134 @@
+"""Broken links, NAT and outages, in network namespaces. None of them may cost a task."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from groupcomm.transport.keys import new_secret
+from tests.cluster import COMMAND, hear, tell, until
+from tests.integration.transport.hosts import (
+    EVERYONE,
+    ask,
+    count,
+    count_on_request,
+    needs_namespaces,
+    network,
+    start,
+    status,
+)
+
+pytestmark = needs_namespaces
+
+
+def relays(cluster, hosts, *flags):
+    links = status(cluster, hosts, *flags)["links"]
+    return {tuple(link["tasks"]): link["relay"] for link in links if link["relay"]}
+
+
+def test_a_broken_link_is_relayed_also_after_its_relay_dies(cluster):
+    with network(cluster, 10, 4) as hosts:
+        workers = start(cluster, hosts, count_on_request)
+        assert count(workers) == EVERYONE
+        hosts.cut([0], [1])
+        assert count(workers) == EVERYONE
+        relay = until(lambda: relays(cluster, hosts).get(("w0", "w1")))
+        assert f"relayed by {relay}" in ask(cluster, hosts, "status")
+        workers.pop(int(relay[1])).kill()
+        survivors = tuple(name for name in EVERYONE[0][1] if name != relay)
+        assert count(workers) == [(3, survivors)] * 3
+
+
+@pytest.mark.parametrize("tls", ["0", "1"])
+def test_hosts_behind_nat_take_part_at_any_rank(cluster, tls):
+    def work(group):
+        for peer in set(range(4)) - {group.rank}:
+            group.send(np.full(300_000, group.rank), peer)
+        assert all((group.recv(peer) == peer).all() for peer in set(range(4)) - {group.rank})
+        tell(group.alltoall([group.rank] * 4))
+        return count_on_request(group)
+
+    cluster.environment = {"GROUPCOMM_SECRET": new_secret(), "GROUPCOMM_TLS": tls}
+    (secret := cluster.folder / "secret").write_text(cluster.environment["GROUPCOMM_SECRET"])
+    with network(cluster, 10, 4, flags=("--secret-file", secret)) as hosts:
+        hosts.hide_behind_nat(1)
+        hosts.hide_behind_nat(3)
+        workers = start(cluster, hosts, work)
+        assert [worker.event() for worker in workers] == [[0, 1, 2, 3]] * 4
+        assert count(workers) == EVERYONE
+        assert until(lambda: relays(cluster, hosts, "--secret-file", secret)).keys() == {("w1", "w3")}
+
+
+def test_tasks_that_lose_only_the_driver_reach_it_through_another(cluster):
+    def ways():
+        group = status(cluster, hosts)
+        return [group["tasks"][name]["relay"] for name in group["members"]]
+
+    with network(cluster, 4, 4) as hosts:
+        workers = start(cluster, hosts, count_on_request)
+        assert count(workers) == EVERYONE
+        hosts.cut(["hub"], [1, 2, 3])
+        until(lambda: ways() == [None, "w0", "w0", "w0"])
+        assert count(workers) == EVERYONE
+        workers.pop().kill()
+        assert count(workers) == [(3, ("w0", "w1", "w2"))] * 3
+        hosts.mend_between("hub", 2)
+        until(lambda: ways() == [None, "w0", None])
+        workers.pop(0).kill()
+        assert count(workers) == [(2, ("w1", "w2"))] * 2
+
+
+def test_an_outage_shorter_than_the_timeout_evicts_nobody(cluster):
+    with network(cluster, 10, 4) as hosts:
+        workers = start(cluster, hosts, count_on_request)
+        assert count(workers) == EVERYONE
+        hosts.cut([2], ["hub", 0, 1, 3])
+        for worker in workers:
+            worker.say(60)
+        assert not workers[0].pipe.poll(8)  # the outage, in which the call must not end
+        hosts.mend()
+        assert [worker.event() for worker in workers] == EVERYONE
+        assert status(cluster, hosts)["version"] == 1
+
+
+def train(group):
+    data = np.ones(250_000, np.float32)
+    while True:
+        group.sync(0)
+        assert group.allreduce(data)[-1] == group.size
+        if group.stats().algorithms["allreduce"] == "regional":
+            return tell(), hear()
+
+
+def test_regions_are_found_without_labels(cluster):
+    with network(cluster, 10, 4, "400mbit", regions=2, between="10mbit") as hosts:
+        workers = start(cluster, hosts, train)
+        workers[0].event()
+        regions = [region["tasks"] for region in status(cluster, hosts)["regions"]]
+        assert regions == [["w0", "w2"], ["w1", "w3"]]
+
+
+def test_a_link_that_slows_down_is_named_and_then_spared(cluster):
+    with network(cluster, 10, 4, "200mbit") as hosts:
+        workers = start(cluster, hosts, train)
+        until(lambda: "link w0 - w1" in ask(cluster, hosts, "status"))
+        hosts.limit(2, "20mbit")
+        workers[0].event()
+        group = status(cluster, hosts)
+        assert "w2" in group["slow_link"]["tasks"] and group["regions"][0]["slow"] == ["w2"]
+        assert "slow link: " in ask(cluster, hosts, "status") and group["version"] == 1
+
+
+def test_bench_measures_pairs_in_units_that_suit_them(cluster):
+    def bench(*flags):
+        words = ["bench", "-n", "1", "--min-tasks", "2", "--seconds", "0.05", *flags]
+        commands = [
+            [*hosts.prefix(i), *COMMAND, *words, "--driver", cluster.address] for i in (0, 1)
+        ]
+        with subprocess.Popen(commands[1], stdout=subprocess.DEVNULL):
+            return subprocess.check_output(commands[0], text=True).splitlines()
+
+    with network(cluster, 10, 2, "10mbit") as hosts:
+        assert [line.split()[-1] for line in bench("--pairs")] == ["rate", "Mbit/s", "Mbit/s"]
+        *_, headings, row = bench("-e", "8", "--group", "second")
+        assert "algbw (MB/s)" in headings and float(row.split()[-3]) > 0
