@@ -71,7 +71,7 @@ def pauses(trials=3):
                 tempfile.TemporaryDirectory() as folder,
                 contextlib.closing(Cluster(Path(folder))) as cluster,
                 tasks.network(
-                    cluster, 10, 4, flags=("--insecure", "--log-level", "error")
+                    cluster, 10, 4, flags=("--insecure", "--log-level", "warning")
                 ) as hosts,
             ):
                 workers = tasks.start(cluster, hosts, tasks.count_on_request)
@@ -95,7 +95,12 @@ def planning():
     started = time.perf_counter()
     network.join(range(len(places)))
     seconds = time.perf_counter() - started
-    return len(network.regions()[0]), f"{network.probes:,}", network.rounds, figure(seconds)
+    return (
+        len(network.regions()[0]),
+        f"{network.probes:,.0f}",
+        round(network.rounds),
+        figure(seconds),
+    )
 
 
 if __name__ == "__main__":

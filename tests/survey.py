@@ -45,8 +45,8 @@ class MadeUpNetwork:
             for action in self.driver.drain(self.now)
             if isinstance(action, SendMessage) and isinstance(action.message, m.Probe)
         ]:
-            self.now, self.rounds = self.now + 0.12, self.rounds + 1
-            self.probes += len(probes) // 2
+            self.now, self.rounds = self.now + 0.12, self.rounds + 0.5
+            self.probes += len(probes) / 2
             for session, probe in probes:
                 rate = self.rate(int(session.split()[1]), int(probe.peer.name[1:]))
                 self.driver.received(session, m.Measured(probe.number, rate), self.now)

@@ -28,7 +28,7 @@ class SharedEvaluation(private.Fetcher):
         self._metrics = SharedMetrics(trainer.lightning_module)
         self._seed = derive_seed(private.global_seed(), "evaluation", trainer.global_step)
         self._entries: list[logs.Entry] = []
-        self._is_new_loader = self._needs_all = False
+        self._is_new_loader = self._needs_all = self._has_real_batches = False
         limits = enumerate(zip(loaders, loop.max_batches, strict=True))
         self._batches = (each for index, pair in limits for each in self._go_through(index, *pair))
 
@@ -72,6 +72,8 @@ class SharedEvaluation(private.Fetcher):
                     done[place] = logs.sendable(self._entries)
             if needs_stand_in:
                 self._metrics.discard()
+            self._has_real_batches |= bool(real)
+            self._strategy.has_only_stand_ins = not self._has_real_batches
             own = list(done.items()), self._metrics.own()
             if not is_alone and any(job.gather(self._needs_all)):
                 is_alone = True
@@ -119,6 +121,6 @@ def sharing(trainer: Any, loop: Any) -> Iterator[None]:
         private.evaluating_by(loop, make_fetcher, run_batch),
     ):
         yield
-    trainer.strategy.evaluators = set()
+    trainer.strategy.evaluators, trainer.strategy.has_only_stand_ins = set(), False
     for evaluation in made:
         evaluation.end()

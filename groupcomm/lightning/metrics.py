@@ -1,6 +1,7 @@
 """Merges the tasks' torchmetrics states, so that a loss afterwards cannot take a part away."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,17 @@ def gather_states(tensor: Tensor, group: Any = None) -> list[Tensor]:
         parts = job.gather(tensor.cpu()) if is_shared else [tensor]
     parts = [part.to(tensor.device) for part in parts]
     return [part for part in parts if part.numel()] or parts
+
+
+def undoing(metrics: list[Metric]) -> Callable[[], None]:
+    """Return a function that takes the metrics back, once, to where they are now."""
+    saved = [private.snapshot(metric) for metric in metrics]
+
+    def undo() -> None:
+        for metric, attributes in zip(metrics, saved, strict=True):
+            vars(metric).update(attributes)
+
+    return undo
 
 
 class SharedMetrics:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import lightning
 import torch
+import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -23,6 +24,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils._pytree import tree_unflatten
 
 from groupcomm.errors import ConfigError
+from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.frameworks.orders import fit_to_size
 from groupcomm.torch.frameworks.shadowing import shadowed
 
 StockTrainer: Any = lightning.Trainer
@@ -35,8 +38,9 @@ _OF_CHECKPOINTING = (
     *("dirpath", "_last_global_step_saved"),
     *("_last_checkpoint_saved", "_defer_save_until_validation"),
 )
+_LIVE_WEIGHTS = "current_model_state"  # where `WeightAveraging` has put its average in `state_dict`
 _NOT_SENT = (
-    "state_dict",
+    _LIVE_WEIGHTS,
     "optimizer_states",
     "hyper_parameters",
     "hparams_type",
@@ -114,6 +118,13 @@ def set_whole_state(metric: Any, state: dict[str, Any]) -> None:
     metric._update_count = max(1, metric._update_count)
 
 
+def snapshot(metric: Any) -> dict[str, Any]:
+    """Return the attributes that undo later updates of the metric."""
+    states = metric.metric_state.items()
+    copies = {name: list(s) if isinstance(s, list) else s.clone() for name, s in states}
+    return copies | {"_update_count": metric._update_count, "_computed": None}
+
+
 def sync_again(metric: Any) -> None:
     """Undo what `set_whole_state` has turned off."""
     metric._to_sync, metric._computed = metric.sync_on_compute, None
@@ -178,6 +189,22 @@ def adapt(trainer: Any, prepare: Callable[[Callable[[], None]], None], around: A
         with around(loop):
             return run()
 
+    def prepare_loader(loader: Any, **options: Any) -> Any:
+        sampler = getattr(loader, "sampler", None)
+        size = dist.get_world_size() if dist.is_initialized() else job.size
+        if getattr(sampler, "num_replicas", 0) == size and not trainer.predicting:
+            fit_to_size(loader, job.starting_size)  # the script has made it after a loss
+        return usual_loader(loader, **options)
+
+    def should_validate(fetcher: Any) -> Any:
+        own = usual_decision(fetcher)
+        return own if trainer._val_check_time_interval is None else job.gather(own)[0]
+
+    job, epoch_loop = the_job(), trainer.fit_loop.epoch_loop
+    usual_loader = trainer._data_connector._prepare_dataloader
+    usual_decision = epoch_loop._should_check_val_fx
+    epoch_loop._should_check_val_fx = should_validate
+    trainer._data_connector._prepare_dataloader = prepare_loader
     trainer._data_connector.prepare_data = functools.partial(prepare, prepare_data)
     for loop in trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
         loop.run = functools.partial(evaluate, loop, loop.run)
@@ -240,7 +267,10 @@ class StockLoop:
 
         def run_epoch(_: Any) -> None:
             run.begin_epoch()
+            first = self.next_batch()
             usual(run)
+            if self.next_batch() > first:  # or a resumed epoch would not step a plateau scheduler
+                self._fit._restarting = False
             run.end_epoch()
 
         def make_closure(arguments: dict[str, Any], *_: Any) -> _Closure:
@@ -313,6 +343,8 @@ class StockLoop:
         """Return a checkpoint without its weights, and what a checkpoint leaves out."""
         trainer, results, validation = self._trainer, results_of(self._epoch), self._epoch.val_loop
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        if _LIVE_WEIGHTS not in checkpoint:
+            del checkpoint["state_dict"]
         logged = [
             (
                 each.meta.fx,
@@ -352,10 +384,8 @@ class StockLoop:
         for callback, attributes in zip(self._checkpointing(), state["checkpointing"], strict=True):
             vars(callback).update(attributes)
         optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
-        whole = state["checkpoint"] | {
-            "state_dict": module.state_dict(),
-            "optimizer_states": optimizers,
-        }
+        weights = _LIVE_WEIGHTS if "state_dict" in state["checkpoint"] else "state_dict"
+        whole = state["checkpoint"] | {weights: module.state_dict(), "optimizer_states": optimizers}
         with shadowed(connector, _loaded_checkpoint=whole):
             module.on_load_checkpoint(whole)
             connector.restore_datamodule()
@@ -364,6 +394,7 @@ class StockLoop:
             connector.restore_lr_schedulers()
         trainer._logger_connector._callback_metrics.update(state["metrics"])
         self._set_progress(state)
+        self._load_as_in(state["loaded"][0], self._fit)
         for tracker in self._fit.epoch_progress.total, self._fit.epoch_progress.current:
             tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
 
@@ -377,7 +408,7 @@ class StockLoop:
         # Making a loader involves collective calls, so all tasks must do it at the same time.
         if state["has_validation_data"]:
             stage, trainer.validating = trainer.state.stage, True
-            validation.setup_data()
+            self._load_as_in(state["loaded"][1], validation)
             trainer.state.stage = stage
         else:
             validation._combined_loader = None
@@ -393,6 +424,14 @@ class StockLoop:
                     hook, name, zero, batch_size=1, sync_dist=is_synced, **function, **options
                 )
             set_sums(results, key, apply_to_collection(sums, torch.Tensor, torch.Tensor.to, device))
+
+    def _load_as_in(self, epoch: int, loop: Any) -> None:
+        """Make the loop's loaders as in the epoch in which the members last made theirs."""
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            loop._combined_loader = None
+        if loop._combined_loader is None:
+            with shadowed(self._fit.epoch_progress.current, processed=epoch):
+                loop.setup_data()
 
     def _set_progress(self, state: dict[str, Any]) -> None:
         self._fit.load_state_dict(state["checkpoint"]["loops"]["fit_loop"])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from groupcomm.errors import ConfigError
-from groupcomm.lightning import logs, private
+from groupcomm.lightning import logs, metrics, private
 from groupcomm.log import log
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
@@ -39,6 +39,7 @@ class FitRun(private.Fetcher):
             )
         self.stock = private.StockLoop(trainer)
         self._logs = logs.SharedLogs(module, private.results_of(trainer.fit_loop.epoch_loop))
+        self._metrics = list(metrics.metrics_in(module).values())
         self._sources: list[Indexed] = []
         self._numbers = range(0)  # of the current step's batches
         self._number = 0  # of the batch that the stock loop is at
@@ -142,6 +143,7 @@ class FitRun(private.Fetcher):
         given = yield None
         reached = self._number
         for step in self.loop.attempts(places, spread=False):
+            undo = metrics.undoing(self._metrics)
             with step:
                 step.begin()
                 results = {}
@@ -156,6 +158,8 @@ class FitRun(private.Fetcher):
                     shown = shown or (result if place.batch == reached else None)
                 own = {p: _sendable(*results[p]) for p in step.share}
                 agreed = self.loop.agree(step, own)
+            if not (step.committed and step.share):  # these batches come again, or were stand-ins
+                undo()
         self._note(agreed)
         yield shown
         return None

@@ -16,7 +16,7 @@ from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, MembershipChanged
 from groupcomm.log import log, warn_once
 from groupcomm.protocol.messages import Command, StoreRequest
-from groupcomm.torch.frameworks.job import ask_driver, the_job
+from groupcomm.torch.frameworks.job import ask_driver, is_under_way, the_job
 from groupcomm.torch.training.settings import choose_device
 
 _REDUCTIONS: dict[str, Any] = {
@@ -41,6 +41,7 @@ class HealingStrategy(ParallelStrategy):
     def __init__(self, backend: str | None, **parts: Any) -> None:
         super().__init__(cluster_environment=_Environment(), **parts)
         self.backend, self.num_nodes, self.has_gathered = backend, 1, False
+        self.has_only_stand_ins = False  # so far, in the current evaluation
         self.evaluators: set[str] = set()  # whose own sums hold a part of the current evaluation
 
     @property
@@ -116,7 +117,8 @@ class HealingStrategy(ParallelStrategy):
         if group not in (None, dist.group.WORLD):
             raise ArgumentError("groupcomm's Trainer gathers over all tasks, and takes no group")
         job, self.has_gathered = the_job(), True
-        parts = job.gather(tensor.detach().cpu())
+        told = job.gather((tensor.detach().cpu(), self.has_only_stand_ins))
+        parts = [part for part, is_void in told if not is_void] or [told[0][0]]
         if job.has_company and (lost := self.evaluators - set(job.members())):
             warn_once(
                 f"{listing(sorted(lost))} was lost after its batches, so what the module has "
@@ -174,5 +176,6 @@ def _through_driver(key: str, value: bytes) -> bytes:
         return value
     if kept := ask_driver(Command("store", "default", store=StoreRequest("get", key))):
         return base64.b64decode(kept)
-    log.warning("the driver has not kept what the first tasks broadcast, so this one uses its own")
+    if is_under_way():  # or else it has come too late, and is about to exit
+        log.warning("the driver has not kept the first tasks' broadcast, so this one uses its own")
     return value

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -49,6 +50,11 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
             return super().log_dir
 
     def _run(self, *arguments: Any, **keywords: Any) -> Any:
+        if any(isinstance(each, BatchSizeFinder | LearningRateFinder) for each in self.callbacks):
+            raise ConfigError(
+                "groupcomm's Trainer cannot search for a batch size or a learning rate: "
+                "do that beforehand, with the stock Trainer"
+            )
         own = [logger.version for logger in private.numbered_loggers(self)]
         private.set_versions(self, self.strategy.broadcast(own))
         with private.without_stock_fetcher():

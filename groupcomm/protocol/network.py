@@ -103,16 +103,21 @@ class Network:
 
     def _judge(self, pair: Pair, rate: float, traffic: float, names: list[str], now: float) -> None:
         expected = self.links.expected(pair)
-        if rate and traffic < expected:
-            rate = max(rate, traffic)  # the probe has shared the link with that traffic
-        if not rate or expected / _CONFIRMING_GAP < min(rate, FAST) < expected * _CONFIRMING_GAP:
+        is_slower = traffic < expected
+        if is_slower:
+            rate = rate and max(rate, traffic)  # the probe has shared the link with that traffic
+        change = min(rate, FAST) / expected if expected else 1
+        if not rate or (1 / change if is_slower else change) < _CONFIRMING_GAP:
             return
+        one, other = map(self.links.cluster_of, pair)
+        could_join = one is not other and GAP * rate >= max(one.inside, other.inside)
+        if one is other if is_slower else could_join:
+            self._changed.add(pair)
         self.links.record(pair, rate)
         self._checks.take(now, anew=True)
-        self._changed.add(pair)
         self.former[pair] = max(expected, self.former.get(pair, 0.0))
         reason = f"{' to '.join(names)} has {show_rate(rate)}, and had {show_rate(expected)}"
-        level, event = ("warning", "link slower") if rate < expected else ("info", "link faster")
+        level, event = ("warning", "link slower") if is_slower else ("info", "link faster")
         self._outbox.log(level, event, reason=reason)
 
     def pass_on(self, sender: Task, meet: m.Meet) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from groupcomm.protocol.link_rates import FAST, GAP, Pair, pair_of
+from groupcomm.protocol.link_rates import FAST, GAP, Cluster, Pair, pair_of
 from groupcomm.protocol.membership import GroupMembership
 
 _LISTED_LINKS = 256
@@ -29,7 +29,17 @@ def describe_links(group: GroupMembership) -> dict[str, Any]:
     for pair, link in links.items():
         link["rate"] = link["rate"] or network.links.expected(pair)
     for pair, rate in probed.items():
-        find(*pair)["rate"] = rate
+        link = find(*pair)
+        link["rate"] = max(link["rate"], rate)
+    # Links between the same two clusters share a path, which most of their probes have not filled.
+    paths: dict[frozenset[Cluster], list[dict[str, Any]]] = {}
+    for pair, link in links.items():
+        if len(clusters := frozenset(map(network.links.cluster_of, pair))) > 1:
+            paths.setdefault(clusters, []).append(link)
+    for sharing in paths.values():
+        best = max(link["rate"] for link in sharing)
+        for link in sharing:
+            link["rate"] = best
     rates = sorted(min(link["rate"], FAST) for link in links.values() if link["rate"])
     usual = rates[len(rates) * 9 // 10] if rates else 0.0
     for pair, link in links.items():

@@ -15,22 +15,23 @@ from groupcomm.protocol.outbox import GroupOutbox
 from groupcomm.protocol.regions import has_labels
 from groupcomm.protocol.roster import Task
 
-ROUND_SECONDS = 2.5
+ROUND_SECONDS = 4.0
 SURVEY_SECONDS = 15.0
 _ALL_PAIRS_UP_TO = 6
 _RANDOM_PARTNERS = 2
+_MOST_MEASURED_ALONE = 3
 _MOST_REGIONS = 32  # that a machine is compared with
 _MOST_LOOSE = 8  # machines that are in no region, and are still compared with each other
 
 
 @dataclass
 class _Round:
-    """The probes that are under way. Each link is measured in both directions at once."""
+    """The probes that are under way. A link's directions take turns, or each would delay the other."""
 
     number: int
     ends: float
     found: dict[Pair, list[float]]
-    awaited: dict[Task, Pair] = field(default_factory=dict)
+    awaited: dict[Task, Task] = field(default_factory=dict)
 
 
 class Prober:
@@ -42,18 +43,23 @@ class Prober:
     def start(self, pairs: Iterable[tuple[Task, Task]], now: float) -> None:
         """Begin a round, in place of any other."""
         self._round = current = _Round(self._round.number + 1, now + ROUND_SECONDS, {})
-        for ends in pairs:
-            pair = pair_of(*(task.machine for task in ends))
-            current.found[pair] = []
-            for task, peer in (ends, ends[::-1]):
-                current.awaited[task] = pair
-                self._outbox.send([task], m.Probe(current.number, peer.member))
+        for task, peer in pairs:
+            current.found[pair_of(task.machine, peer.machine)] = []
+            self._ask(task, peer)
+
+    def _ask(self, task: Task, peer: Task) -> None:
+        self._round.awaited[task] = peer
+        self._outbox.send([task], m.Probe(self._round.number, peer.member))
 
     def hear(self, task: Task, measured: m.Measured) -> None:
         """Take a task's answer."""
         current = self._round
-        if measured.number == current.number and (pair := current.awaited.pop(task, None)):
-            current.found[pair] += [measured.rate] * (measured.rate > 0)
+        if measured.number == current.number and (peer := current.awaited.pop(task, None)):
+            rates = current.found[pair_of(task.machine, peer.machine)]
+            if measured.rate > 0:
+                rates.append(measured.rate)
+            if measured.rate > 0 and len(rates) == 1:
+                self._ask(peer, task)
 
     def results(self, now: float) -> dict[Pair, float] | None:
         """Return each link's slower direction, once, or None while answers are awaited."""
@@ -71,6 +77,7 @@ class Survey:
         self._links, self._prober = links, prober
         self._tasks: dict[str, Task] = {}  # one for each machine, while the survey runs
         self._wanted: list[Pair] = []
+        self._alone: list[Pair] | None = None
         self._ends = 0.0
 
     @property
@@ -92,7 +99,7 @@ class Survey:
             now + SURVEY_SECONDS,
         )
         wanted = [*_first_partners(order, new), *(pair for pair in also if found.keys() >= {*pair})]
-        self._wanted = list(dict.fromkeys(wanted))
+        self._wanted, self._alone = list(dict.fromkeys(wanted)), None
         self._next_round(now)
         return not self.is_running
 
@@ -101,7 +108,7 @@ class Survey:
         if self.is_running and (results := self._prober.results(now)) is not None:
             for pair, rate in results.items():
                 if rate or all(self._tasks[machine].reachable for machine in pair):
-                    self._links.record(pair, rate)
+                    self._links.record(pair, max(rate, self._links.rates.get(pair, 0.0)))
             self._next_round(now)
 
     def _next_round(self, now: float) -> None:
@@ -109,11 +116,23 @@ class Survey:
         known = self._links.rates
         self._wanted = [p for p in self._wanted if p not in known and tasks.keys() >= {*p}]
         pairs = list(_disjoint(self._wanted) if self._wanted else self._comparisons())
+        pairs = pairs or self._next_alone()
         if pairs and now < self._ends:
             self._prober.start(((tasks[one], tasks[other]) for one, other in pairs), now)
         else:
             self._links.surveyed.update(tasks)
             self._tasks = {}
+
+    def _next_alone(self) -> list[Pair]:
+        """Probes that ran together may have shared a slow link, so a few run again by themselves."""
+        if self._alone is None:
+            cluster_of, crossing = self._links.cluster_of, {}
+            for pair in self._links.among(self._tasks):
+                if len(clusters := frozenset(map(cluster_of, pair))) > 1:
+                    crossing[clusters] = pair
+            self._alone = list(crossing.values())[:_MOST_MEASURED_ALONE]
+        self._alone = [pair for pair in self._alone if self._tasks.keys() >= {*pair}]
+        return [self._alone.pop()] if self._alone else []
 
     def _comparisons(self) -> Iterator[Pair]:
         """Yield disjoint links between regions, or loose machines, that have not yet met."""

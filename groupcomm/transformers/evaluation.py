@@ -73,7 +73,8 @@ class SharedEvaluation:
             self.end_of_dataloader = not places
             for place in places[:size]:
                 count, inputs, self._result = send_to_device(results.pop(place.batch), device)
-                self.end_of_dataloader, self.remainder = place == places[-1], count or -1
+                self.end_of_dataloader = place == places[-1]
+                self.remainder = count if count < self._trainer.args.eval_batch_size else -1
                 yield {"examples": torch.empty(count)} if inputs is None else inputs
             done += size
 

@@ -107,6 +107,11 @@ def _check_settings(args: Any, model: Any) -> None:
     for name, is_used in sharded.items():
         if is_used:
             raise ConfigError(_SHARDED.format(name))
+    if args.save_on_each_node:
+        raise ConfigError(
+            "groupcomm's Trainer saves on one task, so it cannot use save_on_each_node: "
+            "give it an output_dir that all hosts share"
+        )
     unrepeatable = {
         "auto_find_batch_size": args.auto_find_batch_size,
         "even_batches=False": not args.accelerator_config.even_batches,

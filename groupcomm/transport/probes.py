@@ -97,14 +97,15 @@ class TrafficMeter:
         return max(self._samples, default=0.0)
 
     def read(self, link: socket.socket, calls: int) -> bool:
-        """Return whether there is a new sample. `calls` is the number of the task's last call."""
+        """Return whether `rate` is new, and of enough samples. `calls` counts the task's calls."""
         now = *liveness.progress(link), calls
         if link is not self._link:
             self._link, self._start = link, now
+            self._samples.clear()
         nbytes, seconds, made = (new - old for new, old in zip(now, self._start, strict=True))
         if seconds <= 0 or (nbytes < _SAMPLE_BYTES and seconds < _SAMPLE_SECONDS):
             return False
         self._start = now
         if is_bulk := nbytes >= _CALL_BYTES * max(made, 1):
             self._samples.append(nbytes / seconds)
-        return is_bulk
+        return is_bulk and len(self._samples) == _SAMPLES

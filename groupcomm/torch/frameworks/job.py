@@ -46,7 +46,7 @@ class Job:
         self.step: FrameworkStep | None = None  # while one of its batches is computed
         self._placeholder: Placeholder | None = None
         self._errands = 0, 0  # the job's last call, and how many errands have followed it
-        if not dist.is_initialized() and _is_under_way():
+        if not dist.is_initialized() and is_under_way():
             self._wait_outside()
             return
         try:
@@ -204,7 +204,7 @@ def _skip_barriers_alone(name: str) -> bool:
     return True
 
 
-def _is_under_way() -> bool:
+def is_under_way() -> bool:
     """Whether the job has members already, whom joining now would keep waiting."""
     status = ask_driver(Command("status"))
     return bool(status and status["groups"].get("default", {}).get("members"))

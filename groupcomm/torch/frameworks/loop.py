@@ -8,6 +8,7 @@ import torch
 
 from groupcomm.errors import CollectiveMismatch, GroupShutdown, Retired
 from groupcomm.log import log
+from groupcomm.torch.frameworks.arrival import Arrival
 from groupcomm.torch.frameworks.job import Job
 from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch, get_draws
 from groupcomm.torch.frameworks.sources import Place, deal
@@ -81,6 +82,8 @@ class Loop:
         replica = Replica(lambda _: entries, None, settings.seed % 2**32, BufferRollback)
         self._run = Run(settings, replica, device)
         self._coordinator = _Coordinator(self._run, job, framework)
+        self._parts = parts
+        self._arrival: Arrival | None = None
         self.is_newcomer = self.has_begun = False  # each changes at this task's first step
 
     def start(self) -> None:
@@ -96,6 +99,8 @@ class Loop:
         self._meet(Intent.STEP if self.is_newcomer else Intent.START)
         if self.is_newcomer:
             self.job.fall_behind()
+            optimizers = (part for name, part in self._parts.items() if name != "model")
+            self._arrival = Arrival(self._parts["model"], optimizers)
 
     def _meet(self, intent: Intent) -> None:
         with self._run.leaving_on_error():
@@ -107,8 +112,9 @@ class Loop:
     def before_step(self, number: int) -> None:
         """Let tasks come and go. The framework's state must be that between two steps."""
         progress, has_begun, self.has_begun = self._run.progress, self.has_begun, True
-        if self.is_newcomer:
-            self.is_newcomer = False
+        if self._arrival:
+            self._arrival.restore()
+            self.is_newcomer, self._arrival = False, None
             self.job.fall_into_step()
             return
         saved = progress.saved if has_begun else number

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from groupcomm.errors import ConfigError
 
 _INNER = "batch_sampler", "sampler", "dataset", "_sampler"
+_KNOWN_LOADERS = "torch", "torchdata", "accelerate"  # any other `__iter__` may change the batches
 _GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 _MEMORYLESS = {
     *("BatchSampler", "DistributedSampler", "SequentialSampler"),
@@ -46,7 +47,9 @@ def drawing_from(draws: Draws) -> Iterator[None]:
 
 def is_indexed(loader: object) -> bool:
     """Return whether the loader's batches are lists of indices, which any task can load."""
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return type(loader).__iter__.__module__.partition(".")[0] in _KNOWN_LOADERS
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -92,8 +95,8 @@ def check_any_task_can_load(loader: Any, size: int) -> None:
         kind = type(getattr(loader, "dataset", loader)).__name__
         raise ConfigError(
             f"no other task could take over this one's batches of its {kind}: train on a "
-            "DataLoader of a whole, indexable dataset, and leave its sharding to the framework or "
-            "to a DistributedSampler. For other sources, use groupcomm.torch.Training"
+            "plain DataLoader of a whole, indexable dataset, and leave its sharding to the "
+            "framework or to a DistributedSampler. For other sources, use groupcomm.torch.Training"
         )
 
 

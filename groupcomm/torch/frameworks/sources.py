@@ -32,14 +32,14 @@ def places_in(numbers: range, ranks: int) -> list[Place]:
 
 class _Collation:
     def __init__(self, loader: Any, indices: dict[Place, Any]) -> None:
-        self._dataset, self._collate_fn = loader.dataset, loader.collate_fn
+        self.dataset, self._collate_fn = loader.dataset, loader.collate_fn
         self._indices, self._is_batched = indices, loader.batch_sampler is not None
 
     def __call__(self, batch: int, rank: int) -> Any:
         indices = self._indices[Place(batch, rank)]
         if self._is_batched:
-            return batches.collate(self._dataset, indices, self._collate_fn)
-        return self._collate_fn(self._dataset[indices])
+            return batches.collate(self.dataset, indices, self._collate_fn)
+        return self._collate_fn(self.dataset[indices])
 
 
 def load(loader: Any, indices: dict[Place, Any], seed: int) -> Iterator[Any]:

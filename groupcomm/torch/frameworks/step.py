@@ -25,7 +25,7 @@ class FrameworkStep(Step):
         super().__init__(run, [], iter(()))
         self.share, self._ranks, self._unit = share, ranks, len(places) / ranks
         self._first = places[0].batch
-        self._is_as_started = run.active().size == ranks
+        self._is_as_started = run.active().size == ranks and len(places) % ranks == 0
 
     def begin(self) -> None:
         """Start on the share, inside `with`."""
@@ -77,7 +77,8 @@ class FrameworkStep(Step):
         problem = _COLLECTIVE.format(name, self._ranks)
         if not self._is_as_started:
             raise ConfigError(
-                f"{problem}, and the job has {self._run.active().size} tasks now: drop the call, "
+                f"{problem}, each with as many batches, and the job has "
+                f"{self._run.active().size} tasks now: drop the call, "
                 "or start the job with `groupcomm run --max-restarts N`"
             )
         if self._warns:

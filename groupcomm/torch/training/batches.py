@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from groupcomm.config.names import suggest
 from groupcomm.errors import ArgumentError
@@ -73,7 +73,7 @@ class Epochs:
     def __init__(
         self, dataset: Any, global_batch: int, micro_batch: int, seed: int | None, collate_fn: Any
     ) -> None:
-        self._dataset, self._length, self._collate_fn = dataset, length_of(dataset), collate_fn
+        self.dataset, self._length, self._collate_fn = dataset, length_of(dataset), collate_fn
         self._global_batch, self._micro_batch = global_batch, micro_batch
         self._seed = seed  # None keeps the dataset's own order
 
@@ -84,7 +84,7 @@ class Epochs:
             index if self._seed is None else int(_order(self._seed, epoch, self._length)[index])
             for epoch, index in places
         ]
-        return collate(self._dataset, indices, self._collate_fn)
+        return collate(self.dataset, indices, self._collate_fn)
 
 
 @functools.lru_cache(maxsize=2)
@@ -101,6 +101,12 @@ class _Seeded(Dataset[Any]):
         seed_generators(derive_seed(self._seed, "loading", turn.step, turn.batch))
         return self._load(turn.step, turn.batch)
 
+    def start_worker(self, usual: Callable[[int], None] | None, worker: int) -> None:
+        """A `worker_init_fn` sets its worker's copy of the dataset up, and must not find this."""
+        object.__setattr__(get_worker_info(), "dataset", getattr(self._load, "dataset", self._load))
+        if usual:
+            usual(worker)
+
 
 def _unchanged(batch: Any) -> Any:
     return batch
@@ -115,8 +121,12 @@ def load(
 ) -> Iterator[Any]:
     """Return the turns' batches, on the device. Workers, if there are any, read ahead."""
     options = options | {"batch_size": None, "collate_fn": _unchanged, "sampler": turns}
+    seeded = _Seeded(source, seed)
+    options["worker_init_fn"] = functools.partial(
+        seeded.start_worker, options.get("worker_init_fn")
+    )
     # With a generator of its own, the loader draws nothing from the global one.
-    batches = iter(DataLoader(_Seeded(source, seed), generator=torch.Generator(), **options))
+    batches = iter(DataLoader(seeded, generator=torch.Generator(), **options))
     if device.type == "cpu":
         return batches
     return (private.to_device(batch, device) for batch in batches)

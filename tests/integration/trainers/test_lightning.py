@@ -9,11 +9,16 @@ import lightning
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    LearningRateFinder,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from groupcomm import ConfigError, Retired
 from tests.cluster import caught, hear, tell
@@ -299,6 +304,73 @@ def test_other_scripts_survive_with_a_replacement(cluster, name):
     check(results, stock(**VARIANTS[name]), 5e-3 if name == "bf16" else 1e-5)
 
 
+class Shifted(list):
+    shift = 0
+
+    def __getitem__(self, index):
+        return {name: (row + self.shift) % 40 for name, row in super().__getitem__(index).items()}
+
+
+class WithEpochHooks(Module):
+    """Its weights decay at each epoch's start, and its data depends on when it was loaded."""
+
+    def on_train_epoch_start(self):
+        self.model.lm_head.weight.data *= 0.9
+        self.trainer.optimizers[0].param_groups[0]["momentum"] *= 0.5
+
+    def train_dataloader(self):
+        def set_up(_):
+            torch.utils.data.get_worker_info().dataset.shift = epoch + 1
+
+        data, epoch = Shifted(jobs.texts(37)), self.current_epoch
+        workers = {"num_workers": 1, "multiprocessing_context": "fork", "worker_init_fn": set_up}
+        return DataLoader(data, 2, sampler=DistributedSampler(data), **workers)
+
+
+def test_a_newcomer_has_the_members_average_loader_and_weights_whatever_its_hooks_do(cluster):
+    settings = {"kind": WithEpochHooks, "callbacks": lambda: [EMAWeightAveraging(decay=0.5)]}
+    settings |= {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 2}
+    faults = {"w0": killed("forward", 9), "w1": [("end", 5, jobs.admit), *killed("forward", 7)]}
+    script = job(faults=faults | {"w2": killed("forward", 10)}, **settings)
+    result = jobs.add_newcomer(cluster, script, jobs.start(cluster, script)[1], 3).result()
+    assert_same_weights(result["weights"], stock(**settings)["weights"], 1e-5)
+
+
+class WithCounts(Module):
+    def setup(self, stage):
+        self.founder, self.trained = 0, torchmetrics.SumMetric()
+
+    def training_step(self, batch, number):
+        self.trained.update(len(batch["labels"]))
+        return super().training_step(batch, number)
+
+    def on_train_epoch_end(self):
+        self.epochs.append(self.trained.compute().item())
+        self.trained.reset()
+
+    def val_dataloader(self):
+        return DataLoader(jobs.texts(2), 1)
+
+
+def test_stand_ins_and_repeated_steps_count_nowhere(cluster):
+    """One task has no batch to evaluate, and time alone says when that is."""
+    faults = {"w1": killed("forward", 4)}
+    script = job(kind=WithCounts, faults=faults, val_check_interval={"milliseconds": 100})
+    for result in jobs.run(cluster, script, without=[1]):
+        assert result["epochs"] == [39, 39]
+        assert result["evaluations"] == [(1, 0.5, [0, 1])] * max(1, len(result["evaluations"]))
+
+
+def test_an_epoch_that_is_resumed_in_its_middle_steps_a_plateau_scheduler(cluster):
+    settings = VARIANTS["early stopping"]
+    faults = {f"w{rank}": [("forward", 5, jobs.notice)] for rank in range(3)}
+    for worker in jobs.start(cluster, job(faults=faults, **settings)):
+        assert isinstance(caught(worker.result), Retired)
+    last = cluster.folder / "lightning_logs/version_0/checkpoints/last.ckpt"
+    resumed = jobs.apart(job(resume=last, **settings), folder=cluster.folder)
+    assert_same_weights(resumed["weights"], stock(**settings)["weights"], 1e-5)
+
+
 def test_each_of_several_loaders_counts_its_examples_once(cluster):
     """One has fewer examples than there are tasks, and rank 0 is lost after it."""
 
@@ -331,14 +403,27 @@ def test_what_cannot_heal_is_refused_at_the_start(cluster):
     def refusals():
         from groupcomm.lightning import Trainer
 
-        manual, stream = Module({}), Module({})
+        class Own(DataLoader):
+            def __iter__(self):
+                return reversed([*super().__iter__()])
+
+        manual, stream, own = Module({}), Module({}), Module({})
+        own.train_dataloader = lambda: Own(jobs.texts(4))
         manual.automatic_optimization = False
         stream.train_dataloader = lambda: iter(jobs.texts(4))
         errors = [caught(Trainer, strategy=name) for name in ("fsdp", "deepspeed_stage_2")]
         errors += [caught(Trainer, devices=2)]
-        return errors + [caught(Trainer(max_steps=1).fit, each) for each in (manual, stream)]
+        errors += [caught(Trainer(callbacks=[LearningRateFinder()]).fit, Module({}))]
+        return errors + [caught(Trainer(max_steps=1).fit, each) for each in (manual, stream, own)]
 
     (errors,) = jobs.run(cluster, refusals, tasks=1)
-    causes = "--max-restarts", "Training", "run -n 2", "its own optimizers", "take over"
+    causes = (
+        "--max-restarts",
+        "Training",
+        "run -n 2",
+        "search",
+        "its own optimizers",
+        *["take over"] * 2,
+    )
     for error, cause in zip(errors, causes, strict=True):
         assert isinstance(error, ConfigError) and cause in str(error)

@@ -286,6 +286,28 @@ def test_a_step_that_needs_its_ranks_fails_when_they_change(cluster):
     assert isinstance(error, ConfigError) and "needs a task for each of the 3" in str(error)
 
 
+def test_a_streams_short_last_step_may_gather_metrics_and_predictions_may_be_flat(cluster):
+    def work():
+        from groupcomm.transformers import Trainer
+
+        class Own(Trainer):
+            def training_step(self, model, inputs, count):
+                self.accelerator.gather_for_metrics(inputs["input_ids"].sum())
+                return super().training_step(model, inputs, count)
+
+        parts = {"model": jobs.llama(), "eval_dataset": jobs.texts(16)}
+        with_stream(None, parts)  # five batches, for three tasks
+        trainer = Own(
+            args=transformers.TrainingArguments(use_cpu=True, max_steps=2, save_strategy="no"),
+            preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1).flatten(),
+            compute_metrics=lambda prediction: {"count": len(prediction.predictions)},
+            **parts,
+        )
+        return trainer.train().global_step, trainer.evaluate()["eval_count"]
+
+    assert jobs.run(cluster, work) == [(2, 16 * 8)] * 3
+
+
 def test_sharded_settings_are_refused_at_the_start(cluster):
     (worker,) = jobs.start(cluster, job(fsdp=True), tasks=1)
     error = caught(worker.result)

@@ -56,7 +56,9 @@ def test_hosts_behind_nat_take_part_at_any_rank(cluster, tls):
         workers = start(cluster, hosts, work)
         assert [worker.event() for worker in workers] == [[0, 1, 2, 3]] * 4
         assert count(workers) == EVERYONE
-        assert until(lambda: relays(cluster, hosts, "--secret-file", secret)).keys() == {("w1", "w3")}
+        assert until(lambda: relays(cluster, hosts, "--secret-file", secret)).keys() == {
+            ("w1", "w3")
+        }
 
 
 def test_tasks_that_lose_only_the_driver_reach_it_through_another(cluster):
