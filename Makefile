@@ -8,7 +8,7 @@ FLOOR_TESTS := unit $(addprefix integration/,cli collectives driver rounds trans
 TEST_TOOLS := hypothesis ml_dtypes pytest pytest-timeout pytest-xdist
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: run test test-torch test-floors test-gpu lint proto sanitize simulate chaos fuzz torch-suite bench bench-faults bench-regions bench-ddp bench-training bench-rounds
+.PHONY: run test test-torch test-floors test-trainer-floors test-gpu lint proto sanitize simulate chaos fuzz torch-suite bench bench-faults bench-regions bench-ddp bench-training bench-rounds
 
 run: $(VENV)/.examples  ## Train on digits with four tasks; one is killed and replaced
 	$(BIN)/groupcomm run -n 4 --respawn examples/digits.py --kill w2
@@ -23,6 +23,11 @@ test-torch: $(OUTER_TORCH:%=.venv-torch-%/.ready)  ## The torch tests, on the ol
 
 test-floors: .venv-floors/.ready  ## The core's tests, with each dependency at its lowest release
 	.venv-floors/bin/pytest --numprocesses 3 $(FLOOR_TESTS:%=tests/%)
+
+test-trainer-floors: $(VENV)/.dev  ## The Trainers' tests, with each framework at its lowest release
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/floors \
+		$$(grep -oE '(accelerate|lightning|transformers)>=[0-9.]+' pyproject.toml | tr '>' =)
+	PYTHONPATH=$(abspath $(VENV))/floors $(BIN)/pytest --numprocesses 2 tests/integration/trainers -k 'not pretrained'
 
 test-gpu: $(VENV)/.dev  ## Training over NCCL, on one GPU. TORCH must name a build with CUDA.
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'

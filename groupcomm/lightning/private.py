@@ -430,7 +430,7 @@ class StockLoop:
         if self._trainer.reload_dataloaders_every_n_epochs:
             loop._combined_loader = None
         if loop._combined_loader is None:
-            with shadowed(self._fit.epoch_progress.current, processed=epoch):
+            with shadowed(self._fit.epoch_progress.current, completed=epoch):
                 loop.setup_data()
 
     def _set_progress(self, state: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ _MOST_LOOSE = 8  # machines that are in no region, and are still compared with e
 
 @dataclass
 class _Round:
-    """The probes that are under way. A link's directions take turns, or each would delay the other."""
+    """The probes that are under way. A link's directions take turns, as they disturb each other."""
 
     number: int
     ends: float
@@ -124,7 +124,7 @@ class Survey:
             self._tasks = {}
 
     def _next_alone(self) -> list[Pair]:
-        """Probes that ran together may have shared a slow link, so a few run again by themselves."""
+        """Probes that ran together may have shared a slow link, so a few run again alone."""
         if self._alone is None:
             cluster_of, crossing = self._links.cluster_of, {}
             for pair in self._links.among(self._tasks):
