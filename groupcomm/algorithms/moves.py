@@ -4,6 +4,8 @@ A block's key is the rank that it comes from or, in a scatter, goes to. Every sc
 block from its sender's INPUT to its receivers' OUTPUT, through SCRATCH on the way.
 """
 
+from collections.abc import Sequence
+
 from groupcomm.algorithms.schedule import (
     INPUT,
     OUTPUT,
@@ -95,6 +97,13 @@ def alltoall(rank: int, size: int, *, in_turns: bool = False) -> Schedule:
             for peer in peers
         ),
     )
+
+
+def alltoall_among(rank: int, size: int, ranks: Sequence[int]) -> Schedule:
+    """As `alltoall`, for one of these ranks alone."""
+    sends = (Send(0, Block(INPUT, peer), (peer,)) for peer in ranks if peer != rank)
+    origins = {peer: Block(INPUT, rank) if peer == rank else peer for peer in ranks}
+    return *sends, *(take(0, Block(OUTPUT, size + peer), of) for peer, of in origins.items())
 
 
 def hop(rank: int, sender: int, receiver: int) -> Schedule:

@@ -95,7 +95,7 @@ class CompressedAllreduce(Reduction):
         self, planner: Planner, sides: list[regional.Region], values: Array, buffers: list[Array]
     ) -> Attempt:
         code, rank, count = self._code, planner.rank, len(sides)
-        gateways = [side.hosts[0][0] for side in sides]
+        gateways = sorted(side.hosts[0][0] for side in sides)
         own = next(side for side in sides if any(rank in host for host in side.hosts))
         chain = planner.cached("own side", lambda: regional.inner_tree(own, fanout=1))
         sums, spare, coded = buffers[0], buffers[1], raw(buffers[2])
@@ -107,15 +107,16 @@ class CompressedAllreduce(Reduction):
         step = planner.step(Kind.REDUCE, values, up, argument="sum", root=chain.root, out=sums)
         yield step
         step.finish()
-        mine, shares = NO_BYTES, [NO_BYTES] * planner.size
+        mine = NO_BYTES
         if rank in gateways:
             code.encode(sums, coded, spare)
             rows = dict(zip(gateways, coded.reshape(count, -1), strict=True))
             shares = [rows.get(peer, NO_BYTES) for peer in range(planner.size)]
-        yield (step := planner.step(Kind.ALLTOALL, shares))
-        received = step.finish()
-        if rank in gateways:
-            code.decode(np.concatenate([received[gateway] for gateway in gateways]), values)
+            among = planner.compile(
+                "coded", 2, lambda: moves.alltoall_among(rank, planner.size, gateways)
+            )
+            yield (step := planner.step(Kind.ALLTOALL, shares, among))
+            code.decode(np.concatenate(step.finish()), values)
             share, mine = len(values) // count, coded[: len(coded) // count]
             with np.errstate(all="ignore"):
                 total = values.reshape(count, share).sum(axis=0, out=sums[:share])

@@ -61,6 +61,8 @@ class CollectiveRules(GroupRules):
     def _finish_repair(self, repair: Repair, now: float) -> None:
         """Issue the verdict, unless reports or newcomers are still awaited."""
         group, members = self._group, self._group.roster.members
+        if repair.is_measuring and repair.overdue_at is not None:
+            group.network.hurry()  # the members give the driver up soon after their timeout
         overdue = repair.overdue_at is not None and now >= repair.overdue_at
         if (repair.unanswered or group.outage.in_grace(now)) and not overdue:
             return
@@ -81,7 +83,8 @@ class CollectiveRules(GroupRules):
             return
         if decision.admission and decision.admission.admit:
             tasks = [*members.values(), *group.roster.queue.values()]
-            if not group.network.is_known([task for task in tasks if not task.dismissal], now):
+            tasks = [task for task in tasks if not task.dismissal]
+            if repair.overdue_at is None and not group.network.is_known(tasks, now):
                 repair.is_measuring = True
                 return
         for name in (*unresponsive, *decision.evict):

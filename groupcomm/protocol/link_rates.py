@@ -3,8 +3,10 @@
 One driver's groups all share them, so a machine is measured once, however many groups it is in.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from groupcomm.config.limits import MAX_TASKS
 
@@ -41,7 +43,6 @@ class LinkRates:
 
     def __init__(self) -> None:
         self.rates: dict[Pair, float] = {}
-        self.surveyed: set[str] = set()
         self._clusters: dict[str, Cluster] | None = None
 
     def record(self, pair: Pair, rate: float) -> None:
@@ -53,8 +54,21 @@ class LinkRates:
     def forget(self, machines: set[str]) -> None:
         """Forget these machines' links, so that they are measured again."""
         self.rates = {pair: rate for pair, rate in self.rates.items() if machines.isdisjoint(pair)}
-        self.surveyed -= machines
         self._clusters = None
+
+    def little_known(self, machines: Collection[str], partners: int) -> set[str]:
+        """Return the machines with fewer partners than this, or with no probes to the first one."""
+        neighbours = defaultdict(list)
+        for one, other in self.rates:
+            neighbours[one].append(other)
+            neighbours[other].append(one)
+        reached = set(edge := list(islice(machines, 1)))
+        for machine in edge:
+            edge += (others := set(neighbours[machine]) - reached)
+            reached |= others
+        return {
+            each for each in machines if each not in reached or len(neighbours[each]) < partners
+        }
 
     def cluster_of(self, machine: str) -> Cluster:
         """Return the machine's cluster, in which it may be alone."""

@@ -55,10 +55,15 @@ class Network:
             self.links.forget({task.machine for task in tasks})
             again, self._changed, self.wants_refit = sorted(self._changed), set(), False
             self._refits.take(now)
+            self._survey.tried = set()
         if known := self._survey.covers(tasks, now, again):
             return known
         self._suspect = None
         return False
+
+    def hurry(self) -> None:
+        """End the survey, with whatever it has found."""
+        self._survey.stop()
 
     def advance(self, now: float) -> None:
         """Act on the probes' answers."""
@@ -82,7 +87,7 @@ class Network:
                 return
 
     def _is_suspect(self, task: Task, peer: Task, traffic: float) -> bool:
-        if task.machine == peer.machine or not self.links.surveyed >= {task.machine, peer.machine}:
+        if task.machine == peer.machine:
             return False
         expected = self.links.expected(pair_of(task.machine, peer.machine))
         if not expected or expected / GAP <= min(traffic, FAST) <= expected * GAP:

@@ -56,7 +56,11 @@ def _find_homes(machines: Iterable[str], links: LinkRates) -> tuple[dict[str, st
     regions, loose = links.grouped(machines)
     if not regions:
         return {}, set()
-    homes = {machine: region[0] for region in regions for machine in region}
+    homes = {}
+    for region in regions:  # one that no probe has left is not known to be apart
+        homes |= dict.fromkeys(
+            region, (region if links.cluster_of(region[0]).outside else regions[0])[0]
+        )
     nearest, between, are_few = dict[str, tuple[float, str]](), 0.0, len(loose) < len(homes)
     for pair, rate in links.among({*homes, *loose}).items():
         for near, far in (pair, pair[::-1]):

@@ -6,9 +6,11 @@ regions. A survey runs while the tasks wait for the driver, so no traffic of the
 """
 
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from groupcomm.config.limits import MAX_TASKS
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.link_rates import LinkRates, Pair, pair_of
 from groupcomm.protocol.outbox import GroupOutbox
@@ -18,7 +20,8 @@ from groupcomm.protocol.roster import Task
 ROUND_SECONDS = 4.0
 SURVEY_SECONDS = 15.0
 _ALL_PAIRS_UP_TO = 6
-_RANDOM_PARTNERS = 2
+_RANDOM_PARTNERS, _FEWEST_PARTNERS = 2, 3
+_MOST_FAILURES = 2
 _MOST_MEASURED_ALONE = 3
 _MOST_REGIONS = 32  # that a machine is compared with
 _MOST_LOOSE = 8  # machines that are in no region, and are still compared with each other
@@ -78,7 +81,9 @@ class Survey:
         self._tasks: dict[str, Task] = {}  # one for each machine, while the survey runs
         self._wanted: list[Pair] = []
         self._alone: list[Pair] | None = None
+        self._failures: Counter[str] = Counter()
         self._ends = 0.0
+        self.tried: set[str] = set()  # the machines of the last survey, whatever it has found
 
     @property
     def is_running(self) -> bool:
@@ -90,38 +95,46 @@ class Survey:
         if self.is_running:
             return False
         found = {task.machine: task for task in reversed(tasks) if task.machine and task.reachable}
-        new = found.keys() - self._links.surveyed
-        if len(found) < 2 or not new or has_labels(task.member for task in tasks):
+        if found.keys() <= self.tried or has_labels(task.member for task in tasks):
             return True
+        new = self._links.little_known(found, min(len(found) - 1, _FEWEST_PARTNERS))
         order = sorted(found, key=lambda machine: _by_address(found[machine]))
-        self._tasks, self._ends = (
-            {machine: found[machine] for machine in order},
-            now + SURVEY_SECONDS,
-        )
-        wanted = [*_first_partners(order, new), *(pair for pair in also if found.keys() >= {*pair})]
+        wanted = [*_first_partners(order, new), *also]
+        self._tasks = {machine: found[machine] for machine in order if new}
         self._wanted, self._alone = list(dict.fromkeys(wanted)), None
-        self._next_round(now)
+        self.tried, self._failures, self._ends = set(found), Counter(), now + SURVEY_SECONDS
+        self._next_round(now, is_first=True)
         return not self.is_running
 
     def advance(self, now: float) -> None:
         """Begin the next round if this one is over."""
+        if now >= self._ends:
+            self.stop()
         if self.is_running and (results := self._prober.results(now)) is not None:
             for pair, rate in results.items():
+                # A machine that has been reached once is never given up.
+                self._failures.update(dict.fromkeys(pair, -MAX_TASKS if rate else 1))
                 if rate or all(self._tasks[machine].reachable for machine in pair):
                     self._links.record(pair, max(rate, self._links.rates.get(pair, 0.0)))
             self._next_round(now)
 
-    def _next_round(self, now: float) -> None:
-        self._tasks = tasks = {machine: t for machine, t in self._tasks.items() if t.reachable}
+    def stop(self) -> None:
+        """Make do with what is known."""
+        self._tasks = {}
+
+    def _next_round(self, now: float, *, is_first: bool = False) -> None:
+        self._tasks = tasks = {
+            machine: task
+            for machine, task in self._tasks.items()
+            if task.reachable and self._failures[machine] < _MOST_FAILURES
+        }
         known = self._links.rates
         self._wanted = [p for p in self._wanted if p not in known and tasks.keys() >= {*p}]
         pairs = list(_disjoint(self._wanted) if self._wanted else self._comparisons())
-        pairs = pairs or self._next_alone()
-        if pairs and now < self._ends:
+        if pairs := pairs or ([] if is_first else self._next_alone()):
             self._prober.start(((tasks[one], tasks[other]) for one, other in pairs), now)
         else:
-            self._links.surveyed.update(tasks)
-            self._tasks = {}
+            self.stop()
 
     def _next_alone(self) -> list[Pair]:
         """Probes that ran together may have shared a slow link, so a few run again alone."""

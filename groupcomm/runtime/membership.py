@@ -88,7 +88,9 @@ class Membership(DriverSession):
         if not driver.is_loopback or (
             endpoint.own.key and not Address(endpoint.bind, 0).is_loopback
         ):
-            relay = DriverRelay(listener, driver, self._reaches_driver_itself).relay
+            relay = DriverRelay(
+                listener, driver, self._reaches_driver_itself, lambda: meetings.patience
+            ).relay
             self._resources.callback(lambda: relay.close(deadline()))
         return routes
 
@@ -120,6 +122,8 @@ class Membership(DriverSession):
         if isinstance(message, m.Verdict):
             self.lost += [gone.task for gone in message.left if not gone.graceful]
             for gone in message.left:
+                if not gone.graceful:
+                    self.messenger.drop_relay(gone.task)
                 if member := self._known.pop(gone.task, None):
                     peer = self.messenger.peer(self.commit_state.newest, member)
                     self.messenger.part_with(peer, graceful=gone.graceful)

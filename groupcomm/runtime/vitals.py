@@ -45,7 +45,7 @@ def identify_machine() -> str:
     """Return what tells this network stack from others, even with the same name and address."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
-        facts += [BOOT_ID.read_text(), os.readlink("/proc/self/ns/net")]
+        facts = [BOOT_ID.read_text(), os.readlink("/proc/self/ns/net")]
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
 
 

@@ -14,7 +14,14 @@ from groupcomm.transport.relay import Relay
 class DriverRelay:
     """It checks nobody. The driver does, in a handshake that runs from end to end."""
 
-    def __init__(self, listener: Listener, driver: Address, is_direct: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        listener: Listener,
+        driver: Address,
+        is_direct: Callable[[], bool],
+        patience: Callable[[], float],
+    ) -> None:
+        self._patience = patience
         self.relay = Relay()
         self._listener, self._driver, self._is_direct = listener, driver, is_direct
         listener.on_zeromq = self._receive
@@ -32,6 +39,6 @@ class DriverRelay:
             on_error.callback(member.close)
             yield from connect(driver, self._driver)
             for end in (member, driver):
-                liveness.keep_alive(end.socket, 0)
+                liveness.keep_alive(end.socket, self._patience())
             on_error.pop_all()
         return lambda: self.relay.splice(member, driver)

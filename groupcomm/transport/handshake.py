@@ -65,6 +65,7 @@ class Connection:
     socket: socket.socket
     dialled: bool = False
     maps: list[mmap.mmap] = field(default_factory=list)  # the page, then the peer's arena
+    relay: str = ""  # the member through which it runs
 
     @property
     def local(self) -> bool:

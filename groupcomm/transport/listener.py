@@ -87,6 +87,9 @@ class Listener:
         # By the number in place of an epoch. If a handler raises `OSError`, the link is closed.
         self.handlers: dict[int, Callable[[Greeted, Connection], None]] = {}
         self.on_zeromq: Callable[[Connection], None] | None = None
+        self.tidy: Callable[[], bool] = (
+            bool  # is called on the thread, and again soon if it says so
+        )
         self.on_failure: Callable[[str], None] = warn_once
         self.starved: CannotContinue | None = None  # while it cannot accept a link
         self._starved_since: float | None = None
@@ -166,7 +169,7 @@ class Listener:
         for source in sources:
             self._selector.register(source, selectors.EVENT_READ, source)
         while not self._stopping:
-            for key, _ in self._selector.select(1.0 if self._unfinished else None):
+            for key, _ in self._selector.select(1.0 if self.tidy() or self._unfinished else None):
                 if key.data is self._wakeup:
                     self._wakeup.clear()
                     while self._adopted:

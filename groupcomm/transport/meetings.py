@@ -7,6 +7,7 @@ ordinary handshake then runs from end to end, so a relay sees no more than a rou
 
 import contextlib
 import socket
+import threading
 import time
 from collections.abc import Callable
 
@@ -48,7 +49,8 @@ class Meetings:
         self.patience = HANDSHAKE_SECONDS
         self._invitations: dict[bytes, Invitation] = {}
         self._early: dict[bytes, tuple[Greeted, Connection, float]] = {}  # the first of two to come
-        listener.handlers[MEETING] = self._receive
+        self._arriving = threading.Lock()
+        listener.handlers[MEETING], listener.tidy = self._receive, self._drop_the_lonely
 
     def invite(self, task: str, at: str, ticket: bytes) -> Invitation:
         """Ask a task to come to the member `at`."""
@@ -58,7 +60,9 @@ class Meetings:
 
     def withdraw(self, ticket: bytes) -> None:
         """Stop waiting for the task, and close its connection if that has not been taken."""
-        if (invitation := self._invitations.pop(ticket, None)) and invitation.arrival:
+        with self._arriving:
+            invitation = self._invitations.pop(ticket, None)
+        if invitation and invitation.arrival:
             invitation.arrival.close()
 
     def go_to(self, place: m.Contact, ticket: bytes) -> tuple[Connection, Steps]:
@@ -77,7 +81,9 @@ class Meetings:
         if meet.contact:
             self._post(m.Meet(meet.task, meet.ticket))
             with contextlib.suppress(OSError):
-                self._listener.adopt(*self.go_to(meet.contact, meet.ticket))
+                connection, steps = self.go_to(meet.contact, meet.ticket)
+                connection.relay = meet.at * (meet.at != meet.task)
+                self._listener.adopt(connection, steps)
         elif invitation := self._invitations.get(meet.ticket):
             invitation.is_heard = True
 
@@ -89,10 +95,11 @@ class Meetings:
 
     def _receive(self, greeted: Greeted, connection: Connection) -> None:
         """Each of the two is answered only when the other is there."""
-        self._drop_the_lonely()
-        if invitation := self._invitations.get(greeted.caller):
-            greeted.answer()
-            invitation.arrival = connection
+        with self._arriving:
+            if invitation := self._invitations.get(greeted.caller):
+                greeted.answer()
+                invitation.arrival = connection
+        if invitation:
             self._wake()
         elif self.relay.is_full:
             connection.close()
@@ -109,9 +116,10 @@ class Meetings:
                 on_error.pop_all()
             self.relay.splice(other, connection)
 
-    def _drop_the_lonely(self) -> None:
+    def _drop_the_lonely(self) -> bool:
         for ticket, (_, connection, deadline) in list(self._early.items()):
             if time.monotonic() < deadline and len(self._early) < MAX_UNFINISHED_HANDSHAKES:
-                return
+                break
             del self._early[ticket]
             connection.close()
+        return bool(self._early)

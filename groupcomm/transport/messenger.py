@@ -121,6 +121,13 @@ class Messenger:
                 self.departed.remove(oldest)
                 del self._peers[next(k for k, p in self._peers.copy().items() if p is oldest)]
 
+    def drop_relay(self, name: str) -> None:
+        """Hang up the links through a lost member. If it is frozen, they would never break."""
+        for peer in self._peers.copy().values():
+            for connection in peer.connections():
+                if connection.relay == name:
+                    connection.hang_up()
+
     def bytes_by_peer(self) -> dict[str, tuple[int, int]]:
         """Return the bytes sent and received, by name."""
         totals: dict[str, tuple[int, int]] = {}

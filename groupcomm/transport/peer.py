@@ -33,7 +33,7 @@ Need = Turn | tuple[int, int] | None
 
 
 class Peer:
-    """Any thread may use `inbox` and `outbox`. Only the messenger's thread calls the methods."""
+    """Any thread may use `inbox` and `outbox`. Only the messenger's thread moves them on."""
 
     def __init__(self, activity: object, patience: Callable[[], float]) -> None:
         self._patience = patience
@@ -50,6 +50,10 @@ class Peer:
         self._outgoing: Connection | None = None
         self._arena: Arena | None = None
         self._last_break = -1  # how many bytes had been sent then
+
+    def connections(self) -> list[Connection]:
+        """Return the open links."""
+        return [*self.incoming.copy(), *filter(None, [self._outgoing])]
 
     def read(self) -> Need:
         """Keep the messages that have come."""

@@ -38,7 +38,8 @@ class Routes:
         self, peer: Member, epoch: int, caller: bytes, arena: Arena | None = None
     ) -> "AnyDial":
         """Begin to open a link. A probe measures the link itself, and so takes no relay."""
-        if peer.contact.machine in ("", self._listener.contact.machine):
+        own = self._listener.contact
+        if peer.contact.machine in ("", own.machine) or self._listener.is_local(peer.contact):
             return self._listener.dial(peer.contact, epoch, caller, arena)
         return RoutedDial(self, peer, epoch, caller, [] if epoch == PROBE else self._relays(peer))
 
@@ -120,6 +121,10 @@ class RoutedDial:
         elif liveness.unanswered_seconds(self.connection.socket):
             self._drop(chosen)
             self._chosen = None
+        elif (now := time.monotonic()) > chosen.since + 2 * _ATTEMPT_SECONDS:
+            # The peer is busy, or something else has accepted the connection. Other routes tell.
+            self._drop(chosen)
+            self._chosen, self._heard_at, self._next_direct = None, 0.0, now + _ATTEMPT_SECONDS
         return False
 
     def close(self, *, reset: bool = False) -> None:
@@ -154,6 +159,7 @@ class RoutedDial:
                 return
             place = view.members[view.ranks[route]].contact
             attempt.connection, attempt.steps = routes.meetings.go_to(place, attempt.ticket)
+            attempt.connection.relay = route
         self._attempts.append(attempt)
         attempt.invitation = routes.meetings.invite(self._peer.name, route, attempt.ticket)
         self._asked, self._asked_at = attempt.invitation, attempt.since

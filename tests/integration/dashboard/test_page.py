@@ -1,14 +1,21 @@
 """The page in a real browser, in the states in which it could mislead or become unreadable."""
 
 import itertools
+import json
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from groupcomm.dashboard.metrics import exposition
 from groupcomm.dashboard.server import Dashboard
+from groupcomm.protocol import messages as m
+from groupcomm.transport.addresses import parse_address
+from groupcomm.transport.control import ask
 from tests import browser
-from tests.cluster import hear, tell, until
+from tests.cluster import PATIENCE, hear, tell, until
+from tests.survey import MadeUpNetwork
 
 pytestmark = pytest.mark.skipif(not browser.available(), reason="needs Chromium and its driver")
 
@@ -56,6 +63,9 @@ def test_it_names_who_is_awaited_at_the_start_and_at_a_safe_point(cluster, page)
 
     cluster.spawn("w0", work, min_tasks=2)
     until(lambda: page.text("waits") == "The group waits at its start for 1 more to join.")
+    report = m.LauncherReport("launcher", "", ("w0", "w1"), 2)
+    ask(parse_address(cluster.address), m.Command("launch", launcher=report), PATIENCE)
+    until(lambda: page.text("waits") == "The group waits at its start for w1 to join.")
     cluster.spawn("w1", work, min_tasks=2)
     until(lambda: page.text("waits") == "The group waits at its safe point for x to join.")
     assert not cluster.status()["repairing"]
@@ -109,6 +119,29 @@ def test_a_refused_password_is_called_that(cluster, chromium):
         until(lambda: "no groups" in Page(chromium).text("notice"))
         server.password = "second"
         until(lambda: "refuses the password" in Page(chromium).text("notice"))
+
+
+def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium):
+    def status():
+        return json.loads(network.driver.run_command(m.Command("status"), network.now).json)
+
+    network = MadeUpNetwork(lambda one, other: 5e7 if (one - other) % 2 == 0 else 5e6)
+    network.join(range(4))
+    relayed = (m.LinkVitals("w2", relay="w3"),)
+    network.say(0, m.Vitals(calls=1, calls_per_second=1, call_latency=0.0015, links=relayed))
+    with Dashboard(SimpleNamespace(_keys=None, status=status), "127.0.0.1:0") as server:
+        chromium.get(server.url)
+        page = Page(chromium)
+        until(lambda: "is slow: 40 Mbit/s, where 400 Mbit/s is usual" in page.text("waits"))
+        assert page.text("links").splitlines()[0].endswith("region-1\t400 Mbit/s\trelayed by w3")
+        assert page.text("latency") == "1.5 ms"
+    assert set(exposition(status()).decode().splitlines()) >= {
+        'groupcomm_task_region{group="default",region="region-2",task="w3"} 1.0',
+        'groupcomm_link_bytes_per_second{group="default",peer="w1",task="w0"} 5e+06',
+        'groupcomm_link_slow{group="default",peer="w1",task="w0"} 1.0',
+        'groupcomm_link_relay{group="default",peer="w2",relay="w3",task="w0"} 1.0',
+        'groupcomm_task_call_latency_seconds{group="default",task="w0"} 0.0015',
+    }
 
 
 def overlap(one, other):

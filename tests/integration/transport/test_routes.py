@@ -1,5 +1,6 @@
 """Broken links, NAT and outages, in network namespaces. None of them may cost a task."""
 
+import signal
 import subprocess
 
 import numpy as np
@@ -37,6 +38,23 @@ def test_a_broken_link_is_relayed_also_after_its_relay_dies(cluster):
         workers.pop(int(relay[1])).kill()
         survivors = tuple(name for name in EVERYONE[0][1] if name != relay)
         assert count(workers) == [(3, survivors)] * 3
+
+
+def test_messages_find_another_way_when_their_relay_freezes(cluster):
+    def work(group):
+        while hear():
+            group.barrier()
+            if group.rank == 0:
+                group.send(group.size, "w1")
+            tell(group.recv("w0") if group.rank == 1 else None)
+
+    with network(cluster, 2, 4) as hosts:
+        hosts.cut([0], [1])
+        workers = start(cluster, hosts, work)
+        assert count(workers)[1] == 4
+        relay = until(lambda: relays(cluster, hosts).get(("w0", "w1")))
+        workers.pop(int(relay[1])).signal(signal.SIGSTOP)
+        assert count(workers)[1] == 3
 
 
 @pytest.mark.parametrize("tls", ["0", "1"])

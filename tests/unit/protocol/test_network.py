@@ -126,3 +126,23 @@ def test_a_link_that_flaps_is_followed_ever_less_often():
             network.reach_safe_point()
             changes.append(network.regions()[1])
     assert changes[0] == {3} and 2 <= len(changes) <= 6
+
+
+def test_small_groups_do_not_stand_in_for_measuring_a_larger_one():
+    network = MadeUpNetwork(by_place("ababab"))
+    for first in range(5):
+        network.join([first, first + 1], group=f"pair{first}")
+    network.join(range(6))
+    assert network.regions() == ([[0, 2, 4], [1, 3, 5]], set())
+
+
+def test_a_safe_points_timeout_ends_the_survey_and_not_the_call():
+    network = fitted("abab")
+    network.join([4])
+    group, timeout = network.group(), m.Failure("timeout", (), ("3",))
+    for failure in (None, timeout):  # and nobody answers a probe
+        for number in range(4):
+            network.say(number, m.Report(1, 0, call=1, admission=m.Admission(), failure=failure))
+        network.driver.drain(network.now)
+        assert group.network.is_surveying == (failure is None)
+    assert len(group.view.members) == 5 and not group.verdict.failure
