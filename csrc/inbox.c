@@ -66,6 +66,10 @@ static int read_message(Inbox *self, int64_t patience) {
     }
     if (status == MOVED || status == BLOCKED) status = without_gil(self, Py_MAX(patience, BETWEEN_FRAMES_NS));
     if (status == MISMATCH) return refuse("garbled"), fail(self);
+    if (status == DONE && envelope_of(self->partial)->number < self->number) {
+        Py_CLEAR(self->partial); /* it came over an earlier link too */
+        return MOVED;
+    }
     if (status == DONE && envelope_of(self->partial)->number != self->number++) return refuse("lost messages"), fail(self);
     return status;
 }
@@ -180,7 +184,14 @@ static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(key
     return (PyObject *)self;
 }
 
+/* A fault's traceback may lead back to the inbox. */
+static int traverse(Inbox *self, visitproc visit, void *arg) {
+    Py_VISIT(self->fault);
+    return 0;
+}
+
 static void dealloc(Inbox *self) {
+    PyObject_GC_UnTrack(self);
     link_detach(&self->link);
     Py_XDECREF(self->partial), Py_XDECREF(self->queues), Py_XDECREF(self->fault), Py_XDECREF(self->arrival);
     Py_TYPE(self)->tp_free(self);
@@ -188,7 +199,9 @@ static void dealloc(Inbox *self) {
 
 PyTypeObject InboxType = {
     TYPE("Inbox", Inbox),
+    .tp_flags = Py_TPFLAGS_HAVE_GC,
     .tp_new = new,
+    .tp_traverse = (traverseproc)traverse,
     .tp_dealloc = (destructor)dealloc,
     .tp_methods = (PyMethodDef[]){METHOD("take", take, METH_FASTCALL), METHOD("drain", drain, METH_VARARGS), METHOD("attach", attach, METH_O), {0}},
     .tp_members = (PyMemberDef[]){MEMBER(Inbox, queues, T_OBJECT, READONLY), MEMBER(Inbox, fault, T_OBJECT, 0),

@@ -1,5 +1,12 @@
-/* Outbox: the messages on their way to one task, in order. */
+/* Outbox: the messages on their way to one task, in order.
+ *
+ * For a link to another machine, it keeps copies of the messages that may not have arrived, and
+ * sends those again over the next link. The receiver drops the ones that it has. */
 #include "messages.h"
+
+#include <sys/ioctl.h>
+
+#define MOST_COPIED_BYTES (64 << 20) /* of one message */
 
 #define NUDGE_NS 100000 /* a receiver that has not made room by now is not in a recv */
 
@@ -11,7 +18,7 @@ typedef struct Message {
     Transfer transfer;
     Envelope envelope;
     Vector leaves, description, pieces;
-    char sent, cancelled, was_tried;
+    char sent, cancelled, was_tried, is_copy;
     struct {
         Leaf leaves[1];
         struct iovec pieces[5];
@@ -23,11 +30,13 @@ typedef struct {
     PyObject_HEAD
     Link link;
     Arena arena;
-    Message *first, *last;
+    Message *first, *last, *first_copy, *last_copy;
+    size_t copied_bytes;
+    Py_ssize_t relayed_bytes; /* how much a relay may hold, beyond what the kernel here does */
     PyObject *waiter;
     unsigned long long number;
     int64_t waited_ns;
-    char busy, broken;
+    char busy, broken, keeps_copies;
 } Outbox;
 
 static void free_message(Message *self) {
@@ -100,6 +109,44 @@ static void drop_first(Outbox *self) {
     Py_DECREF(message);
 }
 
+static void drop_first_copy(Outbox *self) {
+    Message *copy = self->first_copy;
+    if (!(self->first_copy = copy->next)) self->last_copy = NULL;
+    self->copied_bytes -= copy->block.length;
+    Py_DECREF(copy);
+}
+
+/* The kernel forgets what a broken link has not delivered, so its count holds only for a sound one. */
+static void drop_delivered_copies(Outbox *self) {
+    int unacknowledged;
+    struct pollfd trouble = {self->link.fd, 0, 0};
+    if (!self->first_copy || ioctl(self->link.fd, TIOCOUTQ, &unacknowledged) || poll(&trouble, 1, 0)) return;
+    size_t in_doubt = (size_t)unacknowledged + (size_t)self->relayed_bytes;
+    while (self->first_copy && self->copied_bytes - self->first_copy->block.length >= in_doubt) drop_first_copy(self);
+}
+
+/* With no room for a copy, the receiver will at worst be told that a message was lost. */
+static void keep_copy(Outbox *self, Message *message) {
+    size_t length = message->block.length;
+    Message *copy = length <= MOST_COPIED_BYTES ? PyObject_New(Message, &MessageType) : NULL;
+    char *bytes = NULL;
+    if (copy) {
+        memset(&copy->next, 0, offsetof(Message, storage) - offsetof(Message, next));
+        copy->leaves = VECTOR_IN(copy->storage.leaves), copy->pieces = VECTOR_IN(copy->storage.pieces);
+        copy->description = VECTOR_IN(copy->storage.description);
+        bytes = vector_add(&copy->description, length);
+    }
+    if (!bytes) {
+        Py_XDECREF(copy), PyErr_Clear();
+        return;
+    }
+    copy_from_slice(bytes, (Slice){&message->block, 0, length});
+    block_over(&copy->block, bytes, length), copy->is_copy = 1;
+    *(self->last_copy ? &self->last_copy->next : &self->first_copy) = copy;
+    self->last_copy = copy, self->copied_bytes += length;
+    if (self->copied_bytes > (size_t)self->relayed_bytes + SHARED_FRAME_BYTES) drop_delivered_copies(self);
+}
+
 /* Sends what is queued, and gives the Status. A message that is cut short takes its link along. */
 static int push(Outbox *self, int64_t patience) {
     int status = self->broken ? BROKEN : self->busy || !self->link.socket ? BLOCKED : DONE;
@@ -114,7 +161,8 @@ static int push(Outbox *self, int64_t patience) {
                 status = send_frames(self, message, patience);
                 Py_END_ALLOW_THREADS
             }
-            self->number += (message->sent = status == DONE);
+            self->number += (message->sent = status == DONE) && !message->is_copy;
+            if (message->sent && self->keeps_copies) keep_copy(self, message);
         }
         if (message->cancelled && !message->sent) status = has_begun(message) || (self->link.is_stream && message->was_tried) ? BROKEN : DONE;
         if (message->cancelled || message->sent) drop_first(self);
@@ -156,6 +204,7 @@ static PyObject *flush(Outbox *self, PyObject *Py_UNUSED(args)) {
     if (self->link.out) link_clear(&self->link);
     self->broken |= (char)self->link.hung_up;
     if (self->first) arm(&self->link);
+    drop_delivered_copies(self);
     return PyLong_FromLong(push(self, 0));
 }
 
@@ -177,12 +226,18 @@ static PyObject *detach(Outbox *self, PyObject *Py_UNUSED(args)) {
     link_detach(&self->link), arena_close(&self->arena);
     while (self->first && self->first->cancelled) drop_first(self);
     if (self->first) self->first->position = 0, self->first->transfer = (Transfer){0}, self->first->was_tried = 0;
+    if (self->first_copy) {
+        self->last_copy->next = self->first;
+        self->first = self->first_copy, self->last = self->last ? self->last : self->last_copy;
+        self->first_copy = self->last_copy = NULL, self->copied_bytes = 0;
+    }
     Py_RETURN_TRUE;
 }
 
 /* cancel() gives up every message that is queued. */
 static PyObject *cancel(Outbox *self, PyObject *Py_UNUSED(args)) {
     for (Message *message = self->first; message; message = message->next) message->cancelled = 1;
+    while (self->first_copy) drop_first_copy(self);
     Py_RETURN_NONE;
 }
 
@@ -196,6 +251,7 @@ static int traverse(Outbox *self, visitproc visit, void *arg) {
 static void dealloc(Outbox *self) {
     PyObject_GC_UnTrack(self);
     while (self->first) drop_first(self);
+    while (self->first_copy) drop_first_copy(self);
     link_detach(&self->link), arena_close(&self->arena);
     Py_XDECREF(self->waiter);
     Py_TYPE(self)->tp_free(self);
@@ -220,5 +276,6 @@ PyTypeObject OutboxType = {
     .tp_getset = (PyGetSetDef[]){{"pending", (getter)get_pending, NULL, NULL, NULL}, {0}},
     .tp_members = (PyMemberDef[]){MEMBER(Outbox, waiter, T_OBJECT, 0), MEMBER(Outbox, busy, T_BOOL, READONLY),
                                   MEMBER(Outbox, waited_ns, T_LONGLONG, READONLY),
+                                  MEMBER(Outbox, keeps_copies, T_BOOL, 0), MEMBER(Outbox, relayed_bytes, T_PYSSIZET, 0),
                                   {"nbytes", T_ULONGLONG, offsetof(Outbox, link.bytes_sent), READONLY, NULL}, {0}},
 };

@@ -122,12 +122,13 @@ class Hosts:
         for near, far in ((host, peer), (peer, host)):
             self.run(near, f"nft insert rule ip cut in ip saddr {self.address(far)} accept")
 
-    def cut(self, some, others):
+    def cut(self, some, others, matching=""):
         """Drop every packet between the two sides, without a word to either."""
         for near, far in ((some, others), (others, some)):
             for host in near:
                 chain = "add chain ip cut in { type filter hook input priority 0 ; }"
-                rule = f"add rule ip cut in ip saddr {{ {','.join(map(self.address, far))} }} drop"
+                sources = ",".join(map(self.address, far))
+                rule = f"add rule ip cut in ip saddr {{ {sources} }} {matching} drop"
                 self.run(host, f"nft add table ip cut ; {chain} ; {rule}")
 
     def mend(self):

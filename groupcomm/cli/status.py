@@ -82,7 +82,7 @@ def _figures(task: dict[str, Any]) -> list[str]:
 def _network(group: dict[str, Any]) -> Iterator[str]:
     for region in group["regions"]:
         slow = f"; on slow hosts: {listing(region['slow'])}" * bool(region["slow"])
-        yield f"region {region['name']}: {listing(region['tasks'])}{slow}"
+        yield f"region {region['name'].removeprefix('region-')}: {listing(region['tasks'])}{slow}"
     for link in group["links"][:_LISTED_LINKS]:
         facts = [show_rate(link["rate"])] * bool(link["rate"]) + ["slow"] * link["slow"]
         facts += [f"relayed by {link['relay']}"] * bool(link["relay"])

@@ -87,7 +87,7 @@ class Router:
                 descriptors.append(int(event["value"]))
             else:
                 self._warn_of_refusal(
-                    "a connection", "its secret is wrong or missing, or it is no task"
+                    "a connection", "its handshake broke off, its secret is wrong, or it is no task"
                 )
         while frames := self._next_frames():
             session = frames[0].bytes.hex()

@@ -227,9 +227,7 @@ class GroupMembership:
             return None
         slow = [task for region in regions for task in region.slow]
         found = "; ".join(f"{region.name} has {listing(region.tasks)}" for region in regions[:8])
-        reason = (found or "all links are alike") + f"; slow hosts have {listing(slow)}" * bool(
-            slow
-        )
+        reason = (found or "all links are alike") + f"; on slow hosts: {listing(slow)}" * bool(slow)
         self.outbox.log("info", "topology fitted", reason=reason)
         return regions
 

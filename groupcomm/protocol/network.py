@@ -80,23 +80,30 @@ class Network:
             return
         for link in task.vitals.links:
             peer = self._roster.members.get(link.peer)
-            if peer and link.is_new and not link.relay and self._is_suspect(task, peer, link.rate):
+            if not (peer and link.is_new) or task.machine == peer.machine:
+                continue
+            if not self.links.expected(pair := pair_of(task.machine, peer.machine)):
+                if not self.has_labels():  # as after the driver's restart
+                    self._changed.add(pair)
+            elif self._is_suspect(task, peer, link.rate):
                 self._suspect = task, peer, link.rate
                 self._checks.take(now)
                 self.prober.start([(task, peer)], now)
                 return
 
     def _is_suspect(self, task: Task, peer: Task, traffic: float) -> bool:
-        if task.machine == peer.machine:
-            return False
         expected = self.links.expected(pair_of(task.machine, peer.machine))
-        if not expected or expected / GAP <= min(traffic, FAST) <= expected * GAP:
+        if expected / GAP <= min(traffic, FAST) <= expected * GAP:
             return False
-        if has_labels(each.member for each in self._roster.members.values()):
+        if self.has_labels():
             return False
         return traffic > expected or not (
             self._is_full(task.machine) or self._is_full(peer.machine)
         )
+
+    def has_labels(self) -> bool:
+        """Whether the members' labels replace all probes."""
+        return has_labels(task.member for task in self._roster.members.values())
 
     def _is_full(self, machine: str) -> bool:
         """A link gets only a part of a machine's rate while its other links take the rest."""

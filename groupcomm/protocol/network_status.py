@@ -12,6 +12,7 @@ def describe_links(group: GroupMembership) -> dict[str, Any]:
     """Return `links`, with the relayed and the slowest first, and the one `slow_link`."""
     members, network = group.roster.members, group.network
     firsts = {task.machine: name for name, task in reversed(members.items())}
+    is_labelled = network.has_labels()
     probed = network.links.among(firsts)
     links: dict[Pair, dict[str, Any]] = {}
 
@@ -40,11 +41,14 @@ def describe_links(group: GroupMembership) -> dict[str, Any]:
         best = max(link["rate"] for link in sharing)
         for link in sharing:
             link["rate"] = best
+    for link in links.values():
+        link["rate"] *= not link["relay"]
     rates = sorted(min(link["rate"], FAST) for link in links.values() if link["rate"])
     usual = rates[len(rates) * 9 // 10] if rates else 0.0
     for pair, link in links.items():
         link["usual"] = max(usual, network.former.get(pair, 0.0))
-        link["slow"] = 0 < GAP * link["rate"] < link["usual"]
+        is_sure = is_labelled or bool(network.links.expected(pair))  # traffic alone may read low
+        link["slow"] = is_sure and 0 < GAP * link["rate"] < link["usual"]
     slow = (link for link in links.values() if link["slow"])
     listed = sorted(links.values(), key=lambda link: (not link["relay"], link["rate"] or FAST))
     return {

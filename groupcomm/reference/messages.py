@@ -44,8 +44,8 @@ class Outbox:
     """The messages on their way to one task, in order."""
 
     waiter: Any = None  # takes a message and a timeout, and waits until it has been sent
-    busy = False
-    nbytes = waited_ns = 0
+    busy = keeps_copies = False  # only the extension can send a message again
+    nbytes = waited_ns = relayed_bytes = 0
 
     def __init__(self) -> None:
         self._queue: deque[Message] = deque()
@@ -166,6 +166,8 @@ class Inbox:
                 yield Status.DECLINED
             message = yield from self._receive(link)
             number, tag, _ = _ENVELOPE.unpack_from(message.data)
+            if number < self._number:  # it came over an earlier link too
+                continue
             expected, self._number = self._number, self._number + 1
             if number != expected:
                 hooks.refuse("lost messages")

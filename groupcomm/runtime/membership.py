@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable
-from functools import cache
 
 from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.protocol import messages as m
@@ -24,7 +23,7 @@ from groupcomm.transport.probes import answer_probe, start_probe
 from groupcomm.transport.routes import Routes
 from groupcomm.transport.shared_memory import open_arena
 
-_HANDOVER_SECONDS = 2.0  # how long a task that leaves goes on relaying for others
+_HANDOVER_SECONDS = 2.0  # how long a task that leaves goes on relaying to the driver
 
 
 class Membership(DriverSession):
@@ -45,6 +44,7 @@ class Membership(DriverSession):
 
     def _count(self) -> Figures:
         self.on_tick()
+        self.messenger.look_at_remote_links()
         commit_state, messenger = self.commit_state, self.messenger
         traffic = [*self.links.bytes_by_peer().values(), *messenger.bytes_by_peer().values()]
         sent, received = map(sum, zip((0, 0), *traffic, strict=True))
@@ -82,8 +82,6 @@ class Membership(DriverSession):
         routes = Routes(self.settings.task, endpoint, listener, meetings)
         routes.view = lambda: self.commit_state.newest
         listener.handlers[PROBE] = answer_probe
-        deadline = cache(lambda: time.monotonic() + _HANDOVER_SECONDS)
-        self._resources.callback(lambda: meetings.close(deadline()))
         # A driver on loopback is opened to other hosts only if it checks who they are.
         if not driver.is_loopback or (
             endpoint.own.key and not Address(endpoint.bind, 0).is_loopback
@@ -91,7 +89,9 @@ class Membership(DriverSession):
             relay = DriverRelay(
                 listener, driver, self._reaches_driver_itself, lambda: meetings.patience
             ).relay
-            self._resources.callback(lambda: relay.close(deadline()))
+            self._resources.callback(relay.close, _HANDOVER_SECONDS)
+        self._resources.callback(meetings.close)
+        listener.refuses = routes.refuses
         return routes
 
     def _post(self, message: m.ToDriver) -> None:

@@ -22,7 +22,7 @@ class DriverRelay:
         patience: Callable[[], float],
     ) -> None:
         self._patience = patience
-        self.relay = Relay()
+        self.relay = Relay(watches=False)  # the driver would take the break for a death
         self._listener, self._driver, self._is_direct = listener, driver, is_direct
         listener.on_zeromq = self._receive
 

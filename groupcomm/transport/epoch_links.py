@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
 
 from groupcomm.collectives.engine import Operation, Status
 from groupcomm.collectives.links import LinkFault, LinkStalled
@@ -24,7 +23,6 @@ from groupcomm.transport.probes import TrafficMeter
 from groupcomm.transport.resources import shortage
 from groupcomm.transport.routes import DIRECT, AnyDial, Routes
 
-_STALL_SECONDS = 1.5
 _REPORTED_LINKS = 32
 
 
@@ -104,12 +102,11 @@ class EpochLinks:
         }
         with self._changing:
             for peer, connection in self._connections.items():
-                name, contact = self._view.names[peer], self._view.members[peer].contact
-                if contact.machine != self._listener.contact.machine:
+                name, member = self._view.names[peer], self._view.members[peer]
+                if self._routes.is_remote(member) and not connection.relay:
                     meter = self._meters.setdefault(name, TrafficMeter())
                     is_new = meter.read(connection.socket, self._commit_state.returned)
-                    link = found.get(name) or LinkVitals(name)
-                    found[name] = replace(link, rate=meter.rate, is_new=is_new)
+                    found.setdefault(name, LinkVitals(name, meter.rate, is_new))
         known = (link for link in found.values() if link.rate or link.relay)
         return tuple(sorted(known, key=lambda link: (not link.relay, link.rate))[:_REPORTED_LINKS])
 
@@ -130,8 +127,12 @@ class EpochLinks:
         """New links start the call over, so each time in one call the silence must be longer."""
         call = self._commit_state.returned
         count = self._stalls[1] * (self._stalls[0] == call)
-        seconds = _STALL_SECONDS * 2**count
-        if self._commit_state.connected and self._silent_for(seconds, self._connections):
+        seconds = liveness.STALL_SECONDS * 2**count
+        if self._commit_state.connected and (
+            silent := self._silent_for(seconds, self._connections)
+        ):
+            for peer in silent:
+                self._routes.note_stall(self._view, self._view.members[peer])
             self._stalls = call, count + 1
             raise LinkStalled
 

@@ -90,6 +90,7 @@ class Listener:
         self.tidy: Callable[[], bool] = (
             bool  # is called on the thread, and again soon if it says so
         )
+        self.refuses: Callable[[bytes, Connection], bool] = lambda _caller, _connection: False
         self.on_failure: Callable[[str], None] = warn_once
         self.starved: CannotContinue | None = None  # while it cannot accept a link
         self._starved_since: float | None = None
@@ -203,6 +204,8 @@ class Listener:
 
     def _listen_on(self, connection: Connection) -> Steps:
         greeted = yield from hear(connection, self.contact.token, self._endpoint.own, self.arena)
+        if self.refuses(greeted.caller, connection):
+            return connection.close
         return partial(self.handlers.get(greeted.epoch, self._keep), greeted, connection)
 
     def _begin(self, connection: Connection, steps: Steps) -> None:

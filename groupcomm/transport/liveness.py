@@ -4,7 +4,6 @@ The kernel acknowledges packets however busy or late the task on its host is. So
 link from a slow peer.
 """
 
-import contextlib
 import math
 import socket
 import struct
@@ -14,7 +13,7 @@ import sys
 _SILENCE = struct.Struct("=2xBB52xI")
 # Bytes acknowledged, µs with data on its way, and µs of those in which the peer did not read.
 _PROGRESS = struct.Struct("=120xQ40xQQ")
-_TCP_RTO_MAX_MS = 44  # since Linux 6.15
+STALL_SECONDS = 1.5  # of silence, after which a new link is worth trying
 _MOST_PROBES = 127
 
 
@@ -31,17 +30,6 @@ def keep_alive(link: socket.socket, patience: float) -> None:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(limit / interval))
-
-
-def limit_back_off(link: socket.socket, patience: float) -> None:
-    """Where the kernel can, have it retransmit soon after an outage, and give up after `patience`.
-
-    This is for a link that cannot be dialled again without losing what is on its way.
-    """
-    if _is_watchable(link):
-        milliseconds = min(max(1000, int(100 * patience)), 120_000)  # it tries 15 times
-        with contextlib.suppress(OSError):
-            link.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, milliseconds)
 
 
 def unanswered_seconds(link: socket.socket, tries: int = 2) -> float:

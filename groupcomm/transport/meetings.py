@@ -26,6 +26,8 @@ from groupcomm.transport.handshake import (
 from groupcomm.transport.listener import Endpoint, Listener
 from groupcomm.transport.relay import Relay
 
+_LONGEST_HANDOVER_SECONDS = 60.0
+
 
 class Invitation:
     """A dialler's request that is under way."""
@@ -45,7 +47,7 @@ class Meetings:
         wake: Callable[[], None],
     ) -> None:
         self._endpoint, self._listener, self._post, self._wake = endpoint, listener, post, wake
-        self.relay = Relay()
+        self.relay = Relay(watches=True)
         self.patience = HANDSHAKE_SECONDS
         self._invitations: dict[bytes, Invitation] = {}
         self._early: dict[bytes, tuple[Greeted, Connection, float]] = {}  # the first of two to come
@@ -87,11 +89,11 @@ class Meetings:
         elif invitation := self._invitations.get(meet.ticket):
             invitation.is_heard = True
 
-    def close(self, deadline: float) -> None:
+    def close(self) -> None:
         """Close all, once the listener has stopped."""
         for _, connection, _ in self._early.values():
             connection.close()
-        self.relay.close(deadline)
+        self.relay.close(_LONGEST_HANDOVER_SECONDS)
 
     def _receive(self, greeted: Greeted, connection: Connection) -> None:
         """Each of the two is answered only when the other is there."""
@@ -111,7 +113,6 @@ class Meetings:
                 on_error.callback(other.close)
                 for each, end in ((first, other), (greeted, connection)):
                     liveness.keep_alive(end.socket, self.patience)
-                    liveness.limit_back_off(end.socket, self.patience)
                     each.answer()
                 on_error.pop_all()
             self.relay.splice(other, connection)

@@ -74,6 +74,9 @@ class Messenger:
     def peer(self, view: View, member: Member) -> Peer:
         """Return the links with this member."""
         peer = self._find(identity(view.group_id, member))
+        if not peer.name:
+            peer.is_remote = self._routes.is_remote(member)
+            peer.on_stall = partial(self._routes.note_stall, view, member)
         peer.name = member.name
         return peer
 
@@ -120,6 +123,12 @@ class Messenger:
             if oldest := next(idle, None):
                 self.departed.remove(oldest)
                 del self._peers[next(k for k, p in self._peers.copy().items() if p is oldest)]
+
+    def look_at_remote_links(self) -> None:
+        """Have the thread check them for silence, which polling does not show."""
+        for peer in self._peers.copy().values():
+            if peer.is_remote and peer.connections():
+                self._nudge(peer)
 
     def drop_relay(self, name: str) -> None:
         """Hang up the links through a lost member. If it is frozen, they would never break."""

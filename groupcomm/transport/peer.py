@@ -8,9 +8,10 @@ from collections.abc import Callable
 from enum import Enum
 
 from groupcomm.collectives.engine import Status
-from groupcomm.native import native
+from groupcomm.native import IS_COMPILED, native
 from groupcomm.transport import liveness
 from groupcomm.transport.handshake import Connection
+from groupcomm.transport.relay import HELD_BYTES
 from groupcomm.transport.resources import shortage
 from groupcomm.transport.routes import AnyDial
 from groupcomm.transport.shared_memory import Arena
@@ -42,6 +43,8 @@ class Peer:
         self.incoming: deque[Connection] = deque()  # the first is being read
         self.dial: Callable[[], tuple[AnyDial, Arena | None]] | None = None
         self.waits: set[object] = set()
+        self.is_remote = False  # it is on another machine, so a new link makes up for an old one
+        self.on_stall: Callable[[], None] = lambda: None
         self.gone = False
         self.is_cut = False  # it did not say goodbye, so its link may never close
         self.failure: Exception | None = None  # why the last messages to it were given up
@@ -69,7 +72,8 @@ class Peer:
             status = Status.BROKEN if inbox.fault else inbox.drain(limit, wanted)
             if status in (Status.MOVED, Status.DECLINED):
                 return Turn.AT_ONCE if status == Status.MOVED else Turn.SOON
-            if status == Status.BLOCKED and not self.is_cut:
+            is_replaced = self.is_remote and len(self.incoming) > 1
+            if status == Status.BLOCKED and not (self.is_cut or is_replaced):
                 return connection.socket.fileno(), select.POLLIN
             if not inbox.attach(None):
                 return Turn.SOON
@@ -87,9 +91,12 @@ class Peer:
         if not self._outgoing:
             return self._connect()
         connection = self._outgoing
-        # A link whose relay has gone must be replaced before it swallows a message.
-        if not connection.maps and not outbox.pending and _has_hung_up(connection):
-            return Turn.AT_ONCE if self._hang_up() else Turn.SOON
+        if self.is_remote and not connection.maps:
+            is_silent = liveness.unanswered_seconds(connection.socket) > liveness.STALL_SECONDS
+            if is_silent := is_silent and IS_COMPILED:
+                self.on_stall()
+            if is_silent or (not outbox.pending and _has_hung_up(connection)):
+                return Turn.AT_ONCE if self._hang_up() else Turn.SOON
         status = outbox.flush()
         if status == Status.MOVED:
             return Turn.AT_ONCE
@@ -100,7 +107,9 @@ class Peer:
             return Turn.AT_ONCE if self._hang_up() else Turn.SOON
         if connection.maps:
             return connection.socket.fileno(), select.POLLIN
-        return connection.socket.fileno(), select.POLLOUT if status == Status.BLOCKED else _HUNG_UP
+        if status == Status.BLOCKED:
+            return connection.socket.fileno(), select.POLLOUT
+        return (connection.socket.fileno(), _HUNG_UP) if self.is_remote else None
 
     def close(self) -> None:
         """Let go of both links, once no other thread is using them."""
@@ -124,11 +133,12 @@ class Peer:
                     return Turn.SOON
                 raise OSError(errno.EHOSTUNREACH, "no route leads to it, direct or relayed")
             liveness.keep_alive(self._dialling.connection.socket, self._patience())
-            liveness.limit_back_off(self._dialling.connection.socket, self._patience())
         except OSError as error:
             own = shortage(error, f"open a link to {self.name}")
             return self._give_up(own or ConnectionError(f"its link broke ({error})"))
         self._outgoing, self._dialling = self._dialling.connection, None
+        self.outbox.keeps_copies = self.is_remote
+        self.outbox.relayed_bytes = HELD_BYTES * bool(self._outgoing.relay)
         self.outbox.attach(self._outgoing, self._arena.memory if self._arena else None)
         return Turn.AT_ONCE
 

@@ -12,7 +12,7 @@ from groupcomm.interruptions import is_socket_error
 from groupcomm.protocol.messages import Member, View
 from groupcomm.transport import liveness
 from groupcomm.transport.handshake import PROBE, Connection, Dial, connect, greet, prepared
-from groupcomm.transport.listener import Endpoint, Listener
+from groupcomm.transport.listener import Endpoint, Listener, identity
 from groupcomm.transport.meetings import Invitation, Meetings
 from groupcomm.transport.resources import shortage
 from groupcomm.transport.shared_memory import Arena
@@ -22,6 +22,7 @@ _TURN_SECONDS = 0.3  # before further routes are tried
 _REDIAL_SECONDS = 0.8  # a new connection does not wait out the old one's back-off
 _ATTEMPT_SECONDS = 2.5
 _ROUTES_A_TURN = 2
+_REPEAT_SECONDS, _AVOID_SECONDS = 15.0, 3.0
 
 
 class Routes:
@@ -33,13 +34,32 @@ class Routes:
         self.task, self.endpoint, self.meetings, self._listener = task, endpoint, meetings, listener
         self.view: Callable[[], View] = lambda: View("")
         self.taken: dict[str, str] = {}
+        self._stalls: dict[bytes, tuple[float, bool]] = {}  # the last one, and if it was a repeat
+
+    def is_remote(self, peer: Member) -> bool:
+        """Whether the peer is on another machine."""
+        is_here = peer.contact.machine in ("", self._listener.contact.machine)
+        return not (is_here or self._listener.is_local(peer.contact))
+
+    def note_stall(self, view: View, peer: Member) -> None:
+        """Note that a link fell silent. If it does so again, the next one must be relayed.
+
+        A path that drops only large packets lets each handshake through.
+        """
+        now, key = time.monotonic(), identity(view.group_id, peer)
+        self._stalls = {k: v for k, v in self._stalls.items() if now - v[0] < _REPEAT_SECONDS}
+        self._stalls[key] = now, key in self._stalls
+
+    def refuses(self, peer: bytes, connection: Connection) -> bool:
+        """Whether this connection takes a path that has just stalled twice."""
+        when, is_repeat = self._stalls.get(peer, (0.0, False))
+        return is_repeat and not connection.relay and time.monotonic() < when + _AVOID_SECONDS
 
     def dial(
         self, peer: Member, epoch: int, caller: bytes, arena: Arena | None = None
     ) -> "AnyDial":
         """Begin to open a link. A probe measures the link itself, and so takes no relay."""
-        own = self._listener.contact
-        if peer.contact.machine in ("", own.machine) or self._listener.is_local(peer.contact):
+        if not self.is_remote(peer):
             return self._listener.dial(peer.contact, epoch, caller, arena)
         return RoutedDial(self, peer, epoch, caller, [] if epoch == PROBE else self._relays(peer))
 
@@ -107,6 +127,12 @@ class RoutedDial:
             self._try_more(time.monotonic())
             self._chosen = next(filter(self._has_connected, list(self._attempts)), None)
             if not self._chosen:
+                return False
+            assert self._chosen.connection
+            peer = identity(self._routes.view().group_id, self._peer)
+            if self._routes.refuses(peer, self._chosen.connection):
+                self._drop(self._chosen)
+                self._chosen = None
                 return False
             self._begin_handshake(self._chosen)
         chosen = self._chosen

@@ -42,7 +42,7 @@ def foreign_dtype(name: str, itemsize: int) -> np.dtype[Any]:
     return np.dtype([(_FOREIGN + name, f"u{itemsize}")])
 
 
-def _foreign_name(dtype: np.dtype[Any]) -> str | None:
+def foreign_name(dtype: np.dtype[Any]) -> str | None:
     names = dtype.names
     return names[0].removeprefix(_FOREIGN) if names and names[0].startswith(_FOREIGN) else None
 
@@ -50,7 +50,7 @@ def _foreign_name(dtype: np.dtype[Any]) -> str | None:
 @lru_cache(maxsize=64)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """Return the type's name as users know it."""
-    return _foreign_name(dtype) or dtype.name
+    return foreign_name(dtype) or dtype.name
 
 
 def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
@@ -109,7 +109,7 @@ def _dtype_for(dtype: Any) -> np.dtype[Any]:
 
 def restore(flavour: str, array: Array) -> Any:
     """Undo `as_array`. An array or a tensor shares the array's memory."""
-    foreign = _foreign_name(array.dtype)
+    foreign = foreign_name(array.dtype)
     if flavour == "torch":
         torch = sys.modules.get("torch") or importlib.import_module("torch")
         if foreign:

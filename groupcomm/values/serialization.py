@@ -7,9 +7,9 @@ import numpy as np
 
 from groupcomm.config.limits import MAX_DESCRIPTION_BYTES
 from groupcomm.native import native
-from groupcomm.values.leaves import Array, Leaf, restore
+from groupcomm.values.leaves import Array, Leaf
 from groupcomm.values.packing import Segment, pack, unpack
-from groupcomm.values.tree import FLAVOURS, refuse
+from groupcomm.values.tree import FLAVOURS, refuse, restore
 
 
 class SerializedValue:
@@ -44,4 +44,4 @@ def segments_of(description: bytes) -> list[Segment]:
 def build(description: bytes, segments: list[Segment], buffers: list[Array]) -> Any:
     """Return the value, with arrays that lie in `buffers`."""
     arrays, indexes = unpack(segments, buffers), count()
-    return native.read(description, lambda node, *_: restore(FLAVOURS[node], arrays[next(indexes)]))
+    return native.read(description, lambda node, *_: restore(node, arrays[next(indexes)]))

@@ -126,7 +126,15 @@ def _as_leaf(value: Any, purpose: int) -> tuple[int, Array] | None:
     return _NODES["scalar" if scalar else flavour], array
 
 
-def _restore(node: Node, array: Array) -> Any:
+def _is_numeric(dtype: np.dtype[Any]) -> bool:
+    is_usual = dtype.kind in "biufc" and dtype.isnative and dtype.char not in "gG"
+    return is_usual or bool(leaves.foreign_name(dtype))
+
+
+def restore(node: Node, array: Array) -> Any:
+    """Return an array that has arrived, as the kind of leaf that it was sent as."""
+    if node in (Node.TORCH, Node.JAX) and not _is_numeric(array.dtype):
+        raise BadValue(_REFUSALS["garbled"][1])
     return leaves.restore(FLAVOURS[node], array)
 
 
@@ -210,7 +218,7 @@ def _with_tuples(descr: Any) -> Any:
 
 native.set_hooks(
     convert,
-    _restore,
+    restore,
     _rebuild,
     _as_target,
     _refuse_out,

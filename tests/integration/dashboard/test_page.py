@@ -133,7 +133,7 @@ def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium
         chromium.get(server.url)
         page = Page(chromium)
         until(lambda: "is slow: 40 Mbit/s, where 400 Mbit/s is usual" in page.text("waits"))
-        assert page.text("links").splitlines()[0].endswith("region-1\t400 Mbit/s\trelayed by w3")
+        assert page.text("links").splitlines()[0].endswith("region-1\t\N{EN DASH}\trelayed by w3")
         assert page.text("latency") == "1.5 ms"
     assert set(exposition(status()).decode().splitlines()) >= {
         'groupcomm_task_region{group="default",region="region-2",task="w3"} 1.0',

@@ -1,6 +1,7 @@
 """Bad input from the network: limits, refusals, and seeded samples of the fuzzing."""
 
 import contextlib
+import gc
 import itertools
 import random
 import socket
@@ -25,6 +26,7 @@ from groupcomm.transport.control import ask
 from groupcomm.values.leaves import Node
 from groupcomm.values.serialization import (
     SerializedValue,
+    build,
     room_for_description,
     segments_of,
 )
@@ -223,3 +225,20 @@ def test_a_groups_store_is_limited(monkeypatch):
     assert store.apply(m.StoreRequest("delete", "a"))
     store.apply(m.StoreRequest("set", "b", bytes(600)))
     assert store.apply(m.StoreRequest("get", "b")) == bytes(600)
+
+
+@pytest.mark.parametrize("node", [Node.TORCH, Node.JAX])
+def test_a_tensor_of_a_type_that_its_library_lacks_is_garbled(node):
+    description = bytes([node]) + SerializedValue(np.zeros(2, "U2")).description[1:]
+    with pytest.raises(BadValue):
+        build(description, segments_of(description), [np.zeros(2, "U2")])
+
+
+def test_an_inbox_that_met_garbage_is_collected():
+    def count():
+        gc.collect()
+        return sum(isinstance(each, targets._Link) for each in gc.get_objects())
+
+    before = count()
+    targets.link(struct.pack("QQ", 1, 58))
+    assert count() == before

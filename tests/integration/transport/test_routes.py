@@ -1,5 +1,6 @@
 """Broken links, NAT and outages, in network namespaces. None of them may cost a task."""
 
+import itertools
 import signal
 import subprocess
 
@@ -38,6 +39,48 @@ def test_a_broken_link_is_relayed_also_after_its_relay_dies(cluster):
         workers.pop(int(relay[1])).kill()
         survivors = tuple(name for name in EVERYONE[0][1] if name != relay)
         assert count(workers) == [(3, survivors)] * 3
+
+
+def test_no_message_is_lost_or_doubled_as_links_break_under_a_stream(cluster):
+    def work(group):
+        following, previous = (group.rank + 1) % 3, (group.rank - 1) % 3
+        for number in itertools.count():
+            length = [1, 3000, 700_000][number % 3]
+            group.send(np.full(length, number), following)
+            assert np.array_equal(group.recv(previous), np.full(length, number))
+            if number % 50 == 0:
+                tell()
+
+    with network(cluster, 10, 4) as hosts:
+        first, *_ = start(cluster, hosts, lambda g: work(g) if g.rank < 3 else hear())
+        for sides in ([0], [1]), ([1], [2]), ([1], [3]):
+            first.event()
+            hosts.mend()
+            hosts.cut(*sides)
+            while first.pipe.poll():
+                first.event()
+            first.event()
+
+
+def test_a_link_that_drops_only_large_packets_is_relayed(cluster):
+    with network(cluster, 10, 4) as hosts:
+        hosts.cut([0], [1], "meta length gt 1300")
+        assert count(start(cluster, hosts, count_on_request)) == EVERYONE
+
+
+def test_a_relay_that_has_finished_stays_until_the_data_is_through(cluster):
+    def work(group):
+        if group.rank == 0:
+            group.send(None, 1)
+        group.barrier()
+        if group.rank == 0:
+            group.send(np.ones(2_000_000), 1)
+        return (group.recv("w0"), group.recv("w0").sum()) if group.task == "w1" else None
+
+    with network(cluster, 10, 3, "30mbit") as hosts:
+        hosts.cut([0], [1])
+        workers = start(cluster, hosts, work, (0, 1, 2))
+        assert [worker.result() for worker in workers] == [None, (None, 2_000_000), None]
 
 
 def test_messages_find_another_way_when_their_relay_freezes(cluster):
