@@ -56,7 +56,7 @@ def _find_homes(machines: Iterable[str], links: LinkRates) -> tuple[dict[str, st
     regions, loose = links.grouped(machines)
     if not regions:
         return {}, set()
-    homes = {}
+    homes: dict[str, str] = {}
     for region in regions:  # one that no probe has left is not known to be apart
         homes |= dict.fromkeys(
             region, (region if links.cluster_of(region[0]).outside else regions[0])[0]
