@@ -8,13 +8,18 @@ FLOOR_TESTS := unit $(addprefix integration/,cli collectives driver rounds trans
 TEST_TOOLS := hypothesis ml_dtypes pytest pytest-timeout pytest-xdist
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: run test test-torch test-floors test-trainer-floors test-gpu lint proto sanitize simulate chaos fuzz torch-suite bench bench-faults bench-regions bench-ddp bench-training bench-rounds
+.PHONY: run test test-slow test-torch test-floors test-trainer-floors test-gpu lint proto sanitize simulate chaos fuzz torch-suite bench bench-faults bench-regions bench-ddp bench-training bench-rounds
 
 run: $(VENV)/.examples  ## Train on digits with four tasks; one is killed and replaced
 	$(BIN)/groupcomm run -n 4 --respawn examples/digits.py --kill w2
 
+# The tests start thousands of processes, which may be barred from writing bytecode themselves.
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/python -m compileall -q groupcomm benchmarks tests
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow'
+
+test-slow: $(VENV)/.dev  ## The pretrained model's example, and 1,000 joins
+	$(BIN)/pytest -m slow
 
 test-torch: $(OUTER_TORCH:%=.venv-torch-%/.ready)  ## The torch tests, on the oldest and newest torch
 	for version in $(OUTER_TORCH); do \

@@ -237,7 +237,7 @@ def test_a_tensor_of_a_type_that_its_library_lacks_is_garbled(node):
 def test_an_inbox_that_met_garbage_is_collected():
     def count():
         gc.collect()
-        return sum(isinstance(each, targets._Link) for each in gc.get_objects())
+        return sum(type(each) is targets._Link for each in gc.get_objects())
 
     before = count()
     targets.link(struct.pack("QQ", 1, 58))

@@ -14,19 +14,20 @@ import groupcomm
 from tests.cluster import caught, hear, tell
 
 
-def test_joining_and_closing_1000_times_leaks_nothing(cluster):
+@pytest.mark.parametrize("times", [150, pytest.param(1000, marks=pytest.mark.slow)])
+def test_joining_and_closing_leaks_nothing(cluster, times):
     cluster.embed_driver()
     address = cluster.address
 
     def work(outer):
         process, usage = psutil.Process(), []
-        for turn in range(1000):
+        for turn in range(times):
             with groupcomm.join(address, group="again", task=outer.task, min_tasks=2) as group:
                 assert group.allreduce(np.ones(2000))[0] == 2
                 group.send(turn, 1 - group.rank)
                 assert group.recv(1 - group.rank) == turn
             outer.barrier()
-            if turn in (99, 999):
+            if turn in (times // 10, times - 1):
                 gc.collect()
                 usage.append(
                     (process.num_fds(), threading.active_count(), process.memory_info().rss)

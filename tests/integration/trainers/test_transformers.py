@@ -315,6 +315,7 @@ def test_sharded_settings_are_refused_at_the_start(cluster):
     assert all(word in str(error) for word in ("FSDP", "Training", "--max-restarts"))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_pretrained_model_follows_its_loss_curve_while_all_first_workers_are_replaced(tmp_path):
     example = "run", "-n", 2, "--respawn", ROOT / "examples" / "language_model.py", "--steps", 6
