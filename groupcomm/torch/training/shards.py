@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from groupcomm.config.names import listing
+from groupcomm.errors import MembershipChanged
 from groupcomm.group import Group
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout
@@ -251,6 +253,9 @@ def reshard(
         names = holders[old]
         return task if task in names else names[layout.tasks.index(task) % len(names)]
 
+    # A vote of the layout's tasks passes over the loss of a holder that is not among them.
+    if lost := tuple(sorted(set(layout.tasks).union(*holders) - set(group.members))):
+        raise MembershipChanged(f"the shards cannot move without {listing(lost)}", lost)
     me, count = group.task, layout.shard_size
     own = Packed(entries, count, layout.shard_of(me)) if me in layout.tasks else None
     sent: dict[str, list[Tensor]] = {name: [] for name in group.members}

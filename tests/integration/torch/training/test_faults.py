@@ -16,7 +16,7 @@ import groupcomm
 from groupcomm.errors import Retired
 from groupcomm.torch.checkpoints import Checkpoints
 from tests import ROOT
-from tests.cluster import Cluster, caught, die, freeze, tell_warnings, until
+from tests.cluster import Cluster, caught, die, freeze, hear, tell, tell_warnings, until
 from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, training
 
 # torch 2.9's own clip_grad_norm_ adds its epsilon to each shard's norm.
@@ -72,6 +72,15 @@ def test_a_kill_while_mirroring_and_another_during_the_rebuild(cluster, kind, ba
         ("w3", point, 2): die,
     }
     check(cluster.run(5, job(kind, faults, backend=backend), [0, 3], join=named))
+
+
+def test_a_holder_that_would_be_a_spare_dies_during_the_rebuild(cluster):
+    faults = {("w0", "forward", 2): die, ("w1", "build", 2): lambda: [tell(), hear()]}
+    _, *workers, spare = cluster.start(4, job("hsdp", faults), join=named)
+    workers[0].event()
+    spare.kill()
+    workers[0].say()
+    check([worker.result() for worker in workers])
 
 
 @each_backend
