@@ -76,6 +76,7 @@ def soak(kind, backend, faults, draw, folder):
             if fault == "freeze":
                 workers[name].signal(signal.SIGSTOP)
                 until(lambda: name not in cluster.status()["members"])
+                assert not workers[name].pipe.poll(), f"{name} ended with {workers[name].result()}"
                 workers[name].signal(signal.SIGCONT)
             else:
                 workers.pop(name).signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)

@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from groupcomm.collectives.watchdog import WARNING_SECONDS
-from groupcomm.config.names import listing
-from groupcomm.errors import MembershipChanged
+from groupcomm.config.names import TRANSIENT_PREFIX, listing
+from groupcomm.errors import ConfigError, MembershipChanged
 from groupcomm.log import log
 from groupcomm.protocol.messages import Command, StoreRequest
 from groupcomm.runtime.dispatcher import Dispatcher
@@ -101,7 +101,13 @@ class DriverStore(dist.Store):
         request = StoreRequest(operation, key, _as_bytes(value), _as_bytes(expected))
         command = Command("store", settings.group, store=request)
         keys = Keys(settings.secret) if settings.secret else None
-        return ask(settings.driver, command, settings.policy.timeout, keys)
+        try:
+            return ask(settings.driver, command, settings.policy.timeout, keys)
+        except ConfigError as error:
+            # The driver forgets such a group when the others give it up, as while this task froze.
+            if settings.group.startswith(TRANSIENT_PREFIX):
+                raise dist.DistStoreError(str(error)) from error
+            raise
 
 
 def _as_bytes(value: str | bytes) -> bytes:

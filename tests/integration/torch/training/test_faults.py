@@ -13,8 +13,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import groupcomm
+from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import Retired
 from groupcomm.torch.checkpoints import Checkpoints
+from groupcomm.torch.store import DriverStore
 from tests import ROOT
 from tests.cluster import Cluster, caught, die, freeze, hear, tell, tell_warnings, until
 from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, training
@@ -81,6 +83,16 @@ def test_a_holder_that_would_be_a_spare_dies_during_the_rebuild(cluster):
     spare.kill()
     workers[0].say()
     check([worker.result() for worker in workers])
+
+
+def test_the_store_of_a_generation_that_was_given_up_fails_as_a_backend_does(cluster):
+    def work(group):
+        store = DriverStore()
+        store.dispatcher = group._dispatcher
+        group.close()
+        return isinstance(caught(store.check, ["key"]), RuntimeError)
+
+    assert cluster.run(1, work, group=f"{TRANSIENT_PREFIX}old") == [True]
 
 
 @each_backend
