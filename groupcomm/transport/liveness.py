@@ -9,8 +9,8 @@ import socket
 import struct
 import sys
 
-# Retransmissions, probes, and ms since the last acknowledgement.
-_SILENCE = struct.Struct("=2xBB52xI")
+# Retransmissions, probes, the back-off, unacknowledged packets, and ms since data and since an ack.
+_SILENCE = struct.Struct("=2xBBB19xI24xII")
 # Bytes acknowledged, µs with data on its way, and µs of those in which the peer did not read.
 _PROGRESS = struct.Struct("=120xQ40xQQ")
 STALL_SECONDS = 1.5  # of silence, after which a new link is worth trying
@@ -37,8 +37,18 @@ def unanswered_seconds(link: socket.socket, tries: int = 2) -> float:
     if not _is_watchable(link):
         return 0.0
     info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
-    retransmissions, probes, milliseconds = _SILENCE.unpack(info)
-    return float(milliseconds + 1) / 1000 if retransmissions >= tries or probes >= 2 else 0.0
+    retransmissions, probes, backoff, unacknowledged, _, milliseconds = _SILENCE.unpack(info)
+    # A packet from the peer can clear the count, while a lost one still waits out the back-off.
+    ignored = max(retransmissions, backoff * bool(unacknowledged))
+    return float(milliseconds + 1) / 1000 if ignored >= tries or probes >= 2 else 0.0
+
+
+def quiet_seconds(link: socket.socket) -> float:
+    """Return how long ago the peer last sent any data, or 0 if that is not known."""
+    if not _is_watchable(link):
+        return 0.0
+    info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
+    return float(_SILENCE.unpack(info)[-2]) / 1000
 
 
 def progress(link: socket.socket) -> tuple[int, float]:
