@@ -11,7 +11,7 @@ from groupcomm.collectives.engine import Kind
 from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.kinds import refusal
 from groupcomm.collectives.safe_point import PLAIN_SYNC, STAYING, Changes, Request, Terms
-from groupcomm.driver.server import Driver
+from groupcomm.driver.server import Drivers
 from groupcomm.runtime import point_to_point
 from groupcomm.runtime.api import Collectives, Task, guarded
 from groupcomm.runtime.dispatcher import Dispatcher
@@ -27,7 +27,7 @@ _VOTE = Kind.VOTE
 
 
 def join(
-    driver: str | Driver | None = None,
+    driver: Drivers | None = None,
     *,
     group: str = "default",
     task: str | None = None,

@@ -14,8 +14,8 @@ import cloudpickle
 
 import groupcomm
 from groupcomm.protocol.messages import Command
-from groupcomm.transport.addresses import parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import parse_drivers
+from groupcomm.transport.commands import ask
 
 PATIENCE = 180
 COMMAND = [sys.executable, "-m", "groupcomm"]
@@ -151,7 +151,7 @@ class Cluster:
     def status(self, group="default"):
         if self.driver:
             return self.driver.status()["groups"].get(group)
-        return ask(parse_address(self.address), Command("status"), PATIENCE)["groups"].get(group)
+        return ask(parse_drivers(self.address), Command("status"), PATIENCE)["groups"].get(group)
 
     def await_state(self, task, state):
         until(lambda: (self.status() or {"tasks": {}})["tasks"].get(task, {}).get("state") == state)

@@ -1,9 +1,13 @@
 """`groupcomm retire`, `evict` and `shutdown`, which remove tasks from a running job."""
 
+import time
+
 import click
 
 from groupcomm.cli.common import admin_secret_option, command, driver_option
+from groupcomm.log import log
 
+_CONFIRMATION_SECONDS = 5.0
 _group_option = click.option("--group", default="default", help="The task's group.")
 
 
@@ -18,13 +22,32 @@ def retire(task: str, driver: str, group: str) -> None:
 
 
 @click.command()
-@click.argument("task")
+@click.argument("tasks", nargs=-1, required=True, metavar="TASK...")
 @driver_option
 @admin_secret_option
 @_group_option
-def evict(task: str, driver: str, group: str) -> None:
-    """Remove TASK now. The others heal."""
-    command(driver, "evict", group, task)
+def evict(tasks: tuple[str, ...], driver: str, group: str) -> None:
+    """Remove each TASK now. The others heal."""
+    for task in tasks:
+        remove(driver, "evict", group, task)
+
+
+def remove(driver: str, verb: str, group: str, task: str) -> None:
+    """Give the command, and with a list of drivers see that it would outlive a takeover."""
+    term = command(driver, verb, group, task)
+    deadline = time.monotonic() + _CONFIRMATION_SECONDS
+    while term:
+        status = command(driver, "status", group)["groups"][group]
+        if task not in status["members"] or status["no_majority"]:
+            return
+        if status["term"] == term and not status["tasks"][task]["by_operator"]:
+            return  # this is its replacement
+        if time.monotonic() >= deadline:
+            log.warning(f"the members have yet to confirm that {task} is out")
+            return
+        if status["term"] != term:
+            term = command(driver, verb, group, task)  # another driver has taken over meanwhile
+        time.sleep(0.05)
 
 
 @click.command()

@@ -13,8 +13,8 @@ from groupcomm.driver.authentication import READ_ONLY
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT
 from groupcomm.errors import ConfigError
 from groupcomm.protocol.messages import Command
-from groupcomm.transport.addresses import DEFAULT_ADDRESS, parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import DEFAULT_ADDRESS, parse_drivers
+from groupcomm.transport.commands import ask
 from groupcomm.transport.keys import ADMIN_SECRET, SECRET, Keys, admin_credential, read_secret
 
 Decorator = Callable[[Any], Any]
@@ -49,7 +49,7 @@ def driver_option(function: Any) -> Any:
         show_envvar=True,
         default=DEFAULT_ADDRESS,
         metavar="ADDR",
-        help="The driver's address.",
+        help="The driver's address, or the job's list of them.",
     )(secret_option(function))
 
 
@@ -80,7 +80,7 @@ def command(driver: str, verb: str, group: str = "", task: str = "", version: in
     """Send a command to the driver, with the environment's secrets, and return its answer."""
     admin = b"" if verb in READ_ONLY else admin_credential(read_secret(variable=ADMIN_SECRET))
     order = Command(verb, group, task, version, admin_credential=admin)
-    return ask(parse_address(driver), order, _ANSWER_SECONDS, Keys.read())
+    return ask(parse_drivers(driver), order, _ANSWER_SECONDS, Keys.read())
 
 
 def pick(what: str, name: str | None, table: dict[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import hashlib
 import os
 import shutil
 import sys
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -22,12 +22,13 @@ from groupcomm.cli.common import (
 )
 from groupcomm.config.names import check_name
 from groupcomm.errors import ConfigError
-from groupcomm.launch.embedded import embedded_driver
+from groupcomm.launch.embedded import embedded_driver, listed_driver
 from groupcomm.launch.healing import HealingLauncher
 from groupcomm.launch.launcher import PREEMPTION_SECONDS, Launch
 from groupcomm.launch.process import processes
 from groupcomm.launch.restarting import RestartingLauncher
 from groupcomm.runtime.settings import PREEMPTION_CODE
+from groupcomm.transport.addresses import parse_drivers, show_drivers
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -40,7 +41,13 @@ from groupcomm.runtime.settings import PREEMPTION_CODE
     envvar="GROUPCOMM_DRIVER",
     show_envvar=True,
     metavar="ADDR",
-    help="Join this driver, and embed none.",
+    help="Join this driver, or these with commas between them, and embed none.",
+)
+@click.option(
+    "--with-driver",
+    is_flag=True,
+    help="Also run this host's driver of those that --driver lists. With a list, tasks that have "
+    "lost their majority wait for `groupcomm evict`.",
 )
 @click.option(
     "--max-restarts",
@@ -82,6 +89,7 @@ def run(
     tasks: int,
     job: str | None,
     driver: str | None,
+    with_driver: bool,
     max_restarts: int | None,
     respawn: bool,
     min_tasks: int | None,
@@ -102,11 +110,13 @@ def run(
     """
     source_of = click.get_current_context().get_parameter_source
     for option in ("job", "http", "address_file", "heartbeat_timeout"):
-        if driver and source_of(option) is ParameterSource.COMMANDLINE:
+        if driver and not with_driver and source_of(option) is ParameterSource.COMMANDLINE:
             flag = f"--{option.replace('_', '-')}"
             raise ConfigError(
                 f"{flag} is for an embedded driver: give it to the driver at {driver}"
             )
+    if with_driver and not driver:
+        raise ConfigError("--with-driver needs --driver, with the addresses of the job's drivers")
     if not driver and (min_tasks or 0) > tasks:
         raise ConfigError(f"--min-tasks {min_tasks} is above -n {tasks}, and no --driver is named")
     if max_restarts is not None and respawn:
@@ -116,10 +126,13 @@ def run(
     if name_prefix:
         check_name("--name-prefix", name_prefix)
     start = processes([*_interpreter(script, module=module), script, *args], tasks)
-    embed = partial(embedded_driver, http, job=job, heartbeat_timeout=heartbeat_timeout)
-    with contextlib.nullcontext(driver) if driver else embed() as chosen:
-        if address_file and not isinstance(chosen, str):
-            publish(chosen.address, address_file)
+    settings: dict[str, Any] = {"job": job, "heartbeat_timeout": heartbeat_timeout}
+    with contextlib.ExitStack() as stack:
+        chosen = driver or stack.enter_context(embedded_driver(http, **settings))
+        if with_driver:
+            stack.enter_context(listed_driver(parse_drivers(driver), http, **settings))
+        if address_file:
+            publish(show_drivers(parse_drivers(chosen)), address_file)
         plan = Launch(
             *(start, tasks, chosen, min_tasks, name_prefix, respawn),
             preemption_code=preemption_code,

@@ -26,11 +26,15 @@ def status(driver: str, group: str | None, as_json: bool) -> None:
     """Show each group's version and tasks, who waits for whom, the straggler and the links."""
     answer = command(driver, "status", group or "")
     groups = answer["groups"]
+    elsewhere = (
+        f"group {name}: another driver serves it, and this one stands by"
+        for name in answer.get("standing_by", ())
+    )
     if as_json:
         click.echo(json.dumps(answer, indent=1))
     else:
         click.echo(
-            "\n\n".join(_table(name, details) for name, details in groups.items())
+            "\n\n".join([*(_table(name, each) for name, each in groups.items()), *elsewhere])
             or "no groups yet"
         )
 
@@ -61,9 +65,12 @@ def _table(name: str, group: dict[str, Any]) -> str:
         whom = listing(names) if len(names) == count else f"{count} more"
         whom += f" of {listing(names)}" * (len(names) > count)
         lines.append(f"the group waits at its {awaiting['at']} for {whom} to join")
+    if shortage := group.get("no_majority"):
+        lines.append(f"the group waits: {shortage}")
     lines += map(_printable, _network(group))
     heading = f"group {name}: version {group['version']}, {len(ranks)} members"
     heading += ", repairing" * group["repairing"] + ", measuring its links" * group["measuring"]
+    heading += f", served by {group['driver']}" if "driver" in group else ""
     return "\n".join([heading, *lines])
 
 

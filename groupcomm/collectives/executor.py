@@ -244,9 +244,10 @@ class Executor:
             if watch.expired():
                 give_up = min(give_up, self._clock() + VERDICT_SECONDS)
                 if not commit_state.connected or self._clock() > give_up:
+                    why = f": {commit_state.shortage}" * bool(commit_state.shortage)
                     raise DriverUnavailable(
                         f"task {commit_state.task} is out: its call needs the driver's verdict, "
-                        f"and the driver did not answer within {policy.timeout:g} s"
+                        f"and the driver did not answer within {policy.timeout:g} s{why}"
                     )
                 grounds["failure"] = Failure("timeout", awaited, (f"{policy.timeout:g}",))
                 grounds["evict_late"] = policy.on_timeout == "evict"

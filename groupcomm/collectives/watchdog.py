@@ -77,6 +77,8 @@ class Watchdog:
         commit_state = self._commit_state
         if self.wanted:
             return f"{self.wanted} to join"
+        if commit_state.shortage and commit_state.fenced:
+            return f"a verdict: {commit_state.shortage}"
         if (
             commit_state.connected
             and commit_state.late.call == self._call

@@ -11,3 +11,4 @@ MAX_RELAYED = 512  # links through one task, and as many again to the driver
 HANDSHAKE_SECONDS = 10.0
 MAX_STORE_BYTES = 64 << 20  # a group's key-value store
 MAX_LAUNCHERS = 16_384  # at one driver
+MAX_DRIVERS = 16  # on a task's list

@@ -11,7 +11,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.transport.keys import ADMIN_SECRET, Keys, admin_credential
 
-READ_ONLY = ("status", "topology")
+READ_ONLY = ("status", "topology", "locate")
 _OPEN_TO_TASKS = ("launch", "store")  # what anyone may do who may join the group
 
 
@@ -33,7 +33,8 @@ class Authenticator:
             return None if has_group_secret else m.Dismissed("unauthenticated", closed)
         has_job_secret = compare_digest(message.credential, self._keys.command_credential)
         if message.verb in (*READ_ONLY, *_OPEN_TO_TASKS):
-            unknown = message.group and message.group not in groups and message.verb != "launch"
+            needs_group = message.group and message.verb not in ("launch", "locate")
+            unknown = needs_group and message.group not in groups
             if has_group_secret and unknown:
                 # The registry would suggest the name of another group.
                 return m.Answer(error=f"the driver has no group {message.group!r:.200}")

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, Self
 
 import zmq
@@ -26,7 +27,7 @@ from groupcomm.protocol.registry import Registry
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.task_state import LinkState
 from groupcomm.transport.addresses import Address, listening_address
-from groupcomm.transport.control import read_answer
+from groupcomm.transport.commands import read_answer
 from groupcomm.transport.descriptors import Wakeup
 from groupcomm.transport.keys import ADMIN_SECRET, Keys, read_secret
 
@@ -255,6 +256,10 @@ class Driver:
                 self._found_dead.append(task)
             except OSError:
                 continue
+
+
+# What a task may be given: an address, several with commas between them, or a list.
+Drivers = str | Driver | Sequence[str | Driver]
 
 
 def _new_id() -> str:

@@ -135,7 +135,8 @@ class HealingLauncher(Launcher):
 
         def useless(task: Launched) -> bool:
             states = _standing(task.name, groups)
-            evicted = {state for state, _ in states} == {"evicted"}
+            is_confirmed = not any(group.get("no_majority") for group in groups.values())
+            evicted = is_confirmed and {state for state, _ in states} == {"evicted"}
             if not task.placed:
                 return task.name in self._inherited and _over(groups)
             return evicted and states != self._inherited.get(task.name)

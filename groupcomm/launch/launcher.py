@@ -19,6 +19,7 @@ from groupcomm.launch.registration import Registration
 from groupcomm.protocol.launches import REPORT_SECONDS, Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import PREEMPTION_CODE, RESTART_ID, read_count
+from groupcomm.transport.addresses import show_drivers
 from groupcomm.transport.keys import SECRET
 
 STOP_SECONDS = 5.0  # from an interrupt, or an eviction, to SIGKILL
@@ -109,7 +110,7 @@ class Launcher:
         plan, assignment, index = self._plan, self._assignment, self._names[name]
         rank = str(assignment.ranks[index])
         environment = {
-            "GROUPCOMM_DRIVER": str(self._driver.address),
+            "GROUPCOMM_DRIVER": show_drivers(self._driver.drivers),
             "GROUPCOMM_TASK": name,
             # Where the user has chosen the names, they give the order.
             "GROUPCOMM_RANK": "" if plan.name_prefix else rank,
@@ -122,7 +123,7 @@ class Launcher:
             "WORLD_SIZE": str(assignment.size),
             "LOCAL_RANK": str(index),
             "GROUP_RANK": str(assignment.ranks[0] // plan.tasks),
-            "MASTER_ADDR": assignment.host or self._driver.address.host,
+            "MASTER_ADDR": assignment.host or self._driver.drivers[0].host,
             "MASTER_PORT": str(assignment.port),
         }
         environment |= {**plan.environment, **variables}
@@ -148,7 +149,10 @@ class Launcher:
         started, next_notice = time.monotonic(), _FIRST_NOTICE_SECONDS
         while True:
             answer = self._driver.report(state, **news)
-            absent = f"no driver answers at {self._driver.address}"
+            first, *others = self._driver.drivers
+            absent = f"no driver answers at {first}" + ", nor serves the job elsewhere" * bool(
+                others
+            )
             reason = reason_to_wait(answer) if answer else absent
             if answer and not reason:
                 return answer

@@ -13,8 +13,8 @@ from groupcomm.driver.server import Driver
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.protocol.launches import Assignment
 from groupcomm.protocol.messages import Command, LauncherReport
-from groupcomm.transport.addresses import own_hosts, parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import nearest_driver, own_hosts, parse_drivers
+from groupcomm.transport.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
 
 _ASK_SECONDS = 1.0
@@ -22,18 +22,18 @@ _FIRST_ASK_SECONDS = 3.0  # also for the handshakes that show a wrong secret
 
 
 class Registration:
-    """One launcher's client for the driver, which is embedded or at an address."""
+    """One launcher's client for the driver, which is embedded, at an address, or on a list."""
 
     def __init__(
         self, driver: Driver | str, program: str, tasks: Iterable[str], size: int, max_restarts: int
     ) -> None:
         self._command: Callable[..., Any]
         if isinstance(driver, Driver):
-            self.address, self.secret = parse_address(driver.address), driver._secret
+            self.drivers, self.secret = parse_drivers(driver), driver._secret
             self._command = lambda command, _: driver._obey(command)
         else:
-            self.address, self.secret = parse_address(driver), read_secret()
-            self._command = partial(ask, self.address, keys=Keys.read())
+            self.drivers, self.secret = parse_drivers(driver), read_secret()
+            self._command = partial(ask, self.drivers, keys=Keys.read())
         self.id = secrets.token_hex(12)
         self._report = LauncherReport(self.id, program, tuple(tasks), size, max_restarts)
 
@@ -79,7 +79,7 @@ class Registration:
 
     def _find_master_address(self) -> tuple[str, int]:
         """Where this host would serve torch's own store. An empty host means the driver's."""
-        resolved = self.address.resolve()
-        _, host = own_hosts(self.address, resolved, guarded=True)
+        driver, resolved = nearest_driver(self.drivers)
+        _, host = own_hosts(driver, resolved, guarded=True)
         with socket.create_server((host, 0), family=resolved.family) as spare:
             return host, spare.getsockname()[1]

@@ -16,6 +16,7 @@ from groupcomm.transport.addresses import parse_address
 from groupcomm.transport.descriptors import close_on_fork
 from groupcomm.transport.keys import SECRET
 
+HOSTS_FOR_STANDBYS = 3  # with fewer, one host's loss is that of half the tasks or more
 _LOOK_SECONDS = 0.5
 _REGROUPING_SECONDS = 60.0  # after a loss, the survivors may be between two process groups
 
@@ -54,17 +55,24 @@ def _serve(host: str) -> None:
     with Driver(f"{host}:0") as driver:
         print(driver.address, flush=True)
         sys.stdin.read()
-        last_seen = time.monotonic()
-        while True:
-            groups = driver.status()["groups"].values()
-            if any(task["connected"] for group in groups for task in group["tasks"].values()):
-                last_seen = time.monotonic()
-            regrouping = any(g["lost_rank_0"] and g["outcome"] == "finished" for g in groups)
-            if time.monotonic() > last_seen + (
-                _REGROUPING_SECONDS if regrouping else _LOOK_SECONDS
-            ):
-                return
-            time.sleep(_LOOK_SECONDS)
+        outlast_the_tasks(driver)
+
+
+def outlast_the_tasks(driver: Driver) -> None:
+    """Return once no task is connected to the driver."""
+    last_seen = time.monotonic()
+    while True:
+        status = driver.status()
+        groups = status["groups"].values()
+        tasks = (task for group in groups for task in group["tasks"].values())
+        if status["standing_by"] or any(task["connected"] for task in tasks):
+            last_seen = time.monotonic()
+        had_loss = (
+            g["lost_rank_0"] or (g["term"] or 0) > 1 for g in groups if g["outcome"] == "finished"
+        )
+        if time.monotonic() > last_seen + (_REGROUPING_SECONDS if any(had_loss) else _LOOK_SECONDS):
+            return
+        time.sleep(_LOOK_SECONDS)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         self.pending = m.Pending()
         self.late = m.Late(0, ())
         self.connected = False
+        self.shortage = ""  # why no driver on its list has a majority
         self.relay = ""  # the member through which the driver is reached
         self.retiring = False
         self.exit_code = 0  # once it has retired
@@ -57,13 +58,18 @@ class CommitState(native.Position):  # type: ignore[misc]
 
     # The control thread
 
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self._leave or self.dismissed)
+
+    def hello(self) -> m.Hello:
+        view = self.newest
+        return replace(self._hello, group_id=view.group_id, epoch=view.epoch, relay=self.relay)
+
     def greet(self) -> None:
         """Tell the driver, which may be a new one, all that it must know of this task."""
         with self._mutex:
-            view = self.newest
-            self.post(
-                replace(self._hello, group_id=view.group_id, epoch=view.epoch, relay=self.relay)
-            )
+            self.post(self.hello())
             ack = m.Ack(self.newest.epoch) if self.welcome else None
             for message in (ack, self._report, m.Retire() if self.retiring else None, self._leave):
                 if message:

@@ -42,6 +42,8 @@ class GroupState:
         self.roster, self.outbox = self.membership.roster, self.membership.outbox
         self._collective_rules = CollectiveRules(self.membership)
         self._rounds_rules = RoundsRules(self.membership)
+        # For founders with a list of drivers, this gives the first term. It is set while they may.
+        self.new_term: Callable[[], m.Term] | None = None
 
     @property
     def _rules(self) -> GroupRules:
@@ -107,14 +109,24 @@ class GroupState:
 
     def receive(self, task: Task, message: m.ToDriver, now: float) -> None:
         """Handle a message from a task that the group knows. One of an old epoch is dropped."""
-        if task.dismissal:
-            self.outbox.send_to_sessions([task.session], task.notice)
+        if task.dismissal and not self.membership.must_stay(task):
+            self.membership.notify(task)
             return
         self.reconnect(task, now)
-        view = self.membership.view
+        view, quorum = self.membership.view, self.membership.quorum
         match message:
             case m.Hello():
                 self._on_hello(task, message)
+            case m.Accept() if quorum:
+                quorum.hear_accept(task, message)
+            case m.Ack(epoch=view.epoch) if task.state is not TaskState.WAITING:
+                task.acknowledged = view.version
+                if quorum and quorum.notices:
+                    quorum.changed = True
+            case m.StoreEntry():
+                self.membership.store.restore(message)
+            case _ if task.dismissal:
+                pass
             case m.Leave():
                 self._on_leave(task, message)
             case m.Vitals():
@@ -127,8 +139,6 @@ class GroupState:
                 self.membership.network.pass_on(task, message)
             case _ if task.state is TaskState.WAITING:
                 pass
-            case m.Ack(epoch=view.epoch):
-                task.acknowledged = view.version
             case m.Retire():
                 self.membership.retire(task)
             case m.Report(epoch=view.epoch):
@@ -138,7 +148,11 @@ class GroupState:
 
     def reconnect(self, task: Task, now: float) -> None:
         """Take note that a task can be reached, if it could not."""
-        if task.link is LinkState.UP or task.dismissal:
+        if task.link is LinkState.UP:
+            return
+        self._count_again()
+        if task.dismissal:
+            task.link = LinkState.UP if self.membership.must_stay(task) else task.link
             return
         outage = self.membership.outage
         if not self.roster.any_reachable():
@@ -151,6 +165,7 @@ class GroupState:
     def disconnect(self, task: Task, now: float, *, closed: bool) -> None:
         """Take note that a task has `closed` its connection, or else has fallen silent."""
         task.link = LinkState.CLOSED if closed else LinkState.SILENT
+        self._count_again()
         if task.dismissal:
             return
         group = self.membership
@@ -163,6 +178,10 @@ class GroupState:
         elif closed:
             group.outage.absent.discard(task.name)
         group.start_repair().unanswered.discard(task.name)
+
+    def _count_again(self) -> None:
+        if self.membership.quorum:
+            self.membership.quorum.changed = True
 
     def stop_for_restart(self, ids: Container[str], reason: str, lost: tuple[str, ...]) -> None:
         """Dismiss the tasks of these launchers, which will start them again."""
@@ -191,21 +210,42 @@ class GroupState:
         group, network, queue = self.membership, self.membership.network, self.roster.queue
         was_surveying = network.is_surveying
         network.advance(now)
-        self._rules.settle(now)
+        if group.may_decide:
+            self._rules.settle(now)
+        else:
+            group.dissolve_if_dead(now)
         group.queue_changed |= was_surveying != network.is_surveying
         if group.queue_changed or network.wants_refit != group.pending.refit:
             is_ready = queue and not self.roster.members and not self.shortfall()
+            is_ready = is_ready and self._may_found()
             if is_ready and (group.runs_rounds or network.is_known([*queue.values()], now)):
-                group.found(self._new_id())
+                group.found(self._new_id(), self.new_term or m.Term)
+                self.new_term = None
             group.announce_pending()
+
+    def _may_found(self) -> bool:
+        """Whether the founders know, if they have a list, that no other driver serves the group."""
+        hellos = (task.hello for task in self.roster.queue.values() if task.hello)
+        presences = [hello.presence for hello in hellos if hello.presence]
+        return not presences or (bool(self.new_term) and all(p.may_found for p in presences))
 
     def _on_hello(self, task: Task, hello: m.Hello) -> None:
         task.update_from(hello)
+        quorum, presence = self.membership.quorum, hello.presence
         if task.state is TaskState.WAITING:
+            task.hello, self.membership.queue_changed = hello, True
             self.outbox.send([task], m.Queued(self._reason_to_wait()))
-        else:
-            self._rules.catch_up(task, hello)
-            self.outbox.send([task], self.membership.pending)
+            return
+        if quorum and presence:
+            quorum.changed = True
+            if not (presence.is_chosen and presence.term == quorum.term and quorum.term.number):
+                self.outbox.send([task] if quorum.term.number else [], m.Claim(quorum.term))
+                return
+            quorum.promises[task.name] = presence.offer
+        self._rules.catch_up(task, hello)
+        if quorum and quorum.offer:
+            self.outbox.send([task], quorum.offer)
+        self.outbox.send([task], self.membership.pending)
 
     def _on_leave(self, task: Task, leave: m.Leave) -> None:
         task.exited = leave.exiting
@@ -254,6 +294,10 @@ class GroupState:
 
     def _reason_to_wait(self) -> str:
         members, queue = self.roster.members, self.roster.queue
+        if (quorum := self.membership.quorum) and quorum.shortage:
+            return quorum.shortage
+        if not (members or self.shortfall() or self._may_found()):
+            return "the driver makes sure that no other serves the group"
         if reason := self._rules.reason_to_wait():
             return reason
         if self.membership.network.is_surveying:

@@ -1,4 +1,4 @@
-"""Checks a newcomer's `Hello` before the driver puts the task in a group's queue."""
+"""Checks what a task says of itself and of its group, before the driver acts on it."""
 
 from itertools import chain
 
@@ -8,6 +8,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.needs import Needs
 from groupcomm.protocol.roster import Roster
+from groupcomm.protocol.task_state import Dismissal
 
 
 def check_hello(hello: m.Hello) -> None:
@@ -27,6 +28,23 @@ def check_hello(hello: m.Hello) -> None:
         raise ConfigError("its address is too long, or its port too high")
     if max(hello.min_tasks, hello.launched) > MAX_TASKS:
         raise ConfigError(f"min_tasks is above {MAX_TASKS}, the most that a group can have")
+    if presence := hello.presence:
+        if max(presence.term.number, presence.heard) >= 2**62:
+            raise ConfigError("its term is too high")
+        _check_departures(presence.offer.verdict.left if presence.offer else ())
+
+
+def check_memory(memory: m.Memory) -> None:
+    """Raise `ConfigError` if no driver could have made this view."""
+    view = memory.view
+    if not 0 < len(view.members) == len(view.ranks) or memory.history.verdict.epoch != view.epoch:
+        raise ConfigError("its view of the group makes no sense")
+    _check_departures(memory.history.departed)
+
+
+def _check_departures(departures: tuple[m.Departure, ...]) -> None:
+    if {each.dismissal for each in departures} - {*Dismissal}:
+        raise ConfigError("it names a departure of no known kind")
 
 
 def check_fit(hello: m.Hello, needs: Needs, roster: Roster) -> None:
@@ -39,3 +57,16 @@ def check_fit(hello: m.Hello, needs: Needs, roster: Roster) -> None:
     other = next((task for task in others if task.reachable and task.tls is not None), None)
     if other and other.tls != hello.tls:
         raise ConfigError(f"it and {other.name} differ in GROUPCOMM_TLS, which all must set alike")
+
+
+def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
+    """Raise `ConfigError` unless the task has a list of drivers exactly if the others have."""
+    if not has_list and roster.all_gone():
+        first = next(iter(roster.queue.values()), None)
+        has_list = first.has_list if first else bool(hello.presence)
+    if has_list != bool(hello.presence):
+        kinds = "a single driver", "a list of drivers"
+        raise ConfigError(
+            f"the tasks of group {hello.group!r} have {kinds[has_list]}, and this one has "
+            f"{kinds[not has_list]}: give all of them the same"
+        )

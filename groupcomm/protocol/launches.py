@@ -101,6 +101,13 @@ class Launches:
         # After a restart, the launchers that hold ranks get time to say so.
         self._informed_at: float | None = None if restarted else 0.0
 
+    def start_over(self) -> None:
+        """After a takeover, learn anew from the launchers, which have been reporting elsewhere."""
+        self._launches, self._informed_at = [], None
+
+    def __bool__(self) -> bool:
+        return any(launch.launchers for launch in self._launches)
+
     def ended_tasks(self, peer: str) -> set[str]:
         """Return the tasks of `peer`'s job that their launchers will not start again."""
         launches = (launch for launch in self._launches if peer in launch.tasks())

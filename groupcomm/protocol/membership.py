@@ -7,7 +7,7 @@ has gone. It may then be founded again. This module carries out those steps, whi
 
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from enum import StrEnum
 
@@ -20,6 +20,7 @@ from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.network import Network
 from groupcomm.protocol.outage import Outage
 from groupcomm.protocol.outbox import GroupOutbox
+from groupcomm.protocol.quorum import Quorum
 from groupcomm.protocol.recovery import NO_CALLS, Decision, Repair
 from groupcomm.protocol.regions import fit_regions
 from groupcomm.protocol.roster import Roster, Task
@@ -28,6 +29,8 @@ from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 from groupcomm.protocol.topology import Edge, Topology
 
 _REMEMBERED_VERSIONS = 64
+# These end the whole group, so there is no later view to wait for.
+_FINAL = (Dismissal.SHUTDOWN, Dismissal.RESTART, Dismissal.CLOSED)
 
 
 class GroupOutcome(StrEnum):
@@ -72,10 +75,19 @@ class GroupMembership:
         self.outcome = GroupOutcome.NONE
         self.lost_rank_0 = ""  # the first founder, once the others have gone on without it
         self.straggler: str | None = None  # as it was last shown
+        self.quorum: Quorum | None = None  # if its tasks have a list of drivers
         self._first_founder: m.Member | None = None
+
+    @property
+    def may_decide(self) -> bool:
+        """Whether a verdict may be issued now."""
+        return not (self.quorum and self.roster.members) or self.quorum.may_decide
 
     def record(self) -> GroupRecord:
         """Return what a restarted driver needs in order to take this group over."""
+        if self.quorum:  # only the members know what other drivers have done meanwhile
+            timeline = self.outbox.stored_timeline()
+            return GroupRecord(self.name, m.View(""), None, (), m.Leave(), 0, "", timeline)
         return GroupRecord(
             self.name,
             self.view,
@@ -96,6 +108,14 @@ class GroupMembership:
         self.outbox.timeline.extend(json.loads(record.timeline or "[]"))
         if record.view.members:
             self.history.append(record.view)
+
+    def recall(self, memory: m.Memory, parent: str) -> None:
+        """Take the group over from what a member remembers, as a candidate."""
+        self.view, self.verdict = memory.view, memory.history.verdict
+        self.runs_rounds = any(member.role for member in memory.view.members)
+        self.roster.recall(memory.view.members, memory.history)
+        self.history.append(memory.view)
+        self.quorum = Quorum(self.roster, self.outbox, parent)
 
     def empty_topologies(self) -> tuple[Topology, ...]:
         """Return the topology of each configured operator, with no tasks in it."""
@@ -135,12 +155,32 @@ class GroupMembership:
         was_member = self.roster.members.get(task.name) is task
         self.roster.end(task, kind, reason, failed=failed)
         self._mark_changed()
-        self.outbox.send([task], task.notice)
+        if task.link is LinkState.UP:
+            self.notify(task)
         level = "info" if task.state is TaskState.FINISHED else "warning"
         self.outbox.log(level, f"task {task.state}", task=task.name, reason=reason)
         if was_member:
             self.outage.absent.discard(task.name)
             self.start_repair().unanswered.discard(task.name)
+
+    def must_stay(self, task: Task) -> bool:
+        """Whether a dismissed member is still needed, to confirm the verdict that removes it."""
+        counts = self.quorum and not self.quorum.parent and task.dismissal not in _FINAL
+        return bool(counts) and self.roster.members.get(task.name) is task
+
+    def notify(self, task: Task) -> None:
+        """Tell a dismissed task that it is out, as soon as the others can do without it."""
+        if task.hello or task.dismissal in _FINAL:
+            self.outbox.send_to_sessions([task.session], task.notice)
+        elif not self.must_stay(task):
+            self.notify_former_member(task.session, task.notice)
+
+    def notify_former_member(self, session: str, notice: m.Dismissed) -> None:
+        """A takeover may need its answer until a majority of the new view has the verdict."""
+        if self.quorum and self.roster.members and not self.quorum.parent:
+            self.quorum.notices[session], self.quorum.changed = notice, True
+        else:
+            self.outbox.send_to_sessions([session], notice)
 
     def evict_unreachable(self) -> None:
         """Dismiss every member that has no connection to the driver."""
@@ -154,8 +194,13 @@ class GroupMembership:
 
     # From one view to the next
 
-    def found(self, group_id: str) -> None:
+    def found(self, group_id: str, new_term: Callable[[], m.Term]) -> None:
         """Start the group, with every task in the queue as a member."""
+        hello = next(iter(self.roster.queue.values())).hello
+        self.quorum = None
+        if hello and hello.presence:
+            parent = hello.presence.parent
+            self.quorum = Quorum(self.roster, self.outbox, parent, new_term(), is_leading=True)
         topologies = self.empty_topologies()
         self.view = m.View(group_id, self.view.epoch, self.view.version, (), topologies)
         self.furthest_leave = m.Leave()
@@ -174,25 +219,21 @@ class GroupMembership:
         return self.repair
 
     def issue_verdict(self, decision: Decision, newcomers: list[Task]) -> None:
-        """Begin the next epoch, without the dismissed members and with the newcomers."""
+        """Decide on the next epoch, without the dismissed members and with the newcomers."""
         members = self.roster.members
         gone = [task for task in members.values() if task.dismissal]
         if len(gone) == len(members) and not newcomers:
             self.dissolve()
             return
         newcomers = in_rank_order(newcomers)
-        for task in gone:
-            completed = task.state is TaskState.FINISHED and task.dismissal is Dismissal.LEFT
-            if task.member == self._first_founder and not completed:
-                self.lost_rank_0 = task.name
         left, joined = [task.name for task in gone], [task.name for task in newcomers]
         regions = self._refit(decision, newcomers)
-        self.verdict = verdict = m.Verdict(
+        verdict = m.Verdict(
             epoch=self.view.epoch + 1,
             version=self.view.version + bool(gone or newcomers),
             committed=decision.committed,
             result=decision.result,
-            left=tuple(m.Departure(t.name, t.reason, t.state is TaskState.FINISHED) for t in gone),
+            left=tuple(task.departure(decision.committed) for task in gone),
             joined=tuple(task.member for task in newcomers),
             rearrangements=tuple(topology.plan(left, joined) for topology in self.view.topologies),
             failure=decision.failure,
@@ -200,20 +241,41 @@ class GroupMembership:
             refitted=regions is not None,
             regions=regions or (),
         )
-        self.view = self.view.after(verdict)
-        self.roster.remove(gone, decision.committed)
+        if self.quorum and members:
+            self.quorum.propose(verdict)
+        else:
+            self.apply(verdict)
+
+    def apply(self, verdict: m.Verdict) -> None:
+        """Begin the epoch of a verdict that is confirmed. It may be an earlier driver's."""
+        members = self.roster.members
+        gone = [members[departure.task] for departure in verdict.left]
+        for task, departure in zip(gone, verdict.left, strict=True):
+            if not task.dismissal:
+                task.by_operator, task.last_call = departure.by_operator, departure.last_call
+                kind = Dismissal(departure.dismissal)
+                self.dismiss(task, kind, departure.reason, failed=departure.failed)
+            completed = task.state is TaskState.FINISHED and task.dismissal is Dismissal.LEFT
+            if task.member == self._first_founder and not completed:
+                self.lost_rank_0 = task.name
+        staying = [task for task in gone if self.must_stay(task)]
+        self.verdict, self.view = verdict, self.view.after(verdict)
+        self.furthest_leave = m.Leave()
+        self.roster.remove(gone, verdict.committed)
         for task in members.values():
             task.waiting = None
         self.outbox.send(members.values(), verdict)
-        for task in newcomers:
-            self.roster.admit(task)
-        if newcomers:
+        if newcomers := [self.roster.admit(member) for member in verdict.joined]:
             self.outbox.send(newcomers, self.welcome())
         if verdict.admission:
             self.pending = m.Pending()
         self._end_repair()
+        for task in staying:
+            if task.link is LinkState.UP:
+                self.notify(task)
         if gone or newcomers:
             self.history.append(self.view)
+            joined, left = ([task.name for task in tasks] for tasks in (newcomers, gone))
             changes = {"size": len(members), "joined": listing(joined), "left": listing(left)}
             self.outbox.log("info", "new version", version=verdict.version, **changes)
 
@@ -251,7 +313,16 @@ class GroupMembership:
             self.heartbeat_timeout,
             warning,
             rounds,
+            self._history(verdict) if self.quorum else None,
         )
+
+    def _history(self, verdict: m.Verdict) -> m.History:
+        former = (task for task in self.roster.former.values() if task.last_call is not None)
+        forgotten = self.roster.forgotten_incarnation
+        # A name's last incarnation may never have got in, and its count must not start anew.
+        turned_away = (task for task in self.roster.former.values() if task.last_call is None)
+        forgotten = max([forgotten, *(task.member.incarnation - 1 for task in turned_away)])
+        return m.History(verdict, tuple(task.departure(0) for task in former), forgotten)
 
     def announce_pending(self) -> None:
         """Tell the members who waits to join or to retire, if that has changed."""
@@ -273,7 +344,10 @@ class GroupMembership:
         Silence from all of them is not enough, as they may be working on without the driver.
         """
         all_dismissed = all(task.dismissal for task in self.roster.members.values())
-        if all_dismissed or (self.roster.all_gone() and self.outage.too_late_to_reconnect(now)):
+        # Those that leave would otherwise wait for a silent minority, which can never go on.
+        is_given_up = self.quorum and self.may_decide and not self.roster.any_reachable()
+        is_dead = self.roster.all_gone() and self.outage.too_late_to_reconnect(now)
+        if all_dismissed or is_dead or (is_given_up and not self.roster.all_gone()):
             self.dissolve()
 
     def dissolve(self) -> None:
@@ -289,7 +363,12 @@ class GroupMembership:
         else:
             self.outcome = GroupOutcome.FINISHED if finished else GroupOutcome.DIED
         self.store = KeyValueStore()
+        staying = [task for task in members.values() if self.must_stay(task)]
         self.roster.remove(list(members.values()), None)
+        if self.quorum:
+            self.quorum.notices |= {task.session: task.notice for task in staying if task.session}
+            self.quorum.release_notices()
+            self.quorum.offer, self.quorum.shortage = None, ""
         for task in list(self.roster.queue.values()):
             if task.met_members or (task.hello and task.hello.replacement):
                 self._reject_if_ended(task)
@@ -307,8 +386,10 @@ class GroupMembership:
 
     def _end_repair(self) -> None:
         self.repair = self.last_waiting = None
-        self.outage.absent.clear()
+        self.outage.absent &= self.roster.members.keys()
         self._mark_changed()
 
     def _mark_changed(self) -> None:
         self.outbox.unsaved = self.queue_changed = True
+        if self.quorum:
+            self.quorum.changed = True

@@ -4,6 +4,7 @@ Every message is idempotent: after a reconnection both sides repeat what still m
 """
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 
 from groupcomm.protocol.topology import Rearrangement, Topology
@@ -83,6 +84,29 @@ class Resources:
     disk: int = 0
 
 
+@dataclass(frozen=True, order=True)
+class Term:
+    """One driver's time in charge of a group. `driver` is unique to its process."""
+
+    number: int = 0
+    driver: str = ""
+
+
+@dataclass(frozen=True)
+class Presence:
+    """How a task that has a list of drivers stands with one of them."""
+
+    term: Term = Term()  # the highest that it has followed
+    incarnation: int = 0  # once it is a member
+    is_chosen: bool = False  # this is the driver that it follows, or asks to admit it
+    seeks: bool = False  # it lacks a driver with a majority, and would follow this one
+    may_found: bool = False  # it has found no driver that serves the group
+    is_out: bool = False  # it has been dismissed, and will answer no more
+    heard: int = 0  # the number of the highest term that any driver has named
+    offer: "Offer | None" = None  # the last that it accepted for its next epoch
+    parent: str = ""  # the group whose majority decides for this one too
+
+
 @dataclass(frozen=True)
 class Hello:
     """Opens every connection. A member gives its `group_id` and `epoch`; a newcomer has none."""
@@ -105,6 +129,7 @@ class Hello:
     awaited: tuple[str, ...] = ()  # the tasks of that earlier group
     restart_id: str = field(default="", repr=False)  # of the launcher that may restart it
     relay: str = ""  # the member through which this connection runs
+    presence: Presence | None = None  # if it has a list of drivers
 
 
 @dataclass(frozen=True)
@@ -245,8 +270,18 @@ class StoreRequest:
 
 
 @dataclass(frozen=True)
+class StoreEntry:
+    """What a task's write left in the store. The task repeats it to a driver that takes over."""
+
+    key: str
+    revision: int
+    value: bytes = b""
+    is_deleted: bool = False
+
+
+@dataclass(frozen=True)
 class Command:
-    verb: str  # status, topology, retire, evict, shutdown, excuse, launch, store
+    verb: str  # status, topology, retire, evict, shutdown, excuse, launch, store, locate
     group: str = ""
     task: str = ""
     version: int = 0
@@ -261,6 +296,7 @@ class Answer:
     json: str = ""
     error: str = ""
     unauthenticated: bool = False
+    is_temporary: bool = False  # the error will pass when a takeover is complete
 
 
 @dataclass(frozen=True)
@@ -277,9 +313,16 @@ class Fence:
 
 @dataclass(frozen=True)
 class Departure:
+    """A task that is out, with all that a driver which takes over must know of it."""
+
     task: str
     reason: str
     graceful: bool
+    dismissal: str = ""
+    failed: bool = False
+    by_operator: bool = False
+    incarnation: int = 0
+    last_call: int = 0
 
 
 @dataclass(frozen=True)
@@ -346,6 +389,15 @@ class View:
 
 
 @dataclass(frozen=True)
+class History:
+    """How a view came about: its verdict, and the tasks that are out, oldest first."""
+
+    verdict: Verdict
+    departed: tuple[Departure, ...] = ()
+    forgotten_incarnation: int = 0
+
+
+@dataclass(frozen=True)
 class Welcome:
     """A new member's first view, and the safe point that admitted it."""
 
@@ -357,6 +409,62 @@ class Welcome:
     heartbeat_timeout: float
     warning: str = ""
     rounds: str = ""  # the job's settings for rounds, as JSON
+    history: History | None = None  # for a task with a list of drivers
+
+
+class Role(IntEnum):
+    """What a listed driver is to a group. The highest is the best one to turn to."""
+
+    NONE = 0
+    ENDED = 1  # it led the group to its end
+    STANDBY = 2  # members are connected to it
+    CANDIDATE = 3  # members ask it to take over
+    LEADER = 4
+
+
+@dataclass(frozen=True)
+class Service:
+    """A listed driver's `Role`. `shortage` says which members it lacks for a majority."""
+
+    role: int = Role.NONE
+    term: Term = Term()
+    shortage: str = ""
+    heartbeat_timeout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Asks a member for its `Memory`."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A member's newest confirmed view, from which a driver can take the group over."""
+
+    view: View
+    history: History
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Asks a member to follow this term. Its next `Hello` is the answer."""
+
+    term: Term
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A verdict that is not yet confirmed. `question` rises whenever the driver asks anew."""
+
+    term: Term
+    question: int
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Accept:
+    term: Term
+    question: int
 
 
 @dataclass(frozen=True)
@@ -382,9 +490,8 @@ class Dismissed:
     by_operator: bool = False
 
 
-ToDriver = (
-    Hello | Ack | Report | Waiting | Vitals | Retire | Leave | Ping | Command | Measured | Meet
-)
-ToTask = (
-    Queued | Welcome | Fence | Verdict | Pending | Late | Ping | Dismissed | Answer | Probe | Meet
-)
+_Joining = Hello | Ack | Retire | Leave
+_Takeover = Memory | Accept | StoreEntry
+ToDriver = _Joining | Report | Waiting | Vitals | Ping | Command | Measured | Meet | _Takeover
+_Leading = Queued | Welcome | Fence | Verdict | Pending | Late | Dismissed
+ToTask = _Leading | Ping | Answer | Probe | Meet | Service | Recall | Claim | Offer

@@ -28,8 +28,12 @@ class Outage:
 
     def await_redial(self, member: str, now: float) -> None:
         """Give a member time to find another way, as it may have lost only its relay."""
-        self.absent.add(member)
-        self._grace_ends = max(self._grace_ends, now + 2 * REDIAL_SECONDS)
+        self.extend_grace([member], now + 2 * REDIAL_SECONDS)
+
+    def extend_grace(self, members: Iterable[str], until: float) -> None:
+        """Give these members, too, at least this long to reconnect."""
+        self.absent.update(members)
+        self._grace_ends = max(self._grace_ends, until)
 
     def in_grace(self, now: float) -> bool:
         """Whether some members are absent and still have time."""

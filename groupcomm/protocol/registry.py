@@ -1,33 +1,30 @@
-"""The driver's whole state machine: it routes events to groups, and runs commands.
+"""The driver's whole state machine: it routes events to groups, and to the commands.
 
 `driver.server` feeds it events and then carries out, in order, the actions that `drain` returns. A
 session is one attempt of one task to join, identified by its ZeroMQ identity.
 """
 
-import base64
 import contextlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from groupcomm.config.job import GroupSpec, Job
 from groupcomm.config.limits import MAX_GROUPS, MAX_TEXT
-from groupcomm.config.names import TRANSIENT_PREFIX, check_choice, listing, suggest
+from groupcomm.config.names import TRANSIENT_PREFIX, suggest
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import Action, Forget, GroupRecord, Log, SendMessage, Store
+from groupcomm.protocol.commands import Commands
 from groupcomm.protocol.group_state import GroupState
-from groupcomm.protocol.hello_checks import check_fit, check_hello
+from groupcomm.protocol.hello_checks import check_fit, check_hello, check_list
 from groupcomm.protocol.launches import Launches
 from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.needs import needs_of
 from groupcomm.protocol.roster import Task
+from groupcomm.protocol.standby import Standby
 from groupcomm.protocol.start_gate import find_successor
-from groupcomm.protocol.status import describe_group, describe_version
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 from groupcomm.protocol.topology import Edge
-
-_VERBS = ("status", "topology", "retire", "evict", "shutdown", "excuse", "launch", "store")
 
 
 @dataclass
@@ -69,25 +66,29 @@ class Registry:
         self._claims: dict[str, _NameClaim] = {}  # by the claimant's session
         self._replies: list[Action] = []
         self._links = LinkRates()
-        self._never_coming: frozenset[str] = frozenset()
+        records = list(records)
+        restarted = any(record.tasks for record in records)
+        self._launches = Launches(self.groups, heartbeat_timeout, restarted=restarted)
+        on_lead = self._launches.start_over
+        self._standby = Standby(self.groups, self._renew, new_id, heartbeat_timeout, on_lead)
+        self._commands = Commands(self.groups, self._launches, self._standby)
         for name in job.groups:
             self._group(name)
         for record in records:
             group = self._group_for(record.name, any(each.role for each in record.view.members))
             group.membership.restore(record)
             self._group_of.update((t.session, group.name) for t in group.roster.members.values())
-        restarted = any(group.roster.by_session for group in self.groups.values())
-        self._launches = Launches(self.groups, heartbeat_timeout, restarted=restarted)
 
     @property
     def needs_clock(self) -> bool:
         """Whether time alone may bring a change, so that `drain` should be called again soon."""
-        return bool(self._claims) or any(group.needs_clock for group in self.groups.values())
+        waits = self._claims or self._standby.needs_clock
+        return bool(waits) or any(group.needs_clock for group in self.groups.values())
 
     def silent_members(self) -> list[Task]:
         """Return the members that may be alive, but have no connection."""
         tasks = (task for group in self.groups.values() for task in group.roster.members.values())
-        return [task for task in tasks if task.link is LinkState.SILENT and not task.dismissal]
+        return [t for t in tasks if t.link is LinkState.SILENT and t.session and not t.dismissal]
 
     def group_of(self, session: str) -> str:
         """Return the name of the session's group, or an empty string if it has none."""
@@ -117,6 +118,8 @@ class Registry:
             self._receive(session, message, now)
 
     def _receive(self, session: str, message: m.ToDriver, now: float) -> None:
+        if not self._passes_standby(session, message, now):
+            return
         group, task = self._find(session, message)
         if isinstance(message, m.Hello) and (not task or task.dismissal is Dismissal.FORGOTTEN):
             self._on_hello(session, message, now)
@@ -132,9 +135,30 @@ class Registry:
                 for claim in self._claims.values():
                     claim.answered |= claim.holder is task
             group.receive(task, message, now)
-        elif isinstance(message, m.Leave):
+        elif isinstance(message, m.Leave) and not self._standby.is_member(session):
             self._claims.pop(session, None)
             self._reply(session, m.Dismissed(Dismissal.LEFT, "it left"))
+
+    def _passes_standby(self, session: str, message: m.ToDriver, now: float) -> bool:
+        """Handle what concerns a list of drivers. Returns whether there is more to be done."""
+        try:
+            if isinstance(message, m.Memory):
+                self._standby.hear_memory(session, message)
+                return False
+            if not (isinstance(message, m.Hello) and message.presence):
+                return True
+            check_hello(message)
+            if message.presence.is_out:
+                self.disconnected(session, now, closed=True)
+                return False
+            is_applying = self._standby.hear(session, message, message.presence, now)
+        except ConfigError as error:
+            self._refuse(session, error)
+            return False
+        self._group_of.setdefault(session, message.group)
+        if not is_applying:
+            self._claims.pop(session, None)
+        return is_applying
 
     def reachable(self, session: str, now: float) -> None:
         """Take note that a task's connection is back, though the task itself has not spoken."""
@@ -146,6 +170,7 @@ class Registry:
     def disconnected(self, session: str, now: float, *, closed: bool) -> None:
         """Take note that the other end has `closed` the connection, or else has fallen silent."""
         self._claims.pop(session, None)
+        self._standby.disconnected(session, closed=closed)
         group, task = self._find(session)
         if group and task:
             with self.contained(group.name):
@@ -160,11 +185,13 @@ class Registry:
                 self._resolve_claim(session, claim, now)
         stores: list[Action] = []
         # A group that follows another is settled after it, and so knows of its losses.
-        for name, group in list(self.groups.items()):
+        for name in dict.fromkeys([*self.groups, *self._standby.names()]):
             with self.contained(name):
-                self._stop_awaiting_lost_tasks(group)
-                group.settle(now)
-        actions, self._replies = self._replies, []
+                self._standby.advance(name, now)
+                if group := self.groups.get(name):
+                    self._stop_awaiting_lost_tasks(group)
+                    group.settle(now)
+        actions, self._replies = self._standby.drain(now) + self._replies, []
         for name, group in list(self.groups.items()):
             unsaved, drained = group.outbox.unsaved, group.outbox.drain(now)
             if unsaved and self._durable:
@@ -182,7 +209,8 @@ class Registry:
         if hello and (earlier := self.groups.get(hello.follows)):
             records = filter(None, map(earlier.roster.latest, hello.awaited))
             lost = {task.name for task in records if task.gone_for_good}
-            group.expect_fewer(self._never_coming | lost | self._launches.ended_tasks(hello.task))
+            ended = self._commands.never_coming | self._launches.ended_tasks(hello.task)
+            group.expect_fewer(ended | lost)
 
     def _group(self, name: str) -> GroupState:
         if name not in self.groups:
@@ -194,8 +222,17 @@ class Registry:
             self.groups[name] = GroupState(
                 name, spec, self._layouts, self._heartbeat_timeout, self._new_id, self._links
             )
-            self.groups[name].expect_fewer(self._never_coming)
+            self.groups[name].expect_fewer(self._commands.never_coming)
         return self.groups[name]
+
+    def _renew(self, name: str) -> GroupState:
+        """Put an empty group in this one's place, with no word to its tasks."""
+        old = self.groups.pop(name, None)
+        self._claims = {key: each for key, each in self._claims.items() if each.hello.group != name}
+        group = self._group(name)
+        if old:
+            group.outbox.timeline = old.outbox.timeline
+        return group
 
     def _forget_an_ended_group(self) -> None:
         unlisted = (group for name, group in self.groups.items() if name not in self._job.groups)
@@ -232,9 +269,9 @@ class Registry:
                 return
             group = self._group_for(hello.group, bool(hello.role))
             check_fit(hello, needs_of(self._job, hello.group), group.roster)
+            check_list(hello, group.roster, has_list=self._standby.has_members(group.name))
         except ConfigError as error:
-            self._replies.append(Log("warning", "refused a task", {"reason": str(error)}))
-            self._reply(session, m.Dismissed("refused", str(error)))
+            self._refuse(session, error)
             return
         self._group_of[session] = group.name
         holder = group.conflicting_task(hello)
@@ -246,6 +283,10 @@ class Registry:
             group.outbox.send([holder], m.Ping())
         else:
             self._reply(session, m.Queued(f"an earlier task named {holder.name} may be alive"))
+
+    def _refuse(self, session: str, error: ConfigError) -> None:
+        self._replies.append(Log("warning", "refused a task", {"reason": str(error)}))
+        self._reply(session, m.Dismissed("refused", str(error)))
 
     def _reject_unknown_member(self, hello: m.Hello) -> m.Dismissed:
         group = self.groups.get(hello.group)
@@ -280,58 +321,5 @@ class Registry:
     def run_command(self, command: m.Command, now: float) -> m.Answer:
         """Carry out a command from the command line, a launcher or torch's store, and answer it."""
         with self.contained(""):
-            return self._run_command(command, now)
+            return self._commands.run(command, now)
         return m.Answer(error="the driver met an error of its own, which its log names")
-
-    def _run_command(self, command: m.Command, now: float) -> m.Answer:
-        try:
-            check_choice("a command", command.verb, _VERBS)
-            if command.verb == "launch" and command.launcher:
-                assignment = self._launches.hear(command.group or "default", command.launcher, now)
-                return m.Answer(json.dumps(assignment._asdict()))
-            if command.verb == "store" and command.store:
-                value = self._known(command.group).membership.store.apply(command.store)
-                text = base64.b64encode(value).decode() if isinstance(value, bytes) else value
-                return m.Answer(json.dumps(text))
-            if command.verb == "excuse":
-                # One of the launcher's tasks has ended for good: no start gate should count on it.
-                self._never_coming |= {command.task}
-                for group in self.groups.values():
-                    group.expect_fewer(self._never_coming)
-                return m.Answer("{}")
-            if command.verb == "status":
-                launched = self._launches.tasks_with
-                groups = {g.name: describe_group(g, now, launched) for g in self._named(command)}
-                return m.Answer(json.dumps({"time": now, "groups": groups}))
-            if command.verb == "topology":
-                only = next(iter(self.groups)) if len(self.groups) == 1 else "default"
-                group = self._known(command.group or only)
-                described = describe_version(group, command.version)
-                return m.Answer(json.dumps({"group": group.name, **described}))
-            if command.verb == "shutdown":
-                for group in self._named(command):
-                    group.shut_down()
-                return m.Answer("{}")
-            group = self._known(command.group)
-            task = group.roster.latest(command.task)
-            if task is None or task.dismissal:
-                present = listing([*group.roster.members, *group.roster.queue]) or "no tasks"
-                raise ConfigError(
-                    f"group {group.name!r} has no task {command.task!r}; it has {present}"
-                )
-            if command.verb == "retire":
-                group.membership.retire(task)
-            elif command.verb == "evict":
-                task.by_operator = True
-                group.membership.dismiss(task, Dismissal.EVICTED, "`groupcomm evict` removed it")
-            return m.Answer("{}")
-        except ConfigError as error:
-            return m.Answer(error=str(error))
-
-    def _named(self, command: m.Command) -> list[GroupState]:
-        return [self._known(command.group)] if command.group else list(self.groups.values())
-
-    def _known(self, name: str) -> GroupState:
-        if name not in self.groups:
-            raise ConfigError(f"the driver has no group {name!r}{suggest(name, self.groups)}")
-        return self.groups[name]

@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field
 
 from groupcomm.protocol.actions import TaskRecord
-from groupcomm.protocol.messages import Dismissed, Hello, Member, Resources, Vitals, Waiting
+from groupcomm.protocol.messages import (
+    Contact,
+    Departure,
+    Dismissed,
+    Hello,
+    History,
+    Member,
+    Resources,
+    Vitals,
+    Waiting,
+)
 from groupcomm.protocol.task_state import TRANSITIONS, Dismissal, LinkState, TaskState, state_after
 
 REMEMBERED_TASKS = 1000
@@ -28,6 +38,7 @@ class Task:
     vitals: Vitals = field(default_factory=Vitals)
     reported_at: float = 0.0
     tls: bool | None = None  # unknown after a restart, until it says hello
+    has_list: bool = False  # of drivers
     restart_id: str = ""
     exited: bool = False  # it left because its process was ending
     by_operator: bool = False  # `groupcomm evict` removed it
@@ -49,6 +60,11 @@ class Task:
         return self.link is LinkState.UP and not self.dismissal
 
     @property
+    def is_dead(self) -> bool:
+        """Whether the task has closed its own connection. A relay may close one for a live task."""
+        return self.link is LinkState.CLOSED and not self.relay
+
+    @property
     def gone_for_good(self) -> bool:
         """Whether its process is known to take no part in any later group."""
         return self.exited or self.dismissal in (Dismissal.EVICTED, Dismissal.RETIRED)
@@ -67,7 +83,20 @@ class Task:
     def update_from(self, hello: Hello) -> None:
         """Take over the facts that a task repeats in each hello, as they are not stored."""
         self.resources, self.tls, self.restart_id = hello.resources, hello.tls, hello.restart_id
-        self.relay = hello.relay
+        self.relay, self.has_list = hello.relay, bool(hello.presence)
+
+    def departure(self, committed: int) -> Departure:
+        """Return what the members are told of this ended task. `committed` is as for `remove`."""
+        return Departure(
+            self.name,
+            self.reason,
+            self.state is TaskState.FINISHED,
+            self.dismissal or "",
+            self.state is TaskState.FAILED,
+            self.by_operator,
+            self.member.incarnation,
+            committed if self.last_call is None else self.last_call,
+        )
 
     def record(self) -> TaskRecord:
         """Return the part of the task that survives a restart of the driver."""
@@ -117,11 +146,21 @@ class Roster:
         self.queue[name] = self.by_session[session] = task
         return task
 
-    def admit(self, task: Task) -> None:
-        """Make a waiting task the member with the highest rank."""
-        self.members[task.name] = self.queue.pop(task.name)
+    def admit(self, member: Member) -> Task:
+        """Add the member with the highest rank. Unless it waits in the queue, it is silent."""
+        task = self.queue.get(member.name)
+        if task and task.member.contact == member.contact:
+            del self.queue[member.name]
+        else:
+            task = Task(member, "", link=LinkState.SILENT)
         task.move_to(TaskState.RUNNING)
-        task.hello = None
+        task.member, task.hello, self.members[member.name] = member, None, task
+        return task
+
+    def bind(self, task: Task, session: str) -> None:
+        """Let a member speak through this session, and through no other."""
+        self._forget(task)
+        task.session, self.by_session[session] = session, task
 
     def end(self, task: Task, dismissal: Dismissal, reason: str, *, failed: bool) -> None:
         """Mark a task as ended. A member stays among the members until a verdict removes it."""
@@ -160,6 +199,18 @@ class Roster:
         """Return every task in its stored form."""
         tables = (self.former, self.members, self.queue)
         return tuple(task.record() for table in tables for task in table.values())
+
+    def recall(self, members: tuple[Member, ...], history: History) -> None:
+        """Rebuild the roster from what a member remembers. Every task is silent."""
+        self.forgotten_incarnation = history.forgotten_incarnation
+        for gone in history.departed:
+            member = Member(gone.task, gone.incarnation, Contact())
+            task = Task(member, "", link=LinkState.SILENT, last_call=gone.last_call)
+            self.end(task, Dismissal(gone.dismissal), gone.reason, failed=gone.failed)
+            task.by_operator = gone.by_operator
+            self.archive(task)
+        for member in members:
+            self.admit(member)
 
     def restore(self, records: tuple[TaskRecord, ...], members: tuple[Member, ...]) -> None:
         """Rebuild the roster from stored tasks, of which `members` are in the current view."""

@@ -46,7 +46,8 @@ class RoundsRules(GroupRules):
 
     def catch_up(self, task: Task, hello: m.Hello) -> None:
         # It may have missed any number of verdicts, so it gets the whole view.
-        self._group.outbox.send([task], self._group.welcome())
+        if hello.epoch < self._group.view.epoch:
+            self._group.outbox.send([task], self._group.welcome())
 
     def settle(self, now: float) -> None:
         group, roster = self._group, self._group.roster
@@ -55,13 +56,13 @@ class RoundsRules(GroupRules):
         self._finish_repair(now)
         if group.queue_changed and group.never_coming and not self._coordinator():
             self._give_up_on_a_coordinator()
-        if roster.queue and not group.repair and roster.any_reachable():
+        if roster.queue and not group.repair and group.may_decide and roster.any_reachable():
             group.issue_verdict(NO_CALLS, list(roster.queue.values()))
         self._finish_repair(now)  # giving up has dismissed the sites
 
     def _finish_repair(self, now: float) -> None:
         group = self._group
-        if not group.repair or group.outage.in_grace(now):
+        if not (group.repair and group.may_decide) or group.outage.in_grace(now):
             return
         if group.roster.any_reachable():
             group.evict_unreachable()

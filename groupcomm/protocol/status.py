@@ -38,11 +38,13 @@ def describe_group(group: GroupState, now: float, launched: Launched) -> dict[st
             tasks[name]["waiting_in"] = task.waiting.signature[:200]
             tasks[name]["waiting_for"] = late[task.waiting.call]
     awaiting, repair = _describe_awaited(group, launched), group.membership.repair
-    group.membership.straggler = _straggler(group, now)
+    group.membership.straggler, quorum = _straggler(group, now), group.membership.quorum
     return _describe_view(group, group.membership.view) | {
         "repairing": repair is not None and not (awaiting or repair.is_measuring),
         "measuring": group.membership.network.is_surveying,
         "awaiting": awaiting,
+        "term": quorum.term.number if quorum else None,
+        "no_majority": quorum.shortage if quorum else "",
         **describe_links(group.membership),
         "outcome": group.membership.outcome,
         "lost_rank_0": group.membership.lost_rank_0,

@@ -10,7 +10,7 @@ from typing import Any, Self
 from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import check_count, check_name, listing
-from groupcomm.driver.server import Driver
+from groupcomm.driver.server import Drivers
 from groupcomm.errors import ArgumentError, CollectiveTimeout, ConfigError, RoundAborted
 from groupcomm.log import log
 from groupcomm.rounds.aggregation import Result
@@ -24,7 +24,7 @@ from groupcomm.transport.framing import TICK_SECONDS
 
 
 def coordinate(
-    driver: str | Driver | None = None,
+    driver: Drivers | None = None,
     *,
     group: str = "default",
     task: str | None = None,

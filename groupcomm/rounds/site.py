@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from groupcomm.collectives.executor import Policy
-from groupcomm.driver.server import Driver
+from groupcomm.driver.server import Drivers
 from groupcomm.errors import ConfigError
 from groupcomm.log import log
 from groupcomm.rounds.coordinator_link import CoordinatorLink
@@ -21,7 +21,7 @@ _UNWINDING_SECONDS = 0.25
 
 
 def serve(
-    driver: str | Driver | None = None,
+    driver: Drivers | None = None,
     *,
     group: str = "default",
     task: str | None = None,
@@ -40,7 +40,7 @@ def serve(
     """
     policy = Policy(timeout, on_failure, on_timeout)
     settings = read_settings(driver, group, task, min_tasks, policy, secret)
-    if settings.driver is None:
+    if not settings.drivers:
         raise ConfigError("a site needs a driver: set GROUPCOMM_DRIVER, or use `groupcomm run`")
     return Site(CoordinatorLink(settings, allow_pickle=allow_pickle is True))
 

@@ -87,7 +87,10 @@ class Membership(DriverSession):
             endpoint.own.key and not Address(endpoint.bind, 0).is_loopback
         ):
             relay = DriverRelay(
-                listener, driver, self._reaches_driver_itself, lambda: meetings.patience
+                listener,
+                lambda: self._control.driver,
+                self._reaches_driver_itself,
+                lambda: meetings.patience,
             ).relay
             self._resources.callback(relay.close, _HANDOVER_SECONDS)
         self._resources.callback(meetings.close)

@@ -1,23 +1,35 @@
 """A task as the driver knows it, from its first hello to its leave."""
 
+import base64
 import contextlib
+import secrets
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from groupcomm.collectives.failures import dismissal_error
 from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.limits import MAX_TEXT
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
-from groupcomm.errors import CollectiveTimeout, DriverUnavailable, Retired
+from groupcomm.errors import CollectiveTimeout, ConfigError, DriverUnavailable, Retired
 from groupcomm.log import log
 from groupcomm.native import native
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.commit_state import CommitState
+from groupcomm.protocol.follower import Follower
+from groupcomm.protocol.list_follower import ListFollower
 from groupcomm.runtime import preemption
 from groupcomm.runtime.settings import Settings, check_exit_code
 from groupcomm.runtime.vitals import Figures, Gauge, identify_machine, measure_resources
-from groupcomm.transport.addresses import Address, own_hosts, parse_address
+from groupcomm.transport.addresses import (
+    Address,
+    nearest_driver,
+    own_hosts,
+    parse_drivers,
+    show_drivers,
+)
+from groupcomm.transport.commands import ask_one
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.framing import TICK_SECONDS, Patience
 from groupcomm.transport.handshake import Credentials
@@ -46,6 +58,7 @@ class DriverSession:
         self._next_warning = _FIRST_WARNING_SECONDS
         self._figures: Callable[[], Figures] = lambda: Figures(busy=True)  # until it is admitted
         self.commit_state: CommitState
+        self.follower: Follower
         try:
             with preemption.while_joining(settings.preemption_code) as self._check_notice:
                 self._open()
@@ -60,19 +73,17 @@ class DriverSession:
         settings, keep = self.settings, self._resources
         check_headroom()
         secret = settings.secret
-        if settings.driver is None:
+        if not settings.drivers:
             log.warning("no driver is named (GROUPCOMM_DRIVER), so this task is a group of one")
             secret = new_secret()
-        keys = Keys(secret) if secret else None
-        self._driver = settings.driver or parse_address(
-            keep.enter_context(Driver(secret=secret)).address
-        )
+        self._keys = keys = Keys(secret) if secret else None
+        self._drivers = settings.drivers or parse_drivers(keep.enter_context(Driver(secret=secret)))
         own = (
             _make_credentials(keys.link_key(settings.group), settings.tls)
             if keys
             else Credentials()
         )
-        resolved, bind, advertise = self._find_driver()
+        driver, resolved, bind, advertise = self._find_driver()
         if not keys and resolved.is_loopback and not Address(bind, 0).is_loopback:
             log.warning(f"this task listens on {bind} with no secret: set GROUPCOMM_SECRET")
         place = identify_machine(), settings.region
@@ -94,31 +105,45 @@ class DriverSession:
             awaited=settings.awaited,
             restart_id=settings.restart_id,
         )
-        control = keep.enter_context(contextlib.closing(ControlLink(resolved, keys)))
+        self._control = control = ControlLink(self._drivers, {driver: resolved}, keys)
+        keep.callback(control.close)
         self.commit_state = CommitState(hello, control.post, threading.RLock())
+        self.follower = self._make_follower()
         gauge, control.relays = Gauge(), self._find_relays
-        control.start(self.commit_state, self._hear, lambda: gauge.read(self._figures()))
+        control.start(self.follower, self._hear, lambda: gauge.read(self._figures()))
+
+    def _make_follower(self) -> Follower:
+        def warn(text: str) -> None:
+            if not settings.parent:  # which says the same
+                log.warning(text)
+
+        settings, names = self.settings, [str(driver) for driver in self._drivers]
+        common = self.commit_state, names, self._control.send, warn
+        if len(names) == 1:
+            return Follower(*common)
+        return ListFollower(*common, time.monotonic, settings.parent, settings.founds_at)
 
     def _listen(self) -> m.Contact:
         """Open whatever other tasks will connect to."""
-        return m.Contact(self.endpoint.advertise)
+        return m.Contact(self.endpoint.advertise, token=secrets.token_hex(8))
 
     def _find_relays(self) -> dict[str, Address]:
         """Return the members that might pass this task's messages on to the driver."""
         return {}
 
-    def _find_driver(self) -> tuple[Address, str, str]:
+    def _find_driver(self) -> tuple[Address, Address, str, str]:
         # A scheduler may create the driver's name or route only after it has started the tasks.
         settings = self.settings
         choices = settings.advertise, settings.interface
         while True:
             try:
-                resolved = self._driver.resolve()
-                hosts = own_hosts(self._driver, resolved, *choices, guarded=bool(settings.secret))
-                return resolved, *hosts
+                found = nearest_driver(self._drivers)
+                return *found, *own_hosts(*found, *choices, guarded=bool(settings.secret))
             except OSError as error:
                 self._check_notice()
-                self._keep_waiting(f"no driver at {self._driver}: {error}", found=False)
+                self._keep_waiting(
+                    f"no driver at {show_drivers(self._drivers)}: {error}", found=False
+                )
                 time.sleep(5 * TICK_SECONDS)
 
     def _await_welcome(self, patience: Patience) -> None:
@@ -145,7 +170,7 @@ class DriverSession:
             self._wait_until(lambda: bool(commit_state.reason_to_wait) or self._answered(), 1.0)
         if self._answered():
             return ""
-        return commit_state.reason_to_wait or f"no driver answers at {self._driver}"
+        return commit_state.reason_to_wait or self.follower.reason_to_wait()
 
     def _time_to_speak(self) -> bool:
         waited = time.monotonic() - self._started
@@ -176,6 +201,34 @@ class DriverSession:
         with self.news:
             self.news.notify_all()
 
+    def use_store(self, request: m.StoreRequest, timeout: float) -> Any:
+        """Return the result of a request to the group's store, which its driver holds."""
+        follower, command = self.follower, m.Command("store", self.settings.group, store=request)
+        if not isinstance(follower, ListFollower):
+            return ask_one(self._drivers[0], command, timeout, self._keys)[0]
+        state, deadline = follower.state, time.monotonic() + timeout
+
+        def has_moved() -> bool:
+            return follower.term != term or not state.connected or bool(state.dismissed)
+
+        while True:
+            term, driver = follower.term, self._drivers[follower.current]
+            try:
+                rest = max(deadline - time.monotonic(), TICK_SECONDS)
+                result, left = ask_one(driver, command, rest, self._keys, has_moved)
+                break
+            except (DriverUnavailable, ConfigError) as error:
+                is_passing = isinstance(error, DriverUnavailable) or has_moved()
+                if state.dismissed or time.monotonic() >= deadline or not is_passing:
+                    raise
+                time.sleep(TICK_SECONDS)
+        if left:
+            entry = m.StoreEntry(request.key, left[0], base64.b64decode(left[1]), left[2])
+            follower.stored[request.key] = entry
+            if follower.term != term:  # too late to be repeated with the others
+                state.post(entry)
+        return result
+
     def retire(self, exit_code: int = 0) -> None:
         """Ask to be released at the next safe point."""
         self.commit_state.exit_code = check_exit_code(exit_code)
@@ -186,15 +239,38 @@ class DriverSession:
         """Tell the driver, with `error` if the task has failed, and close all that it holds."""
         preemption.forget(self)
         with self._resources:
-            commit_state = getattr(self, "commit_state", None)
-            if commit_state and commit_state.connected and not commit_state.dismissed:
-                commit_state.leave(
-                    error[:MAX_TEXT].encode(errors="replace").decode(), exiting=self.exiting
-                )
+            follower = getattr(self, "follower", None)
+            if not follower or (state := follower.state).dismissed:
+                return
+            lingers = follower.lingers and state.welcome
+            if state.connected or lingers:
+                reason = error[:MAX_TEXT].encode(errors="replace").decode()
+                state.leave(reason, exiting=self.exiting)
+            if lingers:
+                self._linger()
+            else:
                 self._wait_until(
-                    lambda: bool(commit_state.dismissed or not commit_state.connected),
-                    _FAREWELL_SECONDS,
+                    lambda: bool(state.dismissed or not state.connected), _FAREWELL_SECONDS
                 )
+
+    def _linger(self) -> None:
+        """Go on answering, since the others may need this task for a majority."""
+        state, started = self.commit_state, time.monotonic()
+        hopeful_at, next_warning = started, WARNING_SECONDS
+        while not self._wait_until(lambda: bool(state.dismissed), TICK_SECONDS):
+            now = time.monotonic()
+            hopeful_at = hopeful_at if state.shortage else now
+            if now > min(hopeful_at + _FAREWELL_SECONDS, started + self._longest_farewell()):
+                return
+            if now - started >= next_warning:
+                next_warning *= 2
+                log.warning(
+                    f"{state.task} has waited {now - started:.0f} s for the others to confirm "
+                    "that it has left"
+                )
+
+    def _longest_farewell(self) -> float:
+        return max(self.settings.policy.timeout, 3 * self.heartbeat_timeout)
 
 
 def _make_credentials(key: bytes, encrypted: bool) -> Credentials:

@@ -11,15 +11,17 @@ from groupcomm.collectives.planner import Tuning
 from groupcomm.config.names import check_choice, check_count, check_name, check_seconds
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.log import warn_once
+from groupcomm.protocol.follower import Follower
 from groupcomm.runtime.schedulers import SchedulerInfo, read_number, read_placement
-from groupcomm.transport.addresses import Address, parse_address, read_ports
+from groupcomm.transport.addresses import Address, parse_drivers, read_ports
 from groupcomm.transport.keys import read_secret
 
 PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
 RESTART_ID = "GROUPCOMM_RESTART_ID"
+STANDBYS = "GROUPCOMM_STANDBYS"
 _VARIABLES = (
     *("DRIVER", "TASK", "RANK", "MIN_TASKS", "REPLACEMENT", "RESTART_ID", "PREEMPTION_CODE"),
-    *("SECRET", "SECRET_FILE", "ADMIN_SECRET", "ADMIN_SECRET_FILE", "TLS"),
+    *("SECRET", "SECRET_FILE", "ADMIN_SECRET", "ADMIN_SECRET_FILE", "TLS", "STANDBYS"),
     *("TRANSPORT", "HOST", "REGION", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
 )
 _YES = ("1", "true", "yes", "on")
@@ -27,7 +29,7 @@ _YES = ("1", "true", "yes", "on")
 
 @dataclass(frozen=True)
 class Settings:
-    driver: Address | None
+    drivers: tuple[Address, ...]  # none for a group of one
     group: str
     task: str
     min_tasks: int
@@ -48,6 +50,10 @@ class Settings:
     restart_id: str = field(repr=False)  # of its launcher, if ranks are fixed and a loss restarts
     follows: str = ""  # an earlier group, whose survivors this one waits for
     awaited: tuple[str, ...] = ()  # the tasks of that group
+    # With a list of drivers: this task's place in the group whose majority decides for this one,
+    parent: Follower | None = None
+    # or the place on the list from which on any driver may found the group, as all must come.
+    founds_at: int | None = None
 
 
 def read_settings(
@@ -59,9 +65,7 @@ def read_settings(
     secret: str | None = None,
 ) -> Settings:
     _warn_of_misspelt_variables()
-    address = (
-        _environment("GROUPCOMM_DRIVER") if driver is None else getattr(driver, "address", driver)
-    )
+    address = _environment("GROUPCOMM_DRIVER") if driver is None else driver
     gate, placement = (
         0 if min_tasks is None else check_count("min_tasks", min_tasks),
         read_placement(),
@@ -75,8 +79,9 @@ def read_settings(
         task = _environment("GROUPCOMM_TASK") or (
             unique if placement.number is None else f"w{placement.number}"
         )
-    secret = read_secret(getattr(driver, "_secret", None) if secret is None else secret)
-    if _switch("GROUPCOMM_TLS") and not secret:
+    first = driver[0] if isinstance(driver, list | tuple) and driver else driver
+    secret = read_secret(getattr(first, "_secret", None) if secret is None else secret)
+    if read_switch("GROUPCOMM_TLS") and not secret:
         raise ConfigError(
             "GROUPCOMM_TLS needs a secret, which gives the keys: set GROUPCOMM_SECRET"
         )
@@ -85,12 +90,12 @@ def read_settings(
     check_choice("GROUPCOMM_TRANSPORT", transport, ("auto", "shm", "tcp"))
     region = _environment("GROUPCOMM_REGION")
     return Settings(
-        driver=None if address is None else parse_address(address),
+        drivers=() if address is None else parse_drivers(address),
         group=check_name("group", group),
         task=check_name("task", task),
         min_tasks=gate,
         launched=0 if gate else read_count("GROUPCOMM_MIN_TASKS") or placement.tasks,
-        replacement=_switch("GROUPCOMM_REPLACEMENT"),
+        replacement=read_switch("GROUPCOMM_REPLACEMENT"),
         policy=Policy(
             check_timeout(policy.timeout), check_on_failure(policy.on_failure), policy.on_timeout
         ),
@@ -102,10 +107,11 @@ def read_settings(
         interface=_environment("GROUPCOMM_INTERFACE"),
         ports=read_ports(_environment("GROUPCOMM_PORTS")),
         secret=secret,
-        tls=_switch("GROUPCOMM_TLS"),
+        tls=read_switch("GROUPCOMM_TLS"),
         preemption_code=_preemption_code(),
         rank=rank,
         restart_id=_environment(RESTART_ID) or "",
+        founds_at=0 if _environment(RESTART_ID) and not gate else None,
     )
 
 
@@ -141,7 +147,8 @@ def _read_tuning() -> Tuning:
     return Tuning(algorithms, read_count("GROUPCOMM_SLICE_BYTES") or Tuning.slice_bytes)
 
 
-def _switch(name: str) -> bool:
+def read_switch(name: str) -> bool:
+    """Return whether a variable says yes."""
     text = (_environment(name) or "0").lower()
     return check_choice(name, text, (*_YES, "0", "false", "no", "off")) in _YES
 

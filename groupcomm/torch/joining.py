@@ -3,7 +3,6 @@
 import hashlib
 import os
 import secrets
-import socket
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,16 +13,17 @@ import torch.distributed as dist
 
 from groupcomm.collectives.executor import Policy
 from groupcomm.config.names import SUBGROUP_PREFIX, listing
-from groupcomm.errors import AuthenticationError, ConfigError, MembershipChanged
+from groupcomm.errors import ConfigError, MembershipChanged
 from groupcomm.launch.sidecar import Sidecar
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.runtime.settings import Settings, read_count, read_settings
 from groupcomm.torch.process_group import ProcessGroup, backend_of
+from groupcomm.torch.sidecars import innermost, network_name, start_drivers
 from groupcomm.torch.store import DriverStore
-from groupcomm.transport.addresses import Address, parse_address
-from groupcomm.transport.keys import new_secret, read_secret
+from groupcomm.transport.addresses import parse_drivers, show_drivers
+from groupcomm.transport.keys import read_secret
 
 _UNKNOWN = -1  # torch's mark for a rank or a size that was not given
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
@@ -83,7 +83,7 @@ def _name_meeting_point(url: str) -> str:
     else:
         return f"{parts.scheme}://{parts.netloc}{os.path.normpath(parts.path)}"
     driver = os.environ.get("GROUPCOMM_DRIVER")
-    if parts.scheme == "env" and driver and host == parse_address(driver).host:
+    if parts.scheme == "env" and driver and host in (each.host for each in parse_drivers(driver)):
         host = "the driver's host"  # which each launcher may know by another name
     return f"{network_name() if host in _THIS_HOST else host}:{port}"
 
@@ -109,7 +109,7 @@ def create_process_group(options: Any, _: object) -> ProcessGroup:
 
 def _join_world(options: Any, policy: Policy) -> ProcessGroup:
     global _worlds
-    rank, size, store = options.group_rank, options.group_size, _innermost(options.store)
+    rank, size, store = options.group_rank, options.group_size, innermost(options.store)
     # A HashStore joins no processes, so the rank and the size that come with it are stand-ins.
     meant = not isinstance(store, dist.HashStore)
     if named := os.environ.get("GROUPCOMM_DRIVER"):
@@ -131,6 +131,8 @@ def _join_world(options: Any, policy: Policy) -> ProcessGroup:
         part = f"of-{size}.{_name_part(options.store, size)}"
         group = f"default.{_worlds.counts[part]}.{part}"
         settings = replace(settings, group=group, min_tasks=size, launched=0)
+    if earlier:  # the first driver may be long gone
+        settings = replace(settings, founds_at=earlier.membership.follower.current)
     dispatcher = Dispatcher(Membership(replace(settings, rank=rank)))
     _worlds.counts[part] += 1
     if meant:
@@ -147,7 +149,7 @@ def _name_part(store: Any, size: int) -> str:
     """Return a name that tells a world of some of the tasks from others that exist beside it."""
     if size == 1:
         return secrets.token_hex(6)
-    if _meeting_point or isinstance(_innermost(store), dist.HashStore):
+    if _meeting_point or isinstance(innermost(store), dist.HashStore):
         return hashlib.blake2b(ascii(_meeting_point).encode(), digest_size=6).hexdigest()
     return str(store.compare_set("groupcomm/world", "", secrets.token_hex(6)).decode())
 
@@ -191,26 +193,9 @@ def _after(earlier: Dispatcher, settings: Settings) -> Settings:
 
 
 def _share_a_driver(store: Any, rank: int, size: int) -> _Worlds:
-    """Rank 0 starts one. With no secret set, it makes one, and passes it through torch's store."""
-    secret, sidecar = read_secret(), None
-    # torchrun keeps its store across restarts, and a program may make one world after another.
-    attempt = f"groupcomm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    turn = f"{attempt}/{store.add(f'{attempt}/turns/{rank}', 1)}"
-    store.set(f"{turn}/{rank}", network_name())
-    if rank:
-        address, _, made = store.get(f"{turn}/driver").decode().partition(" ")
-        if not (made or secret):
-            raise AuthenticationError("rank 0 has a secret, and this rank has no GROUPCOMM_SECRET")
-    else:
-        one_host = all(
-            store.get(f"{turn}/{other}").decode() == network_name() for other in range(size)
-        )
-        host = "127.0.0.1" if one_host else getattr(_innermost(store), "host", socket.gethostname())
-        made = "" if secret else new_secret()
-        sidecar = Sidecar(host if one_host else "[::]" if ":" in host else "*", secret or made)
-        address = str(Address(host, sidecar.port))
-        store.set(f"{turn}/driver", f"{address} {made}")
-    worlds = _Worlds(address, secret or made, sidecar, size)
+    """Have the ranks start the job's drivers, and remember those for this meeting point."""
+    drivers, secret, sidecar = start_drivers(store, rank, size)
+    worlds = _Worlds(drivers, secret, sidecar, size)
     # A larger world's driver stays: its other ranks will look for this one there again.
     for where, earlier in list(_found_at.items()):
         if earlier.size <= size or where == _where():
@@ -219,18 +204,6 @@ def _share_a_driver(store: Any, rank: int, size: int) -> _Worlds:
                 earlier.sidecar.release()
     _found_at[_where()] = worlds
     return worlds
-
-
-def network_name() -> str:
-    """The same for processes that share a loopback interface."""
-    namespace = "/proc/self/ns/net"
-    return f"{socket.gethostname()} {os.path.exists(namespace) and os.readlink(namespace)}"
-
-
-def _innermost(store: Any) -> Any:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
 
 
 def _join_subgroup(world: ProcessGroup, ranks: list[int], policy: Policy) -> ProcessGroup:
@@ -246,8 +219,11 @@ def _join_subgroup(world: ProcessGroup, ranks: list[int], policy: Policy) -> Pro
         if lost := tuple(name for name in names if name not in staying):
             raise MembershipChanged(f"new_group cannot wait for {listing(lost)}: lost", lost)
 
-    settings = read_settings(above.driver, name, task, len(names), policy, above.secret)
-    settings = replace(settings, rank=names.index(task), replacement=False)
+    settings = read_settings(
+        show_drivers(above.drivers) or None, name, task, len(names), policy, above.secret
+    )
+    parent = world.dispatcher.membership.follower
+    settings = replace(settings, rank=names.index(task), replacement=False, parent=parent)
     return ProcessGroup(Dispatcher(Membership(settings, check_nobody_is_lost)), world, len(names))
 
 

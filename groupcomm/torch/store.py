@@ -11,10 +11,8 @@ from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import TRANSIENT_PREFIX, listing
 from groupcomm.errors import ConfigError, MembershipChanged
 from groupcomm.log import log
-from groupcomm.protocol.messages import Command, StoreRequest
+from groupcomm.protocol.messages import StoreRequest
 from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.transport.control import ask
-from groupcomm.transport.keys import Keys
 
 _LONGEST_PAUSE_SECONDS = 0.2
 
@@ -96,13 +94,11 @@ class DriverStore(dist.Store):
     def _ask(
         self, operation: str, key: str = "", value: str | bytes = b"", expected: str | bytes = b""
     ) -> Any:
-        settings = self.dispatcher.membership.settings
-        assert settings.driver
+        membership = self.dispatcher.membership
+        settings = membership.settings
         request = StoreRequest(operation, key, _as_bytes(value), _as_bytes(expected))
-        command = Command("store", settings.group, store=request)
-        keys = Keys(settings.secret) if settings.secret else None
         try:
-            return ask(settings.driver, command, settings.policy.timeout, keys)
+            return membership.use_store(request, settings.policy.timeout)
         except ConfigError as error:
             # The driver forgets such a group when the others give it up, as while this task froze.
             if settings.group.startswith(TRANSIENT_PREFIX):

@@ -4,11 +4,13 @@ import errno
 import ipaddress
 import re
 import socket
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
+from groupcomm.config.limits import MAX_DRIVERS
 from groupcomm.errors import ConfigError
 from groupcomm.log import log
 
@@ -81,6 +83,22 @@ def parse_address(text: object) -> Address:
     )
 
 
+def parse_drivers(given: object) -> tuple[Address, ...]:
+    """Parse one driver's address, or several: with commas between them, or in a Python list."""
+    items = given if isinstance(given, list | tuple) else [given]
+    texts = (str(getattr(item, "address", item)) for item in items)
+    typed = [part for text in texts for part in re.split(r"[,\s]+", text) if part]
+    drivers = tuple(dict.fromkeys(map(parse_address, typed or [""])))
+    if len(drivers) > MAX_DRIVERS:
+        raise ConfigError(f"a list can have at most {MAX_DRIVERS} drivers, not {len(drivers)}")
+    return drivers
+
+
+def show_drivers(drivers: Iterable[Address]) -> str:
+    """Return the text that `parse_drivers` reads."""
+    return ",".join(map(str, drivers))
+
+
 def listening_address(who: str, text: object, *, allow_remote: bool) -> Address:
     """Return the address to bind. One off loopback is refused unless `allow_remote` is set."""
     wanted = parse_address(text)
@@ -105,6 +123,24 @@ def read_ports(text: str | None) -> range:
     if not ports or ports[-1] > 65535:
         raise ConfigError(f"GROUPCOMM_PORTS must be ports such as 7600-7699, not {text!r}")
     return ports
+
+
+def nearest_driver(drivers: Sequence[Address]) -> tuple[Address, Address]:
+    """Return the driver by whose route a task chooses its own address, as named and as resolved.
+
+    That is one on another host if there is any, as this host's own name may mean loopback here.
+    """
+    found, errors = [], []
+    for driver in drivers:
+        try:
+            found.append((driver, resolved := driver.resolve()))
+            if not resolved.is_loopback:
+                return driver, resolved
+        except OSError as error:
+            errors.append(error)
+    if errors and all(driver.host not in (own.host, *_WITHOUT_IPV4) for driver, own in found):
+        raise errors[0]
+    return found[0]
 
 
 def own_hosts(

@@ -1,97 +1,58 @@
-"""A task's link to the driver: a ZeroMQ DEALER, served by a thread of its own.
+"""A task's link to its drivers: a ZeroMQ DEALER for each, served by a thread of their own.
 
-ZeroMQ answers the driver's heartbeats without Python, so a task that holds the GIL stays alive.
+ZeroMQ answers the drivers' heartbeats without Python, so a task that holds the GIL stays alive.
 """
 
 import contextlib
-import json
 import math
-import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import zmq
 
-from groupcomm.config.limits import MAX_CONTROL_BYTES
-from groupcomm.config.units import show_bytes
-from groupcomm.errors import AuthenticationError, ConfigError, DriverUnavailable
 from groupcomm.log import log, warn_once
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.commit_state import CommitState
+from groupcomm.protocol.follower import Follower
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.dealer import FAILED_HANDSHAKE, Dealer, new_identity
+from groupcomm.transport.dealer import FAILED_HANDSHAKE, encode
 from groupcomm.transport.descriptors import Wakeup
-from groupcomm.transport.driver_routes import LOOK_SECONDS, DriverRoutes
+from groupcomm.transport.driver_connection import DriverConnection
+from groupcomm.transport.driver_routes import LOOK_SECONDS
 from groupcomm.transport.keys import Keys
 from groupcomm.transport.resources import start_thread
 
 _TICK_SECONDS = 1.0
-_ZMTP_SIGNATURE = b"\xff" + bytes(8) + b"\x7f\x03"
-_FAILURES_TO_BE_SURE = 3
-_ENCRYPTION_BYTES = 64  # what CURVE adds to a message, at most
-
-
-def _encode(message: m.ToDriver) -> bytes:
-    """The driver would hang up on a message past its limit, and could not say why."""
-    try:
-        data = codec.encode(message)
-    except ValueError as error:
-        raise ConfigError(
-            f"a name is not UTF-8 text, or a number is too large, for the driver: {error}"
-        ) from error
-    if len(data) > MAX_CONTROL_BYTES - _ENCRYPTION_BYTES:
-        raise ConfigError(
-            f"a message to the driver can have at most {show_bytes(MAX_CONTROL_BYTES)}, "
-            f"and this one has {show_bytes(len(data))}"
-        )
-    return data
-
-
-class _Doubts:
-    """Whether a failed handshake means a wrong secret. ZeroMQ does not say.
-
-    A proxy with no driver behind it fails handshakes too. So does a driver that is just dying.
-    """
-
-    def __init__(self, driver: Address, keys: Keys | None) -> None:
-        self._driver, self._keys, self._failures = driver, keys, 0
-
-    def explain(self, event: int) -> str:
-        mechanism, driver = self._mechanism(), f"the driver at {self._driver}"
-        self._failures = self._failures + 1 if mechanism else 0
-        if mechanism == b"CURVE" and not self._keys:
-            return f"{driver} needs a secret: set GROUPCOMM_SECRET"
-        if mechanism == b"NULL" and self._keys:
-            return f"{driver} has no secret, and one is set here: give it the same, or unset it"
-        sure = (
-            self._failures >= _FAILURES_TO_BE_SURE or event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        )
-        return f"the secret is not that of {driver}" if mechanism == b"CURVE" and sure else ""
-
-    def _mechanism(self) -> bytes:
-        """As ZeroMQ's greeting names it."""
-        with contextlib.suppress(OSError), socket.create_connection(self._driver, 1.0) as probe:
-            probe.sendall(_ZMTP_SIGNATURE)
-            with probe.makefile("rb") as greeting:
-                return greeting.read(32)[12:].rstrip(b"\0")
-        return b""
+_LEAST_SILENCE_SECONDS = 0.75  # more than the time between two pings
+_REDIAL_SECONDS = 1.0
 
 
 class ControlLink:
-    def __init__(self, driver: Address, keys: Keys | None) -> None:
-        self._driver, self._keys, self._doubts = driver, keys, _Doubts(driver, keys)
-        self._next_tick = 0.0
+    """`known` has the address of each driver whose name has been looked up already."""
+
+    def __init__(
+        self, drivers: Sequence[Address], known: Mapping[Address, Address], keys: Keys | None
+    ) -> None:
+        self._drivers, self._known, self._keys = drivers, known, keys
+        self._next_tick = self._next_look = 0.0
         self._outbox: deque[m.ToDriver] = deque()
         self._wakeup = Wakeup()
-        self._identity, self._former = new_identity(), list[socket.socket]()
+        self._connections: list[DriverConnection] = []
+        self._up: set[int] = set()  # as the follower was last told
+        self._absent: set[int] = set()
+        self._redialling: dict[int, float] = {}  # until when
         self.relays: Callable[[], Mapping[str, Address]] = dict  # members that might relay for it
         self._stopping = False
+        self._ringing = threading.Lock()
         self._thread: threading.Thread | None = None
+
+    @property
+    def driver(self) -> Address:
+        """Where the driver that the task follows was last found."""
+        return self._connections[self._follower.current].address
 
     def post(self, message: m.ToDriver) -> None:
         """From any thread, or a signal handler. Dropped if the driver is out of reach."""
@@ -99,17 +60,24 @@ class ControlLink:
         if threading.current_thread() is not self._thread:
             self._wakeup.ring()
 
+    def send(self, place: int, message: m.ToDriver) -> None:
+        """For the follower, on the control thread."""
+        if (dealer := self._connections[place].dealer) and dealer.is_up:
+            dealer.socket.send(encode(message))
+
     def start(
         self,
-        commit_state: CommitState,
+        follower: Follower,
         on_news: Callable[[m.ToTask | None], None],
         vitals: Callable[[], m.Vitals],
     ) -> None:
-        self._commit_state, self._on_news, self._vitals = commit_state, on_news, vitals
+        self._follower, self._state = follower, follower.state
+        self._on_news, self._vitals = on_news, vitals
         self._thread = start_thread("groupcomm-control", self._serve)
 
     def close(self) -> None:
-        self._stopping = True
+        with self._ringing:
+            self._stopping = True
         self._wakeup.ring()
         if self._thread:
             self._thread.join()
@@ -121,131 +89,148 @@ class ControlLink:
         except BaseException as error:
             # The connection is closed, so the others heal. This task must not wait for them.
             ending = m.Dismissed("broken", f"its link to the driver failed: {error!r}")
-            log.error(f"task {self._commit_state.task} is out: {ending.reason}")
-            self._commit_state.connected = False
-            self._commit_state.receive(ending)
+            log.error(f"task {self._state.task} is out: {ending.reason}")
+            self._state.connected = False
+            self._state.receive(ending)
             self._on_news(ending)
 
     def _talk(self) -> None:
         with zmq.Context() as context, contextlib.ExitStack() as stack:
-            self._dealer = Dealer(context, self._driver, self._keys, self._identity)
-            stack.callback(self._release_former)
-            stack.callback(lambda: self._dealer.close())
-            routes = DriverRoutes(context, self._driver, self._keys, lambda: self.relays())
-            stack.callback(routes.close)
-            next_look = math.inf if self._driver.is_loopback else 0.0
+            for name in self._drivers:
+                settings = name, self._keys, lambda: self.relays(), self._look_soon
+                self._connections.append(connection := DriverConnection(context, *settings))
+                stack.callback(connection.close)
+                if name in self._known:
+                    connection.open(self._known[name])
             while not self._stopping:
-                rest = min(self._next_tick, next_look) - time.monotonic()
+                rest = min(self._next_tick, self._next_look) - time.monotonic()
                 self._turn(self._poll(max(0, math.ceil(1000 * rest))))
-                if (now := time.monotonic()) >= next_look:
-                    next_look = now + LOOK_SECONDS
-                    if self._commit_state.dismissed or not self._commit_state.welcome:
-                        routes.close()
-                    elif better := routes.find_better(self._dealer, now):
-                        self._change_route(context, *better)
+
+    def _look_soon(self) -> None:
+        with self._ringing:
+            if not self._stopping:
+                self._next_look = 0.0
+                self._wakeup.ring()
 
     def _poll(self, milliseconds: int) -> dict[Any, int]:
-        sources = self._dealer.socket, self._dealer.monitor, self._wakeup.fileno()
+        dealers = filter(None, (connection.dealer for connection in self._connections))
+        sources = [self._wakeup.fileno(), *(s for d in dealers for s in (d.socket, d.monitor))]
         return dict(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], milliseconds))
 
-    def _change_route(self, context: zmq.Context[Any], address: Address, relay: str) -> None:
-        """The old connection stays open until the driver knows the new: its end means a death."""
-        self._former += filter(None, [self._dealer.duplicate()])
-        self._dealer.close()
-        if relay != self._commit_state.relay:
-            way = f"through {relay}" if relay else "directly again"
-            log.warning(f"{self._commit_state.task} reaches the driver {way}")
-        self._commit_state.connected, self._commit_state.relay = False, relay
-        self._dealer = Dealer(context, address, self._keys, self._identity, relay)
-
-    def _release_former(self) -> None:
-        while self._former:
-            self._former.pop().close()
-
     def _turn(self, ready: dict[Any, int]) -> None:
-        dealer = self._dealer
         if self._wakeup.fileno() in ready:
             self._wakeup.clear()
-        if dealer.monitor in ready:
-            self._note(dealer.next_event())
-        elif dealer.socket in ready:
-            self._receive(dealer.socket.recv())
-        if time.monotonic() >= self._next_tick:
-            self._next_tick = time.monotonic() + _TICK_SECONDS
-            if not self._commit_state.dismissed:
+        for place, connection in enumerate(self._connections):
+            if (dealer := connection.dealer) and dealer.monitor in ready:
+                self._note(place, dealer.next_event())
+            elif dealer and dealer.socket in ready:
+                self._receive(place, dealer.socket.recv())
+        if (now := time.monotonic()) >= self._next_look:
+            self._look(now)
+        if now >= self._next_tick:
+            self._next_tick = now + _TICK_SECONDS
+            if not self._state.dismissed:
                 self._outbox.append(self._vitals())
         while self._outbox:
-            message = self._outbox.popleft()
-            if self._commit_state.connected:
-                dealer.socket.send(_encode(message))
+            self._follower.send(self._outbox.popleft())
 
-    def _receive(self, data: bytes) -> None:
+    def _receive(self, place: int, data: bytes) -> None:
+        connection, follower = self._connections[place], self._follower
         try:
             message = codec.decode(data)
         except codec.Garbled as error:
-            warn_once(f"what answers at {self._driver} does not speak this protocol: {error}")
+            warn_once(f"what answers at {connection.name} does not speak this protocol: {error}")
             return
-        self._commit_state.receive(message)
-        if isinstance(message, m.Welcome):
-            self._limit_silence()
-        if isinstance(message, m.Pending):  # the driver ends its answer to a hello with this
-            self._release_former()
-        self._on_news(message)
+        if place not in self._up and connection.dealer and connection.dealer.is_up:
+            self._set_up(place)
+        patience = follower.heartbeat_timeout
+        is_taken = follower.receive(place, message)
+        if follower.heartbeat_timeout != patience:
+            for each in self._connections:
+                self._limit_silence(each)
+        if isinstance(message, m.Pending | m.Service):  # one of them answers each hello
+            connection.release_former()
+        self._on_news(message if is_taken else None)
 
-    def _note(self, event: int) -> None:
+    def _note(self, place: int, event: int) -> None:
+        connection = self._connections[place]
         if event == zmq.EVENT_CONNECTED:
-            self._limit_silence()
-        elif event == zmq.EVENT_DISCONNECTED:
-            self._commit_state.connected = False
+            self._limit_silence(connection)
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._set_up(place)
+        elif event == zmq.EVENT_CLOSED:
+            connection.has_failed = True
+            if self._next_look == math.inf:
+                self._next_look = 0.0
         elif event & FAILED_HANDSHAKE:
-            cause = "" if self._dealer.relay else self._doubts.explain(event)
-            if cause and self._commit_state.welcome:
-                warn_once(cause)  # the group may well go on without that driver
-            elif cause:
-                self._commit_state.receive(m.Dismissed("unauthenticated", cause))
+            connection.has_failed = True
+            self._explain_refusal(connection, event)
         else:
-            self._next_tick = 0.0
-            self._commit_state.connected = True
-            self._outbox.clear()
-            self._commit_state.greet()
+            self._set_down(place)
         self._on_news(None)
 
-    def _limit_silence(self) -> None:
+    def _explain_refusal(self, connection: DriverConnection, event: int) -> None:
+        is_relayed = connection.dealer and connection.dealer.relay
+        cause = "" if is_relayed else connection.doubts.explain(event)
+        if cause and self._state.welcome:
+            warn_once(cause)  # the group may well go on without that driver
+        elif cause:
+            self._state.receive(m.Dismissed("unauthenticated", cause))
+
+    def _set_up(self, place: int) -> None:
+        connection = self._connections[place]
+        connection.has_failed = connection.is_absent = False
+        self._up.add(place)
+        self._absent.discard(place)
+        self._redialling.pop(place, None)
+        if place == self._follower.current:
+            self._next_tick = 0.0
+            self._outbox.clear()
+        self._follower.connected(place)
+
+    def _set_down(self, place: int) -> None:
+        self._up.discard(place)
+        self._redialling.pop(place, None)
+        self._follower.disconnected(place, is_absent=place in self._absent)
+
+    def _look(self, now: float) -> None:
+        state, follower, connections = self._state, self._follower, self._connections
+        is_sure = len(connections) == len(self._up) == 1 and self.driver.is_loopback
+        self._next_look = math.inf if is_sure else now + LOOK_SECONDS
+        was_dismissed = state.dismissed
+        for place, connection in enumerate(connections):
+            may_relay = place == follower.current and bool(state.welcome)
+            must_know = len(connections) > 1 and not state.welcome
+            if not state.dismissed and connection.look(
+                now, may_relay=may_relay, must_know=must_know
+            ):
+                self._redialling[place] = now + _REDIAL_SECONDS
+            if place in self._up and self._has_gone(place, now):
+                self._set_down(place)
+            elif place not in self._up and connection.is_absent != (place in self._absent):
+                self._absent ^= {place}
+                self._set_down(place)
+        follower.tick()
+        self._note_relay()
+        if state.dismissed is not was_dismissed:
+            self._on_news(state.dismissed)
+
+    def _has_gone(self, place: int, now: float) -> bool:
+        """A task with a list gives a silent driver up, but does not hang up on it."""
+        dealer, patience = self._connections[place].dealer, self._follower.heartbeat_timeout
+        if not (dealer and dealer.is_up):
+            return now >= self._redialling.get(place, 0.0)
+        has_choice = len(self._connections) > 1 and patience
+        return bool(has_choice) and dealer.quiet_seconds() > max(patience, _LEAST_SILENCE_SECONDS)
+
+    def _note_relay(self) -> None:
+        dealer, state = self._connections[self._follower.current].dealer, self._state
+        if dealer and dealer.relay != state.relay:
+            way = f"through {dealer.relay}" if dealer.relay else "directly again"
+            log.warning(f"{state.task} reaches the driver {way}")
+            state.relay = dealer.relay
+
+    def _limit_silence(self, connection: DriverConnection) -> None:
         """Across a partition, give up after the driver has, and dial again without backing off."""
-        if welcome := self._commit_state.welcome:
-            self._dealer.limit_silence(1.5 * welcome.heartbeat_timeout)
-
-
-def ask(driver: Address, command: m.Command, timeout: float, keys: Keys | None = None) -> Any:
-    """Give the driver one command, and return its answer."""
-    try:
-        resolved = driver.resolve()
-    except OSError as error:
-        raise DriverUnavailable(f"no driver at {driver}: {error}") from error
-    if keys:
-        group = command.group or keys.only_group
-        command = replace(command, group=group, credential=keys.command_credential)
-    data = _encode(command)
-    answer, deadline, doubts = None, time.monotonic() + timeout, _Doubts(resolved, keys)
-    with (
-        zmq.Context() as context,
-        contextlib.closing(Dealer(context, resolved, keys, new_identity())) as dealer,
-        contextlib.suppress(codec.Garbled, zmq.Again),
-    ):
-        dealer.socket.send(data, zmq.DONTWAIT)
-        while not answer and (rest := deadline - time.monotonic()) > 0:
-            ready, _, _ = zmq.select([dealer.socket, dealer.monitor], [], [], rest)
-            if dealer.socket in ready:
-                answer = codec.decode(dealer.socket.recv())
-            elif ready and (event := dealer.next_event() & FAILED_HANDSHAKE):
-                cause = doubts.explain(event)
-                answer = m.Answer(error=cause, unauthenticated=True) if cause else None
-    if not isinstance(answer, m.Answer):
-        raise DriverUnavailable(f"no driver answered at {driver} within {timeout:g} s")
-    return read_answer(answer)
-
-
-def read_answer(answer: m.Answer) -> Any:
-    if answer.error:
-        raise (AuthenticationError if answer.unauthenticated else ConfigError)(answer.error)
-    return json.loads(answer.json)
+        if connection.dealer and (patience := self._follower.heartbeat_timeout):
+            connection.dealer.limit_silence(1.5 * patience)

@@ -9,15 +9,22 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from groupcomm.config.limits import MAX_CONTROL_BYTES
+from groupcomm.config.units import show_bytes
+from groupcomm.errors import ConfigError
+from groupcomm.protocol import codec
+from groupcomm.protocol import messages as m
 from groupcomm.transport import liveness
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import close_on_fork
 from groupcomm.transport.keys import Keys
 
 FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-_EVENTS = (
-    zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | FAILED_HANDSHAKE
-)
+_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_FAILURES = FAILED_HANDSHAKE | zmq.EVENT_CLOSED  # which ends an attempt to connect
+_ZMTP_SIGNATURE = b"\xff" + bytes(8) + b"\x7f\x03"
+_FAILURES_TO_BE_SURE = 3
+_ENCRYPTION_BYTES = 64  # what CURVE adds to a message, at most
 _NEVER_MS = 2**31 - 1
 _RELAY_SILENCE_MS = 2000
 
@@ -25,6 +32,52 @@ _RELAY_SILENCE_MS = 2000
 def new_identity() -> bytes:
     """Return a name for a session, which is one attempt of one task to join."""
     return secrets.token_hex(12).encode()
+
+
+def encode(message: m.ToDriver) -> bytes:
+    """The driver would hang up on a message past its limit, and could not say why."""
+    try:
+        data = codec.encode(message)
+    except ValueError as error:
+        raise ConfigError(
+            f"a name is not UTF-8 text, or a number is too large, for the driver: {error}"
+        ) from error
+    if len(data) > MAX_CONTROL_BYTES - _ENCRYPTION_BYTES:
+        raise ConfigError(
+            f"a message to the driver can have at most {show_bytes(MAX_CONTROL_BYTES)}, "
+            f"and this one has {show_bytes(len(data))}"
+        )
+    return data
+
+
+class Doubts:
+    """Whether a failed handshake means a wrong secret. ZeroMQ does not say.
+
+    A proxy with no driver behind it fails handshakes too. So does a driver that is just dying.
+    """
+
+    def __init__(self, driver: Address, keys: Keys | None) -> None:
+        self._driver, self._keys, self._failures = driver, keys, 0
+
+    def explain(self, event: int) -> str:
+        mechanism, driver = self._mechanism(), f"the driver at {self._driver}"
+        self._failures = self._failures + 1 if mechanism else 0
+        if mechanism == b"CURVE" and not self._keys:
+            return f"{driver} needs a secret: set GROUPCOMM_SECRET"
+        if mechanism == b"NULL" and self._keys:
+            return f"{driver} has no secret, and one is set here: give it the same, or unset it"
+        sure = (
+            self._failures >= _FAILURES_TO_BE_SURE or event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        )
+        return f"the secret is not that of {driver}" if mechanism == b"CURVE" and sure else ""
+
+    def _mechanism(self) -> bytes:
+        """As ZeroMQ's greeting names it."""
+        with contextlib.suppress(OSError), socket.create_connection(self._driver, 1.0) as probe:
+            probe.sendall(_ZMTP_SIGNATURE)
+            with probe.makefile("rb") as greeting:
+                return greeting.read(32)[12:].rstrip(b"\0")
+        return b""
 
 
 class _Descriptor:
@@ -61,11 +114,11 @@ class Dealer:
         # Pings make the kernel notice a vanished driver. A frozen one must not be hung up on: when
         # it woke, it would take the closed connection for this task's death. It expects that of a
         # relayed connection, whose relay may be the frozen one.
-        dealer.heartbeat_ivl = 1000 if address.is_loopback else 500
+        dealer.heartbeat_ivl = 500
         dealer.heartbeat_timeout = _RELAY_SILENCE_MS if relay else _NEVER_MS
         if relay:
             dealer.handshake_ivl, dealer.reconnect_ivl = _RELAY_SILENCE_MS, 250
-        self.monitor = dealer.get_monitor_socket(_EVENTS)
+        self.monitor = dealer.get_monitor_socket(_EVENTS | _FAILURES)
         dealer.connect(str(address))
 
     def next_event(self) -> int:
@@ -91,6 +144,12 @@ class Dealer:
         with contextlib.suppress(OSError), self.duplicate() or contextlib.nullcontext() as link:
             return bool(link and liveness.unanswered_seconds(link, tries=1))
         return False
+
+    def quiet_seconds(self) -> float:
+        """How long nothing has come, although ZeroMQ answers pings while its process runs."""
+        with contextlib.suppress(OSError), self.duplicate() or contextlib.nullcontext() as link:
+            return liveness.quiet_seconds(link) if link else 0.0
+        return 0.0
 
     def limit_silence(self, seconds: float) -> None:
         """Have the kernel give the connection up after this long with no answer."""

@@ -17,7 +17,7 @@ class DriverRelay:
     def __init__(
         self,
         listener: Listener,
-        driver: Address,
+        driver: Callable[[], Address],
         is_direct: Callable[[], bool],
         patience: Callable[[], float],
     ) -> None:
@@ -30,14 +30,15 @@ class DriverRelay:
         with contextlib.ExitStack() as on_error, contextlib.suppress(OSError):
             on_error.callback(member.close)
             if self._is_direct() and not self.relay.is_full:
-                driver = Connection(prepared(socket.socket(self._driver.family)))
-                self._listener.adopt(driver, self._splice(member, driver))
+                address = self._driver()
+                driver = Connection(prepared(socket.socket(address.family)))
+                self._listener.adopt(driver, self._splice(member, driver, address))
                 on_error.pop_all()
 
-    def _splice(self, member: Connection, driver: Connection) -> Steps:
+    def _splice(self, member: Connection, driver: Connection, address: Address) -> Steps:
         with contextlib.ExitStack() as on_error:
             on_error.callback(member.close)
-            yield from connect(driver, self._driver)
+            yield from connect(driver, address)
             for end in (member, driver):
                 liveness.keep_alive(end.socket, self._patience())
             on_error.pop_all()

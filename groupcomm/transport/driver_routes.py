@@ -29,12 +29,14 @@ class DriverRoutes:
         keys: Keys | None,
         relays: Callable[[], Mapping[str, Address]],
     ) -> None:
-        self._context, self._driver, self._keys, self._relays = context, driver, keys, relays
+        self._context, self.driver, self._keys, self._relays = context, driver, keys, relays
         self._trials: dict[str, Dealer] = {}
         self._untried: list[str] = []
         self._next_relays = 0.0
 
-    def find_better(self, current: Dealer, now: float) -> tuple[Address, str] | None:
+    def find_better(
+        self, current: Dealer, now: float, *, may_relay: bool
+    ) -> tuple[Address, str] | None:
         """Return the address and the relay to change to, if any. Call it every `LOOK_SECONDS`."""
         works = current.is_up and not current.is_silent()
         if works and not current.relay:
@@ -50,10 +52,10 @@ class DriverRoutes:
         if not (current.is_up or current.relay):
             self._drop([_DIRECT])
         elif _DIRECT not in self._trials:
-            self._try(_DIRECT, self._driver)
-        if works or now >= self._next_relays:
+            self._try(_DIRECT, self.driver)
+        if works or not may_relay or now >= self._next_relays:
             self._drop([route for route in self._trials if route])
-        if not works and now >= self._next_relays:
+        if may_relay and not works and now >= self._next_relays:
             self._next_relays, relays = now + _RELAY_SECONDS, self._relays()
             self._untried = self._untried or random.Random().sample([*relays], len(relays))
             names, self._untried = self._untried[:_RELAYS_AT_ONCE], self._untried[_RELAYS_AT_ONCE:]

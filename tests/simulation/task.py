@@ -1,7 +1,6 @@
 """A simulated task. Its caller's thread and its control thread are scheduled separately."""
 
 import contextlib
-from collections import deque
 
 import numpy as np
 
@@ -11,21 +10,28 @@ from groupcomm.collectives.safe_point import SafePoints, Terms
 from groupcomm.errors import GroupCommError, OutOfGroup, Retired
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.commit_state import CommitState
+from groupcomm.protocol.follower import Follower
+from groupcomm.protocol.list_follower import ListFollower
 from tests.simulation import workload
+from tests.simulation.control import Channel
 from tests.simulation.network import Links
 
 
 class Task:
     def __init__(self, world, name, session, host, founders):
         self.world, self.name, self.session, self.host = world, name, session, host
-        self.inbox, self.outbox = deque(), deque()
         self.ended = self.frozen = self.holds_gil = self.stalled = False
         self.runnable = True
         self.outcome = None
         self.machine = host or session
         contact = m.Contact("", 0, host, session, *world.geography.describe(self.machine))
-        hello = m.Hello("default", name, contact, founders)
+        role = (m.COORDINATOR if name == "w0" else m.SITE) if world.runs_rounds else ""
+        hello = m.Hello("default", name, contact, founders, role=role)
         self.commit_state = CommitState(hello, self.post, contextlib.nullcontext())
+        self.channels = [Channel(self, driver) for driver in world.drivers]
+        common = self.commit_state, list(map(repr, world.drivers)), self._send, lambda _: None
+        is_listed = len(world.drivers) > 1
+        self.follower = ListFollower(*common, lambda: world.now) if is_listed else Follower(*common)
         self.links = Links(world, self)
         self.engine = self.links.engine
         self.thread = self._main()
@@ -34,8 +40,29 @@ class Task:
         return f"{self.name}/{self.session}"
 
     def post(self, message):
-        if self.commit_state.connected:
-            self.outbox.append(message)
+        self.follower.send(message)
+
+    def _send(self, place, message):
+        self.channels[place].send(message)
+
+    def is_awake(self):
+        return not (self.ended or self.frozen or self.holds_gil)
+
+    def is_blocked(self):
+        return any(channel.is_blocked for channel in self.channels)
+
+    def is_member_of(self, view):
+        state = self.commit_state
+        return not (self.ended or state.dismissed) and state.newest.group_id in ("", view.group_id)
+
+    def was_dismissed_early(self, view):
+        """Whether it was let go for a view that no majority has applied."""
+        views = self.world.judge.views
+        following = views.get((view.group_id, view.epoch + 1), [None])[0]
+        if not (following and self.commit_state.dismissed) or self.name in following.ranks:
+            return False
+        holders = [self.world.task_of(each).commit_state.newest for each in following.members]
+        return 2 * sum(each.epoch > view.epoch for each in holders) <= len(holders)
 
     def _main(self):
         commit_state, error = self.commit_state, ""
@@ -43,7 +70,7 @@ class Task:
             yield
         try:
             if commit_state.welcome:
-                yield from self._train()
+                yield from self._serve() if self.world.runs_rounds else self._train()
                 self.outcome = "finished"
         except Retired:
             self.outcome = "retired"
@@ -51,8 +78,23 @@ class Task:
             self.outcome = error = type(out).__name__
         if not commit_state.dismissed:
             commit_state.leave(error)
-            while commit_state.connected and not commit_state.dismissed:
+            hopeful_at = self.world.now
+            while not commit_state.dismissed and self.world.now <= hopeful_at + 2:
+                if not (self.follower.lingers or commit_state.connected):
+                    return
+                hopeful_at = hopeful_at if commit_state.shortage else self.world.now
                 yield
+
+    def _serve(self):
+        """Rounds make no calls. What they need of the driver is one history of views."""
+        end = self.world.now + self.world.random.choice([0, 1, 6])
+        for _ in range(10):
+            yield from self._pause()
+        while self.world.now < end and not (
+            self.commit_state.dismissed or self.commit_state.retiring
+        ):
+            self.world.judge.see_task(self)
+            yield
 
     def _train(self):
         world, commit_state = self.world, self.commit_state

@@ -1,4 +1,4 @@
-"""One schedule: a driver, some tasks and some faults, all drawn from a seed."""
+"""One schedule: one driver or three, some tasks and some faults, all drawn from a seed."""
 
 import heapq
 import itertools
@@ -10,24 +10,29 @@ from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
 from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.planner import Tuning
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import SendMessage, Store
-from groupcomm.protocol.registry import Registry
 from tests.simulation import workload
+from tests.simulation.control import HEARTBEAT, Driver
 from tests.simulation.geography import Geography
 from tests.simulation.judge import Judge
 from tests.simulation.task import Task
 
-HEARTBEAT = 2.0
 TIMEOUT = 8.0
+MOST_TASKS = 7
 FAULTS = (
     *("kill", "kill", "kill", "join", "join", "respawn", "freeze", "hold_gil", "stall"),
     *("partition", "restart_driver", "restart_driver", "break_link", "retire", "reconnect"),
     *("break_link", "change_links"),
 )
+# With three drivers. Some of these also strike just as a driver has sent one of `_DECISIVE`.
+DRIVER_FAULTS = (
+    *("kill_driver", "kill_driver", "freeze_driver", "lose_host", "partition", "partition"),
+    *("block", "kill", "kill_two", "retire_most", "evict", "restart_driver"),
+)
+_DECISIVE = m.Claim | m.Offer | m.Verdict | m.Welcome | m.Dismissed
 
 
 class World:
-    def __init__(self, seed, trace=False):
+    def __init__(self, seed, trace=False, drivers=1):
         self.random = draw = random.Random(seed)
         self.trace = print if trace else lambda *_: None
         self.now, self.steps = 0.0, 0
@@ -35,25 +40,39 @@ class World:
         self.one_host = draw.random() < 0.25
         algorithms = draw.choice([(), (draw.choice(ALLREDUCES), draw.choice(TREES))])
         self.tuning = Tuning(algorithms, draw.choice([64, 4096]), shortcut_bytes=100)
+        timeout = TIMEOUT * (draw.choice([1, 2]) if drivers > 1 else 1)
         self.policy = Policy(
-            TIMEOUT, draw.choice(["heal", "heal", "raise"]), draw.choice(["raise", "evict"])
+            timeout, draw.choice(["heal", "heal", "raise"]), draw.choice(["raise", "evict"])
         )
         kinds = [*draw.sample(workload.KINDS, 2), "sync"]
         self.script = [draw.choice(kinds) for _ in range(draw.randint(3, 7))]
+        self.runs_rounds = drivers > 1 and draw.random() < 0.15
         self.pipes, self.relays, self.cut_off, self.broken_link = {}, {}, set(), None
         self.geography, self.has_relays = Geography(draw), draw.random() < 0.75
-        self.judge, self.records, self.heard = Judge(), [], Counter()
+        self.judge, self.heard = Judge(), Counter()
         self.tasks, self.timers, self.serial = {}, [], itertools.count()
-        self.driver = self._start_driver()
-        self.known = set()  # the tasks that the driver takes to be connected
-        self.founders = draw.choice([2, 3, 3, 4, 4, 5])
+        self.drivers = [Driver(self, place) for place in range(drivers)]
+        self.founders = draw.choice([2, 3, 3, 4, 4, 5, *[4, 5, 6, 7] * (drivers > 1)])
         for index in range(self.founders):
             self._spawn(f"w{index}", self.founders)
-        span = 12 * self.founders * (len(self.script) + 3)
+        span = 12 * self.founders * (len(self.script) + 3) // (1 + 3 * self.runs_rounds)
+        faults = FAULTS + DRIVER_FAULTS * 2 * (drivers > 1)
         self.faults = sorted(
-            (draw.randrange(span), draw.choice(FAULTS)) for _ in range(draw.choice([0, 1, 2, 3, 5]))
+            (draw.randrange(span), draw.choice(faults)) for _ in range(draw.choice([0, 1, 2, 3, 5]))
         )
         self.healthy, self.fault_kinds = not self.faults, [kind for _, kind in self.faults]
+        self.triggers = draw.choice([0, 1, 2, 4]) if drivers > 1 and self.faults else 0
+        self.fault_kinds += ["triggered"] * self.triggers
+        self.has_operator, self.stuck_since = draw.random() < 0.5, None
+
+    def new_id(self):
+        return f"{self.random.randrange(100)}.{next(self.serial)}"
+
+    def see_message(self, message):
+        if self.triggers and isinstance(message, _DECISIVE) and self.random.random() < 0.3:
+            self.triggers, fault = self.triggers - 1, self.random.choice(DRIVER_FAULTS)
+            self.faults.append((self.steps + self.random.randint(1, 12), fault))
+            self.faults.sort()
 
     def task_of(self, member):
         return self.tasks[member.contact.token]
@@ -79,17 +98,10 @@ class World:
     def _moves(self):
         moves = []
         for task in self.tasks.values():
-            reachable = self.driver and task not in self.cut_off
-            if reachable and task in self.known and (task.outbox or task.ended):
-                moves.append(partial(self._to_driver, task))
-            if task.ended or task.frozen or task.holds_gil:
-                continue
-            if task.runnable:
+            if task.runnable and task.is_awake():
                 moves.append(partial(self._step, task))
-            if reachable and task.inbox:
-                moves.append(partial(self._to_task, task))
-            if reachable and not task.commit_state.connected:
-                moves.append(partial(self._connect, task))
+            for channel in task.channels:
+                channel.add_moves(moves)
         return moves
 
     def _pass_time(self):
@@ -97,9 +109,14 @@ class World:
         while self.timers and self.timers[0][0] <= self.now:
             heapq.heappop(self.timers)[2]()
         self.wake_all()
-        self._act()
+        for task in filter(Task.is_awake, self.tasks.values()):
+            task.follower.tick()
+        for driver in self.drivers:
+            driver.act()
+        if len(self.drivers) > 1:
+            self._check_progress()
 
-    def _later(self, seconds, action):
+    def later(self, seconds, action):
         heapq.heappush(self.timers, (self.now + seconds, next(self.serial), action))
 
     def _step(self, task):
@@ -111,90 +128,84 @@ class World:
     def _end(self, task):
         task.ended = True
         self.wake_all()
-        if task not in self.known:
-            self._later(0.5, partial(self._knock, task))
-
-    def _knock(self, task):
-        if self.driver and task.ended and task not in self.known:
-            self.driver.disconnected(task.session, self.now, closed=True)
-
-    # The control links
-
-    def _connect(self, task):
-        self.known.add(task)
-        task.commit_state.connected = True
-        task.commit_state.greet()
-
-    def _hang_up(self, task):
-        self.known.discard(task)
-        task.commit_state.connected, task.runnable = False, True
-        task.inbox.clear()
-        task.outbox.clear()
-
-    def _to_task(self, task):
-        message = task.inbox.popleft()
-        self.trace(f"{self.now:.2f} {task} <- {message}")
-        task.commit_state.receive(message)
-        if isinstance(message, m.Probe):
-            peer = self.task_of(message.peer)
-            is_cut = peer.ended or {task, peer} == self.broken_link
-            rate = 0 if is_cut else self.geography.rate(task.machine, peer.machine)
-            task.post(m.Measured(message.number, rate))
-        task.runnable = True
-
-    def _to_driver(self, task):
-        if task.outbox:
-            message = task.outbox.popleft()
-            self.trace(f"{self.now:.2f} {task} -> {message}")
-            if not any(other.outcome for other in self.tasks.values()):
-                self.heard[type(message)] += 1
-            self.driver.received(task.session, message, self.now)
-        else:
-            self.known.remove(task)
-            self.driver.disconnected(task.session, self.now, closed=True)
-        self._act()
-
-    def _act(self):
-        for action in self.driver.drain(self.now) if self.driver else ():
-            if isinstance(action, Store):
-                self.records = [action.record]
-                self.judge.see_record(action.record, self.task_of)
-            elif isinstance(action, SendMessage):
-                for task in (self.tasks[session] for session in action.sessions):
-                    if task in self.known:
-                        task.inbox.append(action.message)
-
-    def _start_driver(self):
-        return Registry(workload.JOB, HEARTBEAT, lambda: f"g{next(self.serial)}", self.records)
+        for channel in task.channels:
+            channel.probe_soon()
 
     def _spawn(self, name, founders=0):
+        if sum(not task.ended for task in self.tasks.values()) >= MOST_TASKS:
+            return
         session = f"s{len(self.tasks)}"
         host = "a" if self.one_host else self.random.choice(["a", "a", "b", "", ""])
         self.tasks[session] = task = Task(self, name, session, host, founders)
         # A task that nobody admits gives up, as join() does.
-        self._later(4 * TIMEOUT, lambda: task.commit_state.welcome or self._end(task))
+        self.later(4 * TIMEOUT, lambda: task.commit_state.welcome or self._end(task))
+
+    # With three drivers
+
+    def _leader(self):
+        """The driver with the highest term, which is the one that a command would find."""
+
+        def rank(driver):
+            quorum = driver.group().quorum
+            return (True, quorum.term) if quorum and driver.group().view.members else (False,)
+
+        return max((each for each in self.drivers if each.registry), key=rank, default=None)
+
+    def _check_progress(self):
+        """A majority that reaches a driver must soon have a leader. An operator helps the rest."""
+        live = [task for task in self.tasks.values() if not task.ended]
+        leader = self._leader()
+        is_calm = leader and not self.cut_off and not any(each.frozen for each in self.drivers)
+        is_calm = is_calm and all(t.is_awake() and not t.is_blocked() for t in live)
+        if not is_calm or (leader.group().may_decide and leader.group().view.members):
+            self.stuck_since = None
+            return
+        self.stuck_since = self.stuck_since or self.now
+        waited = self.now - self.stuck_since
+        if waited >= 2.5 * HEARTBEAT:
+            self.judge.expect_no_majority(live, self.task_of)
+        view = leader.group().view
+        has_gone_on = (view.group_id, view.epoch + 1) in self.judge.views
+        if waited >= 2 * HEARTBEAT and self.has_operator and not has_gone_on:
+            for member in view.members:
+                if self.task_of(member).ended:
+                    self._command(leader, "evict", member.name)
+
+    def _command(self, driver, verb, task):
+        self.trace(f"{self.now:.2f} {driver}: {verb} {task}")
+        driver.registry.run_command(m.Command(verb, "default", task), self.now)
+        driver.act()
 
     # Faults
 
     def _a_while(self):
         return self.random.choice([0.5, 1.0, 2 * HEARTBEAT, 1.5 * TIMEOUT])
 
-    def _suspend(self, task, how):
-        setattr(task, how, True)
-        self._later(self._a_while(), partial(setattr, task, how, False))
+    def _suspend(self, party, how):
+        setattr(party, how, True)
+        self.later(self._a_while(), partial(setattr, party, how, False))
 
-    def _miss_heartbeat(self, task):
-        if self.driver and task in self.known and (task.frozen or task in self.cut_off):
-            self._hang_up(task)
-            self.driver.disconnected(task.session, self.now, closed=False)
+    def _miss_heartbeats(self):
+        def miss():
+            for task in self.tasks.values():
+                for channel in task.channels:
+                    channel.miss_heartbeat()
+
+        for seconds in (HEARTBEAT, 2 * HEARTBEAT, 3 * HEARTBEAT):
+            self.later(seconds, miss)
 
     def _kill(self, task):
         self._end(task)
         for (_, sender, _), pipe in self.pipes.items():
             if sender is task and self.random.random() < 0.5:
                 del pipe.data[self.random.randint(0, len(pipe.data)) :]
-        if self.random.random() < 0.5:
-            task.outbox.clear()
+        for channel in task.channels:
+            if self.random.random() < 0.5:
+                channel.up.clear()
+
+    def _kill_two(self, task):
+        self._kill(task)
+        self._kill(self.random.choice(list(self.tasks.values())))
 
     def _join(self, _):
         self._spawn(f"w{len(self.tasks)}")
@@ -205,7 +216,7 @@ class World:
 
     def _freeze(self, task):
         self._suspend(task, "frozen")
-        self._later(HEARTBEAT, partial(self._miss_heartbeat, task))
+        self._miss_heartbeats()
 
     def _hold_gil(self, task):
         self._suspend(task, "holds_gil")
@@ -214,30 +225,60 @@ class World:
         self._suspend(task, "stalled")
 
     def _partition(self, task):
-        self.cut_off = {task, *(t for t in self.tasks.values() if self.random.random() < 0.5)}
-        for cut in (t for t in self.tasks.values() if t in self.cut_off):
-            self._later(HEARTBEAT, partial(self._miss_heartbeat, cut))
-        self._later(self._a_while(), self.cut_off.clear)
+        parties = [*self.tasks.values(), *self.drivers * (len(self.drivers) > 1)]
+        self.cut_off = {task, *(each for each in parties if self.random.random() < 0.5)}
+        self._miss_heartbeats()
+        self.later(self._a_while(), self.cut_off.clear)
+
+    def _block(self, _):
+        """Some tasks lose some drivers, and nothing else."""
+        for driver in self.drivers:
+            for channel in driver.channels():
+                if self.random.random() < 0.4:
+                    self._suspend(channel, "is_blocked")
+        self._miss_heartbeats()
+
+    def _some_driver(self):
+        if len(self.drivers) > 1 and self.random.random() < 0.8:
+            return self._leader() or self.drivers[0]
+        return self.random.choice(self.drivers)
+
+    def _kill_driver(self, _):
+        self._some_driver().kill()
 
     def _restart_driver(self, _):
-        """What the driver had sent may be lost with it: a crash between storing and sending."""
-        if not self.driver:
-            return
-        self.driver = None
-        for task in self.tasks.values():
-            while task.inbox and not task.ended and self.random.random() < 0.5:
-                self._to_task(task)
-            self._hang_up(task)
+        driver = self._some_driver()
+        driver.kill()
 
         def start():
-            self.driver = self._start_driver()
-            for task in self.tasks.values():
-                self._later(0.5, partial(self._knock, task))
+            driver.start()
+            for channel in driver.channels():
+                channel.probe_soon()
 
         if self.random.random() < 0.5:
             start()
         else:
-            self._later(self._a_while(), start)
+            self.later(self._a_while(), start)
+
+    def _freeze_driver(self, _):
+        self._suspend(self._some_driver(), "frozen")
+        self._miss_heartbeats()
+
+    def _lose_host(self, task):
+        self._kill_driver(task)
+        self._kill(task)
+
+    def _evict(self, task):
+        """A routine eviction, and not one that settles a shortage."""
+        leader = self._leader()
+        quorum = leader and leader.group().quorum
+        if quorum and not (quorum.shortage or leader.frozen):
+            self._command(leader, "evict", task.name)
+
+    def _retire_most(self, task):
+        for other in self.tasks.values():
+            if other is not task and other.is_awake() and self.random.random() < 0.8:
+                self._retire(other)
 
     def _break_link(self, task):
         self.broken_link = {task, self.random.choice(list(self.tasks.values()))}
@@ -257,32 +298,39 @@ class World:
         task.post(m.Retire())
 
     def _reconnect(self, task):
-        self._hang_up(task)
+        self.random.choice(task.channels).hang_up()
 
 
-def check(seed, trace=False):
+def check(seed, trace=False, drivers=1):
     try:
-        world = World(seed, trace).run()
-        if world.healthy:
+        world = World(seed, trace, drivers).run()
+        began = any(task.commit_state.welcome for task in world.tasks.values())
+        if began and set(world.fault_kinds) <= {"kill_driver"} and len(world.fault_kinds) < drivers:
             assert all(task.outcome == "finished" for task in world.tasks.values())
-            if not {"mismatch", "bad argument"} & set(world.script):
+        if world.healthy:
+            if not world.runs_rounds and not {"mismatch", "bad argument"} & set(world.script):
                 spoken = set(world.heard) - {m.Measured}
                 assert spoken == {m.Hello, m.Ack}, "healthy calls spoke to the driver"
         if world.fault_kinds == ["break_link"] and world.has_relays and world.founders > 2:
             assert all(task.outcome == "finished" for task in world.tasks.values())
     except Exception as error:
-        error.add_note(f"replay: python -m tests.simulation --first {seed} --count 1 --trace")
+        flags = f"--drivers {drivers} --first {seed} --count 1 --trace"
+        error.add_note(f"replay: python -m tests.simulation {flags}")
         raise
     return world
 
 
-def first_wrong_outcome(seeds=10_000, or_crash=False):
-    """The first seed that shows a wrong result or a disagreement. A crash counts if asked for."""
-    for seed in range(seeds):
+def first_failure(texts, seeds=range(10_000), drivers=1):
+    """The first seed that fails with one of these texts."""
+    for seed in seeds:
         try:
-            check(seed)
+            check(seed, drivers=drivers)
         except Exception as error:
-            wrong = "several outcomes" in str(error) or " gave " in str(error)
-            if or_crash or (wrong and isinstance(error, AssertionError)):
+            if any(text in str(error) for text in texts):
                 return seed
     return None
+
+
+def first_wrong_outcome(or_crash=False):
+    """The first seed that shows a wrong result or a disagreement. A crash counts if asked for."""
+    return first_failure([""] if or_crash else ["several outcomes", " gave "])

@@ -20,8 +20,8 @@ from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.process_group import ProcessGroup
 from groupcomm.torch.store import DriverStore
 from groupcomm.torch.training.run import join_job
-from groupcomm.transport.addresses import parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import parse_drivers
+from groupcomm.transport.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
 
 T = TypeVar("T")
@@ -216,6 +216,6 @@ def ask_driver(command: Command) -> Any:
         return None
     keys = Keys(secret) if (secret := read_secret()) else None
     try:
-        return ask(parse_address(address), command, _ASK_SECONDS, keys)
+        return ask(parse_drivers(address), command, _ASK_SECONDS, keys)
     except (DriverUnavailable, ConfigError):  # joining waits for the driver, or says what is wrong
         return None

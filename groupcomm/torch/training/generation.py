@@ -146,6 +146,7 @@ class Generation:
             restart_id="",
             follows="",
             awaited=(),
+            parent=self.job.dispatcher.membership.follower,
         )
         try:
             dispatcher = Dispatcher(Membership(settings, check))

@@ -11,8 +11,8 @@ import pytest
 from groupcomm.dashboard.metrics import exposition
 from groupcomm.dashboard.server import Dashboard
 from groupcomm.protocol import messages as m
-from groupcomm.transport.addresses import parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import parse_drivers
+from groupcomm.transport.commands import ask
 from tests import browser
 from tests.cluster import PATIENCE, hear, tell, until
 from tests.survey import MadeUpNetwork
@@ -64,7 +64,7 @@ def test_it_names_who_is_awaited_at_the_start_and_at_a_safe_point(cluster, page)
     cluster.spawn("w0", work, min_tasks=2)
     until(lambda: page.text("waits") == "The group waits at its start for 1 more to join.")
     report = m.LauncherReport("launcher", "", ("w0", "w1"), 2)
-    ask(parse_address(cluster.address), m.Command("launch", launcher=report), PATIENCE)
+    ask(parse_drivers(cluster.address), m.Command("launch", launcher=report), PATIENCE)
     until(lambda: page.text("waits") == "The group waits at its start for w1 to join.")
     cluster.spawn("w1", work, min_tasks=2)
     until(lambda: page.text("waits") == "The group waits at its safe point for x to join.")

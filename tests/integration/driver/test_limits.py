@@ -21,8 +21,8 @@ from groupcomm.protocol import hello_checks, key_value, registry
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import Forget, SendMessage
 from groupcomm.transport import listener
-from groupcomm.transport.addresses import parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import parse_drivers
+from groupcomm.transport.commands import ask
 from groupcomm.values.leaves import Node
 from groupcomm.values.serialization import (
     SerializedValue,
@@ -214,7 +214,7 @@ def test_a_message_past_the_drivers_limit_is_refused_by_its_sender(cluster):
 
     assert "at most 4 MiB" in str(cluster.run(1, work)[0])
     order = m.Command("status", "x" * limits.MAX_CONTROL_BYTES)
-    assert "at most 4 MiB" in str(caught(ask, parse_address(cluster.address), order, PATIENCE))
+    assert "at most 4 MiB" in str(caught(ask, parse_drivers(cluster.address), order, PATIENCE))
 
 
 def test_a_groups_store_is_limited(monkeypatch):

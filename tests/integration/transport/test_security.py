@@ -16,8 +16,8 @@ import groupcomm
 from groupcomm import AuthenticationError, ConfigError, GroupSpec, Job, OperatorSpec, rounds
 from groupcomm.protocol.messages import Command
 from groupcomm.transport import framing
-from groupcomm.transport.addresses import Address, parse_address
-from groupcomm.transport.control import ask
+from groupcomm.transport.addresses import Address, parse_drivers
+from groupcomm.transport.commands import ask
 from groupcomm.transport.handshake import MESSAGES, Credentials, Dial
 from groupcomm.transport.keys import Keys, read_secret
 from groupcomm.transport.tls import Tls
@@ -81,7 +81,7 @@ def test_a_groups_secret_opens_that_group_alone(guarded):
             assert "refused" in as_holder(east, *arguments, "--driver", guarded.address).stderr
         for verb in ("status", "topology"):
             order, keys = Command(verb, "wes"), Keys(Keys(SECRET).group_secret("wes"))
-            error = caught(ask, parse_address(guarded.address), order, 30, keys)
+            error = caught(ask, parse_drivers(guarded.address), order, 30, keys)
             assert str(error) == "the driver has no group 'wes'"
 
 
@@ -91,7 +91,7 @@ def test_the_admin_secret_keeps_the_commands_from_tasks(cluster, tmp_path):
     worker.event()
     for verb in ("retire", "evict", "shutdown", "excuse"):
         order = Command(verb, "default", "w0")
-        error = caught(ask, parse_address(cluster.address), order, 30, Keys(SECRET))
+        error = caught(ask, parse_drivers(cluster.address), order, 30, Keys(SECRET))
         assert isinstance(error, AuthenticationError)
     assert "running" in as_holder(SECRET, "status", "--driver", cluster.address).stdout
     (tmp_path / "admin").write_text("\ufeffadmin\r\n")

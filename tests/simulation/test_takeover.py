@@ -1,0 +1,58 @@
+"""A sample of the soak with three drivers, and proof that it can tell a broken rule."""
+
+import pytest
+
+from groupcomm.protocol import quorum
+from groupcomm.protocol.messages import Term
+from groupcomm.protocol.takeover import Takeover
+from tests.simulation.world import check, first_failure
+
+
+def test_two_sides_never_both_go_on():
+    outcomes, terms = set(), set()
+    for seed in range(400):
+        tasks = check(seed, drivers=3).tasks.values()
+        outcomes |= {task.outcome for task in tasks}
+        terms.add(len({task.follower.term for task in tasks if task.outcome}))
+    assert outcomes >= {"finished", "retired", "Evicted", "DriverUnavailable"} and max(terms) > 1
+
+
+def lower_terms_are_followed(patch):
+    for comparison in ("__lt__", "__gt__"):
+        patch.setattr(Term, comparison, lambda *_: False)
+
+
+def all_the_dead_are_left_out(patch):
+    patch.setattr(
+        quorum, "is_majority", lambda answered, voters, dead: 2 * answered > voters - dead
+    )
+
+
+def a_verdict_is_applied_at_once(patch):
+    patch.setattr(Takeover, "_count_accepts", Takeover._confirm)
+
+
+def no_offer_is_repeated(patch):
+    patch.setattr(quorum, "offer_to_repeat", lambda *_: None)
+
+
+def leavers_are_dismissed_at_once(patch):
+    patch.setattr(Takeover, "_is_applied", lambda _: True)
+
+
+# The search starts at a seed that is known to fail, as some faults take 1,000 schedules to find.
+@pytest.mark.parametrize(
+    ("mutate", "failure", "seed"),
+    [
+        (lower_terms_are_followed, "two sides go on", 1094),
+        (all_the_dead_are_left_out, "two sides go on", 198),
+        (a_verdict_is_applied_at_once, "two sides go on", 321),
+        (no_offer_is_repeated, "two sides go on", 22),
+        (leavers_are_dismissed_at_once, "a majority is stuck", 882),
+    ],
+)
+def test_a_broken_rule_is_caught(mutate, failure, seed, monkeypatch):
+    mutate(monkeypatch)
+    found = first_failure([failure], range(seed, seed + 3000), drivers=3)
+    monkeypatch.undo()
+    assert found is not None and check(found, drivers=3)
