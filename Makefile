@@ -18,7 +18,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q groupcomm benchmarks tests
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow'
 
-test-slow: $(VENV)/.dev  ## The pretrained model's example, and 1,000 joins
+test-slow: $(VENV)/.dev  ## The pretrained model's example, 1,000 joins, and standbys on Ray
 	$(BIN)/pytest -m slow
 
 test-torch: $(OUTER_TORCH:%=.venv-torch-%/.ready)  ## The torch tests, on the oldest and newest torch
@@ -47,11 +47,13 @@ lint: $(VENV)/.dev
 proto: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --descriptor_set_out=groupcomm/protocol/control.binpb control.proto
 
-simulate: $(VENV)/.dev  ## 100,000 simulated schedules
+simulate: $(VENV)/.dev  ## 100,000 simulated schedules with one driver, and as many with three
 	$(BIN)/python -m tests.simulation
+	$(BIN)/python -m tests.simulation --drivers 3
 
-chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, and 50 driver restarts; then Training's soak
+chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with takeovers; then Training's soak
 	$(BIN)/python -m benchmarks.chaos
+	$(BIN)/python -m benchmarks.chaos --standbys --restarts 200
 	$(BIN)/python -m benchmarks.training_chaos
 
 fuzz: $(VENV)/.dev  ## Ten minutes of coverage-guided fuzzing for each decoder
@@ -69,9 +71,10 @@ torch-suite: $(VENV)/.dev  ## torch's own distributed tests, on Gloo and on grou
 bench: .venv-bench/.ready .venv-mpich/.ready .venv-impi/.tried  ## Speed beside Open MPI, Intel MPI, MPICH and Gloo
 	.venv-bench/bin/python -m benchmarks.speed $(if $(ONLY),--only $(ONLY))
 
-bench-faults: .venv-bench/.ready  ## The pause after a kill beside torchft, and the driver at scale
+bench-faults: .venv-bench/.ready  ## The pause after a kill beside torchft, the driver at scale, and takeovers
 	.venv-bench/bin/python -m benchmarks.pause
 	.venv-bench/bin/python -m benchmarks.driver_scale
+	.venv-bench/bin/python -m benchmarks.takeover
 
 bench-regions: .venv-bench/.ready  ## Regions, a slow host and broken links, beside Gloo and Open MPI
 	.venv-bench/bin/python -m benchmarks.regions

@@ -1,4 +1,4 @@
-"""A soak with real processes and signals: kills, joins, freezes and driver restarts.
+"""A soak with real processes and signals: kills, joins, freezes, and restarts or takeovers.
 
 Every sum names its contributors, and carries a digest of all earlier outcomes. So a task that ever
 disagreed with the others, or got the wrong state, fails at the next step.
@@ -70,12 +70,17 @@ def train(group, board):
 
 
 class Chaos:
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, seed, standbys=False):
+        self.standbys = standbys
         self.cluster, self.random, self.counts = cluster, random.Random(seed), Counter()
         self.board = cluster.folder / "steps"
         self.steps = np.memmap(self.board, np.int64, "w+", shape=SLOTS)
         self.workers, self.spared, self.longest_stall = {}, None, 0.0
-        self.restart_driver()
+        self.log = os.open(cluster.folder / "driver.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        if standbys:
+            cluster.start_drivers("--heartbeat-timeout", HEARTBEAT, stderr=self.log)
+        else:
+            self.restart_driver()
         for _ in range(FEWEST + 1):
             self.join()
         self.await_progress()
@@ -85,8 +90,23 @@ class Chaos:
             self.cluster.kill_daemon()
             self.counts["driver restarts"] += 1
         flags = "--state", self.cluster.folder, "--heartbeat-timeout", HEARTBEAT
-        with open(self.cluster.folder / "driver.log", "a") as log:
-            self.cluster.start_daemon(*flags, stderr=log)
+        self.cluster.start_daemon(*flags, stderr=self.log)
+
+    def depose_driver(self):
+        """The next one takes over. A killed one starts anew, and a frozen one wakes."""
+        cluster, place = self.cluster, self.leader
+        if self.random.random() < 0.25:
+            cluster.drivers[place].send_signal(signal.SIGSTOP)
+            until(lambda: self.find_leader() not in (None, place))
+            cluster.drivers[place].send_signal(signal.SIGCONT)
+        else:
+            cluster.kill_driver(place)
+            cluster.start_driver(place)
+        self.counts["takeovers"] += 1
+
+    def find_leader(self):
+        status = self.cluster.status()
+        return None if status["no_majority"] else self.cluster.leader()
 
     def join(self):
         slot, board = (
@@ -167,15 +187,18 @@ class Chaos:
         while self.events - first < events or restarted < restarts:
             choices = [self.join] * 2 * (len(self.workers) < SLOTS)
             choices += [self.kill, self.kill, self.freeze] * (len(self.workers) > FEWEST)
+            is_due = restarted * events <= restarts * (self.events - first) and restarted < restarts
+            self.leader = is_due and self.standbys and self.cluster.leader()
             self.random.choice(choices)()
-            if restarted * events < restarts * (self.events - first) and restarted < restarts:
-                self.restart_driver()  # at once, so often in mid-repair
+            if is_due:  # at once, so often in mid-repair
+                self.depose_driver() if self.standbys else self.restart_driver()
                 restarted += 1
             self.await_progress()
 
     def usage(self):
         """Of the driver and of the spared task."""
-        ids = {"driver": self.cluster.daemon.pid, "task": self.workers[self.spared].process.pid}
+        driver = self.cluster.daemon or self.cluster.drivers[self.cluster.leader()]
+        ids = {"driver": driver.pid, "task": self.workers[self.spared].process.pid}
         found = {"/dev/shm entries": len(os.listdir("/dev/shm"))}
         for name, process in ((name, psutil.Process(id)) for name, id in ids.items()):
             memory = process.memory_info()
@@ -184,9 +207,9 @@ class Chaos:
         return found
 
 
-def soak(cluster, events, restarts, seed):
+def soak(cluster, events, restarts, seed, standbys):
     """First anyone may die. Then one task and the driver are spared, to see if they grow."""
-    chaos = Chaos(cluster, seed)
+    chaos = Chaos(cluster, seed, standbys)
     chaos.run(events // 2, restarts)
     chaos.spared, samples = chaos.victim(), []
     while chaos.events < events:
@@ -209,9 +232,10 @@ def main():
     parser.add_argument("--events", type=int, default=2000)
     parser.add_argument("--restarts", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--standbys", action="store_true", help="takeovers, in place of restarts")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, closing(Cluster(Path(folder))) as cluster:
-        soak(cluster, arguments.events, arguments.restarts, arguments.seed)
+        soak(cluster, arguments.events, arguments.restarts, arguments.seed, arguments.standbys)
 
 
 if __name__ == "__main__":

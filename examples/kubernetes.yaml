@@ -7,26 +7,21 @@ kind: Service
 metadata:
   name: groupcomm
 spec:
-  selector: {app: groupcomm-driver}  # its cluster IP stays the same when the driver moves
+  clusterIP: None  # each driver has a name of its own, which follows it to a new node
+  publishNotReadyAddresses: true
+  selector: {app: groupcomm-driver}
   ports:
     - {name: control, port: 7570}
     - {name: http, port: 7571}
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: groupcomm-state
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 1Gi}
----
 apiVersion: apps/v1
-kind: Deployment  # a StatefulSet would not replace the pod of a dead node
+kind: StatefulSet  # a dead node's pod comes back once the node is deleted; the others take over
 metadata:
-  name: groupcomm-driver
+  name: driver
 spec:
-  strategy: {type: Recreate}
+  serviceName: groupcomm
+  replicas: 3
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: groupcomm-driver}
   template:
@@ -34,25 +29,23 @@ spec:
       labels: {app: groupcomm-driver}
     spec:
       enableServiceLinks: false  # or the service would set variables named GROUPCOMM_...
-      tolerations:  # give up on a dead node after 30 s, and not after five minutes
-        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
-        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: groupcomm-driver}
       terminationGracePeriodSeconds: 60  # on SIGTERM it waits for tasks that are retiring
       containers:
         - name: driver
           image: your-image
-          command: [groupcomm, driver, --bind, "*:7570", --state, /state, --http, "*:7571"]
+          command: [groupcomm, driver, --bind, "*:7570", --http, "*:7571"]
           env:
             - name: GROUPCOMM_SECRET
               valueFrom:
                 secretKeyRef: {name: groupcomm, key: secret}
           livenessProbe:
             httpGet: {path: /health, port: 7571}
-          volumeMounts:
-            - {name: state, mountPath: /state}
-      volumes:
-        - name: state
-          persistentVolumeClaim: {claimName: groupcomm-state}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -69,6 +62,12 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      topologySpreadConstraints:  # a node with half of the tasks would take the majority with it
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {job-name: train}
       enableServiceLinks: false  # or the service would set variables named GROUPCOMM_...
       tolerations:  # give up on a dead node after 30 s, and not after five minutes
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
@@ -79,7 +78,7 @@ spec:
           image: your-image
           command: [python, train.py]
           env:
-            - {name: GROUPCOMM_DRIVER, value: "groupcomm:7570"}
+            - {name: GROUPCOMM_DRIVER, value: "driver-0.groupcomm:7570,driver-1.groupcomm:7570,driver-2.groupcomm:7570"}
             - {name: GROUPCOMM_MIN_TASKS, value: "4"}
             - {name: GROUPCOMM_PREEMPTION_CODE, value: "75"}  # 0 would count as done
             - name: GROUPCOMM_SECRET

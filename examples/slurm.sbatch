@@ -16,22 +16,25 @@ GROUPCOMM_SECRET=$(<"$folder/secret")
 export GROUPCOMM_SECRET
 export GROUPCOMM_PREEMPTION_CODE=75  # with 0, a job that ran out of time would count as complete
 
-# On scancel or a requeue, Slurm sends SIGTERM to every process of the job. The tasks need the
-# driver in order to retire, so it ignores the signal, and this script waits for them.
-(
-    trap '' TERM
-    exec groupcomm driver --bind '*:0' --address-file "$folder/address" ${JOB:+--job "$JOB"}
-) &
-driver=$!
-disown
-trap : TERM
-trap 'kill -KILL $driver; rm -r "$folder"' EXIT
-until [ -s "$folder/address" ]; do
-    kill -0 $driver
-    sleep 0.2
-done
+# The first three nodes each run a driver, so that none of them is special.
+mapfile -t nodes < <(scontrol show hostnames | head -3)
+port=$((20000 + SLURM_JOB_ID % 10000))
+printf "%s:$port," "${nodes[@]}" >"$folder/address"
 GROUPCOMM_DRIVER=$(<"$folder/address")
 export GROUPCOMM_DRIVER
+
+# On scancel or a requeue, Slurm sends SIGTERM to every process of the job. The tasks need a
+# driver in order to retire, so the drivers ignore the signal, and this script waits for the tasks.
+srun --overlap --nodes=${#nodes[@]} --ntasks=${#nodes[@]} --ntasks-per-node=1 \
+    --nodelist="$(IFS=,; echo "${nodes[*]}")" --kill-on-bad-exit=0 --no-kill --wait=0 \
+    bash -c 'trap "" TERM; "$@" & trap "disown; kill -KILL $!; exit 0" USR1; wait $!' - \
+    groupcomm driver --bind "*:$port" ${JOB:+--job "$JOB"} &
+drivers=$!
+trap : TERM
+trap 'rm -r "$folder"; kill -USR1 $drivers && wait $drivers' EXIT  # srun passes USR1 on
+until groupcomm status &>/dev/null; do
+    kill -0 $drivers
+done
 
 # Each of these flags keeps Slurm from ending the survivors of a lost task or node.
 srun --kill-on-bad-exit=0 --no-kill --wait=0 python "$@"

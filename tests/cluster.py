@@ -127,7 +127,7 @@ class Worker:
 class Cluster:
     def __init__(self, folder):
         self.folder = folder
-        self.environment = {}
+        self.environment, self.drivers = {}, {}
         self.workers, self.driver, self.daemon, self.address = [], None, None, None
 
     def embed_driver(self, **settings):
@@ -143,6 +143,29 @@ class Cluster:
         )
         until(lambda: file.exists() or self.daemon.poll() is not None)
         self.address = file.read_text().strip()
+
+    def start_drivers(self, *flags, binds=("127.0.0.1:0",) * 3, prefixes=((),) * 3, **popen):
+        """A list of drivers, which `address` then names."""
+        self._settings, files = (flags, popen), [self.folder / f"address{i}" for i in range(3)]
+        for place, (bind, prefix, file) in enumerate(zip(binds, prefixes, files, strict=True)):
+            self.start_driver(place, bind, prefix, "--address-file", file)
+        until(lambda: all(file.exists() for file in files))
+        self.address = ",".join(file.read_text().strip() for file in files)
+
+    def start_driver(self, place, bind=None, prefix=(), *more):
+        flags, popen = self._settings
+        bind = bind or self.address.split(",")[place]
+        command = [*prefix, *COMMAND, "driver", "--bind", bind, *map(str, (*flags, *more))]
+        self.drivers[place] = subprocess.Popen(command, **popen)
+
+    def kill_driver(self, place):
+        driver = self.drivers.pop(place)
+        driver.kill()
+        driver.wait()
+
+    def leader(self, group="default"):
+        """The place of the driver that serves the group."""
+        return self.address.split(",").index(self.status(group)["driver"])
 
     def kill_daemon(self):
         self.daemon.kill()
@@ -180,6 +203,8 @@ class Cluster:
             self.driver.close()
         if self.daemon:
             self.kill_daemon()
+        for place in list(self.drivers):
+            self.kill_driver(place)
 
 
 def command(*arguments, timeout=PATIENCE, **keywords):

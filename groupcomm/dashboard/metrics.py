@@ -34,6 +34,7 @@ class _StatusCollector(Collector):
         version = _gauge("version", "Rises with each change of members")
         members = _gauge("members", "The group's size")
         repairing = _gauge("repairing", "1 while the driver awaits reports")
+        no_majority = _gauge("no_majority", "1 while the group waits for a majority")
         tasks = _gauge("tasks", "Tasks by state, with those that ended lately", "state")
         straggler = _gauge("task_straggler", "1 for the task that the others wait for", "task")
         families = {
@@ -44,6 +45,7 @@ class _StatusCollector(Collector):
             version.add_metric([name], group["version"])
             members.add_metric([name], len(group["members"]))
             repairing.add_metric([name], group["repairing"])
+            no_majority.add_metric([name], bool(group["no_majority"]))
             states = Counter(task["state"] for task in group["tasks"].values())
             for state in _STATES:
                 tasks.add_metric([name, state], states[state])
@@ -51,7 +53,7 @@ class _StatusCollector(Collector):
                 straggler.add_metric([name, task], task == group["straggler"])
                 for key, family in families.items():
                     family.add_metric([name, task], group["tasks"][task][key])
-        yield from (version, members, repairing, tasks, straggler, *families.values())
+        yield from (version, members, repairing, no_majority, tasks, straggler, *families.values())
         yield from self._collect_network()
 
     def _collect_network(self) -> Iterator[Metric]:

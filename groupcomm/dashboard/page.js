@@ -96,13 +96,14 @@ function waits(group) {
   if (group.straggler) lines.push(`${group.straggler} is the straggler: the others spend their time waiting for it.`);
   if (slow) lines.push(`The link between ${slow.tasks.join(" and ")} is slow: ${rate(slow.rate)}, where ${rate(slow.usual)} is usual.`);
   if (group.measuring) lines.push("The tasks are measuring their links.");
-  if (group.repairing) lines.push("The driver is repairing the group.");
+  if (group.no_majority) lines.push(`The group waits: ${group.no_majority}.`);
+  else if (group.repairing) lines.push("The driver is repairing the group.");
   return lines.length ? lines : ["Nobody is held up."];
 }
 
 function happening(entry) {
   const changes = [entry.joined && `${entry.joined} joined`, entry.left && `${entry.left} left`].filter(Boolean);
-  const text = entry.version ? `version ${entry.version}: ${changes.join("; ")}`
+  const text = entry.event === "new version" ? `version ${entry.version}: ${changes.join("; ")}`
     : entry.task ? `${entry.task} ${entry.event.replace("task ", "")}: ${entry.reason}`
     : [entry.event, entry.reason].filter(Boolean).join(": ");
   return `${clock(entry.time)} · ${text}`;
@@ -172,7 +173,8 @@ async function refresh() {
     if (status) {
       latest = status;
       show();
-      setText($("notice"), Object.keys(status.groups).length ? "" : "this driver has no groups yet");
+      const idle = status.standing_by.length ? "this driver stands by, and another serves the job" : "this driver has no groups yet";
+      setText($("notice"), Object.keys(status.groups).length ? "" : idle);
     } else {
       const trouble = answer?.status === 401 ? "the driver refuses the password: reload the page" : "the driver does not answer";
       setText($("notice"), trouble + (latest ? `; this is as of ${clock(latest.time)}` : ""));

@@ -307,10 +307,10 @@ def check(seed, trace=False, drivers=1):
         began = any(task.commit_state.welcome for task in world.tasks.values())
         if began and set(world.fault_kinds) <= {"kill_driver"} and len(world.fault_kinds) < drivers:
             assert all(task.outcome == "finished" for task in world.tasks.values())
-        if world.healthy:
-            if not world.runs_rounds and not {"mismatch", "bad argument"} & set(world.script):
-                spoken = set(world.heard) - {m.Measured}
-                assert spoken == {m.Hello, m.Ack}, "healthy calls spoke to the driver"
+        has_errors = {"mismatch", "bad argument"} & set(world.script)
+        if world.healthy and not (world.runs_rounds or has_errors):
+            spoken = set(world.heard) - {m.Measured}
+            assert spoken == {m.Hello, m.Ack}, "healthy calls spoke to the driver"
         if world.fault_kinds == ["break_link"] and world.has_relays and world.founders > 2:
             assert all(task.outcome == "finished" for task in world.tasks.values())
     except Exception as error:

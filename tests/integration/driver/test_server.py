@@ -116,6 +116,7 @@ def test_without_a_driver_a_call_that_needs_a_verdict_warns_and_then_raises(clus
         until(lambda worker=worker: worker.event() == "in")
     cluster.kill_daemon()
     workers[0].say(), workers[1].say()
+    assert "has lost its driver" in workers[0].event()
     assert "the driver, which is out of reach" in workers[0].event()
     assert isinstance(workers[0].result(), DriverUnavailable)
 

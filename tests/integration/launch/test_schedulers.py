@@ -105,6 +105,7 @@ SlurmUser=root
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
 KillOnBadExit=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 StateSaveLocation={0}
@@ -178,7 +179,10 @@ def test_the_manifests_are_valid_and_their_variables_make_a_group(cluster):
     assert [pod["enableServiceLinks"] for pod in pods] == [False, False]
     (container,) = job["template"]["spec"]["containers"]
     pod = {entry["name"]: entry.get("value", "from the secret") for entry in container["env"]}
-    cluster.embed_driver(secret=pod["GROUPCOMM_SECRET"])
+    service, drivers = manifests[0]["metadata"]["name"], manifests[1]
+    names = (f"{drivers['metadata']['name']}-{i}" for i in range(drivers["spec"]["replicas"]))
+    assert pod["GROUPCOMM_DRIVER"] == ",".join(f"{name}.{service}:7570" for name in names)
+    cluster.start_drivers(env=os.environ | {"GROUPCOMM_SECRET": pod["GROUPCOMM_SECRET"]})
     pods = [
         cluster.spawn(None, lambda group: group.members, pod | {"JOB_COMPLETION_INDEX": str(index)})
         for index in range(4)
@@ -236,10 +240,8 @@ for doomed in (lambda: 1 / 0, lambda: sys.exit('no data')):
 """
 
 
-@needs_namespaces
-def test_on_ray_a_killed_actor_is_replaced_an_error_is_raised_and_torch_trains(tmp_path, run):
-    stock = f"{DDP}\nassert list(groupcomm.ray.run(train, 2).values()) == {DDP_LINES}\n"
-    (tmp_path / "job.py").write_text(RAY + stock + blocks(PAGE, "python ray")[0])
+def on_ray(program, tmp_path, run):
+    (tmp_path / "job.py").write_text(program)
     # Without this file, Ray asks the clouds' metadata services where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     settings = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
@@ -249,5 +251,53 @@ def test_on_ray_a_killed_actor_is_replaced_an_error_is_raised_and_torch_trains(t
         apart = "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
         done = run(*hosts.prefix(0), *apart, "python", "job.py", **settings)
     assert done.returncode == 0, done.stderr
+    return done
+
+
+@needs_namespaces
+def test_on_ray_a_killed_actor_is_replaced_an_error_is_raised_and_torch_trains(tmp_path, run):
+    stock = f"{DDP}\nassert list(groupcomm.ray.run(train, 2).values()) == {DDP_LINES}\n"
+    done = on_ray(RAY + stock + blocks(PAGE, "python ray")[0], tmp_path, run)
     assert "w0 raised ZeroDivisionError" in done.stdout and "lost w1" in done.stderr
     assert "SystemExit: no data" in done.stdout
+
+
+RAY_STANDBYS = """
+import os, subprocess, sys, time, ray, groupcomm, groupcomm.ray
+from ray.cluster_utils import Cluster
+
+def train(caller, folder):
+    with groupcomm.join() as group:
+        if group.rank == 0:
+            os.kill(caller, 9)
+        while os.path.exists(f"/proc/{caller}"):
+            time.sleep(0.05)
+        group.barrier()
+        if group.task == "w0":
+            os._exit(1)
+        with open(f"{folder}/{group.task}", "w") as file:
+            file.write(str(group.allreduce(1)))
+
+if sys.argv[1:]:
+    ray.init(sys.argv[1])
+    groupcomm.ray.run(train, 3, args=[os.getpid(), os.getcwd()], standbys=True)
+cluster, node = Cluster(), {"num_cpus": 1, "object_store_memory": 100 << 20}
+cluster.add_node(include_dashboard=False, **node)
+ray.init(cluster.address)
+try:
+    groupcomm.ray.run(train, 1, standbys=True)
+except groupcomm.ConfigError as error:
+    print(error)
+cluster.add_node(**node), cluster.add_node(**node)
+assert subprocess.run([sys.executable, __file__, cluster.address]).returncode == -9
+while any(actor["State"] != "DEAD" for actor in ray._private.state.actors().values()):
+    time.sleep(0.2)
+"""
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_on_ray_with_standbys_the_actors_outlive_the_caller_and_then_end(tmp_path, run):
+    done = on_ray(RAY_STANDBYS, tmp_path, run)
+    assert "standbys need 3 nodes, and this cluster has 1" in done.stdout
+    assert [(tmp_path / task).read_text() for task in ("w1", "w2")] == ["2", "2"]
