@@ -114,7 +114,7 @@ class Worker:
         return self._next("result")
 
     def say(self, word=None):
-        self.pipe.send(word)
+        self.pipe.send_bytes(cloudpickle.dumps(word))
 
     def signal(self, number):
         os.kill(self.process.pid, number)

@@ -30,6 +30,7 @@ class _Commands(click.Group):
         bench.bench,
         admin.retire,
         admin.evict,
+        admin.revoke,
         admin.shutdown,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},

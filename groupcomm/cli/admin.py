@@ -1,11 +1,13 @@
-"""`groupcomm retire`, `evict` and `shutdown`, which remove tasks from a running job."""
+"""`groupcomm retire`, `evict`, `revoke` and `shutdown`, which remove tasks from a running job."""
 
 import time
 
 import click
 
 from groupcomm.cli.common import admin_secret_option, command, driver_option
+from groupcomm.config.names import check_name, listing
 from groupcomm.log import log
+from groupcomm.transport.keys import serial_now
 
 _CONFIRMATION_SECONDS = 5.0
 _group_option = click.option("--group", default="default", help="The task's group.")
@@ -28,26 +30,34 @@ def retire(task: str, driver: str, group: str) -> None:
 @_group_option
 def evict(tasks: tuple[str, ...], driver: str, group: str) -> None:
     """Remove each TASK now. The others heal."""
-    for task in tasks:
-        remove(driver, "evict", group, task)
-
-
-def remove(driver: str, verb: str, group: str, task: str) -> None:
-    """Give the command, and with a list of drivers see that it would outlive a takeover."""
-    term = command(driver, verb, group, task)
+    names = [check_name("a task's name", task) for task in tasks]
+    term = command(driver, "evict", group, " ".join(names))
+    # With a list of drivers, an eviction outlives a takeover only once the members have it.
     deadline = time.monotonic() + _CONFIRMATION_SECONDS
     while term:
         status = command(driver, "status", group)["groups"][group]
-        if task not in status["members"] or status["no_majority"]:
+        names = [name for name in names if name in status["members"]]
+        if status["term"] == term:  # a member without the mark is then a replacement
+            names = [name for name in names if status["tasks"][name]["by_operator"]]
+        if not names or status["no_majority"]:
             return
-        if status["term"] == term and not status["tasks"][task]["by_operator"]:
-            return  # this is its replacement
         if time.monotonic() >= deadline:
-            log.warning(f"the members have yet to confirm that {task} is out")
+            log.warning(f"the members have yet to confirm the eviction of {listing(names)}")
             return
         if status["term"] != term:
-            term = command(driver, verb, group, task)  # another driver has taken over meanwhile
+            term = command(driver, "evict", group, " ".join(names))
         time.sleep(0.05)
+
+
+@click.command()
+@click.argument("site")
+@driver_option
+@admin_secret_option
+@_group_option
+def revoke(site: str, driver: str, group: str) -> None:
+    """Remove SITE now and for good. Every secret made for that name so far stops working."""
+    if warning := command(driver, "revoke", group, site, serial=serial_now()):
+        log.warning(warning)
 
 
 @click.command()

@@ -76,10 +76,12 @@ min_tasks_option = click.option(
 )
 
 
-def command(driver: str, verb: str, group: str = "", task: str = "", version: int = 0) -> Any:
+def command(
+    driver: str, verb: str, group: str = "", task: str = "", version: int = 0, serial: int = 0
+) -> Any:
     """Send a command to the driver, with the environment's secrets, and return its answer."""
     admin = b"" if verb in READ_ONLY else admin_credential(read_secret(variable=ADMIN_SECRET))
-    order = Command(verb, group, task, version, admin_credential=admin)
+    order = Command(verb, group, task, version, admin_credential=admin, serial=serial)
     return ask(parse_drivers(driver), order, _ANSWER_SECONDS, Keys.read())
 
 

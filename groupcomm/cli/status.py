@@ -67,7 +67,7 @@ def _table(name: str, group: dict[str, Any]) -> str:
         lines.append(f"the group waits at its {awaiting['at']} for {whom} to join")
     if shortage := group.get("no_majority"):
         lines.append(f"the group waits: {shortage}")
-    lines += map(_printable, _network(group))
+    lines += map(_printable, (*_last_round(group), *_network(group)))
     heading = f"group {name}: version {group['version']}, {len(ranks)} members"
     heading += ", repairing" * group["repairing"] + ", measuring its links" * group["measuring"]
     heading += f", served by {group['driver']}" if "driver" in group else ""
@@ -84,6 +84,18 @@ def _figures(task: dict[str, Any]) -> list[str]:
         show_latency(task["call_latency"]) if task["calls"] else "-",
     ]
     return figures if task["has_reported"] or task["cpus"] else ["-"] * len(figures)
+
+
+def _last_round(group: dict[str, Any]) -> Iterator[str]:
+    for each in group.get("rounds", [])[-1:]:
+        slowest = max(each["times"], key=each["times"].get, default=None)
+        facts = f"{show_latency(each['duration'])}, {each['contributor_count']} contributors"
+        facts += f", slowest {slowest} ({show_latency(each['times'][slowest])})" if slowest else ""
+        yield f"round {each['number']}, {each['name']}: {each['outcome']} in {facts}"
+        for site, reason in list(each["missing"].items())[:_LISTED_LINKS]:
+            yield f"missing {site}: {reason}"
+    if revoked := group.get("revoked"):
+        yield f"revoked: {listing(revoked)}"
 
 
 def _network(group: dict[str, Any]) -> Iterator[str]:

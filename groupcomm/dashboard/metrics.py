@@ -55,6 +55,23 @@ class _StatusCollector(Collector):
                     family.add_metric([name, task], group["tasks"][task][key])
         yield from (version, members, repairing, no_majority, tasks, straggler, *families.values())
         yield from self._collect_network()
+        yield from self._collect_rounds()
+
+    def _collect_rounds(self) -> Iterator[Metric]:
+        """Of the latest round of each name."""
+        duration = _gauge("round_duration_seconds", "How long the round took", "round")
+        count = _gauge("round_contributors", "The sites whose replies counted", "round")
+        seconds = _gauge("round_site_seconds", "How long a site's reply took", "round", "site")
+        missing = _gauge("round_missing", "1 for a missing site", "round", "site", "reason")
+        for name, group in self._groups.items():
+            for title, last in {each["name"]: each for each in group["rounds"]}.items():
+                duration.add_metric([name, title], last["duration"])
+                count.add_metric([name, title], last["contributor_count"])
+                for site, taken in last["times"].items():
+                    seconds.add_metric([name, title, site], taken)
+                for site, reason in last["missing"].items():
+                    missing.add_metric([name, title, site, reason], 1)
+        yield from (duration, count, seconds, missing)
 
     def _collect_network(self) -> Iterator[Metric]:
         region = _gauge("task_region", "1 for the task's region", "task", "region")

@@ -3,7 +3,7 @@ import { draw } from "./page.tree.js";
 
 const MOST_ROWS = 1000;
 const $ = (id) => document.getElementById(id);
-const NO_GROUP = { version: "–", members: [], tasks: {}, operators: {}, regions: [], links: [], timeline: [] };
+const NO_GROUP = { version: "–", members: [], tasks: {}, operators: {}, regions: [], links: [], rounds: [], timeline: [] };
 let latest = null, trend = [];
 
 function setText(element, text) {
@@ -139,6 +139,19 @@ function showLinks(group) {
   });
 }
 
+function showRounds(group) {
+  $("recent-rounds").hidden = !group.rounds.length;
+  fill($("rounds"), "tr", group.rounds.toReversed(), (row, round) => {
+    const times = Object.entries(round.times).sort((a, b) => b[1] - a[1]).map(([site, seconds]) => `${site} (${latency(seconds)})`);
+    const missing = Object.entries(round.missing).map(([site, reason]) => `${site}: ${reason}`);
+    row.className = round.outcome === "done" ? "" : "failed";
+    fill(row, "td", [
+      `${round.number} ${round.name}`, clock(round.time), latency(round.duration) + (round.outcome === "done" ? "" : `, ${round.outcome}`),
+      times.length ? `${round.contributor_count}: ${times.join(", ")}` : "–", missing.join("; "),
+    ]);
+  });
+}
+
 function show() {
   const size = (name) => latest.groups[name].members.length;
   const names = Object.keys(latest.groups).sort((a, b) => Math.sign(size(b)) - Math.sign(size(a)));
@@ -161,6 +174,7 @@ function show() {
   fill($("waits"), "li", waits(group));
   fill($("timeline"), "li", group.timeline.toReversed().map(happening));
   showTasks(group);
+  showRounds(group);
   showLinks(group);
 }
 

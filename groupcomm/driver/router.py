@@ -24,11 +24,8 @@ from groupcomm.transport.addresses import Address, parse_address
 from groupcomm.transport.descriptors import Port, close_on_fork
 from groupcomm.transport.keys import Keys
 
-_FAILED_HANDSHAKES = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-)
+# A connection that merely closes again is a health check, or a task's probe of its list.
+_FAILED_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _QUIET_SECONDS = 10.0
 _PING = codec.encode(m.Ping())
 
@@ -86,9 +83,7 @@ class Router:
             if event["event"] == zmq.EVENT_DISCONNECTED:
                 descriptors.append(int(event["value"]))
             else:
-                self._warn_of_refusal(
-                    "a connection", "its handshake broke off, its secret is wrong, or it is no task"
-                )
+                self._warn_of_refusal("a connection", "its secret is wrong, or it is no task")
         while frames := self._next_frames():
             session = frames[0].bytes.hex()
             try:

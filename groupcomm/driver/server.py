@@ -21,7 +21,7 @@ from groupcomm.driver.store import StateStore
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable
 from groupcomm.log import log
 from groupcomm.protocol import codec
-from groupcomm.protocol.actions import Forget, Log, SendMessage, Store
+from groupcomm.protocol.actions import Forget, Log, SendMessage, Store, StoreRevocation
 from groupcomm.protocol.messages import Command
 from groupcomm.protocol.registry import Registry
 from groupcomm.protocol.roster import Task
@@ -68,7 +68,9 @@ class Driver:
         self._authenticator = Authenticator(self._keys, read_secret(admin_secret, ADMIN_SECRET))
         wanted = listening_address("the driver", bind, allow_remote=bool(self._keys or insecure))
         if self._keys and self._keys.only_group:
-            raise ConfigError("a driver needs the job's secret, and this one is a group's")
+            raise ConfigError(
+                "a driver needs the job's secret, and this one is a group's or a site's"
+            )
         self._store = None if state is None else StateStore(state)
         try:
             self._router = Router(wanted, heartbeat_timeout, self._keys)
@@ -85,6 +87,8 @@ class Driver:
             layouts=layouts,
             durable=bool(self._store),
             contain_errors=True,
+            sign=self._keys.sign if self._keys else lambda _: b"",
+            revoked=self._store.revoked if self._store else (),
         )
         self._bound = self._router.address
         everywhere = self._bound.host in ("0.0.0.0", "::")
@@ -219,8 +223,10 @@ class Driver:
             with registry.contained(record.name):
                 rows[record.name] = codec.encode_record(record)
                 unencodable.remove(record.name)
-        if self._store and rows:
-            self._store.save(rows.items(), (a.group for a in actions if isinstance(a, Forget)))
+        revoked = [action for action in actions if isinstance(action, StoreRevocation)]
+        if self._store and (rows or revoked):
+            forgotten = (action.group for action in actions if isinstance(action, Forget))
+            self._store.save(rows.items(), forgotten, revoked)
         for action in actions:
             if isinstance(action, SendMessage) and action.sessions:
                 group = registry.group_of(action.sessions[0])

@@ -59,17 +59,18 @@ def _serve_page(
 
 def _own_addresses(drivers: Sequence[Address]) -> list[Address]:
     """Return where this host's driver may listen. A name may come to mean this host only later."""
-    own, later = [], []
+
+    def everywhere(address: Address) -> Address:
+        return Address("::" if ":" in address.host else "0.0.0.0", address.port)
+
+    own = []
     for driver in drivers:
-        everywhere = Address("::" if ":" in driver.host else "0.0.0.0", driver.port)
-        later.append(everywhere)
         with contextlib.suppress(OSError):
             resolved = driver.resolve()
             socket.create_server((resolved.host, 0), family=resolved.family).close()
-            everywhere = Address("::" if ":" in resolved.host else "0.0.0.0", driver.port)
             is_literal = driver.host in (resolved.host, "localhost")
-            own.append(resolved if is_literal else everywhere)
-    return own or later[:1]
+            own.append(resolved if is_literal else everywhere(resolved))
+    return own or [everywhere(drivers[0])]
 
 
 def _start_on_a_free_port(addresses: list[Address], settings: dict[str, Any]) -> Driver | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from groupcomm.config.names import listing
-from groupcomm.errors import ConfigError
+from groupcomm.errors import AuthenticationError, ConfigError
 from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, Launch, Launcher
 from groupcomm.launch.outcome import (
     Launched,
@@ -37,6 +37,7 @@ class HealingLauncher(Launcher):
         self._useless_since: dict[Launched, float] = {}
         self._frozen: set[Launched] = set()
         self._records: dict[str, list[Any]] = {}  # what the driver said of a name at its last exit
+        self._has_started = False  # a group with tasks of this launcher has been seen to run
         self._inherited: dict[str, list[tuple[str, int]]] = {}  # a replacement's predecessor's
 
     def _supervise(self) -> int:
@@ -63,9 +64,26 @@ class HealingLauncher(Launcher):
         say_if_rank_0_was_lost(groups, 0)
 
     def _report(self) -> None:
-        with contextlib.suppress(ConfigError):  # the tasks do not depend on it
+        with contextlib.suppress(ConfigError, AuthenticationError):  # the tasks do not depend on it
             ended = self._ended.keys() - self._running.keys() - self._paused.keys()
-            self._driver.report("running", ended=tuple(ended))
+            answer = self._driver.report("running", ended=tuple(ended))
+            if answer and answer.ranks and answer.ranks != self._assignment.ranks:
+                self._assignment = answer
+                say(
+                    "another launcher has got this one's ranks while it was out of the driver's "
+                    f"reach, so new tasks here get RANK {listing(map(str, answer.ranks))}"
+                )
+
+    def _status(self, tries: int = 1) -> dict[str, Any]:
+        groups = self._driver.status(tries) or {}
+        own = (group for group in groups.values() if group["tasks"].keys() & self._names.keys())
+        self._has_started |= any(group["version"] for group in own)
+        return groups
+
+    def _replace(self, name: str) -> None:
+        """With a list of drivers a replacement founds no group, so none may be due."""
+        is_founder = len(self._driver.drivers) > 1 and not self._has_started
+        self._start(name, GROUPCOMM_REPLACEMENT="" if is_founder else "1")
 
     def _bury(self, task: Launched) -> None:
         self._ended[task.name] = task
@@ -80,7 +98,7 @@ class HealingLauncher(Launcher):
         if pause:
             self._paused[task.name] = time.monotonic() + pause
         elif again:
-            self._start(task.name, GROUPCOMM_REPLACEMENT="1")
+            self._replace(task.name)
         elif self._embedded:
             self._driver.excuse(task.name)
 
@@ -94,17 +112,15 @@ class HealingLauncher(Launcher):
         return min(5 * 2 ** (count - 1), _LONGEST_PAUSE_SECONDS) if count > 1 else 0
 
     def _resume_the_paused(self) -> None:
-        is_over = self._paused and (
-            (self._embedded and not self._running) or _over(self._driver.status() or {})
-        )
+        is_over = self._paused and ((self._embedded and not self._running) or _over(self._status()))
         for name, due in list(self._paused.items()):
             if is_over or time.monotonic() >= due:
                 del self._paused[name]
                 if not is_over:
-                    self._start(name, GROUPCOMM_REPLACEMENT="1")
+                    self._replace(name)
 
     def _worth_respawning(self, task: Launched) -> bool:
-        groups, name = self._driver.status(STATUS_TRIES) or {}, task.name
+        groups, name = self._status(STATUS_TRIES), task.name
         before, self._inherited[name] = self._inherited.get(name, []), _standing(name, groups)
         self._records[name] = [g["tasks"][name] for g in groups.values() if name in g["tasks"]]
         joined = [life for _, life in before] != [life for _, life in self._inherited[name]]
@@ -131,7 +147,7 @@ class HealingLauncher(Launcher):
 
     def _end_the_useless(self) -> None:
         """A frozen or hung task never exits by itself, nor one that its engine cannot place."""
-        groups, now = self._driver.status() or {}, time.monotonic()
+        groups, now = self._status(), time.monotonic()
 
         def useless(task: Launched) -> bool:
             states = _standing(task.name, groups)
@@ -155,7 +171,7 @@ class HealingLauncher(Launcher):
 
 def _over(groups: Mapping[str, Any]) -> bool:
     """With no member left there is nobody to get the state from."""
-    founded = [group for group in groups.values() if group["version"]]
+    founded = [group for group in groups.values() if group["version"] or group["outcome"]]
     return bool(founded) and not any(group["members"] for group in founded)
 
 

@@ -20,7 +20,7 @@ from groupcomm.protocol.launches import REPORT_SECONDS, Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import PREEMPTION_CODE, RESTART_ID, read_count
 from groupcomm.transport.addresses import show_drivers
-from groupcomm.transport.keys import SECRET
+from groupcomm.transport.keys import SECRET, Keys
 
 STOP_SECONDS = 5.0  # from an interrupt, or an eviction, to SIGKILL
 PREEMPTION_SECONDS = 25.0
@@ -59,6 +59,9 @@ class Launcher:
         unique = f"{socket.gethostname()}-{secrets.token_hex(3)}-w"
         prefix = plan.name_prefix or ("w" if self._embedded else unique)
         self._names = {f"{prefix}{index}": index for index in range(plan.tasks)}
+        if not (self._embedded or plan.name_prefix) and plan.tasks == 1:
+            keys = Keys.read()
+            self._names = {keys.only_site: 0} if keys and keys.only_site else self._names
         given = 0 if self._embedded else read_count("GROUPCOMM_MIN_TASKS")
         self._gate = plan.min_tasks or given or plan.tasks
         size = max(self._gate, plan.tasks)

@@ -10,7 +10,7 @@ from typing import Any
 
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.driver.server import Driver
-from groupcomm.errors import ConfigError, DriverUnavailable
+from groupcomm.errors import AuthenticationError, ConfigError, DriverUnavailable
 from groupcomm.protocol.launches import Assignment
 from groupcomm.protocol.messages import Command, LauncherReport
 from groupcomm.transport.addresses import nearest_driver, own_hosts, parse_drivers
@@ -35,7 +35,9 @@ class Registration:
             self.drivers, self.secret = parse_drivers(driver), read_secret()
             self._command = partial(ask, self.drivers, keys=Keys.read())
         self.id = secrets.token_hex(12)
-        self._report = LauncherReport(self.id, program, tuple(tasks), size, max_restarts)
+        self._report = LauncherReport(
+            self.id, program, tuple(tasks), size, max_restarts, has_list=len(self.drivers) > 1
+        )
 
     def report(self, state: str, **news: Any) -> Assignment | None:
         """Tell the driver how this launcher stands. Returns None if the driver does not answer."""
@@ -55,7 +57,7 @@ class Registration:
     def leave(self, *, done: bool) -> None:
         """Give the ranks back. `done` means that the tasks finished their work."""
         if self._report.ranks:
-            with contextlib.suppress(ConfigError):
+            with contextlib.suppress(ConfigError, AuthenticationError):
                 self.report("done" if done else "left")
 
     def status(self, tries: int = 1) -> dict[str, Any] | None:
@@ -68,7 +70,7 @@ class Registration:
                 }
             except DriverUnavailable:
                 continue
-            except ConfigError:  # with a group's secret, the group may not exist yet
+            except (ConfigError, AuthenticationError):  # the secret may be a group's, or a site's
                 return {}
         return None
 

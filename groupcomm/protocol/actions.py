@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from groupcomm.protocol.messages import Leave, Member, ToTask, Verdict, View
+from groupcomm.protocol.messages import Leave, Member, Revocation, ToTask, Verdict, View
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,14 @@ class Store:
 
 
 @dataclass(frozen=True)
+class StoreRevocation:
+    """Write a revocation to disk. It outlasts the group's record."""
+
+    group: str
+    revocation: Revocation
+
+
+@dataclass(frozen=True)
 class Forget:
     """Delete a group's record, which is no longer needed."""
 
@@ -67,4 +75,4 @@ class Log:
     fields: dict[str, Any]
 
 
-Action = Store | Forget | SendMessage | Log
+Action = Store | StoreRevocation | Forget | SendMessage | Log

@@ -47,6 +47,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         self.pending = m.Pending()
         self.late = m.Late(0, ())
         self.connected = False
+        self.revoked = {each.site: each for each in hello.revoked}
         self.shortage = ""  # why no driver on its list has a majority
         self.relay = ""  # the member through which the driver is reached
         self.retiring = False
@@ -64,7 +65,8 @@ class CommitState(native.Position):  # type: ignore[misc]
 
     def hello(self) -> m.Hello:
         view = self.newest
-        return replace(self._hello, group_id=view.group_id, epoch=view.epoch, relay=self.relay)
+        hello = replace(self._hello, group_id=view.group_id, epoch=view.epoch)
+        return replace(hello, revoked=tuple(self.revoked.values()))
 
     def greet(self) -> None:
         """Tell the driver, which may be a new one, all that it must know of this task."""
@@ -96,6 +98,8 @@ class CommitState(native.Position):  # type: ignore[misc]
                     self.pending = message
                     if self.task in message.retiring:
                         self.retiring = True
+                case m.Revocations():
+                    self.revoked = self.revoked | {each.site: each for each in message.revoked}
                 case m.Late():
                     self.late = message
                 case m.Ping():

@@ -80,7 +80,7 @@ class GroupState:
         settings = old.layouts, old.heartbeat_timeout, self._new_id, old.network.links
         fresh = GroupState(self.name, self.spec, *settings)
         new = fresh.membership
-        new.runs_rounds = old.runs_rounds
+        new.runs_rounds, new.seals = old.runs_rounds, old.seals
         new.view = m.View(old.view.group_id, old.view.epoch, old.view.version)
         new.ending, new.outcome = Dismissal.STATE_LOST, GroupOutcome.DIED
         new.roster.forgotten_incarnation = max(
@@ -123,8 +123,8 @@ class GroupState:
                 task.acknowledged = view.version
                 if quorum and quorum.notices:
                     quorum.changed = True
-            case m.StoreEntry():
-                self.membership.store.restore(message)
+            case m.StoreEntry() if quorum and not task.member.role:
+                quorum.store.restore(message)
             case _ if task.dismissal:
                 pass
             case m.Leave():
@@ -133,6 +133,8 @@ class GroupState:
                 task.vitals, task.reported_at = message, now
                 self._retire_if_idle(task)
                 self.membership.network.watch(task, now)
+            case m.RoundReport() if task.member.role == m.COORDINATOR:
+                self.membership.rounds.append((now - message.age, message))
             case m.Measured():
                 self.membership.network.prober.hear(task, message)
             case m.Meet():
@@ -218,7 +220,7 @@ class GroupState:
         if group.queue_changed or network.wants_refit != group.pending.refit:
             is_ready = queue and not self.roster.members and not self.shortfall()
             is_ready = is_ready and self._may_found()
-            if is_ready and (group.runs_rounds or network.is_known([*queue.values()], now)):
+            if is_ready and network.is_known([*queue.values()], now):
                 group.found(self._new_id(), self.new_term or m.Term)
                 self.new_term = None
             group.announce_pending()

@@ -3,7 +3,7 @@
 from groupcomm.config.limits import MAX_STORE_BYTES
 from groupcomm.config.units import show_bytes
 from groupcomm.errors import ConfigError
-from groupcomm.protocol.messages import StoreEntry, StoreRequest
+from groupcomm.protocol.messages import StoreRequest
 
 _ENTRY_BYTES = 128  # what an entry costs beyond its key and value
 
@@ -14,23 +14,12 @@ class KeyValueStore:
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
         self._bytes = 0
-        self._writes = 0
-        self._revisions: dict[str, int] = {}  # only where the tasks have a list of drivers
 
-    def entry(self, key: str, term: int) -> StoreEntry:
-        """Return what a write has just left, for the writer to repeat after a takeover."""
-        self._writes += 1
-        revision = (term << 40 | self._writes) % 2**64
-        self._revise(key, revision)
-        return StoreEntry(key, revision, self._values.get(key, b""), key not in self._values)
-
-    def restore(self, entry: StoreEntry) -> None:
-        """Take over a task's write under an earlier driver, unless a later one is known."""
-        if entry.revision > self._revisions.get(entry.key, 0):
-            self._revise(entry.key, entry.revision)
-            self._put(entry.key, entry.value)
-            if entry.is_deleted:
-                self.apply(StoreRequest("delete", entry.key))
+    def put_back(self, key: str, value: bytes | None) -> None:
+        """Restore a key, whatever the limit: a later entry may be about to delete another."""
+        self._bytes += _cost(key, value) - _cost(key, self._values.pop(key, None))
+        if value is not None:
+            self._values[key] = value
 
     def apply(self, request: StoreRequest) -> bytes | int | None:
         """Carry out the request. Returns the key's value, or a number, or None for no value."""
@@ -64,10 +53,6 @@ class KeyValueStore:
                     self._put(key, value)
                 return self._values.get(key, request.expected)
         raise ConfigError(f"the store has no operation {request.operation!r:.200}")
-
-    def _revise(self, key: str, revision: int) -> None:
-        self._bytes += _cost(key, b"") * (key not in self._revisions)
-        self._revisions[key] = revision
 
     def _put(self, key: str, value: bytes) -> None:
         total = self._bytes + _cost(key, value) - _cost(key, self._values.get(key))

@@ -74,10 +74,13 @@ class _Launch:
     def tasks(self) -> set[str]:
         return {task for each in self.launchers.values() for task in each.report.tasks}
 
+    def held_ranks(self) -> set[int]:
+        return {rank for each in self.launchers.values() for rank in each.ranks()}
+
     def free_ranks(self) -> list[int]:
         """Below the job's size, with those that nobody has had yet first."""
-        held = {rank for each in self.launchers.values() for rank in each.ranks()}
-        return sorted(set(range(self.size)) - held, key=lambda rank: (rank in self.given, rank))
+        free = set(range(self.size)) - self.held_ranks()
+        return sorted(free, key=lambda rank: (rank in self.given, rank))
 
     def all_are(self, *states: str) -> bool:
         reports = (each.report for each in self.launchers.values())
@@ -100,13 +103,16 @@ class Launches:
         self._asking_since: dict[str, float] = {}
         # After a restart, the launchers that hold ranks get time to say so.
         self._informed_at: float | None = None if restarted else 0.0
+        self.started: float | None = None
 
     def start_over(self) -> None:
         """After a takeover, learn anew from the launchers, which have been reporting elsewhere."""
         self._launches, self._informed_at = [], None
 
-    def __bool__(self) -> bool:
-        return any(launch.launchers for launch in self._launches)
+    def has_launchers(self, now: float) -> bool:
+        """Whether any launcher still reports here."""
+        launchers = (each for launch in self._launches for each in launch.launchers.values())
+        return any(now < each.heard + SILENCE_SECONDS for each in launchers)
 
     def ended_tasks(self, peer: str) -> set[str]:
         """Return the tasks of `peer`'s job that their launchers will not start again."""
@@ -122,21 +128,19 @@ class Launches:
     def hear(self, group: str, report: LauncherReport, now: float) -> Assignment:
         """Take a launcher's report, and tell it what to do."""
         _check(report)
-        if self._informed_at is None:
-            self._informed_at = now + SILENCE_SECONDS
-        informed = now >= self._informed_at
+        informed = self._is_informed(report, now)
         self._forget_the_silent(report.id, now)
         if not (report.ranks or informed):
-            return Assignment("the driver has just restarted")
+            return Assignment("the driver gives the launchers that hold ranks time to say so")
         launch = self._launch_of(group, report, now)
         if launch is None:
             return Assignment("it is not yet known whether the job's other launchers are alive")
         launch.heard = now
         if known := launch.launchers.get(report.id):
-            if not report.ranks:  # it missed the answer that gave them
-                report = known.report
+            # It may have missed the answer that gave them.
+            report = replace(report, ranks=known.report.ranks) if report.ranks else known.report
         elif report.ranks:
-            self._readmit(launch, report)
+            report = self._readmit(launch, report)
         else:
             report = replace(report, ranks=_find_ranks(launch, report), attempt=launch.attempt)
         self._take(launch, report, now)
@@ -155,6 +159,14 @@ class Launches:
             any(each is not launch and each.group == group for each in self._launches),
             self._heartbeat_timeout,
         )
+
+    def _is_informed(self, report: LauncherReport, now: float) -> bool:
+        """Whether every launcher that holds ranks has had time to find this driver."""
+        is_moving = report.has_list and report.ranks and not self.has_launchers(now)
+        if self._informed_at is None or (is_moving and now >= self._informed_at):
+            self._informed_at = now + SILENCE_SECONDS
+        is_young = self.started is None or now < self.started + SILENCE_SECONDS
+        return now >= self._informed_at and not (report.has_list and is_young)
 
     def _launch_of(self, group: str, report: LauncherReport, now: float) -> _Launch | None:
         """Return the launcher's job, which may be a new one, or None if it must ask again."""
@@ -211,12 +223,15 @@ class Launches:
         unheard = any(each.heard < wanted for each in launch.launchers.values())
         return unheard and now < since + self._patience
 
-    def _readmit(self, launch: _Launch, report: LauncherReport) -> None:
+    def _readmit(self, launch: _Launch, report: LauncherReport) -> LauncherReport:
         """For a launcher that was taken for dead, or that an earlier driver knew."""
         if launch.max_restarts >= 0 and not set(report.ranks) <= set(launch.free_ranks()):
             raise ConfigError("this launcher was out of the driver's reach, and lost its ranks")
         if report.attempt > launch.attempt:
             launch.attempt, launch.failing = report.attempt, False
+        if launch.held_ranks().isdisjoint(_Launcher(report, 0.0).ranks()):
+            return report
+        return replace(report, ranks=_find_ranks(launch, report))
 
     def _take(self, launch: _Launch, report: LauncherReport, now: float) -> None:
         launch.launchers[report.id] = _Launcher(report, now)
@@ -294,7 +309,7 @@ def _find_ranks(launch: _Launch, report: LauncherReport) -> tuple[int, ...]:
             f"free, and this launcher has {wanted} tasks: under --max-restarts, give "
             "every launcher the whole job's count as --min-tasks"
         )
-    held = {rank for each in launch.launchers.values() for rank in each.ranks()}
+    held = launch.held_ranks()
     beyond = (rank for rank in count(launch.size) if rank not in held)
     return tuple(sorted(islice(chain(free, beyond), wanted)))
 

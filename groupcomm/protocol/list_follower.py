@@ -43,7 +43,7 @@ class ListFollower(Follower):
         super().__init__(state, names, send, warn)
         self._clock, self._parent, self._founds_at = clock, parent, founds_at
         self.lingers = parent is None
-        self.stored: dict[str, m.StoreEntry] = {}  # any thread may add to it
+        self._stored: dict[str, m.StoreEntry] = {}
         self._up: set[int] = set()
         self._absent: set[int] = set()
         self._services: dict[int, m.Service] = {}
@@ -88,6 +88,8 @@ class ListFollower(Follower):
             self._hear_claim(place, message.term)
         elif isinstance(message, m.Offer):
             self._hear_offer(place, message)
+        elif isinstance(message, m.StoreEntry):
+            self.keep(message)
         elif isinstance(message, m.Recall) and self._verdict:
             history = m.History(
                 self._verdict, tuple(self._departed.values()), self._forgotten_incarnation
@@ -118,6 +120,11 @@ class ListFollower(Follower):
     def reason_to_wait(self) -> str:
         return self._reason
 
+    def keep(self, entry: m.StoreEntry) -> None:
+        """Hold an entry of the store, for the next driver. Any thread may call this."""
+        known = self._stored.setdefault(entry.key, entry)
+        self._stored[entry.key] = max(known, entry, key=lambda each: each.revision)
+
     # Terms and offers
 
     def _hear_service(self, place: int, service: m.Service) -> None:
@@ -135,7 +142,7 @@ class ListFollower(Follower):
             self._sought, self._widen = {place}, 2 * self._widen
             self._widen_at = self._clock() + self._widen
         self.term, self._chosen = term, (place, term)
-        for entry in list(self.stored.values()):
+        for entry in list(self._stored.values()):
             self._send(place, entry)
         self._follow(place)
         self.tick()
@@ -195,15 +202,15 @@ class ListFollower(Follower):
             self._is_out,
             0 if state.welcome else self._heard,
             parent=parent.state.hello().group if parent else "",
+            is_first=place == 0,
         )
 
     def _announce(self, place: int) -> None:
         presence = self._told[place] = self._presence(place)
         hello = self.state.hello()
-        if place == self.current:
-            self._send(place, replace(hello, presence=replace(presence, offer=self._offer)))
-        else:
-            self._send(place, replace(hello, presence=presence, relay=""))
+        presence = replace(presence, seal=self._verdict.seal if self._verdict else b"")
+        offer = self._offer if place == self.current else None
+        self._send(place, replace(hello, presence=replace(presence, offer=offer)))
 
     def _service(self, place: int) -> m.Service:
         return self._services.get(place, m.Service())
@@ -279,7 +286,10 @@ class ListFollower(Follower):
             for place in sorted(places, key=lambda place: place != self._founds_at):
                 if place in self._services or (place in unknown and not is_late):
                     return place
-        if 0 not in self._services:
+        is_replacement = self.state.hello().replaces_a_member
+        if is_replacement and self._services and not unknown:
+            return min(self._services)  # to be told that it comes too late
+        if 0 not in self._services and not (is_replacement and unknown):
             self._reason = f"no driver answers at {names[0]}, the first listed, where groups start"
         elif unknown:
             self._reason = (

@@ -24,11 +24,13 @@ from groupcomm.protocol.quorum import Quorum
 from groupcomm.protocol.recovery import NO_CALLS, Decision, Repair
 from groupcomm.protocol.regions import fit_regions
 from groupcomm.protocol.roster import Roster, Task
+from groupcomm.protocol.seals import Seals
 from groupcomm.protocol.start_gate import in_rank_order
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 from groupcomm.protocol.topology import Edge, Topology
 
 _REMEMBERED_VERSIONS = 64
+REMEMBERED_ROUNDS = 20
 # These end the whole group, so there is no later view to wait for.
 _FINAL = (Dismissal.SHUTDOWN, Dismissal.RESTART, Dismissal.CLOSED)
 
@@ -40,6 +42,7 @@ class GroupOutcome(StrEnum):
     FINISHED = "finished"
     RETIRED = "retired"
     DIED = "died"
+    UNKNOWN = "unknown"  # it has ended at another driver, which is gone
 
 
 class GroupMembership:
@@ -76,6 +79,8 @@ class GroupMembership:
         self.lost_rank_0 = ""  # the first founder, once the others have gone on without it
         self.straggler: str | None = None  # as it was last shown
         self.quorum: Quorum | None = None  # if its tasks have a list of drivers
+        self.seals = Seals(name)
+        self.rounds: deque[tuple[float, m.RoundReport]] = deque(maxlen=REMEMBERED_ROUNDS)
         self._first_founder: m.Member | None = None
 
     @property
@@ -241,6 +246,8 @@ class GroupMembership:
             refitted=regions is not None,
             regions=regions or (),
         )
+        if self.quorum and self.runs_rounds:
+            verdict = self.seals.sealed(verdict, self.view)
         if self.quorum and members:
             self.quorum.propose(verdict)
         else:
@@ -376,6 +383,18 @@ class GroupMembership:
         self.pending = m.Pending()
         self._end_repair()
         self.outbox.log("info", "group ended", finished=finished)
+
+    def reject_replacements(self) -> None:
+        """Those that find no driver of their group must not run the job again from its start."""
+        for task in list(self.roster.queue.values()):
+            hello = task.hello
+            if hello and hello.presence and hello.presence.may_found and hello.replaces_a_member:
+                reason = (
+                    f"no driver serves group {self.name!r} any more: it has finished or died, "
+                    "and a replacement does not start it anew"
+                )
+                self.outcome = self.outcome or GroupOutcome.UNKNOWN
+                self.dismiss(task, Dismissal.STATE_LOST, reason, failed=True)
 
     def _reject_if_ended(self, task: Task) -> None:
         if self.ending:

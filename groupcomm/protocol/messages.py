@@ -51,6 +51,7 @@ class Member:
     incarnation: int
     contact: Contact
     role: str = ""
+    serial: int = 0  # of the site's own secret, if it has one
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,22 @@ class Resources:
     disk: int = 0
 
 
+@dataclass(frozen=True)
+class Revocation:
+    """Bars a site whose secret's serial is not above this. A driver has made the `seal`."""
+
+    site: str
+    serial: int
+    seal: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class Revocations:
+    """All of a group's. Its tasks keep them, and repeat them to any driver that they greet."""
+
+    revoked: tuple[Revocation, ...] = ()
+
+
 @dataclass(frozen=True, order=True)
 class Term:
     """One driver's time in charge of a group. `driver` is unique to its process."""
@@ -105,6 +122,8 @@ class Presence:
     heard: int = 0  # the number of the highest term that any driver has named
     offer: "Offer | None" = None  # the last that it accepted for its next epoch
     parent: str = ""  # the group whose majority decides for this one too
+    seal: bytes = field(default=b"", repr=False)  # that of its last verdict
+    is_first: bool = False  # this driver heads its list
 
 
 @dataclass(frozen=True)
@@ -130,6 +149,13 @@ class Hello:
     restart_id: str = field(default="", repr=False)  # of the launcher that may restart it
     relay: str = ""  # the member through which this connection runs
     presence: Presence | None = None  # if it has a list of drivers
+    serial: int = 0  # of the site's own secret, if it has one
+    revoked: tuple[Revocation, ...] = ()
+
+    @property
+    def replaces_a_member(self) -> bool:
+        """Whether it needs the state of a running group. Rounds keep none."""
+        return self.replacement and not self.role
 
 
 @dataclass(frozen=True)
@@ -161,6 +187,29 @@ class Vitals:
     received_per_second: float = 0.0
     call_latency: float = 0.0
     links: tuple[LinkVitals, ...] = ()
+
+
+@dataclass(frozen=True)
+class Attendance:
+    """A site's part in a round: how long its reply took, or why it is missing."""
+
+    site: str
+    seconds: float = 0.0
+    missing: str = ""
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """From a coordinator. `sites` has only some of them if there are very many."""
+
+    name: str
+    number: int
+    seconds: float
+    outcome: str  # done, too few replies, aborted
+    contributors: int = 0
+    missing: int = 0
+    sites: tuple[Attendance, ...] = ()
+    age: float = 0.0  # seconds since it ended
 
 
 @dataclass(frozen=True)
@@ -257,6 +306,7 @@ class LauncherReport:
     state: str = "stopped"  # or running, finished; at last done, or left if it is not
     ended: tuple[str, ...] = ()  # for good; under restarts, those whose loss is the `failure`
     failure: str = ""
+    has_list: bool = False  # of drivers, so the job's other launchers may be at another
 
 
 @dataclass(frozen=True)
@@ -267,28 +317,32 @@ class StoreRequest:
     key: str = ""
     value: bytes = b""
     expected: bytes = b""
+    id: int = 0  # random, so that a write which is repeated after a takeover counts once
 
 
 @dataclass(frozen=True)
 class StoreEntry:
-    """What a task's write left in the store. The task repeats it to a driver that takes over."""
+    """What a write has left in the store. Tasks hold it, for a driver that takes over."""
 
     key: str
     revision: int
     value: bytes = b""
     is_deleted: bool = False
+    requests: tuple[int, ...] = ()  # the ids of the last few writes
 
 
 @dataclass(frozen=True)
 class Command:
-    verb: str  # status, topology, retire, evict, shutdown, excuse, launch, store, locate
+    verb: str  # status, topology, retire, evict, revoke, shutdown, excuse, launch, store, locate
     group: str = ""
-    task: str = ""
+    task: str = ""  # for `evict`, any number of them, with spaces between
     version: int = 0
     credential: bytes = field(default=b"", repr=False)
     admin_credential: bytes = field(default=b"", repr=False)
     launcher: LauncherReport | None = None
     store: StoreRequest | None = None
+    site: str = ""  # whose own secret comes with it, and that secret's serial; or else to `revoke`,
+    serial: int = 0  # the present time as a serial
 
 
 @dataclass(frozen=True)
@@ -343,6 +397,7 @@ class Verdict:
     admission: Admission | None = None
     refitted: bool = False  # or else the regions only lose those who have left
     regions: tuple[Region, ...] = ()
+    seal: bytes = field(default=b"", repr=False)  # where sites must not be able to forge one
 
     @property
     def settled(self) -> int:
@@ -492,6 +547,7 @@ class Dismissed:
 
 _Joining = Hello | Ack | Retire | Leave
 _Takeover = Memory | Accept | StoreEntry
-ToDriver = _Joining | Report | Waiting | Vitals | Ping | Command | Measured | Meet | _Takeover
-_Leading = Queued | Welcome | Fence | Verdict | Pending | Late | Dismissed
-ToTask = _Leading | Ping | Answer | Probe | Meet | Service | Recall | Claim | Offer
+_Watching = Waiting | Vitals | RoundReport
+ToDriver = _Joining | Report | _Watching | Ping | Command | Measured | Meet | _Takeover
+_Leading = Queued | Welcome | Fence | Verdict | Pending | Late | Dismissed | Revocations
+ToTask = _Leading | Ping | Answer | Probe | Meet | Service | Recall | Claim | Offer | StoreEntry

@@ -31,9 +31,10 @@ class Connection:
 
 @dataclass
 class Presences:
-    """`up` has the connections that work, by session."""
+    """`up` has the connections that work, by session, and `members` those that hold a view."""
 
     up: dict[str, Connection] = field(default_factory=dict)
+    members: dict[str, Connection] = field(default_factory=dict)
     last_arrival: float = 0.0
     changed: bool = False
     service: m.Service = field(default_factory=m.Service)  # as the tasks were last told
@@ -51,12 +52,15 @@ class Presences:
             self.last_arrival = now
         connection = Connection(session, hello, presence)
         self.up[session] = self._by_token[_key(hello.task, hello.contact)] = connection
+        if hello.group_id:
+            self.members[session] = connection
         self.untold.add(session)
         self.changed = True
         return connection
 
     def lose(self, session: str, *, closed: bool) -> None:
         """Record the end of a connection."""
+        self.members.pop(session, None)
         if connection := self.up.pop(session, None):
             connection.link = LinkState.CLOSED if closed else LinkState.SILENT
             self._lost.append(connection)
@@ -66,13 +70,14 @@ class Presences:
             if self._by_token.get(key := _key(oldest.hello.task, oldest.hello.contact)) is oldest:
                 del self._by_token[key]
 
+    def differs_in_order(self, presence: m.Presence) -> bool:
+        """Whether this newcomer would found the group at another driver than those before it."""
+        other = None if self.members else next(iter(self.up.values()), None)
+        return other is not None and other.presence.is_first != presence.is_first
+
     def find(self, member: m.Member) -> Connection | None:
         """Return the latest connection of the task that joined as this member, if one is known."""
         return self._by_token.get(_key(member.name, member.contact))
-
-    def members(self) -> list[Connection]:
-        """Return the connections of tasks that hold a view."""
-        return [each for each in self.up.values() if each.hello.group_id]
 
 
 def _key(name: str, contact: m.Contact) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.outbox import GroupOutbox
 from groupcomm.protocol.roster import Roster, Task
+from groupcomm.protocol.store_copies import StoreCopies
 
 
 def is_majority(answered: int, voters: int, dead: int) -> bool:
@@ -38,8 +39,12 @@ class Quorum:
     shortage: str = ""
     changed: bool = True  # it is worth counting again
     notices: dict[str, m.Dismissed] = field(default_factory=dict)  # held back, by session
+    store: StoreCopies = field(init=False)
     _question: int = 0
     _dead_when_asked: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        self.store = StoreCopies(self.roster, self.outbox)
 
     @property
     def may_decide(self) -> bool:
@@ -86,7 +91,12 @@ class Quorum:
     def _suffice(self, answers: Collection[str], dead: frozenset[str]) -> bool:
         answered, missing = len(self.roster.members.keys() & answers), self.missing(answers)
         if self.parent:
-            return bool(answered) and dead.issuperset(missing)
+            # A member that is evicted for not answering will not accept that either.
+            is_most = self.offer and is_majority(answered, answered + len(missing), 0)
+            evicted = (
+                {gone.task for gone in self.offer.verdict.left} if self.offer and is_most else ()
+            )
+            return bool(answered) and dead.union(evicted).issuperset(missing)
         return is_majority(answered, answered + len(missing), len(dead.intersection(missing)))
 
     def _dead(self) -> frozenset[str]:

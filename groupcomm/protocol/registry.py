@@ -13,14 +13,24 @@ from groupcomm.config.limits import MAX_GROUPS, MAX_TEXT
 from groupcomm.config.names import TRANSIENT_PREFIX, suggest
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import Action, Forget, GroupRecord, Log, SendMessage, Store
+from groupcomm.protocol.actions import (
+    Action,
+    Forget,
+    GroupRecord,
+    Log,
+    SendMessage,
+    Store,
+    StoreRevocation,
+)
 from groupcomm.protocol.commands import Commands
 from groupcomm.protocol.group_state import GroupState
 from groupcomm.protocol.hello_checks import check_fit, check_hello, check_list
 from groupcomm.protocol.launches import Launches
 from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.needs import needs_of
+from groupcomm.protocol.revocations import NOTICE, Revocations
 from groupcomm.protocol.roster import Task
+from groupcomm.protocol.seals import Seals
 from groupcomm.protocol.standby import Standby
 from groupcomm.protocol.start_gate import find_successor
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
@@ -54,6 +64,8 @@ class Registry:
         layouts: Mapping[str, tuple[Edge, ...]] | None = None,
         durable: bool = True,
         contain_errors: bool = False,
+        sign: Callable[[bytes], bytes] = lambda _: b"",
+        revoked: Iterable[StoreRevocation] = (),
     ) -> None:
         """Create the job's groups, and take over those in an earlier driver's `records`."""
         self._contain_errors = contain_errors
@@ -70,8 +82,9 @@ class Registry:
         restarted = any(record.tasks for record in records)
         self._launches = Launches(self.groups, heartbeat_timeout, restarted=restarted)
         on_lead = self._launches.start_over
-        self._standby = Standby(self.groups, self._renew, new_id, heartbeat_timeout, on_lead)
-        self._commands = Commands(self.groups, self._launches, self._standby)
+        self._standby = Standby(self.groups, self._renew, new_id, heartbeat_timeout, on_lead, sign)
+        self._sign, self._revocations = sign, Revocations(self.groups, sign, revoked)
+        self._commands = Commands(self.groups, self._launches, self._standby, self._revocations)
         for name in job.groups:
             self._group(name)
         for record in records:
@@ -118,6 +131,8 @@ class Registry:
             self._receive(session, message, now)
 
     def _receive(self, session: str, message: m.ToDriver, now: float) -> None:
+        if isinstance(message, m.Hello) and message.role and self._is_revoked(session, message):
+            return
         if not self._passes_standby(session, message, now):
             return
         group, task = self._find(session, message)
@@ -139,11 +154,22 @@ class Registry:
             self._claims.pop(session, None)
             self._reply(session, m.Dismissed(Dismissal.LEFT, "it left"))
 
+    def _is_revoked(self, session: str, hello: m.Hello) -> bool:
+        revocations = self._revocations
+        if revocations.merge(hello):
+            self._reply(session, revocations.of(hello.group))
+        is_barred = hello.role == m.SITE and revocations.bars(hello.group, hello.task, hello.serial)
+        if is_barred:
+            self._reply(session, NOTICE)
+        return is_barred
+
     def _passes_standby(self, session: str, message: m.ToDriver, now: float) -> bool:
         """Handle what concerns a list of drivers. Returns whether there is more to be done."""
         try:
             if isinstance(message, m.Memory):
                 self._standby.hear_memory(session, message)
+                if group := self.groups.get(self.group_of(session)):
+                    self._revocations.enforce(group)
                 return False
             if not (isinstance(message, m.Hello) and message.presence):
                 return True
@@ -180,10 +206,12 @@ class Registry:
 
     def drain(self, now: float) -> list[Action]:
         """Settle every group and return the actions to carry out, with all stores first."""
+        if self._launches.started is None:
+            self._launches.started = now
         for session, claim in list(self._claims.items()):
             with self.contained(claim.hello.group):
                 self._resolve_claim(session, claim, now)
-        stores: list[Action] = []
+        stores, self._revocations.actions = self._revocations.actions, []
         # A group that follows another is settled after it, and so knows of its losses.
         for name in dict.fromkeys([*self.groups, *self._standby.names()]):
             with self.contained(name):
@@ -222,6 +250,7 @@ class Registry:
             self.groups[name] = GroupState(
                 name, spec, self._layouts, self._heartbeat_timeout, self._new_id, self._links
             )
+            self.groups[name].membership.seals = Seals(name, self._sign)
             self.groups[name].expect_fewer(self._commands.never_coming)
         return self.groups[name]
 

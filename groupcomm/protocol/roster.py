@@ -141,7 +141,8 @@ class Roster:
         name = hello.task
         earlier = [t[name].member.incarnation for t in (self.members, self.former) if name in t]
         incarnation = max(earlier, default=self.forgotten_incarnation) + 1
-        task = Task(Member(name, incarnation, hello.contact, hello.role), session, hello=hello)
+        member = Member(name, incarnation, hello.contact, hello.role, hello.serial)
+        task = Task(member, session, hello=hello)
         task.update_from(hello)
         self.queue[name] = self.by_session[session] = task
         return task

@@ -26,6 +26,8 @@ class RoundsRules(GroupRules):
 
     def reason_to_wait(self) -> str:
         roster = self._group.roster
+        if self._group.network.is_surveying:
+            return ""
         if roster.any_reachable():
             return "the driver is waiting for members to reconnect"
         if roster.members or self._coordinator():
@@ -56,7 +58,8 @@ class RoundsRules(GroupRules):
         self._finish_repair(now)
         if group.queue_changed and group.never_coming and not self._coordinator():
             self._give_up_on_a_coordinator()
-        if roster.queue and not group.repair and group.may_decide and roster.any_reachable():
+        may_admit = roster.queue and not group.repair and group.may_decide
+        if may_admit and roster.any_reachable() and group.network.is_known(self._present(), now):
             group.issue_verdict(NO_CALLS, list(roster.queue.values()))
         self._finish_repair(now)  # giving up has dismissed the sites
 

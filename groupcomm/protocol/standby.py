@@ -18,6 +18,7 @@ from groupcomm.protocol.hello_checks import check_memory
 from groupcomm.protocol.outage import REDIAL_SECONDS
 from groupcomm.protocol.presences import Connection, Presences
 from groupcomm.protocol.roster import Task
+from groupcomm.protocol.seals import Seals
 from groupcomm.protocol.takeover import Takeover
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 
@@ -36,9 +37,10 @@ class Standby:
         new_id: Callable[[], str],
         heartbeat_timeout: float,
         on_lead: Callable[[], None],
+        sign: Callable[[bytes], bytes],
     ) -> None:
         self._groups, self._renew, self._new_id, self._on_lead = groups, renew, new_id, on_lead
-        self._heartbeat_timeout = heartbeat_timeout
+        self._heartbeat_timeout, self._sign = heartbeat_timeout, sign
         self._tables: dict[str, Presences] = {}
         self._table_of: dict[str, str] = {}  # by session
         self._takeovers: dict[str, Takeover] = {}
@@ -71,7 +73,7 @@ class Standby:
             term, shortage = quorum.term, quorum.shortage
         elif (group := self._groups.get(name)) and not group.roster.all_gone():
             role = m.Role.LEADER  # of tasks that know no other driver
-        elif table and any(each.hello.group_id for each in table.up.values()):
+        elif table and table.members:
             role = m.Role.STANDBY
         elif takeover:
             role, term = m.Role.ENDED, takeover.quorum.term
@@ -82,21 +84,20 @@ class Standby:
         group, table = self._groups.get(name), self._tables.get(name)
         if group and not group.roster.all_gone():
             return group.membership.quorum is not None
-        return bool(table and table.members())
+        return bool(table and table.members)
 
-    def settles_shortage(self, group: GroupState, task: Task) -> bool:
-        """Evict the member for an operator, if it is one of those that a majority lacks."""
+    def excuse(self, group: GroupState, task: Task) -> None:
+        """Evict, for an operator, one of the members that a majority lacks."""
         takeover = self._takeover(group.name)
-        is_absent = group.roster.members.get(task.name) is task and task.link is not LinkState.UP
-        if takeover and takeover.quorum.shortage and is_absent:
-            takeover.excuse(task)
-            return True
-        return False
+        assert takeover
+        takeover.excuse(task)
 
     # Events
 
     def hear(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> bool:
         """Take a hello. Returns True if it is a newcomer's, which asks this driver to admit it."""
+        if hello.serial and not Seals(hello.group, self._sign).vouches_for(hello, presence):
+            raise ConfigError("no driver has made the view that it claims to hold")
         connection = self._note(session, hello, presence, now)
         takeover = self._takeover(hello.group)
         if takeover and self._is_superseded(takeover, connection):
@@ -117,7 +118,11 @@ class Standby:
         if not hello.group_id and presence.is_chosen:
             return not (takeover and takeover.state.roster.members) or takeover.quorum.is_leading
         if group and known and not known.dismissal:  # it has joined elsewhere, or hopes to
-            group.disconnect(known, now, closed=known.state is not TaskState.WAITING)
+            if known.state is TaskState.WAITING:
+                known.link = LinkState.SILENT  # so that it is told nothing
+                group.membership.dismiss(known, Dismissal.FORGOTTEN, "it asks another driver")
+            else:
+                group.disconnect(known, now, closed=True)
         if takeover and hello.group_id:
             self._turn_away(takeover, connection)
         return False
@@ -130,13 +135,16 @@ class Standby:
         hello, view = wanted[0].hello, memory.view
         if view.group_id == hello.group_id and view.epoch >= hello.epoch:
             check_memory(memory)
+            is_trusted = not table.up[session].hello.serial
+            if not (is_trusted or Seals(name, self._sign).vouches_for_memory(memory)):
+                raise ConfigError("no driver has made the view that it claims to hold")
             group = self._renew(name)
             group.membership.recall(memory, wanted[0].presence.parent)
             takeover = self._takeover(name)
             assert takeover
             takeover.attach(group.roster.members.values())
             table.recall_at = 0.0
-            for connection in table.members():
+            for connection in table.members.values():
                 if connection.session not in group.roster.by_session:
                     self._turn_away(takeover, connection)
 
@@ -184,6 +192,11 @@ class Standby:
         is_full = name not in self._tables and len(self._tables) >= MAX_GROUPS
         if is_full or (not earlier and len(table.up) >= 2 * MAX_TASKS):
             raise ConfigError("the driver is full")
+        if not (hello.group_id or earlier) and table.differs_in_order(presence):
+            raise ConfigError(
+                f"its list of drivers and that of the other tasks of group {name!r} start with "
+                "different addresses: give all of them the same list, in the same order"
+            )
         self._tables[name], self._table_of[session] = table, name
         self._highest = max(self._highest, presence.term.number, presence.heard)
         return table.note(session, hello, presence, now)
@@ -195,6 +208,7 @@ class Standby:
         known, table = self._takeovers.get(name), self._tables.get(name) or Presences()
         if not known or known.quorum is not group.membership.quorum:
             known = self._takeovers[name] = Takeover(group, table, self._new_term, self._on_lead)
+        known.presences = table
         return known
 
     def _new_term(self) -> m.Term:
@@ -223,7 +237,7 @@ class Standby:
 
     def _wanted(self, name: str, table: Presences) -> list[Connection]:
         """Return the members with the newest view, if this driver is asked for and lacks that."""
-        members = table.members()
+        members = list(table.members.values())
         sought = Counter(each.hello.group_id for each in members if each.presence.seeks)
         group, takeover = self._groups.get(name), self._takeover(name)
         if not sought:
@@ -247,7 +261,7 @@ class Standby:
             table.recall_at = 0.0
             return
         is_candidate = takeover and not takeover.quorum.term.number
-        if is_candidate and not any(each.presence.seeks for each in table.members()):
+        if is_candidate and not any(each.presence.seeks for each in table.members.values()):
             self._forget(name)
         if not (wanted := self._wanted(name, table)):
             table.recall_at = 0.0
@@ -261,8 +275,11 @@ class Standby:
         is_young = self._started is None or now < self._started + REDIAL_SECONDS
         if is_young or self.service(group.name).role > m.Role.ENDED:
             group.new_term = None
-        elif not group.new_term:
+            return
+        if not group.new_term:
             group.new_term, group.membership.queue_changed = self._new_term, True
+        if group.membership.queue_changed:
+            group.membership.reject_replacements()
 
     def _tell(self, table: Presences, service: m.Service, now: float) -> None:
         old = table.service

@@ -50,6 +50,7 @@ def describe_group(group: GroupState, now: float, launched: Launched) -> dict[st
         "lost_rank_0": group.membership.lost_rank_0,
         "straggler": group.membership.straggler,
         "tasks": tasks,
+        "rounds": [_describe_round(*each) for each in group.membership.rounds],
         "timeline": list(group.outbox.timeline),
     }
 
@@ -93,6 +94,22 @@ def _describe_awaited(group: GroupState, launched: Launched) -> dict[str, Any] |
         return None
     listed = sorted(names, key=natural_key)[:LISTED_LATE]
     return {"at": where, "count": count, "tasks": listed} if count > 0 else None
+
+
+def _describe_round(ended: float, report: m.RoundReport) -> dict[str, Any]:
+    times = {each.site: each.seconds for each in report.sites if not each.missing}
+    return {
+        "name": report.name,
+        "number": report.number,
+        "time": ended,
+        "duration": report.seconds,
+        "outcome": report.outcome,
+        "contributor_count": report.contributors,
+        "missing_count": report.missing,
+        "contributors": list(times),
+        "missing": {each.site: each.missing for each in report.sites if each.missing},
+        "times": times,
+    }
 
 
 def _describe_view(group: GroupState, view: m.View) -> dict[str, Any]:

@@ -74,6 +74,8 @@ class Takeover:
         elif not quorum.is_leading:
             self._count_promises(now)
         self._note_shortage(now)
+        if quorum.is_leading:
+            quorum.store.find_keepers()
         if quorum.notices and self._is_applied():
             quorum.release_notices()
 
@@ -90,7 +92,9 @@ class Takeover:
     def _is_led_elsewhere(self) -> bool:
         """Whether some member follows a term of which those that seek have yet to hear."""
         group_id = self._group.view.group_id
-        presences = [c.presence for c in self.presences.members() if c.hello.group_id == group_id]
+        presences = [
+            c.presence for c in self.presences.members.values() if c.hello.group_id == group_id
+        ]
         lowest = min((each.term for each in presences if each.seeks), default=None)
         return lowest is None or any(each.term > lowest and not each.seeks for each in presences)
 
@@ -136,7 +140,8 @@ class Takeover:
         self.quorum.is_leading = True
         self._group.outbox.log("warning", "took over", version=self._group.view.version)
         self._give_grace(now)
-        self._on_lead()
+        if not self.quorum.parent:
+            self._on_lead()
 
     def _give_grace(self, now: float) -> None:
         """Members that were out of reach together with the majority may be just behind it."""

@@ -46,6 +46,7 @@ class Dismissal(StrEnum):
     SHUTDOWN = "shutdown"
     CLOSED = "closed"  # the coordinator of its rounds ended the run
     EVICTED = "evicted"
+    REVOKED = "unauthenticated"  # an operator has revoked its secret
     RESTART = "restart"  # its launcher will start it again
     STATE_LOST = "state_lost"  # the members that it waited for died
     FORGOTTEN = "forgotten"  # it lost its place in the queue, and may say hello again

@@ -15,6 +15,7 @@ from groupcomm.config.names import natural_key
 from groupcomm.errors import ArgumentError
 from groupcomm.rounds.aggregators import Aggregator, is_finite, make_aggregator, shape_of
 from groupcomm.rounds.plan import RoundPlan
+from groupcomm.values.serialization import SerializedValue
 
 
 @dataclass(frozen=True)
@@ -26,24 +27,28 @@ class Result:
     contributors: tuple[str, ...] = ()
     missing: dict[str, str] = field(default_factory=dict)
     ages: dict[str, int] = field(default_factory=dict)  # 0, or how many rounds late a reply was
+    metrics: dict[str, Any] = field(default_factory=dict, compare=False)  # of those that gave any
+    times: dict[str, float] = field(default_factory=dict, compare=False)  # seconds to each reply
+    duration: float = field(default=0.0, compare=False)
 
 
 class Body(Protocol):
     """A reply's content, which may be in memory or in a file."""
 
     def open(self) -> Any:
-        """Return the reply's weight and value."""
+        """Return the reply's weight, its value, and its metrics if it has any."""
 
     def discard(self) -> None:
         """Free whatever holds the reply."""
 
 
 class Reply(NamedTuple):
-    """One site's reply. `age` is how many rounds late it is."""
+    """One site's reply. `age` is how many rounds late it is, and `seconds` how long it took."""
 
     site: str
     body: Body
     age: int = 0
+    seconds: float = 0.0
 
 
 class _Entry(NamedTuple):
@@ -52,6 +57,8 @@ class _Entry(NamedTuple):
     shape: str
     weight: float
     age: int
+    seconds: float
+    metrics: Any
 
 
 class _Rejected(Exception):
@@ -94,11 +101,11 @@ class Aggregation:
 
     def take(self, reply: Reply) -> None:
         """Accept a reply, or record why it was rejected."""
-        site, body, age = reply
+        site, body, age, _ = reply
         try:
             if site in self.missing or (site in self._entries and self._entries[site].age <= age):
                 raise _Rejected("something newer has come from it")
-            entry, value = self._inspect(body, age)
+            entry, value = self._inspect(reply)
         except _Rejected as rejected:
             if not age:
                 self.lose(site, str(rejected))
@@ -132,6 +139,8 @@ class Aggregation:
             tuple(entries),
             {site: reason for site, reason in self.missing.items() if site not in entries},
             {site: entry.age for site, entry in entries.items()},
+            {site: entry.metrics for site, entry in entries.items() if entry.metrics is not None},
+            {site: entry.seconds for site, entry in entries.items()},
         )
 
     def close(self) -> None:
@@ -144,10 +153,11 @@ class Aggregation:
             self._late_bodies.pop(site).discard()
             self._counts[self._entries.pop(site).shape] -= 1
 
-    def _inspect(self, body: Body, age: int) -> tuple[_Entry, Any]:
+    def _inspect(self, reply: Reply) -> tuple[_Entry, Any]:
         op = self._plan.op
         try:
-            weight, value = body.open()
+            weight, value, *extra = reply.body.open()
+            metrics = SerializedValue(extra[0]).copy() if extra else None  # apart from the body
             shape = shape_of(value) if isinstance(op, str) or self._required else ""
             weight, finite = check_weight(weight), op is None or is_finite(value)
         except ArgumentError as error:
@@ -160,10 +170,10 @@ class Aggregation:
             raise _Rejected(_wrong_shape(shape, self._required))
         if not finite:
             raise _Rejected("its reply has non-finite values (NaN or infinity)")
-        return _Entry(shape, weight, age), value
+        return _Entry(shape, weight, reply.age, reply.seconds, metrics), value
 
     def _aggregate(self, site: str, value: Any) -> None:
-        shape, weight, _ = self._entries[site]
+        shape, weight, *_ = self._entries[site]
         if shape not in self._aggregators:
             self._aggregators[shape] = make_aggregator(self._plan.op, self._plan.trim)
         self._aggregators[shape].add(site, value, weight)

@@ -19,6 +19,7 @@ import numpy as np
 from groupcomm.transport import framing
 from groupcomm.transport.framing import Head
 from groupcomm.values.leaves import Array, raw
+from groupcomm.values.packing import Segment
 from groupcomm.values.serialization import build
 
 SMALL_BYTES = 64 << 10
@@ -81,7 +82,7 @@ class StoredBody:
             self._open_file().writelines(raw(buffer).data for buffer in buffers)
 
     def open(self) -> Any:
-        """Return the reply's weight and value."""
+        """Return the reply's weight, its value, and its metrics if it has any."""
         buffers = self._buffers
         if self._file:
             buffers = self._allocate()
@@ -104,12 +105,31 @@ class StoredBody:
         segments = self._head.segments
         if self._small:
             return [segment.allocate() for segment in segments]
-        # Mapped, because malloc would keep what each reader's thread has freed.
-        starts = [0, *accumulate(s.nbytes + -s.nbytes % _ALIGNMENT for s in segments)]
-        memory = mmap.mmap(-1, starts[-1], mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # far fewer page faults, where it works
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return [
-            np.ndarray(segment.shape, segment.dtype, memory, start)
-            for segment, start in zip(segments, starts, strict=False)
-        ]
+        return lay_out(segments, map_memory(extent(segments)))
+
+
+def extent(segments: list[Segment]) -> int:
+    """Return the bytes that `lay_out` needs."""
+    return sum(aligned(segment.nbytes) for segment in segments)
+
+
+def aligned(nbytes: int) -> int:
+    """Round up, so that whatever follows suits any dtype."""
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def map_memory(nbytes: int) -> mmap.mmap:
+    """Return memory that goes back to the system when it is freed, as malloc's would not."""
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # far fewer page faults, where it works
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def lay_out(segments: list[Segment], memory: Any, start: int = 0) -> list[Array]:
+    """Return an array for each segment, one after another in the memory."""
+    starts = accumulate((aligned(segment.nbytes) for segment in segments), initial=start)
+    return [
+        np.ndarray(segment.shape, segment.dtype, memory, offset)
+        for segment, offset in zip(segments, starts, strict=False)
+    ]

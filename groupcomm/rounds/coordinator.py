@@ -3,7 +3,8 @@
 import json
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,12 +12,21 @@ from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import check_count, check_name, listing
 from groupcomm.driver.server import Drivers
-from groupcomm.errors import ArgumentError, CollectiveTimeout, ConfigError, RoundAborted
+from groupcomm.errors import (
+    ArgumentError,
+    CollectiveTimeout,
+    ConfigError,
+    OutOfGroup,
+    RoundAborted,
+    TooFewReplies,
+)
 from groupcomm.log import log
+from groupcomm.protocol.messages import SITE
 from groupcomm.rounds.aggregation import Result
 from groupcomm.rounds.coordinator_session import CoordinatorSession
-from groupcomm.rounds.kinds import find_kind
+from groupcomm.rounds.kinds import Kind, find_kind
 from groupcomm.rounds.plan import Op, RoundPlan, make_plan
+from groupcomm.rounds.rejoining import join_again, may_rejoin
 from groupcomm.rounds.round import Round
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout, read_settings
@@ -35,21 +45,24 @@ def coordinate(
     secret: str | None = None,
     project: str | None = None,
     port: int = 0,
+    rejoin: bool = False,
 ) -> "Coordinator":
     """Join a group as its coordinator, and return once `min_tasks` tasks, this one too, have come.
 
-    The arguments are those of `groupcomm.join`, and two more. `project` selects that project's
-    entries in the job file. Sites connect to `port`, which by default is any free one.
+    The arguments are those of `groupcomm.join`, and three more. `project` selects that project's
+    entries in the job file. Sites connect to `port`, which by default is any free one. With
+    `rejoin`, the coordinator comes back by itself after an outage.
     """
     if project is not None:
         check_name("project", project)
     if check_count("port", port, least=0) > 65535:
         raise ArgumentError(f"port must be at most 65535, not {port}")
     policy = Policy(timeout, on_failure, on_timeout)
-    return Coordinator(
-        CoordinatorSession(read_settings(driver, group, task, min_tasks, policy, secret), port),
-        project,
+    session = CoordinatorSession(
+        read_settings(driver, group, task, min_tasks, policy, secret), port
     )
+    session.rejoins = bool(rejoin)
+    return Coordinator(session, project)
 
 
 class Coordinator:
@@ -60,7 +73,7 @@ class Coordinator:
         self._session, self._project = session, project
         self._job: dict[str, Any] = json.loads(session.commit_state.welcome.rounds)
         self._abort: str | None = None
-        self._in_round = threading.Lock()
+        self._in_round, self._rejoining = threading.Lock(), threading.Lock()
 
     @property
     def task(self) -> str:
@@ -70,7 +83,7 @@ class Coordinator:
     @property
     def sites(self) -> tuple[str, ...]:
         """The names of the current sites, in natural order."""
-        return self._session.sites()
+        return self._current_session().sites()
 
     def round(
         self,
@@ -89,6 +102,8 @@ class Coordinator:
         hop_timeout: float | None = None,
         transform: Callable[[Any], Any] | str | None = None,
         function: Callable[..., Any] | str | None = None,
+        values: Mapping[str, Any] | None = None,
+        retain: bool = False,
     ) -> Result:
         """Send the value to the sites, and return the aggregate of their replies.
 
@@ -111,6 +126,8 @@ class Coordinator:
             "hop_timeout": hop_timeout,
             "transform": transform,
             "function": function,
+            "values": values,
+            "retain": retain,
         }
         return self._run(name, value, self._plan(name, settings))
 
@@ -131,21 +148,48 @@ class Coordinator:
             if reason := self._abort or cancel_reason():
                 raise RoundAborted(f"round {name!r} was aborted: {reason}", self.task, reason)
 
-        session = self._session
         kind = find_kind(plan.kind)
         if not self._in_round.acquire(blocking=False):
             raise ConfigError("a coordinator runs one round at a time, and one is running")
         try:
             self._abort = None
-            session.check_open()
-            session.retire_if_asked()
-            session.begin_round(name, check)
-            result = kind(Round(session, name, value, plan, limit))
+            while True:
+                session = self._open_session()
+                session.retire_if_asked()
+                session.begin_round(name, check)
+                try:
+                    return _attempt(kind, Round(session, name, value, plan, limit), session)
+                except (OutOfGroup, TooFewReplies):
+                    if not (session.rejoins and session.is_out_by_outage()):
+                        raise
         finally:
             self._in_round.release()
-        if not isinstance(result, Result):
-            raise ConfigError(f"the kind {plan.kind!r} must return a Result, not {result!r:.200}")
-        return result
+
+    def _current_session(self) -> CoordinatorSession:
+        """With `rejoin`, this is a new one after an outage."""
+        old = self._session
+        with self._rejoining:
+            if old is self._session and old.rejoins and not old.ended and may_rejoin(old):
+                count = sum(each.role == SITE for each in old.commit_state.newest.members)
+                old.close()
+                self._session = new = join_again(old, lambda s: CoordinatorSession(s, old.port))
+                new.rejoins = True
+                new.inherit(old)
+                with new.news:  # a driver that has lost the group gets it back task by task
+                    new.news.wait_for(lambda: len(new.sites()) >= count, new.heartbeat_timeout)
+        return self._session
+
+    def _open_session(self) -> CoordinatorSession:
+        session = self._current_session()
+        session.check_open()
+        return session
+
+    def flush(self) -> tuple[str, ...]:
+        """Wait until the pushes so far have arrived. Returns the sites that did not get theirs.
+
+        It gives up on a site that has made no progress for 10 s, and names it in a warning.
+        """
+        return self._open_session().flush()
 
     def wait_for(
         self, sites: int | Iterable[str], *, timeout: float | None = None
@@ -159,9 +203,9 @@ class Coordinator:
         else:
             count = check_count("sites", sites, least=0)
         started, next_warning = session.now(), WARNING_SECONDS
-        with session.news:
-            while True:
-                session.check_open()
+        while True:
+            session = self._open_session()
+            with session.news:
                 present, waited = session.sites(), session.now() - started
                 absent = tuple(name for name in names if name not in present)
                 if not absent and len(present) >= count:
@@ -182,9 +226,10 @@ class Coordinator:
         """Leave before the next round, which raises `Retired`. The sites wait for a successor."""
         self._session.retire(exit_code)
 
-    def close(self) -> None:
-        """End the run, which also ends each site's loop."""
+    def close(self) -> tuple[str, ...]:
+        """End the run, and so each site's loop. It begins with `flush`, and returns the same."""
         self._session.close()
+        return self._session.unreached
 
     def __enter__(self) -> Self:
         return self
@@ -196,3 +241,28 @@ class Coordinator:
         traceback: TracebackType | None,
     ) -> None:
         self._session.close(describe(error))
+
+
+def _attempt(kind: Kind, round: Round, session: CoordinatorSession) -> Result:
+    """Run a round, and note how it went."""
+    started = session.now()
+
+    def finish(outcome: str, result: Result) -> Result:
+        result = replace(result, duration=session.now() - started)
+        session.reports.add(round.name, outcome, result, session.now())
+        return result
+
+    try:
+        result = kind(round)
+    except TooFewReplies as error:
+        if isinstance(error.result, Result):
+            error.result = finish("too few replies", error.result)
+        raise
+    except RoundAborted as error:
+        finish("aborted", Result(None, missing={error.task: error.reason}))
+        raise
+    if not isinstance(result, Result):
+        raise ConfigError(
+            f"the kind {round.settings.kind!r} must return a Result, not {result!r:.200}"
+        )
+    return finish("done", result)

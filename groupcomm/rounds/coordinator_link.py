@@ -1,6 +1,7 @@
 """A site's I/O: its session with the driver, and its link to the current coordinator.
 
-A site only makes outgoing connections. A thread reads requests as they come and keeps the newest.
+A site only makes outgoing connections, unless it forwards pushes.
+A thread reads requests as they come and keeps the newest.
 """
 
 import contextlib
@@ -9,22 +10,26 @@ import threading
 import time
 import weakref
 from functools import partial
+from typing import Any
 
 from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.errors import CollectiveTimeout
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
-from groupcomm.rounds.messages import MAX_QUEUED_REQUESTS, RequestHeader, Tag, link_key
+from groupcomm.rounds.inbox import Inbox
+from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.request import Request
+from groupcomm.rounds.transfers import Transfers
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
 from groupcomm.transport import framing, liveness
-from groupcomm.transport.handshake import MESSAGES, Dial
+from groupcomm.transport.handshake import MESSAGES, PUSH, SITE, Credentials, Dial, Refused
 from groupcomm.values.serialization import SerializedValue
 
 _REDIAL_SECONDS = 0.25
 _CATCH_UP_SECONDS = 0.05
+_REMEMBERED_PUSHES = 64
 
 
 class CoordinatorLink(Participant):
@@ -32,25 +37,48 @@ class CoordinatorLink(Participant):
 
     role = m.SITE
 
-    def __init__(self, settings: Settings, *, allow_pickle: bool) -> None:
-        self._allow_pickle = allow_pickle
+    def __init__(
+        self,
+        settings: Settings,
+        patience: framing.Patience,
+        *,
+        allow_pickle: bool,
+        forward: bool,
+        rejoin: bool,
+    ) -> None:
+        self._allow_pickle, self._forward, self._rejoin = allow_pickle, forward, rejoin
+        self._transfers = Transfers(lambda: self.endpoint, self._tell, self._complete)
+        self._pushes_held: dict[str, tuple[m.Member, int]] = {}  # the last of each name
         self._link: socket.socket | None = None
         self._linked_to: m.Member | None = None
         self._writing = threading.Lock()
         self._reading = False
-        self._newest: dict[str, Request] = {}  # by queue_key, oldest first
+        self._newest = Inbox()
         self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         self._last_request_id = 0
         self._trouble = ""
         self._unlinked_since, self._next_notice = 0.0, WARNING_SECONDS
-        self._dialling = True
+        self._dialling, self._cut_off_until = True, 0.0
         self.run_is_over = False
         self._sent = self._received = self._taken = 0
         self._waited, self._has_work = 0.0, False
-        super().__init__(settings)
+        super().__init__(settings, patience)
         self._unlinked_since = time.monotonic()
         self._reader = threading.Thread(target=self._serve, name="groupcomm-site", daemon=True)
         self._reader.start()
+
+    def _listen(self) -> m.Contact:
+        if not self._forward:
+            return super()._listen()
+        listener = self._open_listener(self.endpoint, self._credentials)
+        listener.handlers[PUSH] = self._transfers.accept
+        listener.start()
+        return listener.contact
+
+    def _credentials(self, epoch: int, caller: bytes) -> Credentials:
+        if epoch != PUSH:
+            raise Refused("this reader only passes pushes on")
+        return self._transfers.credentials(caller)
 
     # The user's thread
 
@@ -70,7 +98,7 @@ class CoordinatorLink(Participant):
                     self.news.wait_for(self._caught_up, _CATCH_UP_SECONDS)
                 if self._newest:
                     self._taken, self._has_work = self._taken + 1, True
-                    return self._newest.pop(next(iter(self._newest)))
+                    return self._newest.take()
                 if self._dialling:
                     self._check_wait()
                     if (rest := deadline - time.monotonic()) <= 0:
@@ -87,7 +115,8 @@ class CoordinatorLink(Participant):
         return None
 
     def _count(self) -> Figures:
-        return Figures(self._taken, self._sent, self._received, self._waited, self._has_work)
+        traffic = self._sent + self._transfers.sent, self._received + self._transfers.received
+        return Figures(self._taken, *traffic, self._waited, self._has_work)
 
     def _caught_up(self) -> bool:
         return not self._reading and not (self._link and framing.readable(self._link, 0))
@@ -98,7 +127,10 @@ class CoordinatorLink(Participant):
             return
         task, timeout = self.commit_state.task, self.settings.policy.timeout
         waited, trouble = time.monotonic() - self._unlinked_since, self._trouble
-        if waited >= timeout:
+        is_cut_off = not self.commit_state.connected or bool(self.commit_state.shortage)
+        if self._rejoin and is_cut_off:
+            self._cut_off_until = time.monotonic()
+        if min(waited, time.monotonic() - self._cut_off_until) >= timeout:
             raise CollectiveTimeout(f"{task} had no coordinator for {timeout:g} s: {trouble}")
         if waited >= self._next_notice:
             self._next_notice = 2 * waited
@@ -119,7 +151,12 @@ class CoordinatorLink(Participant):
                 if not isinstance(error, OSError):
                     raise
 
+    def _tell(self, number: int, tag: Tag, content: Any) -> None:
+        if self._linked_to:
+            self._answer(self._linked_to, number, tag, SerializedValue(content))
+
     def _say_goodbye(self, error: str) -> None:
+        self._transfers.finish_saying()
         if self._linked_to and self._last_request_id:
             self._answer(
                 self._linked_to,
@@ -168,8 +205,9 @@ class CoordinatorLink(Participant):
         address = self.endpoint.address_of(coordinator.contact)
         self._trouble = f"{coordinator.name} does not answer at {address}"
         try:
-            key = link_key(view, view.members[view.ranks[self.commit_state.task]])
-            dial = Dial(address, coordinator.contact.token, self.endpoint.own, MESSAGES, key)
+            own = view.members[view.ranks[self.commit_state.task]]
+            place = SITE if own.serial else MESSAGES, link_key(view, own)
+            dial = Dial(address, coordinator.contact.token, self.endpoint.own, *place)
             link = framing.connect(dial, partial(self._patience, coordinator, None))
             with contextlib.closing(link):
                 self._read_requests(coordinator, link)
@@ -203,7 +241,11 @@ class CoordinatorLink(Participant):
                     patience()
         finally:
             framing.hang_up(link)
+            self._transfers.release()
+            self._transfers.finish_saying()  # to nobody: a successor's numbers mean other pushes
             with self._writing, self.news:
+                for name in set(self._newest.cancel()) if not self.ended else ():
+                    log.warning(f"{self.commit_state.task} got only a part of the push {name!r}")
                 self._link, self._reading, self._last_request_id = None, False, 0
                 self._unlinked_since, self._next_notice = time.monotonic(), WARNING_SECONDS
                 why = "the run is over" if self.run_is_over else "the coordinator was lost"
@@ -219,31 +261,73 @@ class CoordinatorLink(Participant):
         head = framing.read_head(link, patience)
         content = framing.read_body(link, head, patience)()
         self._received += head.message_bytes
-        request = self._requests.get(head.number)
         if head.tag == Tag.HEADER:
-            *header, seconds = content
-            value, arrived = framing.read_head(link, patience), time.monotonic()
-            open_value = framing.read_body(link, value, patience)
-            self._received += value.message_bytes
-            request = Request(
-                RequestHeader(*header),
-                seconds - (time.monotonic() - arrived),
-                open_value,
-                partial(self._answer, coordinator, head.number),
-                allow_pickle=self._allow_pickle,
-            )
+            self._read_request(coordinator, head.number, content, link, patience)
+        elif head.tag == Tag.SLICE:
+            self._transfers.take(head.number, *content)
+        elif head.tag == Tag.SOURCE:
+            self._follow_source(head.number, content)
+        elif head.tag == Tag.RELEASE:
+            self._transfers.release(head.number)
         with self.news:
+            request = self._requests.get(head.number)
             if head.tag == Tag.END:
                 self.run_is_over = True
-            elif request and head.tag == Tag.HEADER:
-                self._newest.pop(request._header.queue_key, None)
-                self._newest[request._header.queue_key] = self._requests[head.number] = request
-                if len(self._newest) > MAX_QUEUED_REQUESTS:
-                    del self._newest[next(iter(self._newest))]
-                self._last_request_id = head.number
-            elif request:
+            elif head.tag == Tag.RELEASE:
+                self._newest.cancel(head.number)
+            elif request and head.tag in (Tag.OVER, Tag.ABORT):
                 request._cancel_reason = content or "the round has ended"
-                if head.tag == Tag.ABORT and self._newest.get(request._header.queue_key) is request:
-                    del self._newest[request._header.queue_key]
+                if head.tag == Tag.ABORT:
+                    self._newest.discard(request)
             self._reading = False
             self.news.notify_all()
+
+    def _read_request(
+        self,
+        coordinator: m.Member,
+        number: int,
+        content: list[Any],
+        link: socket.socket,
+        patience: framing.Patience,
+    ) -> None:
+        header, seconds = RequestHeader(*content[:-1]), content[-1]
+        value, arrived = framing.read_head(link, patience), time.monotonic()
+        open_value = framing.read_body(link, value, patience)
+        self._received += value.message_bytes
+        if self._pushes_held.get(header.name) == (coordinator, number):
+            self._transfers.say(number, Tag.RECEIVED)  # the first receipt was lost with its link
+            return
+        if is_sliced := value.tag == Tag.MANIFEST:
+            open_value = self._transfers.begin(number, Manifest(*open_value()))
+        answer, rest = (
+            partial(self._answer, coordinator, number),
+            seconds - (time.monotonic() - arrived),
+        )
+        request = Request(header, rest, open_value, answer, allow_pickle=self._allow_pickle)
+        with self.news:
+            self._requests[number], self._last_request_id = request, number
+            self._newest.add(number, request)
+            if not is_sliced:
+                self._complete(number)
+
+    def _complete(self, number: int) -> None:
+        with self.news:
+            request = self._requests.get(number)
+            if request and not request._header.wants_reply and self._linked_to:
+                self._pushes_held.pop(request.name, None)
+                self._pushes_held[request.name] = self._linked_to, number
+                if len(self._pushes_held) > _REMEMBERED_PUSHES:
+                    del self._pushes_held[next(iter(self._pushes_held))]
+                self._transfers.say(number, Tag.RECEIVED)
+            self._newest.complete(number)
+            self.news.notify_all()
+
+    def _follow_source(self, number: int, name: str | None) -> None:
+        def find() -> m.Member | None:
+            view = self.commit_state.newest
+            return view.members[view.ranks[name]] if name in view.ranks else None
+
+        # The coordinator may have heard of that reader a moment before this site does.
+        if name and not self._wait_until(lambda: bool(find()), _REDIAL_SECONDS):
+            self._transfers.say(number, Tag.BAD_SOURCE, name)
+        self._transfers.fetch_from(number, find())

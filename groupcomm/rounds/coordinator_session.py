@@ -3,12 +3,12 @@
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from groupcomm.collectives.watchdog import NOTICE_SECONDS
-from groupcomm.config.names import natural_key
+from groupcomm.collectives.watchdog import NOTICE_SECONDS, WARNING_SECONDS
+from groupcomm.config.names import listing, natural_key
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.status import LISTED_LATE
@@ -17,19 +17,33 @@ from groupcomm.rounds.bodies import Slots, StoredBody
 from groupcomm.rounds.late_replies import LateReplies
 from groupcomm.rounds.messages import RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
+from groupcomm.rounds.plan import RoundPlan
+from groupcomm.rounds.pushes import Push, Pushes
+from groupcomm.rounds.rejoining import may_rejoin
+from groupcomm.rounds.reports import Reports
 from groupcomm.rounds.round import Loss
 from groupcomm.rounds.site_connection import QueuedMessage, SiteConnection
+from groupcomm.rounds.slices import SLICED_BYTES, Slices, size_of
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
 from groupcomm.transport import framing, liveness
 from groupcomm.transport.framing import Head
-from groupcomm.transport.handshake import MESSAGES, Greeted
-from groupcomm.transport.listener import Listener
+from groupcomm.transport.handshake import (
+    MESSAGES,
+    SITE,
+    Credentials,
+    Greeted,
+    Refused,
+    make_credentials,
+)
+from groupcomm.transport.keys import SITE_ID_BYTES, site_id, site_link_key
+from groupcomm.transport.resources import start_thread
 from groupcomm.values.serialization import SerializedValue
 
 _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
+_STEERING_SECONDS = 0.02
 _NOTHING = SerializedValue(None)
 
 
@@ -40,9 +54,10 @@ class CoordinatorSession(Participant):
     """
 
     role = m.COORDINATOR
+    rejoins = False
 
     def __init__(self, settings: Settings, port: int) -> None:
-        self._port = port
+        self.port = port
         self._connections: dict[bytes, SiteConnection] = {}
         self._sites: dict[str, SiteConnection] = {}
         self._slots, self._late = Slots(), LateReplies()
@@ -54,19 +69,32 @@ class CoordinatorSession(Participant):
         # Sites that have left, whose last reply may be on the way, and how long to wait for it.
         self._leaving: dict[SiteConnection, tuple[float, Loss]] = {}
         self._check: Callable[[], None] = lambda: None
+        self._pushes = Pushes(self.now, lambda: self.commit_state.newest)
+        self._is_steering = self._has_hung_up = False
+        self._revoked: set[bytes] = set()  # the ids of sites' own secrets
+        self.reports = Reports()
+        self.unreached: tuple[str, ...] = ()  # by the last push, once the session is closed
         super().__init__(settings)
 
     def _listen(self) -> m.Contact:
-        keep, endpoint = self._resources, self.endpoint
-        endpoint = replace(endpoint, machine="", region="")  # rounds have no regions
-        if self._port:
-            endpoint = replace(endpoint, ports=range(self._port, self._port + 1))
-        listener = Listener(endpoint, None, lambda: None)
-        keep.callback(self._hang_up)
-        keep.callback(listener.close)
-        listener.handlers[MESSAGES] = lambda greeted, link: self._accept(greeted, link.socket)
+        endpoint = self.endpoint
+        if self.port:
+            endpoint = replace(endpoint, ports=range(self.port, self.port + 1))
+        self._resources.callback(self._hang_up)
+        listener = self._open_listener(endpoint, self._credentials)
+        for kind in (MESSAGES, SITE):
+            listener.handlers[kind] = lambda greeted, link: self._accept(greeted, link.socket)
         listener.start()
         return listener.contact
+
+    def _credentials(self, epoch: int, caller: bytes) -> Credentials:
+        """A site with its own secret has a key that opens only the links under its own id."""
+        own, site = self.endpoint.own, caller[:SITE_ID_BYTES]
+        if epoch != SITE:
+            return own
+        if site in self._revoked:
+            raise Refused("its secret is revoked")
+        return make_credentials(site_link_key(own.key, site), bool(own.tls))
 
     # The round's thread
 
@@ -84,16 +112,13 @@ class CoordinatorSession(Participant):
             linked = (site for site, connection in self._sites.items() if not connection.lost)
             return tuple(sorted(linked, key=natural_key))
 
-    def send(
-        self, targets: Collection[str], header: RequestHeader, value: Any, deadline: float
-    ) -> None:
-        # A slow site may still be reading it when the caller has gone on to change the value.
-        serialized = SerializedValue(SerializedValue(value).copy())
+    def send(self, values: Mapping[str, Any], header: RequestHeader, deadline: float) -> None:
+        copies = _copy_each(values)
         with self.news:
             self._request_id, self._sent_at = self._request_id + 1, self.now()
-            self._name, self._targets = header.name, frozenset(targets)
-            self._late.issue(self._request_id)
-            for site in targets:
+            self._name, self._targets = header.name, frozenset(values)
+            self._late.issue(self._request_id, self._sent_at)
+            for site, serialized in copies.items():
                 if (connection := self._sites.get(site)) and not connection.lost:
                     self._awaited.add(connection)
                     connection.post(
@@ -102,6 +127,84 @@ class CoordinatorSession(Participant):
                 else:
                     reason = connection.lost if connection else "it is not a site of the group"
                     self._events.append((0.0, Loss(site, reason)))
+
+    def push(self, value: Any, plan: RoundPlan, header: RequestHeader, *, to_all: bool) -> None:
+        targets = plan.targets or ()
+        serialized = SerializedValue(value)  # first, so that a bad value costs no earlier push
+        copies = (
+            _copy_each({site: plan.values.get(site, value) for site in targets})
+            if plan.values
+            else {}
+        )
+        with self.news:
+            self._pushes.make_room(header)
+            forwarders = sum(each.forwards for each in self._readers(targets, to_all))
+        content: Callable[[str], SerializedValue] | Slices = copies.__getitem__
+        if not copies and size_of(serialized) >= SLICED_BYTES:
+            content = Slices.of(serialized, with_digests=forwarders > 1)
+        elif not copies:
+            copy = SerializedValue(serialized.copy())
+            content = lambda _: copy  # noqa: E731
+        with self.news:
+            self._request_id += 1
+            push = Push(
+                self._request_id, header, plan.timeout, content, None if to_all else targets
+            )
+            self._pushes.add(push, self._readers(targets, to_all and not copies))
+            self._pushes.note_absent(header.name, {*targets} - self._sites.keys())
+
+    def _readers(self, targets: Collection[str], to_all: bool) -> list[SiteConnection]:
+        """A site whose link is down gets a push when that is back."""
+        return [
+            self._sites[site]
+            for site in (self._sites if to_all else dict.fromkeys(targets))
+            if site in self._sites
+        ]
+
+    def flush(self, *, wait: bool = True) -> tuple[str, ...]:
+        """Wait while any push is moving. Name, and return, the sites that have not got theirs."""
+        started, next_warning = self.now(), WARNING_SECONDS
+        with self.news:
+            while True:
+                self._expire_leavers()
+                moving, stalled = self._pushes.lacking()
+                if not (moving and wait) or self.commit_state.dismissed:
+                    break
+                if (waited := self.now() - started) >= next_warning:
+                    next_warning *= 2
+                    log.warning(
+                        f"a push has been on its way to {listing(moving)} for {waited:.0f} s"
+                    )
+                self.news.wait(framing.TICK_SECONDS)
+            self._pushes.forget_the_lost()
+        if lacking := tuple(sorted([*moving, *stalled], key=natural_key)):
+            log.warning(f"the last push did not reach {listing(lacking)}")
+        return lacking
+
+    def is_out_by_outage(self) -> bool:
+        """After a round has failed: whether that is because the driver has evicted this task.
+
+        The sites hang up on an evicted coordinator, which may learn of that a little later.
+        """
+        state = self.commit_state
+        if self._sites and not self.sites() and not state.dismissed:
+            started = self.now()
+            while not (state.dismissed or self.sites() or self.ended):
+                started = started if state.connected else self.now()
+                if self.now() > started + _DRAIN_SECONDS * 4:
+                    break
+                self._check()
+                self._wait_until(lambda: bool(state.dismissed), framing.TICK_SECONDS)
+        return not self.ended and may_rejoin(self)
+
+    def inherit(self, old: "CoordinatorSession") -> None:
+        """Take over the retained pushes and the figures of this task's earlier session."""
+        self.reports = old.reports
+        with self.news:
+            for push in old._pushes.retained():
+                self._request_id += 1
+                again = Push(self._request_id, push.header, push.seconds, push.content, push.only)
+                self._pushes.add(again, self._readers(push.only or (), push.only is None))
 
     def next(self, until: float, max_age: int) -> Reply | Loss | None:
         with self.news:
@@ -143,10 +246,13 @@ class CoordinatorSession(Participant):
             if self.now() >= limit or not connection.link:
                 del self._leaving[connection]
                 connection.hang_up()
+                self._pushes.part_with(connection)
                 self._report(connection, loss)
 
     def _say_goodbye(self, error: str) -> None:
-        connections = list(self._sites.values())
+        self._send_reports()
+        self.unreached = self.flush(wait=not error)
+        connections = [each for each in self._sites.values() if each.site not in self.unreached]
         if not error and not self.commit_state.retiring and not self.commit_state.dismissed:
             for connection in connections:
                 connection.post(QueuedMessage(0, Tag.END, _NOTHING))
@@ -162,11 +268,25 @@ class CoordinatorSession(Participant):
         with self.news:
             for connection in (*self._connections.values(), *self._leaving):
                 connection.hang_up()
-            self._late = LateReplies()
+            self._late, self._has_hung_up = LateReplies(), True
 
     # Other threads
 
+    def _steer(self) -> None:
+        while True:
+            with self.news:
+                if self._has_hung_up or not self._pushes.is_forwarding:
+                    self._is_steering = False
+                    return
+                self._pushes.advance()
+            time.sleep(_STEERING_SECONDS)
+
+    def _send_reports(self) -> None:
+        for report in self.reports.take(self.now()):
+            self.commit_state.post(report)
+
     def _count(self) -> Figures:
+        self._send_reports()
         with self.news:
             connections = self._sites.values()
             sent = self._departed[0] + sum(connection.sent for connection in connections)
@@ -180,7 +300,7 @@ class CoordinatorSession(Participant):
             return figures._replace(waiting_in=f"round {self._name!r}", waiting_for=tuple(late))
 
     def _hear(self, message: m.ToTask | None) -> None:
-        if isinstance(message, m.Welcome | m.Verdict):
+        if isinstance(message, m.Welcome | m.Verdict | m.Revocations):
             left = message.left if isinstance(message, m.Verdict) else ()
             with self.news:
                 self._apply_view(self.commit_state.newest, {gone.task: gone for gone in left})
@@ -188,15 +308,29 @@ class CoordinatorSession(Participant):
 
     def _apply_view(self, view: m.View, left: dict[str, m.Departure]) -> None:
         """Bring the connections into line with the members that the driver has announced."""
-        keys = {link_key(view, each): each.name for each in view.members if each.role == m.SITE}
+        sites = (each for each in view.members if each.role == m.SITE)
+        keys = {link_key(view, each): each for each in sites if not self._bar(view, each)}
         self._expire_leavers()
         for key, connection in list(self._connections.items()):
             if key not in keys and (connection.site or not connection.link):
                 del self._connections[key]
                 self._remove_site(connection, left.get(connection.site))
-        for key, name in keys.items():
-            self._sites[name] = self._connection_for(key)
-            self._sites[name].site = name
+        for key, member in keys.items():
+            connection = self._sites[member.name] = self._connection_for(key)
+            if not connection.site:
+                connection.site, connection.forwards = member.name, bool(member.contact.port)
+                self._pushes.greet(connection, is_new=True)
+
+    def _bar(self, view: m.View, site: m.Member) -> bool:
+        """Cut a revoked site off, even before the others have confirmed its removal."""
+        revocation = self.commit_state.revoked.get(site.name)
+        if not revocation or site.serial > revocation.serial:
+            return False
+        self._revoked.add(site_id(site.name, site.serial))
+        if connection := self._connections.pop(link_key(view, site), None):
+            self._remove_site(connection, m.Departure(site.name, "it was revoked", False))
+            connection.hang_up()
+        return True
 
     def _remove_site(self, connection: SiteConnection, departure: m.Departure | None) -> None:
         reason = departure.reason if departure else "it is no longer in the group"
@@ -212,6 +346,7 @@ class CoordinatorSession(Participant):
         limit = self.now() + (_DELIVERY_SECONDS if graceful else _DRAIN_SECONDS)
         self._leaving[connection] = limit, Loss(connection.site, reason)
         connection.abandon()
+        self._pushes.unlink(connection)
 
     def _connection_for(self, key: bytes) -> SiteConnection:
         if key not in self._connections:
@@ -225,10 +360,18 @@ class CoordinatorSession(Participant):
             connection = self._connection_for(greeted.caller)
             if connection.link:
                 self._lose(connection, "its connection broke")
+            had_link = connection.link or connection.lost
+            connection.hang_up()
+            if had_link:
+                self._pushes.greet(connection, is_new=False)
             connection.attach(link)
 
     def _lose(self, connection: SiteConnection, reason: str) -> None:
         with self.news:
+            if connection in self._leaving:
+                self._pushes.part_with(connection)
+            elif self._sites.get(connection.site) is connection:
+                self._pushes.unlink(connection)
             _, loss = self._leaving.pop(connection, (0.0, Loss(connection.site, reason)))
             self._report(connection, loss)
 
@@ -242,6 +385,16 @@ class CoordinatorSession(Participant):
         return True
 
     def _receive(self, connection: SiteConnection, link: socket.socket, head: Head) -> None:
+        if head.tag in (Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED):
+            content = framing.read_body(link, head)()
+            with self.news:
+                self._pushes.hear(connection, head.number, head.tag, content)
+                if not self._is_steering and self._pushes.is_forwarding:
+                    start_thread("groupcomm-pushes", self._steer)
+                    self._is_steering = True
+                if head.tag == Tag.RECEIVED:
+                    self.news.notify_all()
+            return
         if head.tag != Tag.REPLY:
             reason = str(framing.read_body(link, head)())
             with self.news:
@@ -252,7 +405,7 @@ class CoordinatorSession(Participant):
         body = StoredBody(link, head, self._slots, late=late)
         with self.news:
             if head.number == self._request_id and self._report(
-                connection, Reply(connection.site, body)
+                connection, Reply(connection.site, body, 0, self.now() - self._sent_at)
             ):
                 self._late.supersede(connection.site)
                 return
@@ -266,5 +419,12 @@ class CoordinatorSession(Participant):
             return
         with self.news:
             if site in self._sites:
-                self._late.keep(site, request_id, body)
+                self._late.keep(site, request_id, body, self.now())
                 self.news.notify_all()
+
+
+def _copy_each(values: Mapping[str, Any]) -> dict[str, SerializedValue]:
+    """A slow site may still be reading a value when the caller has gone on to change it."""
+    distinct = {id(value): value for value in values.values()}
+    copies = {key: SerializedValue(SerializedValue(each).copy()) for key, each in distinct.items()}
+    return {site: copies[id(value)] for site, value in values.items()}

@@ -30,8 +30,7 @@ def hub(upper: Site, lower: Coordinator, **settings: Any) -> None:
     make_plan(settings, {}, None)
     with upper, lower:
         while not upper.closed:
-            lower._session.check_open()
-            lower._session.retire_if_asked()
+            lower._open_session().retire_if_asked()
             try:
                 request = upper.poll(TICK_SECONDS)
             except GroupShutdown:
@@ -55,7 +54,7 @@ def _forward(request: Request, lower: Coordinator, settings: dict[str, Any]) -> 
         if type(header.function) is tuple
         else header.function,
     }
-    push = {} if header.wants_reply else {"min_responses": 0, "grace": 0.0}
+    push = {} if header.wants_reply else {"min_responses": 0, "grace": 0.0, "retain": header.retain}
     plan = lower._plan(request.name, inherited | settings | push)
     if header.transformed and header.kind == plan.kind == "relay" and not plan.transform:
         request.fail("the relay has a transform, and this hub has none: give it one")
@@ -66,10 +65,10 @@ def _forward(request: Request, lower: Coordinator, settings: dict[str, Any]) -> 
             request.name, request.value, plan, limit, lambda: request._cancel_reason
         )
     except ZeroWeight as error:
-        request.reply(error.result.value, 0)
+        request.reply(error.result.value, 0, metrics=error.result.metrics or None)
     except TooFewReplies as error:
         request.fail(error)
     except RoundAborted as error:
         request.fail(f"{error.task}: {error.reason}", abort=True)
     else:
-        request.reply(result.value, result.weight)
+        request.reply(result.value, result.weight, metrics=result.metrics or None)

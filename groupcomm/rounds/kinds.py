@@ -15,13 +15,17 @@ Kind = Callable[[Round], Result]
 
 def broadcast(round: Round) -> Result:
     """Send the value to every target at once, and aggregate the replies."""
-    return round.ask(round.targets, round.value)
+    return round.ask(round.targets, round.value, values=round.settings.values)
 
 
 def relay(round: Round) -> Result:
     """Pass the value through the targets in turn, skipping those that fail."""
     settings, value, weight = round.settings, round.value, 0.0
+    if settings.values is not None:
+        raise ArgumentError("a relay passes one value along, and so takes no values")
     outgoing, transform_is_due = value, False
+    metrics: dict[str, Any] = {}
+    times: dict[str, float] = {}
     contributors: list[str] = []
     missing: dict[str, str] = {}
     for site in _turns(round):
@@ -48,7 +52,9 @@ def relay(round: Round) -> Result:
             continue
         value, weight, transform_is_due = hop.value, weight + hop.weight, True
         contributors.append(site)
-    result = Result(value, weight, tuple(contributors), missing, dict.fromkeys(contributors, 0))
+        metrics, times = metrics | hop.metrics, times | hop.times
+    ages = dict.fromkeys(contributors, 0)
+    result = Result(value, weight, tuple(contributors), missing, ages, metrics, times)
     needed = 1 if settings.min_responses is None else settings.min_responses
     return require(round.name, result, needed)
 

@@ -21,8 +21,8 @@ class LateReplies:
     def __init__(self) -> None:
         self._rounds_begun: dict[str, int] = {}
         self._key: RequestKey = ("", 0)
-        self._asked: dict[int, tuple[RequestKey, int]] = {}  # key and round number, by request
-        self._kept: dict[str, dict[RequestKey, tuple[int, Body]]] = {}  # by site
+        self._asked: dict[int, tuple[RequestKey, int, float]] = {}  # key, round and time sent
+        self._kept: dict[str, dict[RequestKey, tuple[int, Body, float]]] = {}  # by site
 
     def begin_round(self, name: str) -> None:
         """Count a new round of this name."""
@@ -31,23 +31,23 @@ class LateReplies:
         if len(self._rounds_begun) > _REMEMBERED_REQUESTS:
             del self._rounds_begun[next(iter(self._rounds_begun))]
 
-    def issue(self, request_id: int) -> None:
+    def issue(self, request_id: int, now: float = 0.0) -> None:
         """Remember which round a new request belongs to."""
         name, asked = self._key
         self._key = name, asked + 1
-        self._asked[request_id] = self._key, self._rounds_begun[name]
+        self._asked[request_id] = self._key, self._rounds_begun[name], now
         self._asked.pop(request_id - _REMEMBERED_REQUESTS, None)
 
     def void(self, request_id: int) -> None:
         """Refuse late replies to a request that was aborted."""
         self._asked.pop(request_id, None)
 
-    def keep(self, site: str, request_id: int, body: Body) -> None:
+    def keep(self, site: str, request_id: int, body: Body, now: float = 0.0) -> None:
         """Keep a late reply, unless the site has given a newer one to the same kind of request."""
         if request_id not in self._asked:
             return
-        key, number = self._asked[request_id]
-        kept, new = self._kept.setdefault(site, {}), (number, body)
+        key, number, sent = self._asked[request_id]
+        kept, new = self._kept.setdefault(site, {}), (number, body, now - sent)
         kept[key] = max(kept.pop(key, new), new, key=lambda pair: pair[0])
         if len(kept) > _KEPT_PER_SITE:
             del kept[next(iter(kept))]
@@ -65,8 +65,8 @@ class LateReplies:
         key = self._key
         for site, kept in self._kept.items():
             if site in sites and key in kept:
-                number, body = kept[key]
+                number, body, seconds = kept[key]
                 if 0 < (age := self._rounds_begun[key[0]] - number) <= max_age:
                     del kept[key]
-                    return Reply(site, body, age)
+                    return Reply(site, body, age, seconds)
         return None

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from groupcomm.protocol.messages import Member, View
+from groupcomm.transport.keys import SITE_ID_BYTES, site_id
 from groupcomm.transport.listener import identity
 
 MAX_QUEUED_REQUESTS = 8
@@ -19,6 +20,14 @@ class Tag(IntEnum):
     END = 5  # the coordinator has closed
     REPLY = 6  # the weight and the value
     FAIL = 7  # with the reason
+    # A large push: its `Manifest` follows a HEADER, in place of a VALUE.
+    MANIFEST = 8
+    SOURCE = 9  # the reader from which to get the slices, or None for the coordinator
+    SLICE = 10  # its index and its bytes
+    RELEASE = 11  # nobody needs the push any more, whether or not it is complete
+    PROGRESS = 12  # from a site: how many slices it has
+    BAD_SOURCE = 13  # from a site: the reader that it could not get them from
+    RECEIVED = 14  # from a site, for a push of any size
 
 
 class RequestHeader(NamedTuple):
@@ -31,6 +40,7 @@ class RequestHeader(NamedTuple):
     op: str | None
     trim: float
     transformed: bool
+    retain: bool = False
 
     @property
     def queue_key(self) -> str:
@@ -42,10 +52,22 @@ class RequestHeader(NamedTuple):
         return "" if self.wants_reply else self.name
 
 
+class Manifest(NamedTuple):
+    """Describes a large push. With no `digests`, it is not forwarded."""
+
+    description_bytes: int
+    total_bytes: int
+    slice_bytes: int
+    digests: bytes  # of each slice, so that no reader can alter what it passes on
+    key: bytes  # for the links between its readers
+
+
 def link_key(view: View, site: Member) -> bytes:
     """Return the identity under which a site connects to the current coordinator.
 
-    It differs for each coordinator, so that a reply to one cannot reach its successor.
+    It differs for each coordinator, so that a reply to one cannot reach its successor. If the
+    site has its own secret, it begins with the id from which the link's key is derived.
     """
     assert view.coordinator
-    return identity(identity(view.group_id, view.coordinator).hex(), site)
+    key = identity(identity(view.group_id, view.coordinator).hex(), site)
+    return site_id(site.name, site.serial) + key[SITE_ID_BYTES:] if site.serial else key

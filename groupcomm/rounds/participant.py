@@ -3,13 +3,20 @@
 import atexit
 import sys
 import threading
+from collections.abc import Callable
+from dataclasses import replace
 
 from groupcomm.collectives.failures import dismissal_error
 from groupcomm.errors import GroupShutdown, Retired
+from groupcomm.protocol import messages as m
 from groupcomm.runtime.session import DriverSession, describe
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
 from groupcomm.transport.descriptors import AfterFork
+from groupcomm.transport.framing import Patience
+from groupcomm.transport.handshake import PROBE, Credentials
+from groupcomm.transport.listener import Endpoint, Listener
+from groupcomm.transport.probes import answer_probe, start_probe
 
 
 class Participant(DriverSession):
@@ -17,10 +24,10 @@ class Participant(DriverSession):
 
     has_safe_points = True
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
         self.ended: BaseException | None = None
         self._closing = threading.RLock()
-        super().__init__(settings)
+        super().__init__(settings, patience)
         self._figures = self._count
         self._after_fork = AfterFork(self._disown)
         atexit.register(self._at_exit)
@@ -52,6 +59,27 @@ class Participant(DriverSession):
             finally:
                 self.leave(error)
                 atexit.unregister(self._at_exit)
+
+    def _open_listener(
+        self, endpoint: Endpoint, choose: Callable[[int, bytes], Credentials]
+    ) -> Listener:
+        """Return a listener that answers probes. `choose` gives the credentials of other links."""
+        own = endpoint.own
+
+        def credentials(epoch: int, caller: bytes) -> Credentials:
+            return own if epoch == PROBE else choose(epoch, caller)
+
+        endpoint = replace(endpoint, own=own._replace(choose=credentials))
+        listener = self._listener = Listener(endpoint, None, lambda: None)
+        self._resources.callback(listener.close)
+        listener.handlers[PROBE] = answer_probe
+        return listener
+
+    def _hear(self, message: m.ToTask | None) -> None:
+        if isinstance(message, m.Probe):
+            dial, post = self._listener.dial, self.commit_state.post
+            start_probe(lambda peer, *place: dial(peer.contact, *place), message, post)
+        super()._hear(message)
 
     def _count(self) -> Figures:
         """Return the totals for the task's next report to the driver."""

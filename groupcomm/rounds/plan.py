@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from groupcomm.config.job import AGGREGATORS, RoundSpec
+from groupcomm.config.names import check_name
+from groupcomm.errors import ArgumentError
 from groupcomm.rounds.remote_functions import Pickled, pack_function
 from groupcomm.runtime.functions import import_function
 
@@ -27,6 +29,8 @@ class RoundPlan:
     like: Any = None
     transform: Callable[[Any], Any] | None = None
     function: str | Pickled | None = None
+    values: Mapping[str, Any] | None = None
+    retain: bool = False
 
 
 def make_plan(given: Mapping[str, Any], entry: Mapping[str, Any], project: str | None) -> RoundPlan:
@@ -37,6 +41,10 @@ def make_plan(given: Mapping[str, Any], entry: Mapping[str, Any], project: str |
     settings = {key: value for key, value in given.items() if value is not None or key == "op"}
     for layer in (entry, entry.get("projects", {}).get(project, {})):
         settings |= {k: v for k, v in layer.items() if v is not None and k != "projects"}
+    if (values := settings.get("values")) is not None:
+        if not isinstance(values, Mapping):
+            raise ArgumentError(f"values must be a dict by site, not {values!r:.200}")
+        settings.setdefault("targets", [check_name("a key of values", site) for site in values])
     targets = settings.get("targets")
     if isinstance(targets, Iterable):
         settings["targets"] = (targets,) if isinstance(targets, str) else tuple(targets)
@@ -54,4 +62,8 @@ def make_plan(given: Mapping[str, Any], entry: Mapping[str, Any], project: str |
 def _as_in_a_file(key: str, value: Any) -> bool:
     """Whether a job file could hold this setting, so that `RoundSpec` can check it."""
     is_function = key in ("op", "transform") and callable(value)
-    return key != "like" and not is_function and not isinstance(value, Pickled)
+    return (
+        key not in ("like", "values", "retain")
+        and not is_function
+        and not isinstance(value, Pickled)
+    )

@@ -54,9 +54,13 @@ class Request:
         """Whether the round has ended or was aborted, so that long work may as well stop."""
         return bool(self._cancel_reason) or not self.remaining
 
-    def reply(self, value: Any = None, weight: float = 1.0) -> None:
-        """Answer with a value and its weight in a mean. A reply that is too late raises nothing."""
-        self._send(Tag.REPLY, SerializedValue([check_weight(weight), value]))
+    def reply(self, value: Any = None, weight: float = 1.0, *, metrics: Any = None) -> None:
+        """Answer with a value and its weight in a mean. A reply that is too late raises nothing.
+
+        `metrics` go to the result's `metrics` as they are, so they may hold NaN.
+        """
+        extra = [] if metrics is None else [metrics]
+        self._send(Tag.REPLY, SerializedValue([check_weight(weight), value, *extra]))
 
     def fail(self, reason: object = "it declined", *, abort: bool = False) -> None:
         """Decline, which puts this site in `missing`. With `abort`, end the round for all."""

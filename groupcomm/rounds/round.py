@@ -7,7 +7,7 @@
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -45,10 +45,11 @@ class Exchange(Protocol):
     def sites(self) -> tuple[str, ...]:
         """Return the names of the current sites, in natural order."""
 
-    def send(
-        self, targets: Collection[str], header: RequestHeader, value: Any, deadline: float
-    ) -> None:
-        """Start a request, by queuing it for each target."""
+    def send(self, values: Mapping[str, Any], header: RequestHeader, deadline: float) -> None:
+        """Start a request, by queuing it for each target, with that target's value."""
+
+    def push(self, value: Any, plan: RoundPlan, header: RequestHeader, *, to_all: bool) -> None:
+        """Start a request that wants no reply. With `to_all`, sites that join may get it too."""
 
     def next(self, until: float, max_age: int) -> Reply | Loss | None:
         """Wait for the next reply or loss, or return None at `until`. Raises on an abort."""
@@ -73,13 +74,15 @@ class Round:
     ) -> None:
         self.name, self.value, self.settings = name, value, settings
         self._exchange = exchange
+        self._everyone: tuple[str, ...] | None = None  # as `targets` last gave them
         self._deadline = exchange.now() + min(settings.timeout, limit)
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The sites that were named, or else all current ones."""
         named = self.settings.targets
-        return self._exchange.sites() if named is None else named
+        self._everyone = self._exchange.sites() if named is None else named
+        return self._everyone
 
     @property
     def remaining(self) -> float:
@@ -93,7 +96,8 @@ class Round:
         """
         if unknown := settings.keys() - vars(self.settings).keys():
             raise ArgumentError(f"a round has no setting {listing(sorted(unknown))}")
-        plan = make_plan(vars(self.settings) | settings | {"targets": targets}, {}, None)
+        inherited = vars(self.settings) | {"values": None}
+        plan = make_plan(inherited | settings | {"targets": targets}, {}, None)
         exchange, pending = self._exchange, dict.fromkeys(plan.targets or ())
         if plan.min_responses is None:
             plan = replace(plan, min_responses=max(1, len(pending)))
@@ -108,19 +112,29 @@ class Round:
             built_in,
             plan.trim,
             bool(plan.transform),
+            bool(plan.retain),
         )
-        aggregation, abort = Aggregation(plan, value), None
+        if plan.retain and (wants_reply or plan.values is not None):
+            raise ArgumentError(
+                "retain is for a push of one value: give min_responses=0, and no grace"
+            )
+        started = exchange.now()
+        if not wants_reply:
+            to_all = self.settings.targets is None and targets is self._everyone
+            exchange.push(value, replace(plan, timeout=deadline - started), header, to_all=to_all)
+            return Aggregation(plan, None).result()
+        values = {site: (plan.values or {}).get(site, value) for site in pending}
+        aggregation, abort = Aggregation(plan, next(iter(values.values()), value)), None
         try:
-            exchange.send(pending, header, value, deadline)
-            if wants_reply:
-                self._collect(pending, aggregation, plan, deadline)
-            result = aggregation.result()
+            exchange.send(values, header, deadline)
+            self._collect(pending, aggregation, plan, deadline)
+            result = replace(aggregation.result(), duration=exchange.now() - started)
         except BaseException as error:
             abort = error.reason if isinstance(error, RoundAborted) else repr(error)
             raise
         finally:
             aggregation.close()
-            exchange.finish(abort, accept_late=bool(plan.max_age or not wants_reply))
+            exchange.finish(abort, accept_late=bool(plan.max_age))
         require(self.name, result, plan.min_responses or 0)
         if plan.op == "mean" and result.contributors and not result.weight:
             raise ZeroWeight(f"round {self.name!r} has no mean: every weight is 0", result)

@@ -12,8 +12,8 @@ from groupcomm.collectives.executor import Policy
 from groupcomm.driver.server import Drivers
 from groupcomm.errors import ConfigError
 from groupcomm.log import log
-from groupcomm.rounds.coordinator_link import CoordinatorLink
 from groupcomm.rounds.request import Request
+from groupcomm.rounds.site_sessions import SiteSessions
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout, read_settings
 
@@ -31,31 +31,39 @@ def serve(
     on_timeout: str = "raise",
     secret: str | None = None,
     allow_pickle: bool = False,
+    forward: bool = False,
+    rejoin: bool = False,
 ) -> "Site":
     """Join a group as a site, and return once it has a coordinator.
 
     Loop over the result to get requests. The arguments are those of `groupcomm.join`; `timeout` is
     also how long the site waits for a lost coordinator's successor. `allow_pickle` lets the
-    coordinator send code.
+    coordinator send code. With `forward`, the site opens a port, and passes large pushes on to
+    others that do. With `rejoin`, it comes back by itself after an outage.
     """
     policy = Policy(timeout, on_failure, on_timeout)
     settings = read_settings(driver, group, task, min_tasks, policy, secret)
     if not settings.drivers:
         raise ConfigError("a site needs a driver: set GROUPCOMM_DRIVER, or use `groupcomm run`")
-    return Site(CoordinatorLink(settings, allow_pickle=allow_pickle is True))
+    options = {
+        "allow_pickle": allow_pickle is True,
+        "forward": bool(forward),
+        "rejoin": bool(rejoin),
+    }
+    return Site(SiteSessions(settings, options))
 
 
 class Site:
     """Iterates over the newest requests until the coordinator closes. Get one from `serve`."""
 
-    def __init__(self, session: CoordinatorLink) -> None:
+    def __init__(self, session: SiteSessions) -> None:
         self._session = session
         weakref.finalize(self, _leave_soon, session).atexit = False
 
     @property
     def task(self) -> str:
         """This task's name."""
-        return self._session.commit_state.task
+        return self._session.task
 
     @property
     def closed(self) -> bool:
@@ -113,12 +121,12 @@ class Site:
         self._session.close(describe(error))
 
 
-def _leave_soon(session: CoordinatorLink) -> None:
+def _leave_soon(session: SiteSessions) -> None:
     """Leave the group shortly after the last reference to its `Site` is dropped.
 
     If an exception ended the loop, the delay lets the process's exit come first and report it.
     """
-    if not session.ended:
+    if not session.has_ended:
         timer = threading.Timer(
             _UNWINDING_SECONDS, lambda: session.close(describe(getattr(sys, "last_value", None)))
         )

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from groupcomm.rounds.messages import MAX_QUEUED_REQUESTS, RequestHeader, Tag
-from groupcomm.transport import framing
+from groupcomm.rounds.messages import RequestHeader, Tag
+from groupcomm.rounds.slices import Slices
+from groupcomm.transport import framing, liveness
 from groupcomm.transport.framing import Head
 from groupcomm.values.serialization import SerializedValue
 
@@ -38,9 +39,11 @@ class SiteConnection:
         self.site = ""  # unknown until the driver tells of it
         self.link: socket.socket | None = None
         self.lost = ""  # why its link ended, until it dials again
+        self.forwards = False  # it passes large pushes on
         self.sent = self.received = 0
         self._on_message, self._on_loss = on_message, on_loss
         self._queue: deque[QueuedMessage] = deque()
+        self._feeds: dict[int, tuple[Slices, int]] = {}  # by push, with the next slice to send
         self._writing = False
         self._changed = threading.Condition()
 
@@ -48,14 +51,38 @@ class SiteConnection:
         """Queue a message. A request replaces an unsent one with the same `queue_key`."""
         with self._changed:
             if message.header:
-                unsent = {old.header.queue_key: old.request_id for old in self._queue if old.header}
-                stale = {
-                    unsent.pop(message.header.queue_key, None),
-                    *[*unsent.values()][: 1 - MAX_QUEUED_REQUESTS],
-                }
-                self._queue = deque(old for old in self._queue if old.request_id not in stale)
-            self._queue.append(message)
+                key = message.header.queue_key
+                self._withdraw(
+                    {o.request_id for o in self._queue if o.header and o.header.queue_key == key}
+                )
+            if message.tag != Tag.RELEASE or not self.withdraw(message.request_id):
+                self._queue.append(message)
             self._changed.notify_all()
+
+    def withdraw(self, request_id: int) -> bool:
+        """Take a request back, if it is still unsent, and return whether it was."""
+        with self._changed:
+            is_unsent = any(old.header and old.request_id == request_id for old in self._queue)
+            self._withdraw({request_id} if is_unsent else set())
+            return is_unsent
+
+    def _withdraw(self, stale: set[int]) -> None:
+        if stale:
+            self._queue = deque(old for old in self._queue if old.request_id not in stale)
+
+    def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
+        """Send a push's slices from this one on, whenever no message waits. None ends that."""
+        with self._changed:
+            self._feeds.pop(request_id, None)
+            if rest and rest[1] < rest[0].count:
+                self._feeds[request_id] = rest
+            self._changed.notify_all()
+
+    def delivered(self) -> int:
+        """Return a count that changes whenever bytes reach the site's host."""
+        with contextlib.suppress(OSError):
+            return ((link := self.link) and liveness.progress(link)[0]) or self.sent
+        return self.sent
 
     def attach(self, link: socket.socket) -> None:
         """Start to use a newly accepted socket, in place of any earlier one."""
@@ -71,13 +98,14 @@ class SiteConnection:
         with self._changed:
             if self.link:
                 framing.hang_up(self.link)
-            self.link = None
+            self.link, self._feeds = None, {}
             self._changed.notify_all()
 
     def abandon(self) -> None:
         """Drop the unsent messages of a site that has left. Its last reply can still be read."""
         with self._changed:
             self._queue.clear()
+            self._feeds = {}
             self._changed.notify_all()
 
     def await_delivery(self, deadline: float) -> None:
@@ -123,12 +151,23 @@ class SiteConnection:
             while self._write_next(link):
                 pass
 
+    def _next_slice(self) -> QueuedMessage:
+        """It is a copy, so that a site which has stopped reading holds on to no more than that."""
+        request_id, (slices, index) = next(iter(self._feeds.items()))
+        self._feeds[request_id] = slices, index + 1
+        if index + 1 == slices.count:
+            del self._feeds[request_id]
+        return QueuedMessage(request_id, Tag.SLICE, SerializedValue([index, slices[index].copy()]))
+
     def _write_next(self, link: socket.socket) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self.link is not link)
+            self._changed.wait_for(lambda: self._queue or self._feeds or self.link is not link)
             if self.link is not link:
                 return False
-            message, self._writing = self._queue.popleft(), True
+            message, self._writing = (
+                self._queue.popleft() if self._queue else self._next_slice(),
+                True,
+            )
         try:
             if message.header:
                 header: Any = [*message.header, message.deadline - time.monotonic()]

@@ -119,7 +119,7 @@ class Membership(DriverSession):
         if isinstance(message, m.Meet):
             self._routes.meetings.hear(message)
         if isinstance(message, m.Probe):
-            start_probe(self._routes, message, self._post)
+            start_probe(self._routes.dial, message, self._post)
         if isinstance(message, m.Fence | m.Verdict | m.Dismissed):
             self.wakeup.ring()
         if isinstance(message, m.Verdict):

@@ -6,21 +6,29 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from groupcomm.collectives.failures import dismissal_error
 from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.limits import MAX_TEXT
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
-from groupcomm.errors import CollectiveTimeout, ConfigError, DriverUnavailable, Retired
+from groupcomm.errors import (
+    AuthenticationError,
+    CollectiveTimeout,
+    ConfigError,
+    DriverUnavailable,
+    Retired,
+)
 from groupcomm.log import log
 from groupcomm.native import native
+from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.follower import Follower
 from groupcomm.protocol.list_follower import ListFollower
 from groupcomm.runtime import preemption
-from groupcomm.runtime.settings import Settings, check_exit_code
+from groupcomm.runtime.settings import Settings, check_exit_code, has_joined
 from groupcomm.runtime.vitals import Figures, Gauge, identify_machine, measure_resources
 from groupcomm.transport.addresses import (
     Address,
@@ -32,7 +40,7 @@ from groupcomm.transport.addresses import (
 from groupcomm.transport.commands import ask_one
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.framing import TICK_SECONDS, Patience
-from groupcomm.transport.handshake import Credentials
+from groupcomm.transport.handshake import Credentials, make_credentials
 from groupcomm.transport.keys import Keys, new_secret
 from groupcomm.transport.listener import Endpoint
 from groupcomm.transport.resources import check_headroom
@@ -77,24 +85,25 @@ class DriverSession:
             log.warning("no driver is named (GROUPCOMM_DRIVER), so this task is a group of one")
             secret = new_secret()
         self._keys = keys = Keys(secret) if secret else None
+        if keys and keys.only_site:
+            self._check_site(keys.only_site)
         self._drivers = settings.drivers or parse_drivers(keep.enter_context(Driver(secret=secret)))
         own = (
-            _make_credentials(keys.link_key(settings.group), settings.tls)
-            if keys
-            else Credentials()
+            make_credentials(keys.link_key(settings.group), settings.tls) if keys else Credentials()
         )
         driver, resolved, bind, advertise = self._find_driver()
         if not keys and resolved.is_loopback and not Address(bind, 0).is_loopback:
             log.warning(f"this task listens on {bind} with no secret: set GROUPCOMM_SECRET")
-        place = identify_machine(), settings.region
+        serial = keys.serial if keys else 0
+        place = "" if serial else identify_machine(), settings.region
         self.endpoint = Endpoint(bind, settings.ports, advertise, resolved.host, own, *place)
         self._driver_address = resolved
         hello = m.Hello(
             settings.group,
             settings.task,
             self._listen(),
-            settings.min_tasks,
-            settings.launched,
+            0 if serial else settings.min_tasks,
+            0 if serial else settings.launched,
             settings.replacement,
             role=self.role,
             resources=measure_resources(),
@@ -104,6 +113,8 @@ class DriverSession:
             follows=settings.follows,
             awaited=settings.awaited,
             restart_id=settings.restart_id,
+            serial=serial,
+            revoked=settings.revoked,
         )
         self._control = control = ControlLink(self._drivers, {driver: resolved}, keys)
         keep.callback(control.close)
@@ -111,6 +122,13 @@ class DriverSession:
         self.follower = self._make_follower()
         gauge, control.relays = Gauge(), self._find_relays
         control.start(self.follower, self._hear, lambda: gauge.read(self._figures()))
+
+    def _check_site(self, site: str) -> None:
+        """The driver would refuse it too, but could not say as much."""
+        if self.role != m.SITE:
+            raise AuthenticationError(f"the secret only lets {site!r} serve(), as a site")
+        if self.settings.task != site:
+            raise AuthenticationError(f"the secret is that of {site!r}, not {self.settings.task!r}")
 
     def _make_follower(self) -> Follower:
         def warn(text: str) -> None:
@@ -155,6 +173,7 @@ class DriverSession:
                 self._keep_waiting(reason, found=commit_state.connected)
         if not commit_state.welcome:
             raise dismissal_error(commit_state)
+        has_joined.set()
         self.heartbeat_timeout = commit_state.welcome.heartbeat_timeout
         if commit_state.welcome.warning:
             log.warning(commit_state.welcome.warning)
@@ -203,6 +222,7 @@ class DriverSession:
 
     def use_store(self, request: m.StoreRequest, timeout: float) -> Any:
         """Return the result of a request to the group's store, which its driver holds."""
+        request = replace(request, id=secrets.randbits(63))
         follower, command = self.follower, m.Command("store", self.settings.group, store=request)
         if not isinstance(follower, ListFollower):
             return ask_one(self._drivers[0], command, timeout, self._keys)[0]
@@ -223,8 +243,7 @@ class DriverSession:
                     raise
                 time.sleep(TICK_SECONDS)
         if left:
-            entry = m.StoreEntry(request.key, left[0], base64.b64decode(left[1]), left[2])
-            follower.stored[request.key] = entry
+            follower.keep(entry := codec.decode(base64.b64decode(left)))
             if follower.term != term:  # too late to be repeated with the others
                 state.post(entry)
         return result
@@ -271,14 +290,6 @@ class DriverSession:
 
     def _longest_farewell(self) -> float:
         return max(self.settings.policy.timeout, 3 * self.heartbeat_timeout)
-
-
-def _make_credentials(key: bytes, encrypted: bool) -> Credentials:
-    if not encrypted:
-        return Credentials(key)
-    from groupcomm.transport.tls import Tls  # slow to import
-
-    return Credentials(key, Tls(key))
 
 
 def describe(error: BaseException | None) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import os
 import secrets
+import threading
 from dataclasses import dataclass, field
 
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
@@ -12,9 +13,10 @@ from groupcomm.config.names import check_choice, check_count, check_name, check_
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.log import warn_once
 from groupcomm.protocol.follower import Follower
+from groupcomm.protocol.messages import Revocation
 from groupcomm.runtime.schedulers import SchedulerInfo, read_number, read_placement
 from groupcomm.transport.addresses import Address, parse_drivers, read_ports
-from groupcomm.transport.keys import read_secret
+from groupcomm.transport.keys import Keys, read_secret
 
 PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
 RESTART_ID = "GROUPCOMM_RESTART_ID"
@@ -25,6 +27,7 @@ _VARIABLES = (
     *("TRANSPORT", "HOST", "REGION", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
 )
 _YES = ("1", "true", "yes", "on")
+has_joined = threading.Event()  # this process has been a member of some group
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Settings:
     parent: Follower | None = None
     # or the place on the list from which on any driver may found the group, as all must come.
     founds_at: int | None = None
+    revoked: tuple[Revocation, ...] = ()  # as an earlier session of this task knew them
 
 
 def read_settings(
@@ -72,15 +76,17 @@ def read_settings(
     )
     if address is None:
         _refuse_to_run_alone(gate, placement)
-    rank = -1
-    if task is None:
+    first = driver[0] if isinstance(driver, list | tuple) and driver else driver
+    secret = read_secret(getattr(first, "_secret", None) if secret is None else secret)
+    rank, site = -1, Keys(secret).only_site if secret else ""
+    if task is None and site:  # a launcher's name for the task yields to it
+        task = (RESTART_ID not in os.environ and _environment("GROUPCOMM_TASK")) or site
+    elif task is None:
         rank = read_count("GROUPCOMM_RANK", least=0, default=-1)
         unique = f"task-{secrets.token_hex(4)}"
         task = _environment("GROUPCOMM_TASK") or (
             unique if placement.number is None else f"w{placement.number}"
         )
-    first = driver[0] if isinstance(driver, list | tuple) and driver else driver
-    secret = read_secret(getattr(first, "_secret", None) if secret is None else secret)
     if read_switch("GROUPCOMM_TLS") and not secret:
         raise ConfigError(
             "GROUPCOMM_TLS needs a secret, which gives the keys: set GROUPCOMM_SECRET"
@@ -89,13 +95,16 @@ def read_settings(
     transport = (_environment("GROUPCOMM_TRANSPORT") or "auto").lower()
     check_choice("GROUPCOMM_TRANSPORT", transport, ("auto", "shm", "tcp"))
     region = _environment("GROUPCOMM_REGION")
+    drivers = () if address is None else parse_drivers(address)
+    # With a list a replacement founds no group, which holds only until it is back in the job.
+    is_back = len(drivers) > 1 and has_joined.is_set()
     return Settings(
-        drivers=() if address is None else parse_drivers(address),
+        drivers=drivers,
         group=check_name("group", group),
         task=check_name("task", task),
         min_tasks=gate,
         launched=0 if gate else read_count("GROUPCOMM_MIN_TASKS") or placement.tasks,
-        replacement=read_switch("GROUPCOMM_REPLACEMENT"),
+        replacement=read_switch("GROUPCOMM_REPLACEMENT") and not is_back,
         policy=Policy(
             check_timeout(policy.timeout), check_on_failure(policy.on_failure), policy.on_timeout
         ),

@@ -91,6 +91,8 @@ def parse_drivers(given: object) -> tuple[Address, ...]:
     drivers = tuple(dict.fromkeys(map(parse_address, typed or [""])))
     if len(drivers) > MAX_DRIVERS:
         raise ConfigError(f"a list can have at most {MAX_DRIVERS} drivers, not {len(drivers)}")
+    if len(drivers) > 1 and (unset := next((each for each in drivers if not each.port), None)):
+        raise ConfigError(f"each driver on a list needs a fixed port, which {unset} lacks")
     return drivers
 
 

@@ -20,6 +20,7 @@ from groupcomm.transport.keys import Keys
 
 _STRAGGLER_SECONDS = 0.5  # how long the other drivers get, once one has answered
 _PAUSE_SECONDS = 0.1
+_FOR_ALL = ("shutdown", "revoke")
 
 Answers = dict[Address, m.Answer]
 
@@ -74,13 +75,8 @@ def _ask_list(
 ) -> Any:
     located = _locate(drivers, command, timeout, keys)
     homes = _homes(located)
-    if command.verb in ("shutdown", "excuse"):
-        asked = [d for d, each in located.items() if command.group in ("", *each["groups"])]
-        for driver in asked or [next(iter(located))]:
-            is_elsewhere = driver != homes.get(command.group, driver)
-            with contextlib.suppress(*[DriverUnavailable] * is_elsewhere):
-                ask_one(driver, command, timeout, keys)
-        return None
+    if command.verb in _FOR_ALL:
+        return _ask_all(located, homes, command, timeout, keys)
     if command.verb == "status" and not command.group and homes:
         answers = {home: ask_one(home, command, timeout, keys) for home in set(homes.values())}
         found = ((name, answers[home]["groups"].get(name)) for name, home in homes.items())
@@ -96,6 +92,24 @@ def _ask_list(
     return answer
 
 
+def _ask_all(
+    located: dict[Address, Any],
+    homes: dict[str, Address],
+    command: m.Command,
+    timeout: float,
+    keys: Keys | None,
+) -> Any:
+    """Give the command to every driver. Those that serve a group must take it."""
+    for name, home in homes.items():
+        if located[home]["groups"][name]["role"] == m.Role.STANDBY:
+            raise DriverUnavailable(f"the driver of group {name!r} does not answer")
+    serving = dict.fromkeys(homes.values() or [next(iter(located))])
+    for driver in located.keys() - serving:
+        with contextlib.suppress(DriverUnavailable, ConfigError):
+            ask_one(driver, command, timeout, keys)
+    return [ask_one(driver, command, timeout, keys) for driver in serving][-1]
+
+
 def _locate(
     drivers: Sequence[Address], command: m.Command, timeout: float, keys: Keys | None
 ) -> dict[Address, Any]:
@@ -104,9 +118,7 @@ def _locate(
     for driver in drivers:
         with contextlib.suppress(OSError):
             resolved[driver] = driver.resolve()
-    is_for_all = command.verb in ("shutdown", "excuse") or (
-        command.verb == "status" and not command.group
-    )
+    is_for_all = command.verb in _FOR_ALL or (command.verb == "status" and not command.group)
 
     def is_enough(answers: Answers) -> bool:
         found = (json.loads(each.json)["groups"] for each in answers.values() if each.json)
@@ -163,6 +175,8 @@ def _collect(
     is_enough: Callable[[Answers], bool],
 ) -> Answers:
     """Send the command to each driver, at its resolved address, and return the answers in time."""
+    if keys and keys.only_site:
+        command = replace(command, site=keys.only_site, serial=keys.serial)
     data = encode(replace(command, credential=keys.command_credential) if keys else command)
     answers: Answers = {}
     failed, deadline = set(), time.monotonic() + timeout

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import zmq
@@ -63,6 +64,8 @@ class ControlLink:
     def send(self, place: int, message: m.ToDriver) -> None:
         """For the follower, on the control thread."""
         if (dealer := self._connections[place].dealer) and dealer.is_up:
+            if isinstance(message, m.Hello):
+                message = replace(message, relay=dealer.relay)
             dealer.socket.send(encode(message))
 
     def start(
@@ -201,13 +204,19 @@ class ControlLink:
         for place, connection in enumerate(connections):
             may_relay = place == follower.current and bool(state.welcome)
             must_know = len(connections) > 1 and not state.welcome
-            if not state.dismissed and connection.look(
-                now, may_relay=may_relay, must_know=must_know
-            ):
+            options = {"answers": place in self._up, "may_relay": may_relay, "must_know": must_know}
+            if not state.dismissed and connection.look(now, **options):
                 self._redialling[place] = now + _REDIAL_SECONDS
-            if place in self._up and self._has_gone(place, now):
-                self._set_down(place)
-            elif place not in self._up and connection.is_absent != (place in self._absent):
+            has_gone, is_connected = (
+                self._has_gone(place, now),
+                connection.dealer and connection.dealer.is_up,
+            )
+            if place in self._up:
+                if has_gone:
+                    self._set_down(place)
+            elif is_connected and not has_gone:  # it has woken, and may have nothing to say
+                self._set_up(place)
+            elif connection.is_absent != (place in self._absent):
                 self._absent ^= {place}
                 self._set_down(place)
         follower.tick()

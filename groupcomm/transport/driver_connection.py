@@ -48,13 +48,13 @@ class DriverConnection:
         self._routes.driver, self.doubts = address, Doubts(address, self._keys)
         self._dial(address, "")
 
-    def look(self, now: float, *, may_relay: bool, must_know: bool) -> bool:
+    def look(self, now: float, *, answers: bool, may_relay: bool, must_know: bool) -> bool:
         """Find a better way if this one fails. Returns whether the dealer has been replaced.
 
         With `must_know`, find out whether a driver that does not answer `is_absent`.
         """
         dealer, found, self._found = self.dealer, self._found, None
-        if dealer and dealer.is_up and not dealer.relay and not dealer.is_silent():
+        if answers and dealer and dealer.is_up and not dealer.relay and not dealer.is_silent():
             self._routes.close()
             return False
         if found and (not dealer or found != self.address):
@@ -96,7 +96,9 @@ class DriverConnection:
                 if probes:
                     socket.create_connection(found, 1.0).close()
             except OSError as error:
-                is_absent = isinstance(error, socket.gaierror | ConnectionRefusedError)
+                # A name server that does not answer may be across a partition, like the driver.
+                is_unknown = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
+                is_absent = is_unknown or isinstance(error, ConnectionRefusedError)
             self.is_absent, self._next_lookup = is_absent, now + _LOOKUP_SECONDS
             self._on_found()
 

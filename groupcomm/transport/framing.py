@@ -53,9 +53,11 @@ def write(
 ) -> int:
     """Send one message, and return its size."""
     head = Head(number, tag, serialized.description, serialized.segments)
-    _write(link, _ENVELOPE.pack(number, tag, len(head.description)) + head.description, patience)
+    write_bytes(
+        link, _ENVELOPE.pack(number, tag, len(head.description)) + head.description, patience
+    )
     for segment in serialized.segments:
-        _write(link, raw(segment.packed(serialized.arrays)), patience)
+        write_bytes(link, raw(segment.packed(serialized.arrays)), patience)
     return head.message_bytes
 
 
@@ -100,7 +102,7 @@ def hang_up(link: socket.socket, how: int = socket.SHUT_RDWR) -> None:
         link.shutdown(how)
 
 
-def _write(link: socket.socket, data: Any, patience: Patience | None) -> None:
+def write_bytes(link: socket.socket, data: Any, patience: Patience | None) -> None:
     rest = memoryview(data)
     while rest:
         try:

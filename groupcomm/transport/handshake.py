@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 MESSAGES = 0  # in place of an epoch: a link for messages, which outlasts repairs
 # These carry no data of their own, and so have no TLS. A meeting's `caller` is its ticket.
 MEETING, PROBE = _PLAIN = 2**64 - 1, 2**64 - 2
+# Links with keys of their own: a site's that has its own secret, and one that forwards a push.
+SITE, PUSH = 2**64 - 3, 2**64 - 4
 _NAME, _VERSION = b"groupcm", b"2"
 _GREETING = struct.Struct("<8s?Q16s16s16s")
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
@@ -56,6 +58,17 @@ class Credentials(NamedTuple):
 
     key: bytes = b""
     tls: "Tls | None" = None
+    # For a listener whose key depends on the greeting's epoch and caller. It may raise `Refused`.
+    choose: "Callable[[int, bytes], Credentials] | None" = None
+
+
+def make_credentials(key: bytes, encrypted: bool) -> Credentials:
+    """Return the credentials that a key gives."""
+    if not encrypted:
+        return Credentials(key)
+    from groupcomm.transport.tls import Tls  # slow to import
+
+    return Credentials(key, Tls(key))
 
 
 @dataclass(eq=False)
@@ -197,6 +210,7 @@ def hear(connection: Connection, token: str, own: Credentials, arena: Arena | No
     _, wants_tls, epoch, caller, callee, _ = _GREETING.unpack(said)
     if callee.rstrip(b"\0") != token.encode():
         raise Refused("it was meant for another task: check each one's GROUPCOMM_ADVERTISE")
+    own = own.choose(epoch, caller) if own.choose else own
     if not connection.local:
         tls = None if epoch in _PLAIN else own.tls
         if wants_tls != bool(tls):

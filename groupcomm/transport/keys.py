@@ -1,12 +1,15 @@
 """Reads a job's secret and derives keys from it. The secret itself never leaves the process.
 
-A group's secret is derived from the job's. It opens that group, and nothing else.
+A group's secret is derived from the job's. It opens that group, and nothing else. A site's is
+derived from a group's, and lets one name serve there.
 """
 
+import hashlib
 import hmac
 import os
 import re
 import secrets
+import time
 
 import zmq
 from zmq.utils import z85
@@ -16,6 +19,9 @@ from groupcomm.files import read_small_file
 
 SECRET, ADMIN_SECRET = "GROUPCOMM_SECRET", "GROUPCOMM_ADMIN_SECRET"
 _GROUP_SECRET = re.compile(r"group:(.+):([0-9a-f]{64})([0-9a-f]{64})")
+# Names have no commas. The serial is the time of the secret's making, in microseconds.
+_SITE_SECRET = re.compile(r"site:(.+),(.+),([1-9][0-9]{0,17}),([0-9a-f]{64})([0-9a-f]{64})")
+SITE_ID_BYTES = 8
 
 
 def new_secret() -> str:
@@ -63,18 +69,41 @@ def admin_credential(secret: str | None) -> bytes:
     return derive(secret, "groupcomm admin") if secret else b""
 
 
-class Keys:
-    """The keys that a job's or a group's secret yields.
+def serial_now() -> int:
+    """Return the serial that a site's secret would get now."""
+    return time.time_ns() // 1000
 
-    With a group's secret, `only_group` names that group, and asking for any other key raises
-    `AuthenticationError`.
+
+def site_id(name: str, serial: int) -> bytes:
+    """Return what a site with its own secret shows on a link, and from which its key is derived."""
+    return hashlib.blake2b(ascii((name, serial)).encode(), digest_size=SITE_ID_BYTES).digest()
+
+
+def site_link_key(group_link_key: bytes, site: bytes) -> bytes:
+    """Return the key of the links of the site with this id."""
+    return derive(group_link_key, b"site " + site)
+
+
+class Keys:
+    """The keys that a job's, a group's or a site's secret yields.
+
+    With one of the last two, `only_group` names that group, and asking for any other key raises
+    `AuthenticationError`. With a site's, so do `only_site` and `serial`.
     """
 
     def __init__(self, secret: str) -> None:
-        self.only_group = ""
+        self.only_group, self.only_site, self.serial = "", "", 0
         if found := _GROUP_SECRET.fullmatch(secret):
             self.only_group, self._key = found[1], bytes.fromhex(found[3])
             self.driver_public: bytes = z85.encode(bytes.fromhex(found[2]))
+        elif found := _SITE_SECRET.fullmatch(secret):
+            self.only_group, self.only_site, self.serial = found[1], found[2], int(found[3])
+            self.driver_public, self._key = (
+                z85.encode(bytes.fromhex(found[4])),
+                bytes.fromhex(found[5]),
+            )
+        elif secret.startswith("site:") and secret.count(",") >= 3:
+            raise ConfigError("the secret starts like a site's, but is cut short or damaged")
         elif secret.startswith("group:"):
             raise ConfigError("the secret starts like a group's, but is cut short or damaged")
         else:
@@ -105,11 +134,32 @@ class Keys:
 
     def credential(self, group: str) -> bytes:
         """Return the proof that a task shows the driver in order to join the group."""
+        if self.only_site:
+            return derive(self.link_key(group), "control")
         return derive(self._group_key(group), "control")
+
+    def site_credential(self, group: str, name: str, serial: int) -> bytes:
+        """Return the `credential` of a site's own secret."""
+        return derive(self._site_key(group, name, serial), "control")
+
+    def sign(self, facts: bytes) -> bytes:
+        """Return a signature that only the holders of the job's secret can make."""
+        return derive(self._job_key("seals"), facts)
 
     def link_key(self, group: str) -> bytes:
         """Return the key with which the group's tasks authenticate their links to each other."""
+        if self.only_site and group == self.only_group:
+            return self._key
         return derive(self._group_key(group), "links")
+
+    def site_secret(self, group: str, name: str) -> str:
+        """Return a new secret that lets only this name serve, in only this group."""
+        serial = serial_now()
+        keys = z85.decode(self.driver_public) + self._site_key(group, name, serial)
+        return f"site:{group},{name},{serial},{keys.hex()}"
+
+    def _site_key(self, group: str, name: str, serial: int) -> bytes:
+        return site_link_key(derive(self._group_key(group), "links"), site_id(name, serial))
 
     def group_secret(self, group: str) -> str:
         """Return a secret that opens only this group. It includes the driver's public key."""
@@ -127,4 +177,6 @@ class Keys:
             raise AuthenticationError(
                 f"the secret opens only {self.only_group!r}, and group {group!r} was asked for"
             )
+        if self.only_site:
+            raise AuthenticationError(f"the secret only lets {self.only_site!r} serve as a site")
         return self._key if self.only_group else derive(self._key, f"group {group}")

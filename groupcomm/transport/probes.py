@@ -15,7 +15,7 @@ from groupcomm.protocol.link_rates import FAST
 from groupcomm.transport import liveness
 from groupcomm.transport.handshake import PROBE, Connection, Greeted
 from groupcomm.transport.resources import start_thread
-from groupcomm.transport.routes import Routes
+from groupcomm.transport.routes import AnyDial
 
 _DIAL_SECONDS, _POLL_MS = 1.5, 10
 _PROBE_SECONDS = 0.1
@@ -24,6 +24,8 @@ _CHUNK_BYTES, _MOST_CHUNKS = 2 << 20, 32
 _SAMPLE_BYTES, _SAMPLE_SECONDS = 1 << 20, 0.25
 _CALL_BYTES = 32 << 10  # smaller calls show a link's latency, and not its rate
 _SAMPLES = 5
+
+Dialler = Callable[[m.Member, int, bytes], AnyDial]
 
 
 def answer_probe(greeted: Greeted, connection: Connection) -> None:
@@ -43,16 +45,16 @@ def answer_probe(greeted: Greeted, connection: Connection) -> None:
         connection.close()
 
 
-def start_probe(routes: Routes, probe: m.Probe, post: Callable[[m.Measured], None]) -> None:
+def start_probe(dial: Dialler, probe: m.Probe, post: Callable[[m.Measured], None]) -> None:
     """Measure on a thread, and tell the driver. It does without the answer if there is none."""
     with contextlib.suppress(CannotContinue):
-        start_thread("groupcomm-probe", partial(_probe, routes, probe, post))
+        start_thread("groupcomm-probe", partial(_probe, dial, probe, post))
 
 
-def _probe(routes: Routes, probe: m.Probe, post: Callable[[m.Measured], None]) -> None:
+def _probe(start: Dialler, probe: m.Probe, post: Callable[[m.Measured], None]) -> None:
     rate, deadline = 0.0, time.monotonic() + _DIAL_SECONDS
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        dial = stack.enter_context(contextlib.closing(routes.dial(probe.peer, PROBE, b"")))
+        dial = stack.enter_context(contextlib.closing(start(probe.peer, PROBE, b"")))
         while not (is_open := dial.step()) and time.monotonic() < deadline:
             poll = select.poll()
             for wanted in dial.polls():

@@ -1,5 +1,6 @@
 """A list of real drivers on loopback, of which the one that serves is killed or frozen."""
 
+import base64
 import ctypes
 import os
 import signal
@@ -9,10 +10,10 @@ import numpy as np
 import pytest
 
 import groupcomm
-from groupcomm import ConfigError, DriverUnavailable, Evicted, rounds
+from groupcomm import ConfigError, DriverUnavailable, Evicted, GroupShutdown, rounds
 from groupcomm.protocol.messages import StoreRequest
 from groupcomm.transport.addresses import parse_drivers
-from tests.cluster import COMMAND, caught, command, hear, tell, tell_warnings, until
+from tests.cluster import COMMAND, PATIENCE, caught, command, hear, tell, tell_warnings, until
 
 
 @pytest.fixture
@@ -137,6 +138,8 @@ def test_a_minority_waits_and_says_why_until_it_is_settled(listed, with_the_driv
     first.say(True)
     assert "groupcomm evict" in until(lambda: "majority" in (said := first.event()) and said)
     assert "w1, w2, w3 cannot be reached" in command("status", "--driver", listed.address).stdout
+    assert "no task 'w9'" in command("evict", "w1", "w2", "w9", "--driver", listed.address).stderr
+    assert not any(task["by_operator"] for task in listed.status()["tasks"].values())
     assert command("evict", "w1", "w2", "w3", "--driver", listed.address).returncode == 0
     assert until(lambda: isinstance(event := first.event(), tuple) and event) == (1, ("w0",))
 
@@ -170,24 +173,51 @@ def test_an_eviction_and_the_regions_outlive_a_takeover(listed):
     assert listed.status()["regions"] == regions and len(regions) == 2
 
 
-def test_the_store_outlives_a_takeover(listed):
+def test_the_store_outlives_its_writers_and_a_takeover(listed):
     def work(group):
         def ask(*request):
             return group._dispatcher.membership.use_store(StoreRequest(*request), 60)
 
-        ask("add", "count", b"2"), ask("set", group.task, b"x")
-        group.barrier()
-        group.task == "w1" and ask("delete", "w0")
+        for turn in ("w0", "w3"):
+            if group.task == turn:
+                ask("add", "count", b"2"), ask("set", "last", turn.encode()), ask("set", turn, b"x")
+            group.barrier()
+        if group.task == "w3":
+            ask("delete", "w0"), ask("append", "large", bytes(3 << 20))
+            return caught(ask, "append", "large", bytes(3 << 20))
         tell(), hear()
-        found = ask("add", "count", b"0"), ask("check", "w0"), ask("check", "w1")
-        group.barrier()
-        return found
+        return ask("add", "count", b"0"), ask("get", "last"), ask("check", "w0"), ask("count")
+
+    *workers, last = listed.start(4, work)
+    assert "can hold at most" in str(last.result())
+    workers[0].event()
+    listed.kill_driver(0)
+    workers[0].say()
+    assert workers[0].result() == (4, base64.b64encode(b"w3").decode(), False, 4)
+
+
+def test_a_standby_that_has_paused_is_used_again(listed):
+    workers = start(listed, 3)
+    listed.kill_driver(2)
+    listed.drivers[1].send_signal(signal.SIGSTOP)
+    assert not workers[0].pipe.poll(4)  # the pause, which outlasts the heartbeat timeout
+    listed.drivers[1].send_signal(signal.SIGCONT)
+    listed.kill_driver(0)
+    workers.pop().kill()
+    assert count(workers) == ("w0", "w1")
+
+
+def test_shutdown_does_not_pass_over_a_driver_that_is_slow_to_answer(listed):
+    def work(group):
+        tell()
+        while True:
+            group.sync(None)
 
     workers = listed.start(2, work)
-    workers[0].event(), workers[1].event()
-    listed.kill_driver(0)
-    workers[0].say(), workers[1].say()
-    assert [worker.result() for worker in workers] == [(4, False, True)] * 2
+    workers[0].event()
+    listed.drivers[0].send_signal(signal.SIGSTOP)
+    until(lambda: command("shutdown", "--driver", listed.address).returncode == 0)
+    assert all(isinstance(caught(worker.result), GroupShutdown) for worker in workers)
 
 
 def test_rounds_go_on(listed):
@@ -233,6 +263,43 @@ def test_a_list_may_be_typed_loosely():
         assert parse_drivers(typed) == wanted
     assert "'b' is not an address" in str(caught(parse_drivers, "a:1,b"))
     assert "at most 16" in str(caught(parse_drivers, [f"a:{port}" for port in range(17)]))
+    assert "needs a fixed port" in str(caught(parse_drivers, "a:1,b:0"))
+
+
+def test_lists_in_another_order_are_refused(listed):
+    listed.spawn("w0", None, min_tasks=2)
+    listed.await_state("w0", "waiting")
+    error = caught(groupcomm.join, listed.address.split(",")[::-1])
+    assert isinstance(error, ConfigError) and "in the same order" in str(error)
+
+
+RESPAWNED = """
+import os, signal, groupcomm
+with groupcomm.join() as group:
+    print("started as", os.getpid(), flush=True)
+    signal.pause()
+"""
+
+
+def test_a_replacement_does_not_run_a_job_again_that_has_ended_elsewhere(listed):
+    (listed.folder / "job.py").write_text(RESPAWNED)
+    line = f"run -n 1 --respawn --name-prefix own --driver {listed.address} job.py".split()
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*COMMAND, *line], cwd=listed.folder, **output) as launcher:
+        try:
+            task = int(next(line for line in launcher.stdout if "started as" in line).split()[-1])
+            listed.kill_driver(0), listed.kill_driver(2)
+            until(lambda: listed.status()["term"] == 2)
+            assert caught(launcher.wait, 2.5)  # it looks at the group once a second
+            launcher.send_signal(signal.SIGSTOP)
+            os.kill(task, signal.SIGKILL)
+            listed.kill_driver(1), listed.start_driver(2)
+            launcher.send_signal(signal.SIGCONT)
+            said = launcher.communicate(timeout=PATIENCE)[0]
+        finally:
+            launcher.kill()
+    assert launcher.returncode and said.count("does not start it anew") == 1, said
+    assert "started as" not in said
 
 
 RESTARTED = """

@@ -118,7 +118,7 @@ def test_a_slow_site_polls_the_newest_push_as_it_was_sent(cluster):
     def infer(site):
         tell(site.poll())
         hear()
-        until(lambda: site._session.run_is_over)
+        until(lambda: site._session._link.run_is_over)
         return [request.value.max() for request in site], site.poll(), site.closed
 
     (worker,) = sites(cluster, infer)

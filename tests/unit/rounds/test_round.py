@@ -49,11 +49,14 @@ class World:
     def sites(self):
         return tuple(site for site in self.behaviours if self.joins.get(site, 0) <= self.time)
 
-    def send(self, targets, header, value, deadline):
+    def push(self, value, plan, header, to_all):
+        self.send(dict.fromkeys(plan.targets, value), header, self.now() + plan.timeout)
+
+    def send(self, targets, header, deadline):
         self.request_id += 1
         self.targets = set(targets)
         self.late.issue(self.request_id)
-        for site in targets:
+        for site, value in targets.items():
             delay, what = self.behaviours[site] if site in self.sites() else (0, Loss("", "absent"))
             if isinstance(what, Loss):
                 event = what._replace(site=site)

@@ -1,0 +1,294 @@
+"""Sites' own secrets, revocation, rejoining, and what a round tells of its sites."""
+
+import math
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from multiprocessing import forkserver
+
+import pytest
+
+import groupcomm
+from groupcomm import AuthenticationError, Evicted, rounds
+from groupcomm.dashboard.metrics import exposition
+from groupcomm.protocol import messages as m
+from groupcomm.rounds.messages import link_key
+from groupcomm.runtime.session import DriverSession
+from groupcomm.transport import framing
+from groupcomm.transport.addresses import parse_drivers
+from groupcomm.transport.commands import ask
+from groupcomm.transport.handshake import MESSAGES, SITE, Dial, Refused
+from groupcomm.transport.keys import Keys
+from tests import ROOT
+from tests.cluster import PATIENCE, caught, command, hear, tell, until
+
+SECRET = "the job's secret"
+
+
+def obey(coordinator):
+    while order := hear():
+        tell(order(coordinator))
+
+
+def echo(site):
+    site.run(lambda request: request.value)
+
+
+class Federation:
+    def __init__(self, cluster, monkeypatch):
+        self.cluster = cluster
+        forkserver.ensure_running()  # which would keep the variable for later tests
+        monkeypatch.setenv("GROUPCOMM_SECRET", SECRET)
+        monkeypatch.setattr(cluster, "status", self.status)
+
+    def status(self, group="default"):
+        drivers = parse_drivers(self.cluster.address)
+        return ask(drivers, m.Command("status"), PATIENCE, Keys(SECRET))["groups"].get(group)
+
+    def start(self, **arguments):
+        self.lead = self.cluster.spawn(
+            "lead", obey, join=rounds.coordinate, secret=SECRET, **arguments
+        )
+        self.order(lambda _: None)
+
+    def order(self, order):
+        self.lead.say(order)
+        return self.lead.event()
+
+    def site(self, secret, work=echo, task=None, **arguments):
+        return self.cluster.spawn(task, work, join=rounds.serve, secret=secret, **arguments)
+
+    def expect(self, *names):
+        until(lambda: self.order(lambda coordinator: coordinator.sites) == names)
+        assert self.order(lambda coordinator: coordinator.round("r", 1).contributors) == names
+
+    def command(self, *words):
+        done = command(*words, "--driver", self.cluster.address)
+        assert done.returncode == 0, done.stderr
+        return done
+
+
+def secret_of(name):
+    return Keys(SECRET).site_secret("default", name)
+
+
+@pytest.fixture
+def federation(cluster, monkeypatch):
+    return Federation(cluster, monkeypatch)
+
+
+@pytest.mark.parametrize("tls", ["0", "1"])
+def test_sites_serve_with_their_own_secrets_beside_those_with_the_groups(federation, cluster, tls):
+    cluster.environment["GROUPCOMM_TLS"] = tls
+    cluster.start_daemon()
+    federation.start()
+    made = command("secret", "--group", "default", "--site", "a").stdout
+    federation.site(made), federation.site(secret_of("b"), task="b", forward=True)
+    federation.site(Keys(SECRET).group_secret("default"), task="c", forward=True)
+    federation.expect("a", "b", "c")
+
+
+def test_a_sites_secret_does_nothing_else(federation, cluster):
+    def with_no_checks_of_its_own():
+        DriverSession._check_site = lambda *_: None
+
+    cluster.start_daemon()
+    secret = secret_of("a")
+    for before in (None, with_no_checks_of_its_own):
+        tries = [
+            cluster.spawn("a", None, before=before, join=rounds.coordinate, secret=secret),
+            cluster.spawn("a", None, before=before, secret=secret),
+            federation.site(secret, task="b", before=before),
+            federation.site(secret, group="other", before=before),
+            federation.site(secret.replace(",a,", ",b,"), before=before),
+        ]
+        assert all(isinstance(caught(each.result), AuthenticationError) for each in tries)
+    for verb in ("status", "evict", "revoke", "shutdown", "store"):
+        order = m.Command(verb, "default", "b")
+        error = caught(ask, parse_drivers(cluster.address), order, PATIENCE, Keys(secret))
+        assert isinstance(error, AuthenticationError)
+    assert isinstance(caught(Keys(secret).site_secret, "default", "b"), AuthenticationError)
+    assert "or a site's" in str(caught(groupcomm.Driver, secret=secret))
+    assert "cut short" in str(caught(Keys, secret[:-3]))
+
+
+def test_a_site_cannot_pose_as_another_on_a_link(federation, cluster):
+    def pose(site):
+        hear()
+        link = site._session._link
+        view = link.commit_state.newest
+        contact, other = view.coordinator.contact, link_key(view, view.members[view.ranks["b"]])
+        place = link.endpoint.address_of(contact), contact.token, link.endpoint.own
+        dials = (Dial(*place, kind, other) for kind in (SITE, MESSAGES))
+        tell([type(caught(framing.connect, dial, lambda: None)) for dial in dials])
+        echo(site)
+
+    cluster.start_daemon()
+    federation.start()
+    poser, _ = federation.site(secret_of("a"), pose), federation.site(secret_of("b"))
+    federation.order(lambda coordinator: coordinator.wait_for(2))
+    poser.say()
+    assert poser.event() == [Refused, Refused]
+    federation.expect("a", "b")
+
+
+def test_a_site_cannot_make_a_standby_believe_in_a_view_of_its_own(federation, cluster):
+    def forge(site):
+        hear()
+        state = site._session._link.commit_state
+        own = replace(state.newest.members[state.newest.ranks["a"]], role=m.COORDINATOR)
+        state.newest = replace(state.newest, members=(own,), epoch=state.newest.epoch + hear())
+        tell()
+        echo(site)
+
+    cluster.start_drivers()
+    federation.start()
+    federation.site(secret_of("b")), federation.site(secret_of("c"))
+    forger = federation.site(secret_of("a"), forge)
+    federation.order(lambda coordinator: coordinator.wait_for(3))
+    forger.say(), forger.say(5), forger.event()
+    cluster.kill_driver(0)
+    assert "no driver has made the view" in str(caught(forger.result))
+    federation.expect("b", "c")
+
+
+@pytest.mark.parametrize("drivers", ["restarted", "restarted with no state", "taken over"])
+def test_a_revoked_site_is_out_for_good_and_a_new_secret_works(federation, cluster, drivers):
+    flags = ("--state", cluster.folder) * (drivers == "restarted")
+    cluster.start_drivers() if drivers == "taken over" else cluster.start_daemon(*flags)
+    federation.start(rejoin=True)
+    old, unused = secret_of("a"), secret_of("a")
+    revoked = federation.site(old, rejoin=True)
+    federation.site(secret_of("b"), rejoin=True)
+    federation.expect("a", "b")
+    if drivers == "taken over":
+        cluster.kill_driver(1)  # so that it has only the members' word
+    assert not federation.command("revoke", "a").stderr
+    assert isinstance(caught(revoked.result), AuthenticationError)
+    federation.expect("b")
+    if drivers == "taken over":
+        cluster.start_driver(1), cluster.kill_driver(0), cluster.kill_driver(2)
+    else:
+        if flags:
+            federation.lead.kill()
+        cluster.kill_daemon(), cluster.start_daemon(*flags)
+        if flags:
+            federation.start()
+    until(
+        lambda: federation.order(lambda c: c.sites) and (federation.status() or {}).get("members")
+    )
+    for secret in (old, unused):
+        assert "revoke" in str(error := caught(federation.site(secret).result))
+        assert isinstance(error, AuthenticationError)
+    federation.site(secret_of("a"))
+    federation.expect("a", "b")
+    assert "revoked: a" in federation.command("status").stdout
+
+
+def test_revoke_says_when_it_may_not_do_what_was_meant(federation, cluster):
+    cluster.start_daemon()
+    federation.start()
+    federation.site(SECRET, task="clinic")
+    federation.expect("clinic")
+    assert "did you mean 'clinic'" in federation.command("revoke", "clinik").stderr
+    assert "under another name" in federation.command("revoke", "clinic").stderr
+    assert "is no site" in command("revoke", "lead", "--driver", cluster.address).stderr
+    assert "no group" in command("revoke", "a", "--group", "x", "--driver", cluster.address).stderr
+
+
+def test_stored_revocations_open(federation, cluster):
+    shutil.copy(ROOT / "tests/fixtures/driver-state-2.sqlite", cluster.folder / "driver.sqlite")
+    with closing(sqlite3.connect(cluster.folder / "driver.sqlite")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+    cluster.start_daemon("--state", cluster.folder)
+    assert "revoke" in str(caught(federation.site(SECRET, task="a").result))
+
+
+@pytest.mark.parametrize("who", ["site", "coordinator"])
+def test_with_rejoin_a_task_outlives_an_outage_but_not_an_operator(federation, cluster, who):
+    cluster.start_daemon("--heartbeat-timeout", 2)
+    federation.start(rejoin=True)
+    sites = [federation.site(secret_of(name), rejoin=True) for name in "ab"]
+    federation.expect("a", "b")
+    task, name = (sites[0], "a") if who == "site" else (federation.lead, "lead")
+    task.signal(signal.SIGSTOP)
+    cluster.await_state(name, "evicted")
+    task.signal(signal.SIGCONT)
+    until(lambda: federation.order(lambda c: c.sites) and name in federation.status()["members"])
+    federation.expect("a", "b")
+    assert federation.status()["tasks"][name]["incarnation"] == 2
+    federation.command("evict", name)
+    if who == "coordinator":
+        task.say(lambda coordinator: coordinator.wait_for(3))
+    error = caught(task.result)
+    assert isinstance(error, Evicted) and error.by_operator
+
+
+def test_a_round_in_which_the_coordinator_is_evicted_runs_again(federation, cluster):
+    def answer_the_second_time(site):
+        next(site), tell()
+        echo(site)
+
+    cluster.start_daemon("--heartbeat-timeout", 2)
+    federation.start(rejoin=True)
+    site = federation.site(SECRET, answer_the_second_time, "a")
+    federation.order(lambda coordinator: coordinator.wait_for(1))
+    federation.lead.say(lambda coordinator: coordinator.round("r", 7).value)
+    site.event(), federation.lead.signal(signal.SIGSTOP)
+    cluster.await_state("lead", "evicted")
+    federation.lead.signal(signal.SIGCONT)
+    assert federation.lead.event() == 7
+
+
+def test_a_site_that_comes_back_after_the_end_of_the_run_ends_too(federation, cluster):
+    cluster.start_daemon("--heartbeat-timeout", 2)
+    federation.start()
+    site = federation.site(SECRET, task="a", rejoin=True)
+    federation.expect("a")
+    site.signal(signal.SIGSTOP)
+    cluster.await_state("a", "evicted")
+    federation.lead.say(None), federation.lead.result()
+    site.signal(signal.SIGCONT)
+    assert site.result() is None
+
+
+def test_each_site_gets_its_own_value_and_the_result_tells_of_each(cluster):
+    def serve(site):
+        for request in site:
+            if request.name == "train":
+                tell(), hear()  # no site answers until all have their requests
+            if site.task == "c":
+                request.fail("no data")
+            else:
+                request.reply(request.value, metrics={"auc": math.nan, "site": site.task})
+
+    def coordinate(coordinator):
+        tell(coordinator.round("train", values={"a": 1, "b": 3, "c": 0}, min_responses=2, grace=60))
+        tell(coordinator.round("rest", 5, targets=["a", "b"], values={"a": 1}, op=None).value)
+        tell(coordinator.round("relay", 1, "relay").metrics.keys() == {"a", "b"})
+        hear()
+
+    lead = cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=4)
+    sites = [cluster.spawn(name, serve, join=rounds.serve) for name in "abc"]
+    for step in ("event", "say"):
+        for site in sites:
+            getattr(site, step)()
+    result = lead.event()
+    assert (result.value, result.missing) == (2, {"c": "no data"})
+    assert math.isnan(result.metrics["a"]["auc"]) and result.metrics["b"]["site"] == "b"
+    assert result.times.keys() == {"a", "b"} and 0 < max(result.times.values()) <= result.duration
+    assert lead.event() == {"a": 1, "b": 5} and lead.event()
+    shown = until(lambda: len(found := cluster.status()["rounds"]) == 3 and found)[0]
+    assert (shown["name"], shown["contributors"], shown["missing"]) == (
+        "train",
+        ["a", "b"],
+        result.missing,
+    )
+    assert (shown["duration"], shown["times"]) == (result.duration, result.times)
+    metrics = exposition(cluster.driver.status()).decode()
+    assert 'round_missing{group="default",reason="no data",round="train",site="c"} 1' in metrics
+    assert f'round_duration_seconds{{group="default",round="train"}} {result.duration}' in metrics
+    assert 'round_site_seconds{group="default",round="train",site="a"}' in metrics
+    assert "missing c: no data" in command("status", "--driver", cluster.address).stdout
