@@ -87,8 +87,9 @@ bench-training: $(VENV)/.dev .venv-bench/.ready  ## Training and the Trainers, b
 	$(BIN)/python -m benchmarks.trainers
 	.venv-bench/bin/python -m benchmarks.goodput
 
-bench-rounds: $(VENV)/.dev .venv-flower/.ready  ## Rounds beside Flower, and the coordinator's memory
+bench-rounds: $(VENV)/.dev .venv-flower/.ready  ## Rounds beside Flower, the coordinator's memory, and pushes
 	$(BIN)/python -m benchmarks.rounds
+	$(BIN)/python -m benchmarks.pushes
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,12 +20,17 @@ def share(site):
     return IMAGES[owners == site], LABELS[owners == site]
 
 
-def train(weights, images, labels, steps):
+def train(start, images, labels, steps, proximity=0.0):
+    """`proximity` is FedProx's weight on the squared distance from the start."""
+    weights = start
     for _ in range(steps):
         slopes = gradient(weights, images, labels)
-        weights = {name: weights[name] - RATE * slopes[name] for name in weights}
+        weights = {
+            name: each - RATE * (slopes[name] + proximity * (each - start[name]))
+            for name, each in weights.items()
+        }
     return weights
 
 
-def accuracy(weights):
-    return np.mean(forward(weights, TEST_IMAGES)[1].argmax(1) == TEST_LABELS)
+def accuracy(weights, images=TEST_IMAGES, labels=TEST_LABELS):
+    return np.mean(forward(weights, images)[1].argmax(1) == labels)

@@ -156,6 +156,10 @@ class Chains:
         source = self._readers.get(reader.source or DIRECT)
         reader.mark = now, reader.slices, source.slices if source else 0
 
+    def _is_behind(self, reader: _Reader) -> bool:
+        source = self._readers.get(reader.source or DIRECT)
+        return source is not None and source.slices - reader.slices >= _FEWEST_SLICES
+
     def _drop_a_laggard(self, chain: _Chain, now: float) -> None:
         for index, reader in enumerate(chain.readers):
             source = self._readers.get(reader.source or DIRECT)
@@ -169,17 +173,15 @@ class Chains:
                 continue
             self._mark(reader, now)
             is_comparable = index and source is chain.readers[index - 1]
-            is_behind = source.slices - reader.slices >= _FEWEST_SLICES
-            if (
-                is_comparable
-                and is_behind
-                and reader.slices - own < _LAGGING_SHARE * (source.slices - its)
-            ):
+            is_slower = reader.slices - own < _LAGGING_SHARE * (source.slices - its)
+            if is_comparable and is_slower and self._is_behind(reader):
                 self._lagging[source.name] += 1
                 # If a second one lags too, the source is slow to send, or the rest are far away.
                 is_rest = self._lagging[source.name] > 1
                 for each in chain.readers[index : None if is_rest else index + 1]:
                     self._move(each, chain.aside())
+                for each in chain.readers[index:]:
+                    self._mark(each, now)  # it has been waiting for the laggard
                 return
 
     def _compare_the_first(self, chain: _Chain, now: float) -> None:
@@ -187,7 +189,7 @@ class Chains:
         if chain.trial:
             if now >= chain.trial_at:
                 self._end_trial(chain, now)
-        elif not busy or (len(busy) == 1 and not busy[0].source):
+        elif not busy or (len(busy) == 1 and not self._is_behind(busy[0])):
             chain.trial_at = 0.0
         elif not chain.trial_at:
             chain.trial_at, chain.before = now + _FIRST_TRIAL_SECONDS, (now, busy[0].slices)

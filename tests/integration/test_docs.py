@@ -75,8 +75,10 @@ def test_digits_match_one_process_with_or_without_a_death(flags):
     )
 
 
-def test_federated_averaging_comes_within_two_points_despite_a_straggler_and_a_death():
-    done = command("run", "-n", 9, ROOT / "examples" / "federated.py")
+def test_federated_learning_comes_within_two_points_despite_a_straggler_and_deaths(tmp_path):
+    example = ROOT / "examples" / "federated.py"
+    done = command("run", "-n", 9, "--respawn", example, "--kill-coordinator", cwd=tmp_path)
+    assert "resuming after round 60" in done.stdout and done.stdout.count("round 40:") == 1
     federated, central = re.search(r"federated: (.*)%, central: (.*)%", done.stdout).groups()
     assert done.returncode == 0 and float(federated) >= float(central) - 2 > 90
     assert "w3 was missing" in done.stdout and "lost w5" in done.stderr

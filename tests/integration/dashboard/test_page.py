@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 import socket
 import time
 from types import SimpleNamespace
 
 import pytest
 
+from groupcomm import rounds
 from groupcomm.dashboard.metrics import exposition
 from groupcomm.dashboard.server import Dashboard
 from groupcomm.protocol import messages as m
@@ -188,3 +190,17 @@ def test_each_states_colour_has_enough_contrast(cluster, chromium, scheme):
         for state, ground in itertools.product(states.split(), ("card", "ground")):
             pair = [luminance(chromium.execute_script(script, state, v)) for v in ("state", ground)]
             assert max(pair) / min(pair) >= 4.5, state
+
+
+def test_it_shows_each_round_with_its_sites_times_and_reasons_as_text(cluster, page):
+    def coordinate(coordinator):
+        coordinator.round("train", 1, min_responses=1, grace=PATIENCE)
+        hear()
+
+    cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=3)
+    cluster.spawn("a", lambda site: site.run(lambda _: 1), join=rounds.serve)
+    cluster.spawn("b", lambda site: site.run(lambda r: r.fail("<b>no data")), join=rounds.serve)
+    name, _, duration, contributors, missing = until(lambda: page.text("rounds")).split("\t")
+    assert (name, missing.strip()) == ("1 train", "b: <b>no data")
+    assert re.fullmatch(r"[\d.]+ \S?s", duration)
+    assert re.fullmatch(r"1: a \([\d.]+ \S?s\)", contributors)
