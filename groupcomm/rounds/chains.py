@@ -202,10 +202,10 @@ class Chains:
     def _end_trial(self, chain: _Chain, now: float) -> None:
         assert chain.trial
         (first, other, its, own), chain.trial = chain.trial, None
-        gain, usual = other.slices - own, float(first.slices - its)
-        if other is first:
-            since, earlier = chain.before
-            usual = (its - earlier) * _TRIAL_SECONDS / (now - _TRIAL_SECONDS - since)
+        (since, earlier), gain = chain.before, other.slices - own
+        # The trial alone would not do, as two streams may share a link very unevenly.
+        usual = (its - earlier) * _TRIAL_SECONDS / (now - _TRIAL_SECONDS - since)
+        usual = max(usual, 0 if other is first else first.slices - its)
         if gain >= _FEWEST_SLICES and gain > _TRIAL_GAP * usual and first.slices < self._count:
             if other is not first:
                 self._move(first, chain.aside())

@@ -1,7 +1,10 @@
 """A large push as one run of bytes, which is cut into slices: its description, then its arrays."""
 
 import hashlib
+import mmap
+import os
 import secrets
+from tempfile import TemporaryFile
 from typing import Any, Self
 
 import numpy as np
@@ -24,10 +27,15 @@ def size_of(serialized: SerializedValue) -> int:
 class Slices:
     """The memory of one push. `count` is the number of its slices."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, *, is_passed_on: bool = False) -> None:
         self.manifest = manifest
         self.count = -(-manifest.total_bytes // manifest.slice_bytes)
-        self._bytes = np.frombuffer(map_memory(manifest.total_bytes), np.uint8)
+        self._for_reader: mmap.mmap | None = None
+        if is_passed_on:
+            memory, self._for_reader = _map_twice(manifest.total_bytes)
+        else:
+            memory = map_memory(manifest.total_bytes)
+        self._bytes = np.frombuffer(memory, np.uint8)
 
     @classmethod
     def of(cls, serialized: SerializedValue, *, with_digests: bool) -> Self:
@@ -51,12 +59,20 @@ class Slices:
         """Whether these bytes are the slice that the coordinator has made."""
         return self.manifest.digests.startswith(_digest(data), index * _DIGEST_BYTES)
 
-    def open(self, *, copy: bool) -> Any:
-        """Return the value. Unless it is a copy, changing it changes the slices."""
+    def open(self) -> Any:
+        """Return the value. Changing it does not change slices that are passed on."""
         length = self.manifest.description_bytes
-        memory = self._bytes.copy() if copy else self._bytes
+        memory = np.frombuffer(self._for_reader, np.uint8) if self._for_reader else self._bytes
         segments = segments_of(description := memory[:length].tobytes())
         return build(description, segments, lay_out(segments, memory, aligned(length)))
+
+
+def _map_twice(nbytes: int) -> tuple[mmap.mmap, mmap.mmap]:
+    """Return new memory, and a view of it whose pages are copied only when they are written."""
+    is_linux = hasattr(os, "memfd_create")
+    with open(os.memfd_create("groupcomm"), "r+b") if is_linux else TemporaryFile() as file:
+        file.truncate(nbytes)
+        return mmap.mmap(file.fileno(), nbytes), mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE)
 
 
 def _digest(data: Array) -> bytes:

@@ -71,11 +71,11 @@ class Transfers:
         """Make room for a push. Returns the function that gives its value once it is complete."""
         is_encrypted = bool(self._endpoint().own.tls)
         own = make_credentials(manifest.key, is_encrypted) if manifest.digests else None
-        transfer = _Transfer(number, Slices(manifest), own)
+        transfer = _Transfer(number, Slices(manifest, is_passed_on=bool(own)), own)
         with self._changed:
             self._transfers[number] = transfer
             self.say(number, Tag.PROGRESS, 0)
-        return partial(transfer.slices.open, copy=bool(own))
+        return transfer.slices.open
 
     def take(self, number: int, index: int, data: Array) -> None:
         """Take a slice from the coordinator."""
