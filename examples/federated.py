@@ -8,6 +8,7 @@ so that its replacement resumes there while the sites wait.
 """
 
 import argparse
+import contextlib
 import os
 import pickle
 import signal
@@ -19,7 +20,7 @@ import numpy as np
 from digits import initial_weights
 from site_data import IMAGES, LABELS, accuracy, share, train
 
-from groupcomm import rounds
+from groupcomm import GroupShutdown, rounds
 
 ROUNDS, LOCAL_STEPS, PROXIMITY = 120, 5, 0.01
 SERVER_RATE, DECAYS, ADAPTIVITY = 0.02, (0.9, 0.99), 1e-3
@@ -91,6 +92,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--checkpoint", type=Path, default=Path("federated.pickle"))
 parser.add_argument("--kill-coordinator", action="store_true", help="once, halfway")
 if rank := int(os.environ["RANK"]):
-    serve(rank - 1)
+    with contextlib.suppress(GroupShutdown):  # a replacement may come after the last round
+        serve(rank - 1)
 else:
     coordinate(parser.parse_args())

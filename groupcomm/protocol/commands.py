@@ -144,6 +144,8 @@ class Commands:
             raise ConfigError("the command has no launcher's report")
         # A site's launcher is a job of its own, so that it cannot disturb the others' ranks.
         job = f"{command.group} {command.site}" if command.site else command.group or "default"
+        if command.site:
+            self._launches.check_site(job, command.site, command.launcher, now)
         return self._launches.hear(job, command.launcher, now)._asdict()
 
     def _store(self, command: m.Command, _: float) -> list[Any]:

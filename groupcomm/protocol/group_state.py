@@ -228,7 +228,7 @@ class GroupState:
     def _may_found(self) -> bool:
         """Whether the founders know, if they have a list, that no other driver serves the group."""
         hellos = (task.hello for task in self.roster.queue.values() if task.hello)
-        presences = [hello.presence for hello in hellos if hello.presence]
+        presences = [hello.presence for hello in hellos if hello.presence and not hello.serial]
         return not presences or (bool(self.new_term) and all(p.may_found for p in presences))
 
     def _on_hello(self, task: Task, hello: m.Hello) -> None:

@@ -1,5 +1,6 @@
 """Checks what a task says of itself and of its group, before the driver acts on it."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 from groupcomm.config.limits import MAX_TASKS, MAX_TEXT
@@ -7,7 +8,7 @@ from groupcomm.config.names import check_choice, check_name
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.needs import Needs
-from groupcomm.protocol.roster import Roster
+from groupcomm.protocol.roster import Roster, Task
 from groupcomm.protocol.task_state import Dismissal
 
 
@@ -53,7 +54,12 @@ def check_fit(hello: m.Hello, needs: Needs, roster: Roster) -> None:
         raise ConfigError(f"group {hello.group!r} needs {'; '.join(unmet)}")
     if len(roster.members) + len(roster.queue) >= MAX_TASKS:
         raise ConfigError(f"group {hello.group!r} is full, with {MAX_TASKS} tasks")
-    others = chain(roster.members.values(), roster.queue.values())
+    check_tls(hello, roster)
+
+
+def check_tls(hello: m.Hello, roster: Roster) -> None:
+    """Raise `ConfigError` if the task differs from the others in its use of TLS."""
+    others = chain(roster.members.values(), _trusted_newcomers(roster))
     other = next((task for task in others if task.reachable and task.tls is not None), None)
     if other and other.tls != hello.tls:
         raise ConfigError(f"it and {other.name} differ in GROUPCOMM_TLS, which all must set alike")
@@ -62,7 +68,7 @@ def check_fit(hello: m.Hello, needs: Needs, roster: Roster) -> None:
 def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
     """Raise `ConfigError` unless the task has a list of drivers exactly if the others have."""
     if not has_list and roster.all_gone():
-        first = next(iter(roster.queue.values()), None)
+        first = next(_trusted_newcomers(roster), None)
         has_list = first.has_list if first else bool(hello.presence)
     if has_list != bool(hello.presence):
         kinds = "a single driver", "a list of drivers"
@@ -70,3 +76,8 @@ def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
             f"the tasks of group {hello.group!r} have {kinds[has_list]}, and this one has "
             f"{kinds[not has_list]}: give all of them the same"
         )
+
+
+def _trusted_newcomers(roster: Roster) -> Iterator[Task]:
+    """A site with its own secret must not keep the coordinator out by coming first."""
+    return (task for task in roster.queue.values() if not task.member.serial)

@@ -21,6 +21,7 @@ REPORT_SECONDS = 1.0
 # A launcher that has been silent for this long, and whose tasks have died, is taken for dead.
 SILENCE_SECONDS = 3 * REPORT_SECONDS
 _OVERDUE_SECONDS = 2 * REPORT_SECONDS
+_SITE_LAUNCHERS = 8  # at a time, for a site with its own secret
 
 
 class Assignment(NamedTuple):
@@ -124,6 +125,15 @@ class Launches:
         """Return the tasks that the launchers of these tasks' jobs start."""
         jobs = (launch.tasks() for launch in self._launches)
         return {task for tasks in jobs if not tasks.isdisjoint(peers) for task in tasks}
+
+    def check_site(self, job: str, site: str, report: LauncherReport, now: float) -> None:
+        """Raise `ConfigError` if a site's launcher speaks of other tasks, or is one of many."""
+        if {*report.tasks, *report.ended} != {site} or len(report.tasks) > 1:
+            raise ConfigError(f"the secret lets only {site!r} serve: give -n 1, and no prefix")
+        self._forget_the_silent(report.id, now)
+        ours = [launch for launch in self._launches if launch.group == job]
+        if sum(len(each.launchers.keys() - {report.id}) or 1 for each in ours) > _SITE_LAUNCHERS:
+            raise ConfigError(f"{site} has more than {_SITE_LAUNCHERS} launchers")
 
     def hear(self, group: str, report: LauncherReport, now: float) -> Assignment:
         """Take a launcher's report, and tell it what to do."""

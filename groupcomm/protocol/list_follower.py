@@ -49,7 +49,7 @@ class ListFollower(Follower):
         self._services: dict[int, m.Service] = {}
         self._told: dict[int, m.Presence] = {}
         self._chosen: tuple[int, m.Term] | None = None  # by a newcomer
-        self._may_found = self._is_out = self._has_explained = False
+        self._may_found = self._is_claimed = self._is_out = self._has_explained = False
         self._heard = 0
         self._offer: m.Offer | None = None
         self._verdict: m.Verdict | None = None
@@ -141,7 +141,7 @@ class ListFollower(Follower):
         if term > self.term and self._seeking_since is not None:
             self._sought, self._widen = {place}, 2 * self._widen
             self._widen_at = self._clock() + self._widen
-        self.term, self._chosen = term, (place, term)
+        self.term, self._chosen, self._is_claimed = term, (place, term), True
         for entry in list(self._stored.values()):
             self._send(place, entry)
         self._follow(place)
@@ -162,7 +162,9 @@ class ListFollower(Follower):
         """Any driver may dismiss a member, which it does only on what is confirmed or commanded."""
         if self.state.welcome:
             return dismissed.kind in {*Dismissal}
-        return dismissed.kind in ("refused", "unauthenticated")
+        # One that has been claimed is a member, whose welcome the group's end has overtaken.
+        has_ended = dismissed.kind in (Dismissal.CLOSED, Dismissal.SHUTDOWN, Dismissal.RESTART)
+        return dismissed.kind in ("refused", "unauthenticated") or (has_ended and self._is_claimed)
 
     def _pass_on(self, message: m.ToTask) -> None:
         state = self.state

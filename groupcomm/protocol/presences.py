@@ -72,7 +72,8 @@ class Presences:
 
     def differs_in_order(self, presence: m.Presence) -> bool:
         """Whether this newcomer would found the group at another driver than those before it."""
-        other = None if self.members else next(iter(self.up.values()), None)
+        trusted = (each for each in self.up.values() if not each.hello.serial)
+        other = None if self.members else next(trusted, None)
         return other is not None and other.presence.is_first != presence.is_first
 
     def find(self, member: m.Member) -> Connection | None:

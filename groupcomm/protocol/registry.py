@@ -24,7 +24,7 @@ from groupcomm.protocol.actions import (
 )
 from groupcomm.protocol.commands import Commands
 from groupcomm.protocol.group_state import GroupState
-from groupcomm.protocol.hello_checks import check_fit, check_hello, check_list
+from groupcomm.protocol.hello_checks import check_fit, check_hello, check_list, check_tls
 from groupcomm.protocol.launches import Launches
 from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.needs import needs_of
@@ -307,11 +307,25 @@ class Registry:
         if holder is None:
             self._claims.pop(session, None)
             group.membership.enqueue(session, hello)
+            if hello.role == m.COORDINATOR and not group.roster.members:
+                self._refuse_misfits(group)
         elif session not in self._claims:
             self._claims[session] = _NameClaim(hello, holder, now)
             group.outbox.send([holder], m.Ping())
         else:
             self._reply(session, m.Queued(f"an earlier task named {holder.name} may be alive"))
+
+    def _refuse_misfits(self, group: GroupState) -> None:
+        """Sites with their own secrets must fit the coordinator, even if they came before it."""
+        for task in list(group.roster.queue.values()):
+            try:
+                if task.hello and task.hello.serial:
+                    check_tls(task.hello, group.roster)
+                    check_list(task.hello, group.roster, has_list=False)
+            except ConfigError as error:
+                self._refuse(task.session, error)
+                task.link = LinkState.SILENT  # so that it is told nothing else
+                group.membership.dismiss(task, Dismissal.EVICTED, str(error), failed=True)
 
     def _refuse(self, session: str, error: ConfigError) -> None:
         self._replies.append(Log("warning", "refused a task", {"reason": str(error)}))
@@ -345,7 +359,8 @@ class Registry:
                 reason = "a new task took over its name"
                 group.membership.dismiss(holder, Dismissal.EVICTED, reason, failed=True)
             del self._claims[session]
-            self._on_hello(session, claim.hello, now)
+            if not self._is_revoked(session, claim.hello):
+                self._on_hello(session, claim.hello, now)
 
     def run_command(self, command: m.Command, now: float) -> m.Answer:
         """Carry out a command from the command line, a launcher or torch's store, and answer it."""

@@ -29,17 +29,24 @@ class Seals:
         genuine = self.revocation(revocation.site, revocation.serial)
         return compare_digest(revocation.seal, genuine.seal)
 
+    def term(self, number: int, driver: str) -> m.Term:
+        """Return a term, whose seal follows the driver's id."""
+        return m.Term(number, f"{driver} {self._seal('term', number, driver).hex()}")
+
     def sealed(self, verdict: m.Verdict, before: m.View) -> m.Verdict:
         """Return the verdict with its seal."""
         digest = _digest(before.after(verdict))
         return replace(verdict, seal=self._verdict_seal(verdict, before.group_id, digest))
 
     def vouches_for(self, hello: m.Hello, presence: m.Presence) -> bool:
-        """Whether drivers have made the epoch and the offer that the task claims to hold."""
+        """Whether drivers have made the term, the epoch and the offer that the task claims."""
         epoch = self._seal("epoch", hello.group_id, hello.epoch)
         has_epoch = not hello.group_id or compare_digest(presence.seal[2 * _PART :], epoch)
-        offer = presence.offer
-        return has_epoch and (not offer or self._has_seal(offer.verdict, hello.group_id))
+        offer, term = presence.offer, presence.term
+        genuine = self.term(term.number, driver_of(term)).driver
+        has_term = term == m.Term() or compare_digest(term.driver.encode(), genuine.encode())
+        has_offer = not offer or self._has_seal(offer.verdict, hello.group_id)
+        return has_epoch and has_term and has_offer
 
     def vouches_for_memory(self, memory: m.Memory) -> bool:
         """Whether a driver has made the view."""
@@ -56,6 +63,11 @@ class Seals:
 
     def _seal(self, *facts: object) -> bytes:
         return self._sign(ascii((self._group, *facts)).encode())[:_PART]
+
+
+def driver_of(term: m.Term) -> str:
+    """Return the id of the driver that made the term."""
+    return term.driver.partition(" ")[0]
 
 
 def _digest(view: m.View) -> bytes:

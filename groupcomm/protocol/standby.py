@@ -8,6 +8,7 @@ all that it knew of the group, and stands by again.
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from groupcomm.config.limits import MAX_GROUPS, MAX_TASKS
 from groupcomm.errors import ConfigError
@@ -18,7 +19,7 @@ from groupcomm.protocol.hello_checks import check_memory
 from groupcomm.protocol.outage import REDIAL_SECONDS
 from groupcomm.protocol.presences import Connection, Presences
 from groupcomm.protocol.roster import Task
-from groupcomm.protocol.seals import Seals
+from groupcomm.protocol.seals import Seals, driver_of
 from groupcomm.protocol.takeover import Takeover
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 
@@ -198,7 +199,8 @@ class Standby:
                 "different addresses: give all of them the same list, in the same order"
             )
         self._tables[name], self._table_of[session] = table, name
-        self._highest = max(self._highest, presence.term.number, presence.heard)
+        heard = 0 if hello.serial else presence.heard  # which has no seal
+        self._highest = max(self._highest, presence.term.number, heard)
         return table.note(session, hello, presence, now)
 
     def _takeover(self, name: str) -> Takeover | None:
@@ -207,13 +209,14 @@ class Standby:
             return None
         known, table = self._takeovers.get(name), self._tables.get(name) or Presences()
         if not known or known.quorum is not group.membership.quorum:
-            known = self._takeovers[name] = Takeover(group, table, self._new_term, self._on_lead)
+            new_term = partial(self._new_term, name)
+            known = self._takeovers[name] = Takeover(group, table, new_term, self._on_lead)
         known.presences = table
         return known
 
-    def _new_term(self) -> m.Term:
+    def _new_term(self, name: str) -> m.Term:
         self._id, self._highest = self._id or self._new_id(), self._highest + 1
-        return m.Term(self._highest, self._id)
+        return Seals(name, self._sign).term(self._highest, self._id)
 
     def _is_superseded(self, takeover: Takeover, connection: Connection) -> bool:
         hello, term, view = connection.hello, takeover.quorum.term, takeover.state.membership.view
@@ -232,7 +235,7 @@ class Standby:
             is_it = known and known.member.incarnation == presence.incarnation
             notice = known.notice if known and is_it else _WENT_ON
             group.notify_former_member(connection.session, notice)
-        elif presence.term.driver == self._id and presence.term < takeover.quorum.term:
+        elif driver_of(presence.term) == self._id and presence.term < takeover.quorum.term:
             self._actions.append(SendMessage((connection.session,), _WENT_ON))
 
     def _wanted(self, name: str, table: Presences) -> list[Connection]:
@@ -277,7 +280,8 @@ class Standby:
             group.new_term = None
             return
         if not group.new_term:
-            group.new_term, group.membership.queue_changed = self._new_term, True
+            group.new_term = partial(self._new_term, group.name)
+            group.membership.queue_changed = True
         if group.membership.queue_changed:
             group.membership.reject_replacements()
 

@@ -21,16 +21,15 @@ from groupcomm.errors import (
     TooFewReplies,
 )
 from groupcomm.log import log
-from groupcomm.protocol.messages import SITE
 from groupcomm.rounds.aggregation import Result
 from groupcomm.rounds.coordinator_session import CoordinatorSession
+from groupcomm.rounds.coordinator_sessions import CoordinatorSessions
 from groupcomm.rounds.kinds import Kind, find_kind
 from groupcomm.rounds.plan import Op, RoundPlan, make_plan
-from groupcomm.rounds.rejoining import join_again, may_rejoin
 from groupcomm.rounds.round import Round
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout, read_settings
-from groupcomm.transport.framing import TICK_SECONDS
+from groupcomm.transport.framing import TICK_SECONDS, Patience
 
 
 def coordinate(
@@ -61,19 +60,19 @@ def coordinate(
     session = CoordinatorSession(
         read_settings(driver, group, task, min_tasks, policy, secret), port
     )
-    session.rejoins = bool(rejoin)
-    return Coordinator(session, project)
+    return Coordinator(CoordinatorSessions(session, rejoin=bool(rejoin)), project)
 
 
 class Coordinator:
     """Runs rounds over a group's sites, one at a time. Get one from `coordinate`."""
 
-    def __init__(self, session: CoordinatorSession, project: str | None) -> None:
-        assert session.commit_state.welcome
-        self._session, self._project = session, project
-        self._job: dict[str, Any] = json.loads(session.commit_state.welcome.rounds)
+    def __init__(self, sessions: CoordinatorSessions, project: str | None) -> None:
+        welcome = sessions.last.commit_state.welcome
+        assert welcome
+        self._sessions, self._project = sessions, project
+        self._job: dict[str, Any] = json.loads(welcome.rounds)
         self._abort: str | None = None
-        self._in_round, self._rejoining = threading.Lock(), threading.Lock()
+        self._in_round = threading.Lock()
 
     @property
     def task(self) -> str:
@@ -83,7 +82,7 @@ class Coordinator:
     @property
     def sites(self) -> tuple[str, ...]:
         """The names of the current sites, in natural order."""
-        return self._current_session().sites()
+        return self._sessions.current().sites()
 
     def round(
         self,
@@ -113,6 +112,10 @@ class Coordinator:
 
         Raises `TooFewReplies` or `RoundAborted`; the next round can go ahead after either.
         """
+        if isinstance(targets, Iterable) and isinstance(values, Mapping):
+            targets = (targets,) if isinstance(targets, str) else tuple(targets)
+            if strays := [repr(site) for site in values if site not in targets]:
+                raise ArgumentError(f"values has {listing(strays)}, which targets lacks")
         settings = {
             "kind": kind,
             "op": op,
@@ -154,7 +157,7 @@ class Coordinator:
         try:
             self._abort = None
             while True:
-                session = self._open_session()
+                session = self._open_session(check)
                 session.retire_if_asked()
                 session.begin_round(name, check)
                 try:
@@ -165,22 +168,12 @@ class Coordinator:
         finally:
             self._in_round.release()
 
-    def _current_session(self) -> CoordinatorSession:
-        """With `rejoin`, this is a new one after an outage."""
-        old = self._session
-        with self._rejoining:
-            if old is self._session and old.rejoins and not old.ended and may_rejoin(old):
-                count = sum(each.role == SITE for each in old.commit_state.newest.members)
-                old.close()
-                self._session = new = join_again(old, lambda s: CoordinatorSession(s, old.port))
-                new.rejoins = True
-                new.inherit(old)
-                with new.news:  # a driver that has lost the group gets it back task by task
-                    new.news.wait_for(lambda: len(new.sites()) >= count, new.heartbeat_timeout)
-        return self._session
+    @property
+    def _session(self) -> CoordinatorSession:
+        return self._sessions.last
 
-    def _open_session(self) -> CoordinatorSession:
-        session = self._current_session()
+    def _open_session(self, patience: Patience = lambda: None) -> CoordinatorSession:
+        session = self._sessions.current(patience)
         session.check_open()
         return session
 
@@ -189,7 +182,11 @@ class Coordinator:
 
         It gives up on a site that has made no progress for 10 s, and names it in a warning.
         """
-        return self._open_session().flush()
+        while True:
+            session = self._open_session()
+            session.await_pushes()
+            if not (session.rejoins and session.is_out_by_outage()):
+                return session.name_the_unreached()
 
     def wait_for(
         self, sites: int | Iterable[str], *, timeout: float | None = None
@@ -228,7 +225,7 @@ class Coordinator:
 
     def close(self) -> tuple[str, ...]:
         """End the run, and so each site's loop. It begins with `flush`, and returns the same."""
-        self._session.close()
+        self._sessions.close()
         return self._session.unreached
 
     def __enter__(self) -> Self:
@@ -240,7 +237,7 @@ class Coordinator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._session.close(describe(error))
+        self._sessions.close(describe(error))
 
 
 def _attempt(kind: Kind, round: Round, session: CoordinatorSession) -> Result:

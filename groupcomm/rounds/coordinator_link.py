@@ -17,7 +17,7 @@ from groupcomm.errors import CollectiveTimeout
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
 from groupcomm.rounds.inbox import Inbox
-from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
+from groupcomm.rounds.messages import MAX_QUEUED_REQUESTS, Manifest, RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.request import Request
 from groupcomm.rounds.transfers import Transfers
@@ -184,9 +184,13 @@ class CoordinatorLink(Participant):
             with self.news:
                 self.news.wait_for(partial(self._has_news, view), _REDIAL_SECONDS)
         with self.news:
-            self.run_is_over |= bool(
-                commit_state.dismissed and commit_state.dismissed.kind == "closed"
-            )
+            is_closed = commit_state.dismissed and commit_state.dismissed.kind == "closed"
+            if is_closed and self._pushes_held and not (self.run_is_over or self.ended):
+                log.warning(
+                    f"{commit_state.task} may lack the last push: the run has ended while the "
+                    "coordinator could not reach it"
+                )
+            self.run_is_over |= bool(is_closed)
             if not self.run_is_over:
                 self._newest.clear()
             self._dialling = False
@@ -319,7 +323,11 @@ class CoordinatorLink(Participant):
                 if len(self._pushes_held) > _REMEMBERED_PUSHES:
                     del self._pushes_held[next(iter(self._pushes_held))]
                 self._transfers.say(number, Tag.RECEIVED)
-            self._newest.complete(number)
+            for name in self._newest.complete(number):
+                log.warning(
+                    f"{self.commit_state.task} skips the push {name!r}, as only those of "
+                    f"{MAX_QUEUED_REQUESTS} names can wait: push their values as one dict"
+                )
             self.news.notify_all()
 
     def _follow_source(self, number: int, name: str | None) -> None:

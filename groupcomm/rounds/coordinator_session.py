@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from groupcomm.collectives.watchdog import NOTICE_SECONDS, WARNING_SECONDS
@@ -55,8 +56,11 @@ class CoordinatorSession(Participant):
 
     role = m.COORDINATOR
     rejoins = False
+    on_outage: Callable[[], object] | None = None  # called when that has cost the task its place
 
-    def __init__(self, settings: Settings, port: int) -> None:
+    def __init__(
+        self, settings: Settings, port: int, patience: framing.Patience = lambda: None
+    ) -> None:
         self.port = port
         self._connections: dict[bytes, SiteConnection] = {}
         self._sites: dict[str, SiteConnection] = {}
@@ -74,7 +78,7 @@ class CoordinatorSession(Participant):
         self._revoked: set[bytes] = set()  # the ids of sites' own secrets
         self.reports = Reports()
         self.unreached: tuple[str, ...] = ()  # by the last push, once the session is closed
-        super().__init__(settings)
+        super().__init__(settings, patience)
 
     def _listen(self) -> m.Contact:
         endpoint = self.endpoint
@@ -137,11 +141,13 @@ class CoordinatorSession(Participant):
             else {}
         )
         with self.news:
-            self._pushes.make_room(header)
-            forwarders = sum(each.forwards for each in self._readers(targets, to_all))
+            readers = self._readers(targets, to_all and not copies)
+            self._pushes.make_room(header, readers)
+        forwarders = sum(each.forwards for each in readers)
+        may_get_more = header.retain and bool(forwarders or not readers)
         content: Callable[[str], SerializedValue] | Slices = copies.__getitem__
         if not copies and size_of(serialized) >= SLICED_BYTES:
-            content = Slices.of(serialized, with_digests=forwarders > 1)
+            content = Slices.of(serialized, with_digests=forwarders > 1 or may_get_more)
         elif not copies:
             copy = SerializedValue(serialized.copy())
             content = lambda _: copy  # noqa: E731
@@ -161,25 +167,31 @@ class CoordinatorSession(Participant):
             if site in self._sites
         ]
 
-    def flush(self, *, wait: bool = True) -> tuple[str, ...]:
-        """Wait while any push is moving. Name, and return, the sites that have not got theirs."""
+    def await_pushes(self) -> None:
+        """Wait while any push is moving."""
         started, next_warning = self.now(), WARNING_SECONDS
         with self.news:
-            while True:
+            while not self.commit_state.dismissed:
                 self._expire_leavers()
-                moving, stalled = self._pushes.lacking()
-                if not (moving and wait) or self.commit_state.dismissed:
-                    break
+                if not (moving := listing(self._pushes.lacking()[0])):
+                    return
                 if (waited := self.now() - started) >= next_warning:
                     next_warning *= 2
-                    log.warning(
-                        f"a push has been on its way to {listing(moving)} for {waited:.0f} s"
-                    )
+                    log.warning(f"a push has been on its way to {moving} for {waited:.0f} s")
                 self.news.wait(framing.TICK_SECONDS)
+
+    def name_the_unreached(self) -> tuple[str, ...]:
+        """Warn of the sites that have not got their pushes, and return them."""
+        with self.news:
+            lacking = self._lacking()
             self._pushes.forget_the_lost()
-        if lacking := tuple(sorted([*moving, *stalled], key=natural_key)):
+        if lacking:
             log.warning(f"the last push did not reach {listing(lacking)}")
         return lacking
+
+    def _lacking(self) -> tuple[str, ...]:
+        with self.news:
+            return tuple(sorted(chain(*self._pushes.lacking()), key=natural_key))
 
     def is_out_by_outage(self) -> bool:
         """After a round has failed: whether that is because the driver has evicted this task.
@@ -195,16 +207,21 @@ class CoordinatorSession(Participant):
                     break
                 self._check()
                 self._wait_until(lambda: bool(state.dismissed), framing.TICK_SECONDS)
-        return not self.ended and may_rejoin(self)
+        return may_rejoin(self)
 
     def inherit(self, old: "CoordinatorSession") -> None:
-        """Take over the retained pushes and the figures of this task's earlier session."""
+        """Take over the pushes and the figures of this task's earlier session."""
         self.reports = old.reports
         with self.news:
-            for push in old._pushes.retained():
+            for push, owed in old._pushes.unfinished():
                 self._request_id += 1
                 again = Push(self._request_id, push.header, push.seconds, push.content, push.only)
-                self._pushes.add(again, self._readers(push.only or (), push.only is None))
+                readers = self._readers(owed, to_all=False)
+                if push.header.retain:
+                    readers = self._readers(push.only or (), push.only is None)
+                self._pushes.add(again, readers)
+                self._pushes.note_absent(push.header.name, owed - self._sites.keys())
+            self._pushes.inherit_losses(old._pushes)
 
     def next(self, until: float, max_age: int) -> Reply | Loss | None:
         with self.news:
@@ -251,7 +268,10 @@ class CoordinatorSession(Participant):
 
     def _say_goodbye(self, error: str) -> None:
         self._send_reports()
-        self.unreached = self.flush(wait=not error)
+        if not error:
+            self.await_pushes()
+        is_coming_back = self.rejoins and may_rejoin(self) and not error
+        self.unreached = self._lacking() if is_coming_back else self.name_the_unreached()
         connections = [each for each in self._sites.values() if each.site not in self.unreached]
         if not error and not self.commit_state.retiring and not self.commit_state.dismissed:
             for connection in connections:
@@ -305,6 +325,8 @@ class CoordinatorSession(Participant):
             with self.news:
                 self._apply_view(self.commit_state.newest, {gone.task: gone for gone in left})
         super()._hear(message)
+        if isinstance(message, m.Dismissed) and self.on_outage and may_rejoin(self):
+            self.on_outage()
 
     def _apply_view(self, view: m.View, left: dict[str, m.Departure]) -> None:
         """Bring the connections into line with the members that the driver has announced."""
@@ -357,6 +379,8 @@ class CoordinatorSession(Participant):
         liveness.keep_alive(link, self.heartbeat_timeout)
         greeted.answer()
         with self.news:
+            if greeted.epoch == SITE and greeted.caller not in self._connections:
+                self._drop_strays(greeted.caller[:SITE_ID_BYTES])
             connection = self._connection_for(greeted.caller)
             if connection.link:
                 self._lose(connection, "its connection broke")
@@ -365,6 +389,12 @@ class CoordinatorSession(Participant):
             if had_link:
                 self._pushes.greet(connection, is_new=False)
             connection.attach(link)
+
+    def _drop_strays(self, site: bytes) -> None:
+        """A site's secret may have only one link that belongs to no member."""
+        for key, connection in list(self._connections.items()):
+            if key.startswith(site) and not connection.site:
+                self._connections.pop(key).hang_up()
 
     def _lose(self, connection: SiteConnection, reason: str) -> None:
         with self.news:

@@ -25,18 +25,20 @@ class Inbox:
         self._count += 1
         self._requests[self._count], self._incomplete[number] = request, self._count
 
-    def complete(self, number: int) -> None:
-        """Note that a request has arrived whole."""
+    def complete(self, number: int) -> list[str]:
+        """Note that a request has arrived whole. Returns the names that no longer have room."""
         if (place := self._incomplete.pop(number, None)) is None:
-            return
+            return []
         key = self._requests[place]._header.queue_key
         ready = [each for each in self._requests if each not in self._incomplete.values()]
         stale = [each for each in ready if self._requests[each]._header.queue_key == key][:-1]
         # One more than the names of pushes, for the request that wants a reply.
         others = [each for each in ready if each not in stale]
         wants_reply = any(self._requests[each]._header.wants_reply for each in others)
-        for each in (*stale, *others[: -MAX_QUEUED_REQUESTS - wants_reply]):
+        for each in stale:
             del self._requests[each]
+        surplus = others[: -MAX_QUEUED_REQUESTS - wants_reply]
+        return [self._requests.pop(each).name for each in surplus]
 
     def cancel(self, number: int | None = None) -> list[str]:
         """Drop a push, or all, that will not be completed. Returns their names."""

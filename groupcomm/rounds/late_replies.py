@@ -36,7 +36,8 @@ class LateReplies:
         name, asked = self._key
         self._key = name, asked + 1
         self._asked[request_id] = self._key, self._rounds_begun[name], now
-        self._asked.pop(request_id - _REMEMBERED_REQUESTS, None)
+        if len(self._asked) > _REMEMBERED_REQUESTS:
+            del self._asked[next(iter(self._asked))]
 
     def void(self, request_id: int) -> None:
         """Refuse late replies to a request that was aborted."""

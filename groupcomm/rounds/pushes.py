@@ -1,6 +1,7 @@
 """The coordinator's pushes: who has yet to get each, which are retained, and who sends the slices.
 
-Of each name it keeps the newest push, and at most one older one that readers are still receiving.
+Of each name it keeps the newest push for each reader, and at most one older one that readers are
+still receiving.
 """
 
 import math
@@ -17,6 +18,7 @@ from groupcomm.rounds.slices import Slices
 from groupcomm.values.serialization import SerializedValue
 
 STALLED_SECONDS = 10.0
+_PAUSED_SECONDS = 1.0
 _NOTHING = SerializedValue(None)
 
 
@@ -27,6 +29,7 @@ class _Delivery:
     since: float
     slices: int = 0
     has_begun: bool = False
+    moved: float = -math.inf
 
 
 @dataclass(eq=False)
@@ -41,6 +44,10 @@ class Push:
     owed: dict[SiteConnection, _Delivery] = field(default_factory=dict)
     holders: set[SiteConnection] = field(default_factory=set)  # those that keep it for others
     chains: Chains | None = None
+
+    def is_for(self, site: str) -> bool:
+        """Whether the site is one of its targets."""
+        return self.only is None or site in self.only
 
 
 class Pushes:
@@ -64,16 +71,31 @@ class Pushes:
         newest = (pushes[-1] for pushes in self._by_name.values())
         return [push for push in newest if push.header.retain]
 
-    def make_room(self, header: RequestHeader) -> None:
-        """Keep only one push of this name: the one that some reader will have soonest."""
+    def unfinished(self) -> Iterator[tuple[Push, set[str]]]:
+        """Yield the pushes that are retained or owed, oldest first, with who lacks them."""
+        for push in self._by_number.values():
+            yield push, {reader.site for reader in push.owed}
+
+    def inherit_losses(self, earlier: "Pushes") -> None:
+        """Take over the sites that are yet to be named."""
+        for name, sites in earlier._lost.items():
+            self.note_absent(name, sites)
+
+    def make_room(self, header: RequestHeader, readers: Collection[SiteConnection]) -> None:
+        """Of the pushes that newer ones replace, keep only the one that a reader has soonest."""
         others = [push for push in self.retained() if push.header.name != header.name]
         if header.retain and len(others) >= MAX_QUEUED_REQUESTS:
             raise ArgumentError(f"at most {MAX_QUEUED_REQUESTS} names can have a retained push")
-        pushes = self._by_name.get(header.name, [])
-        for push in pushes:
+        served, replaced = set(readers), list[Push]()
+        for push in reversed(self._by_name.get(header.name, [])):
             push.header = push.header._replace(retain=False)
-        if len(pushes) > 1:
-            self._drop(max(pushes, key=self._seconds_left))
+            if all(reader in served or reader.has_left for reader in push.owed):
+                replaced.append(push)
+            else:
+                served |= push.owed.keys()
+        for push in sorted(replaced, key=self._seconds_left)[1:]:
+            self.note_absent(header.name, {each.site for each in push.owed if each.has_left})
+            self._drop(push)
         self._tidy(header.name)
 
     def add(self, push: Push, readers: Collection[SiteConnection]) -> None:
@@ -85,7 +107,9 @@ class Pushes:
                     self._cancel(old, reader)
         self._by_name[name] = [*self._by_name.pop(name, ()), push]
         self._by_number[push.number] = push
-        self._lost.pop(name, None)
+        lost = self._lost.pop(name, set())
+        if push.only is not None:
+            self.note_absent(name, lost - {reader.site for reader in readers})
         if isinstance(push.content, Slices) and push.content.manifest.digests:
             push.chains = Chains(push.content.count)
         for reader in readers:
@@ -101,11 +125,11 @@ class Pushes:
     def greet(self, reader: SiteConnection, *, is_new: bool) -> None:
         """Give a new site the retained pushes, or one with a new link those that it still lacks."""
         for name, pushes in list(self._by_name.items()):
-            push = pushes[-1]
-            is_wanted = push.header.retain and (push.only is None or reader.site in push.only)
-            is_owed = reader in push.owed or (is_new and is_wanted)
+            push, newest = self._owed_to(reader, name), pushes[-1]
+            if is_new and newest.header.retain and newest.is_for(reader.site):
+                push = newest
             self._forget(reader, name)
-            if is_owed:
+            if push:
                 self._offer(push, reader)
                 self._lost.get(name, set()).discard(reader.site)
             self._tidy(name)
@@ -121,8 +145,8 @@ class Pushes:
 
     def part_with(self, reader: SiteConnection) -> None:
         """Give up on a site that has left."""
-        for name, pushes in list(self._by_name.items()):
-            if reader in pushes[-1].owed:
+        for name in list(self._by_name):
+            if self._owed_to(reader, name):
                 self._lost.setdefault(name, set()).add(reader.site)
             self._forget(reader, name)
             self._tidy(name)
@@ -143,7 +167,8 @@ class Pushes:
             count = content if type(content) is int else slices.count * (tag == Tag.RECEIVED)
             count = min(max(count, 0), slices.count)
             if delivery and count > delivery.slices:
-                delivery.slices, self._moving[reader] = count, (now, reader.delivered())
+                delivery.slices, delivery.moved = count, now
+                self._moving[reader] = now, reader.delivered()
             if chains:
                 chains.hear(reader.site, count, now)
         if tag == Tag.RECEIVED and delivery:
@@ -180,6 +205,10 @@ class Pushes:
     def forget_the_lost(self) -> None:
         """They have been named."""
         self._lost = {}
+
+    def _owed_to(self, reader: SiteConnection, name: str) -> Push | None:
+        """Return the newest push of this name that the reader lacks."""
+        return next((push for push in reversed(self._by_name[name]) if reader in push.owed), None)
 
     def _offer(self, push: Push, reader: SiteConnection) -> None:
         now, content = self._clock(), push.content
@@ -233,7 +262,7 @@ class Pushes:
     def _seconds_left(self, push: Push) -> float:
         def estimates(count: int) -> Iterator[float]:
             for each in push.owed.values():
-                if each.slices:
+                if self._clock() < each.moved + _PAUSED_SECONDS:
                     yield (self._clock() - each.since) * (count / each.slices - 1)
 
         count = push.content.count if isinstance(push.content, Slices) else 0
@@ -257,9 +286,10 @@ class Pushes:
     def _skip_the_oldest_name(self, reader: SiteConnection) -> None:
         """A slow site keeps the pushes of only so many names."""
         if len(self._by_name) > MAX_QUEUED_REQUESTS:
-            owed = [name for name, pushes in self._by_name.items() if reader in pushes[-1].owed]
-            for name in owed[:-MAX_QUEUED_REQUESTS]:
-                if reader.withdraw(self._by_name[name][-1].number):
+            owed = [push for name in self._by_name if (push := self._owed_to(reader, name))]
+            for push in owed[:-MAX_QUEUED_REQUESTS]:
+                if reader.withdraw(push.number):
+                    name = push.header.name
                     self._lost.setdefault(name, set()).add(reader.site)
                     self._forget(reader, name)
                     self._tidy(name)

@@ -114,10 +114,10 @@ class Round:
             bool(plan.transform),
             bool(plan.retain),
         )
-        if plan.retain and (wants_reply or plan.values is not None):
-            raise ArgumentError(
-                "retain is for a push of one value: give min_responses=0, and no grace"
-            )
+        if plan.retain and wants_reply:
+            raise ArgumentError("retain is for a push: give min_responses=0, and no grace")
+        if plan.retain and plan.values is not None:
+            raise ArgumentError("retain keeps one value for all sites, and so takes no values")
         started = exchange.now()
         if not wants_reply:
             to_all = self.settings.targets is None and targets is self._everyone

@@ -40,6 +40,7 @@ class SiteConnection:
         self.link: socket.socket | None = None
         self.lost = ""  # why its link ended, until it dials again
         self.forwards = False  # it passes large pushes on
+        self.has_left = False
         self.sent = self.received = 0
         self._on_message, self._on_loss = on_message, on_loss
         self._queue: deque[QueuedMessage] = deque()
@@ -104,6 +105,7 @@ class SiteConnection:
     def abandon(self) -> None:
         """Drop the unsent messages of a site that has left. Its last reply can still be read."""
         with self._changed:
+            self.has_left = True
             self._queue.clear()
             self._feeds = {}
             self._changed.notify_all()

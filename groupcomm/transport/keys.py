@@ -21,7 +21,7 @@ SECRET, ADMIN_SECRET = "GROUPCOMM_SECRET", "GROUPCOMM_ADMIN_SECRET"
 _GROUP_SECRET = re.compile(r"group:(.+):([0-9a-f]{64})([0-9a-f]{64})")
 # Names have no commas. The serial is the time of the secret's making, in microseconds.
 _SITE_SECRET = re.compile(r"site:(.+),(.+),([1-9][0-9]{0,17}),([0-9a-f]{64})([0-9a-f]{64})")
-SITE_ID_BYTES = 8
+SITE_ID_BYTES = 12  # too many for a site to find another name or serial with its id
 
 
 def new_secret() -> str:

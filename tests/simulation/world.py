@@ -89,6 +89,7 @@ class World:
                 fault, victim = self.faults.pop(0)[1], self.random.choice(live)
                 self.trace(f"{self.now:.2f} fault: {fault} {victim}")
                 getattr(self, f"_{fault}")(victim)
+                self.stuck_since = None  # it may have had a leader since the clock last moved
             elif moves := self._moves():
                 self.random.choice(moves)()
             else:
@@ -306,7 +307,10 @@ def check(seed, trace=False, drivers=1):
         world = World(seed, trace, drivers).run()
         began = any(task.commit_state.welcome for task in world.tasks.values())
         if began and set(world.fault_kinds) <= {"kill_driver"} and len(world.fault_kinds) < drivers:
-            assert all(task.outcome == "finished" for task in world.tasks.values())
+            for task in world.tasks.values():
+                # A coordinator may end the run before a site's welcome has come.
+                is_late = world.runs_rounds and not task.commit_state.welcome
+                assert task.commit_state.dismissed if is_late else task.outcome == "finished"
         has_errors = {"mismatch", "bad argument"} & set(world.script)
         if world.healthy and not (world.runs_rounds or has_errors):
             spoken = set(world.heard) - {m.Measured}

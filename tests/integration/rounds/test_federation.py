@@ -1,6 +1,7 @@
 """Sites' own secrets, revocation, rejoining, and what a round tells of its sites."""
 
 import math
+import os
 import shutil
 import signal
 import sqlite3
@@ -22,7 +23,7 @@ from groupcomm.transport.commands import ask
 from groupcomm.transport.handshake import MESSAGES, SITE, Dial, Refused
 from groupcomm.transport.keys import Keys
 from tests import ROOT
-from tests.cluster import PATIENCE, caught, command, hear, tell, until
+from tests.cluster import PATIENCE, caught, command, freeze, hear, tell, tell_warnings, until
 
 SECRET = "the job's secret"
 
@@ -134,12 +135,16 @@ def test_a_site_cannot_pose_as_another_on_a_link(federation, cluster):
     federation.expect("a", "b")
 
 
-def test_a_site_cannot_make_a_standby_believe_in_a_view_of_its_own(federation, cluster):
+@pytest.mark.parametrize("forged", ["view", "term"])
+def test_a_site_cannot_make_a_standby_believe_what_it_has_made_up(federation, cluster, forged):
     def forge(site):
         hear()
         state = site._session._link.commit_state
         own = replace(state.newest.members[state.newest.ranks["a"]], role=m.COORDINATOR)
-        state.newest = replace(state.newest, members=(own,), epoch=state.newest.epoch + hear())
+        if forged == "view":
+            state.newest = replace(state.newest, members=(own,), epoch=state.newest.epoch + 5)
+        else:
+            site._session._link.follower.term = m.Term(2**62 - 1, "x")
         tell()
         echo(site)
 
@@ -148,9 +153,12 @@ def test_a_site_cannot_make_a_standby_believe_in_a_view_of_its_own(federation, c
     federation.site(secret_of("b")), federation.site(secret_of("c"))
     forger = federation.site(secret_of("a"), forge)
     federation.order(lambda coordinator: coordinator.wait_for(3))
-    forger.say(), forger.say(5), forger.event()
+    forger.say(), forger.event()
     cluster.kill_driver(0)
-    assert "no driver has made the view" in str(caught(forger.result))
+    if forged == "view":
+        assert "no driver has made the view" in str(caught(forger.result))
+    assert until(lambda: federation.status()["term"] == 2)
+    forger.kill()
     federation.expect("b", "c")
 
 
@@ -198,6 +206,37 @@ def test_revoke_says_when_it_may_not_do_what_was_meant(federation, cluster):
     assert "no group" in command("revoke", "a", "--group", "x", "--driver", cluster.address).stderr
 
 
+def test_a_site_that_waits_for_its_own_name_is_revoked_too(federation, cluster):
+    cluster.start_daemon()
+    federation.start()
+    first = federation.site(secret := secret_of("a"))
+    federation.expect("a")
+    first.signal(signal.SIGSTOP)
+    second = federation.site(secret, before=tell_warnings)
+    assert "may be alive" in second.event()
+    federation.command("revoke", "a")
+    assert isinstance(caught(second.result), AuthenticationError)
+
+
+def test_a_site_that_comes_first_cannot_keep_the_coordinator_out(federation, cluster):
+    cluster.start_daemon()
+    early = federation.site(secret_of("a"), environment={"GROUPCOMM_TLS": "1"})
+    cluster.await_state("a", "waiting")
+    federation.start()
+    assert "differ in GROUPCOMM_TLS" in str(caught(early.result))
+
+
+def test_a_site_runs_under_a_launcher_that_can_speak_of_no_other_task(federation, cluster):
+    cluster.start_daemon()
+    federation.start()
+    script = cluster.folder / "site_program.py"
+    script.write_text("from groupcomm import rounds; print('is', rounds.serve().task)")
+    line = "run", "--driver", cluster.address, "-n"
+    environment = os.environ | {"GROUPCOMM_SECRET": secret_of("a")}
+    assert "is a" in command(*line, 1, script, env=environment).stdout
+    assert "lets only 'a' serve" in command(*line, 2, script, env=environment).stderr
+
+
 def test_stored_revocations_open(federation, cluster):
     shutil.copy(ROOT / "tests/fixtures/driver-state-2.sqlite", cluster.folder / "driver.sqlite")
     with closing(sqlite3.connect(cluster.folder / "driver.sqlite")) as database:
@@ -242,6 +281,36 @@ def test_a_round_in_which_the_coordinator_is_evicted_runs_again(federation, clus
     assert federation.lead.event() == 7
 
 
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_a_coordinator_that_was_evicted_delivers_its_push_and_ends_the_run(cluster, call):
+    def coordinate(coordinator):
+        tell(), hear()
+        coordinator.round("weights", bytes(40 << 20), min_responses=0)
+        freeze()
+        return getattr(coordinator, call)()
+
+    cluster.embed_driver(heartbeat_timeout=2)
+    site = cluster.spawn("a", lambda site: [len(each.value) for each in site], join=rounds.serve)
+    lead = cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=2, rejoin=True)
+    lead.event(), lead.say()
+    cluster.await_state("lead", "evicted")
+    lead.signal(signal.SIGCONT)
+    assert lead.result() == () and site.result()[-1] == 40 << 20
+
+
+def test_a_coordinator_rejoins_while_it_makes_no_call(cluster):
+    def coordinate(coordinator):
+        coordinator.round("weights", 7, min_responses=0, retain=True)
+        freeze(), hear()
+
+    cluster.embed_driver(heartbeat_timeout=2)
+    cluster.spawn("a", list, join=rounds.serve)
+    lead = cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=2, rejoin=True)
+    cluster.await_state("lead", "evicted")
+    lead.signal(signal.SIGCONT)
+    assert cluster.spawn("b", lambda site: next(site).value, join=rounds.serve).result() == 7
+
+
 def test_a_site_that_comes_back_after_the_end_of_the_run_ends_too(federation, cluster):
     cluster.start_daemon("--heartbeat-timeout", 2)
     federation.start()
@@ -267,6 +336,7 @@ def test_each_site_gets_its_own_value_and_the_result_tells_of_each(cluster):
     def coordinate(coordinator):
         tell(coordinator.round("train", values={"a": 1, "b": 3, "c": 0}, min_responses=2, grace=60))
         tell(coordinator.round("rest", 5, targets=["a", "b"], values={"a": 1}, op=None).value)
+        assert "'x'" in str(caught(coordinator.round, "r", targets=["a"], values={"x": 1}))
         tell(coordinator.round("relay", 1, "relay").metrics.keys() == {"a", "b"})
         hear()
 

@@ -231,3 +231,54 @@ def test_a_push_is_repeated_when_its_link_breaks(cluster):
     pool.order(push(1))
     pool.expect(1)
     assert pool.flush() == ()
+
+
+def test_pushes_of_one_name_to_different_readers_all_arrive_or_are_named(cluster):
+    def push_to_each(coordinator):
+        push(9, targets=["ghost"])(coordinator)
+        for index in range(5):
+            push(index, targets=[f"r{index}"])(coordinator)
+
+    cluster.embed_driver(heartbeat_timeout=600)
+    pool = Pool(cluster, 5)
+    pool.readers[0].signal(signal.SIGSTOP)
+    pool.order(push_to_each)
+    pool.readers[0].kill()
+    for index in range(1, 5):
+        pool.expect(index, [index])
+    assert pool.flush() == ("ghost", "r0")
+
+
+def test_a_push_that_was_retained_before_the_readers_came_is_forwarded(cluster):
+    def has_digests(coordinator):
+        return all(
+            each.content.manifest.digests for each in coordinator._session._pushes.retained()
+        )
+
+    pool = Pool(cluster, 0)
+    pool.order(push(1, retain=True))
+    assert pool.order(has_digests)
+
+
+def test_a_reader_says_what_it_may_have_missed(cluster):
+    def serve(site):
+        hear(), tell_warnings(), tell(), hear()
+        return [request.name for request in site]
+
+    def push_nine_names(coordinator):
+        for index in range(9):
+            coordinator.round(f"layer{index}", index, min_responses=0)
+            assert coordinator.flush() == ()
+
+    cluster.embed_driver(heartbeat_timeout=600)
+    pool = Pool(cluster, 0)
+    reader = cluster.spawn("r", serve, join=rounds.serve)
+    reader.say(), reader.event()
+    pool.order(lambda coordinator: coordinator.wait_for(1)), pool.order(push_nine_names)
+    assert "skips the push 'layer0'" in reader.event()
+    reader.signal(signal.SIGSTOP)
+    pool.order(lambda _: setattr(pushes, "STALLED_SECONDS", 0)), pool.order(push(1))
+    pool.trainer.say(None)
+    assert pool.trainer.result() == ("r",)
+    reader.signal(signal.SIGCONT), reader.say()
+    until(lambda: "may lack the last push" in reader.event())
