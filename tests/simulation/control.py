@@ -109,6 +109,19 @@ class Channel:
         self.up.clear()
         self.down.clear()
 
+    def reset(self):
+        """The driver gives up on a connection that is not back within the heartbeat timeout."""
+
+        def give_up():
+            if self.driver.frozen:
+                self.world.later(HEARTBEAT, give_up)
+            elif self.driver.registry is registry and not self.is_open:
+                registry.disconnected(self.task.session, self.world.now, closed=False)
+
+        if self.is_open and (registry := self.driver.registry):
+            self.world.later(HEARTBEAT, give_up)
+        self.hang_up()
+
     def miss_heartbeat(self):
         """Each end that is awake gives the other up. Only a driver hangs up."""
         task, driver = self.task, self.driver

@@ -299,7 +299,7 @@ class World:
         task.post(m.Retire())
 
     def _reconnect(self, task):
-        self.random.choice(task.channels).hang_up()
+        self.random.choice(task.channels).reset()
 
 
 def check(seed, trace=False, drivers=1):
