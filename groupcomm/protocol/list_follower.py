@@ -80,6 +80,8 @@ class ListFollower(Follower):
     def receive(self, place: int, message: m.ToTask) -> bool:
         state = self.state
         is_current = place == self.current and state.connected
+        if place not in self._up and isinstance(message, m.Service | m.Claim):
+            return False  # the news of its driver's end has overtaken it
         if isinstance(message, m.Service):
             self._hear_service(place, message)
         elif self._is_out:
