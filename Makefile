@@ -18,8 +18,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q groupcomm benchmarks tests
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow'
 
-test-slow: $(VENV)/.dev  ## The pretrained model's example, 1,000 joins, and standbys on Ray
-	$(BIN)/pytest -m slow
+test-slow: $(VENV)/.dev  ## The pretrained model's example, standbys on Ray, and more cases of long tests
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 test-torch: $(OUTER_TORCH:%=.venv-torch-%/.ready)  ## The torch tests, on the oldest and newest torch
 	for version in $(OUTER_TORCH); do \

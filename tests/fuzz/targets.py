@@ -7,6 +7,7 @@ import json
 import socket
 import struct
 from collections import OrderedDict
+from dataclasses import replace
 
 import numpy as np
 
@@ -164,6 +165,14 @@ def _joins(*roles):
     return [(i, m.Hello("g", n, m.Contact(), 3, role=role)) for i, (n, role) in enumerate(names)]
 
 
+def _listed(pairs, **facts):
+    presence = m.Presence(is_chosen=True, may_found=True, **facts)
+    return [(number, replace(hello, presence=presence)) for number, hello in pairs]
+
+
+_TERM = m.Term(1, "0")
+_VIEW = m.View("v", 1, 1, (m.Member("a", 1, m.Contact()),))
+_MEMBER = replace(_joins("", "", "")[0][1], group_id="v", epoch=1)
 _VALUES = [
     np.ones((2, 30), np.float32),
     {"a": (1, 2.0, 3j, 2**70), "b": [np.int8(1), np.zeros(2, "f2"), np.zeros(0, bool)]},
@@ -188,6 +197,25 @@ SEEDS = {
             (2, m.Retire()),
             (0, m.Leave(error="e")),
             (3, m.Command("excuse", task="a")),
+        ),
+        _records(
+            *_joins(m.COORDINATOR, m.SITE, m.SITE),
+            (0, m.RoundReport("r", 1, 0.5, "done", 1, 0, (m.Attendance("b", 0.5),), 0.0)),
+            (3, m.Command("revoke", "g", "b", serial=7)),
+            (3, m.Command("launch", launcher=m.LauncherReport("l", "p", ("a",), 1, has_list=True))),
+        ),
+        _records(
+            *_listed(_joins("", "", "")),
+            (3, m.Command("store", "g", store=m.StoreRequest("set", "k", b"v"))),
+            (2, None),
+            (0, m.Accept(_TERM, 1)),
+            (3, m.Command("evict", "g", "b c")),
+        ),
+        _records(
+            *_listed([(0, _MEMBER)], term=_TERM, incarnation=1, seeks=True),
+            (0, m.Memory(_VIEW, m.History(m.Verdict(1, 1, 0)))),
+            (0, m.StoreEntry("k", 1)),
+            (3, m.Command("locate")),
         ),
     ],
     frame: [b"groupcm2" + bytes(57 + 32), *map(_round_message, _SERIALIZED)],

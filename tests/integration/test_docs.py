@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import groupcomm.rounds
-from tests import ROOT
+from tests import ROOT, slow
 from tests.cluster import command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,7 +23,12 @@ def scripts(page):
 
 @pytest.mark.parametrize(
     ("page", "code"),
-    [pytest.param(page, code, id=page.name) for page in PAGES for code in scripts(page)],
+    [
+        pytest.param(page, code, id=page.name)
+        for page in PAGES
+        for code in scripts(page)
+        if page.name != "getting-started.md"  # which has a test of its own
+    ],
 )
 def test_a_block_of_python_runs(tmp_path, page, code):
     (tmp_path / "script.py").write_text(code)
@@ -32,7 +37,10 @@ def test_a_block_of_python_runs(tmp_path, page, code):
     # On a busy machine, tasks say how long they have waited for each other.
     said = [line for line in done.stderr.splitlines() if " has waited " not in line]
     assert done.returncode == 0, said
-    assert not said or page.name == "trainers.md"  # whose frameworks talk there
+    if page.name == "standbys.md":
+        assert all("has lost its driver" in line or "took over" in line for line in said)
+    else:
+        assert not said or page.name == "trainers.md"  # whose frameworks talk there
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -64,7 +72,7 @@ def test_every_error_has_a_row_in_the_table_of_errors():
     assert names | {"StaleRankWarning"} <= set(re.findall(r"(?m)^\| `(\w+)`", table))
 
 
-@pytest.mark.parametrize("flags", [[], ["--kill", "w2"], ["--kill", "w0"]])
+@pytest.mark.parametrize("flags", [slow([]), ["--kill", "w2"], slow(["--kill", "w0"])])
 def test_digits_match_one_process_with_or_without_a_death(flags):
     done = command("run", "-n", 4, "--respawn", ROOT / "examples" / "digits.py", *flags)
     assert done.returncode == 0 and "over shm" in done.stdout

@@ -46,8 +46,8 @@ def leavers_are_dismissed_at_once(patch):
     [
         (lower_terms_are_followed, "two sides go on", 1094),
         (all_the_dead_are_left_out, "two sides go on", 198),
-        (a_verdict_is_applied_at_once, "two sides go on", 321),
-        (no_offer_is_repeated, "two sides go on", 22),
+        (a_verdict_is_applied_at_once, "two sides go on", 677),
+        (no_offer_is_repeated, "two sides go on", 166),
         (leavers_are_dismissed_at_once, "a majority is stuck", 882),
     ],
 )

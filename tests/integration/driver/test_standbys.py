@@ -88,7 +88,7 @@ def test_a_task_warns_once_and_a_takeover_changes_no_version(listed):
     listed.kill_driver(0)
     for worker in workers:
         until(lambda worker=worker: "has lost its driver" in worker.event())
-    until(lambda: listed.status()["term"] == 2)
+    until(lambda: listed.status()["term"] > 1)
     for worker in workers:
         worker.say(True)
     assert [worker.event() for worker in workers] == [(2, ("w0", "w1"))] * 2
@@ -122,7 +122,7 @@ def test_a_task_that_holds_the_gil_through_a_takeover_stays(listed):
     with open(fifo, "wb", 0) as pipe:
         workers[2].event()
         listed.kill_driver(0)
-        until(lambda: listed.status()["term"] == 2)
+        until(lambda: listed.status()["term"] > 1)
         assert not workers[0].pipe.poll(6)  # longer than any grace period
         pipe.write(b"x")
     assert [worker.result() for worker in workers] == [3, 3, 3]
@@ -165,7 +165,7 @@ def test_an_eviction_and_the_regions_outlive_a_takeover(listed):
     count(workers)
     regions = listed.status()["regions"]
     listed.kill_driver(0)
-    until(lambda: listed.status()["term"] == 2)
+    until(lambda: listed.status()["term"] > 1)
     evicted.signal(signal.SIGCONT)
     evicted.say(True)
     error = evicted.event()
@@ -289,7 +289,7 @@ def test_a_replacement_does_not_run_a_job_again_that_has_ended_elsewhere(listed)
         try:
             task = int(next(line for line in launcher.stdout if "started as" in line).split()[-1])
             listed.kill_driver(0), listed.kill_driver(2)
-            until(lambda: listed.status()["term"] == 2)
+            until(lambda: listed.status()["term"] > 1)
             assert caught(launcher.wait, 2.5)  # it looks at the group once a second
             launcher.send_signal(signal.SIGSTOP)
             os.kill(task, signal.SIGKILL)

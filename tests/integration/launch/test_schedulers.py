@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import groupcomm
-from tests import namespaces
+from tests import namespaces, slow
 from tests.cluster import PATIENCE, caught
 from tests.integration.test_docs import ROOT, blocks
 
@@ -85,7 +85,7 @@ def test_under_mpirun_the_survivors_go_on(cluster, run):
     assert {"w0: 3 then 2", "w2: 3 then 2"} <= set(done.stdout.splitlines()), done.stderr
 
 
-@pytest.mark.parametrize("driver", ["named", "started by rank 0"])
+@pytest.mark.parametrize("driver", [slow("named"), "started by rank 0"])
 def test_stock_ddp_trains_on_every_task_of_mpirun(cluster, run, driver):
     cluster.embed_driver()
     with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -152,6 +152,7 @@ def test_the_slurm_script_outlives_a_task_with_the_planned_options(tmp_path, und
     assert {"w0: 3 then 2", "w2: 3 then 2"} <= set(output.splitlines())
 
 
+@pytest.mark.slow
 def test_stock_ddp_trains_on_every_task_of_srun(under_slurm):
     output = under_slurm('sbatch --wait --output out --ntasks 2 "$0" ddp.py')
     assert set(DDP_LINES) <= set(output.splitlines()) and "Killed" not in output

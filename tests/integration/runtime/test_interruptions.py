@@ -20,6 +20,7 @@ import pytest
 import groupcomm
 from groupcomm import CollectiveMismatch, GroupShutdown
 from groupcomm.interruptions import is_interruption
+from tests import slow
 from tests.cluster import PATIENCE, caught, hear, tell
 
 PACKAGE = os.path.dirname(groupcomm.__file__)
@@ -125,8 +126,9 @@ def trials(outer, address, error):
 @pytest.mark.parametrize(
     ("call", "error"),
     [
-        *((call, Alarm) for call in (array, tree, function, behind_a_future, callback, sync)),
-        (mismatch, KeyboardInterrupt),
+        *((call, Alarm) for call in (array, behind_a_future, callback)),
+        *(slow(call, Alarm) for call in (tree, function, sync)),
+        slow(mismatch, KeyboardInterrupt),
     ],
 )
 def test_an_interrupted_task_is_out_or_in_step(cluster, call, error):

@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 import groupcomm
+from tests import slow
 from tests.cluster import caught, hear, tell
 
 
-@pytest.mark.parametrize("times", [150, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [150, slow(1000)])
 def test_joining_and_closing_leaks_nothing(cluster, times):
     cluster.embed_driver()
     address = cluster.address
@@ -62,7 +63,9 @@ def test_kill_leaves_nothing_in_dev_shm(cluster):
     for worker in cluster.start(2, work):
         assert set(worker.event().values()) == {"shm"}
         worker.kill()
-    assert set(os.listdir("/dev/shm")) <= before
+    # Other tests' DataLoaders make semaphores and tensors there meanwhile.
+    new = set(os.listdir("/dev/shm")) - before
+    assert not [name for name in new if not name.startswith(("sem.", "torch_"))]
 
 
 def test_with_no_room_for_shared_memory_a_task_uses_sockets_and_says_so(cluster):

@@ -5,14 +5,16 @@ import os
 import pytest
 import torch
 
-from tests import ROOT
+from tests import ROOT, slow
 from tests.cluster import command
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "fabric", "fsdp2"])
+@pytest.mark.parametrize(
+    "framework", ["trainer", slow("accelerate"), "lightning", slow("fabric"), "fsdp2"]
+)
 def test_a_stock_script_ends_with_gloos_weights(tmp_path, framework):
     def train(backend, fatal_step, *flags):
         folder = tmp_path / f"{backend}{fatal_step}"

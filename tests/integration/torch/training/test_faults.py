@@ -17,7 +17,7 @@ from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import Retired
 from groupcomm.torch.checkpoints import Checkpoints
 from groupcomm.torch.store import DriverStore
-from tests import ROOT
+from tests import ROOT, slow
 from tests.cluster import Cluster, caught, die, freeze, hear, tell, tell_warnings, until
 from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, training
 
@@ -65,7 +65,7 @@ def test_kills_in_each_pass_and_after_the_optimizer(cluster, kind, backend):
     assert (seen[1], seen[2], seen[4]) == (2, 2, 1 if kind == "replicated" else 2)
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "hsdp"])
+@pytest.mark.parametrize("kind", ["fsdp", slow("hsdp")])
 @each_backend
 @pytest.mark.parametrize("point", ["connecting", "build", "resharding", "mirroring"])
 def test_a_kill_while_mirroring_and_another_during_the_rebuild(cluster, kind, backend, point):
@@ -102,7 +102,7 @@ def test_kills_while_a_replicated_model_starts_and_reconnects(cluster, backend):
 
 
 @each_kind
-@pytest.mark.parametrize("backend", ["groupcomm", "gloo", "garbage"])
+@pytest.mark.parametrize("backend", ["groupcomm", slow("gloo"), "garbage"])
 def test_a_frozen_task_is_left_behind_and_comes_back(cluster, kind, backend):
     cluster.embed_driver(heartbeat_timeout=4)
     faults = {("w1", "backward", 1): freeze, ("w0", "between", 3): hold}
