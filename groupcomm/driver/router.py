@@ -57,7 +57,8 @@ class Router:
         if keys:
             router.curve_server, router.curve_secretkey = True, keys.driver_private
         self._next_warning = 0.0
-        router.heartbeat_ivl = max(1, int(heartbeat_timeout * 250))
+        # The timeout runs from the first ping that gets no answer, so the interval adds to it.
+        router.heartbeat_ivl = max(1, min(int(heartbeat_timeout * 250), 1000))
         router.heartbeat_timeout = max(1, int(heartbeat_timeout * 1000))
         self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED | _FAILED_HANDSHAKES)
         self._duplicates: dict[str, socket.socket] = {}
