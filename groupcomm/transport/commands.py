@@ -20,6 +20,7 @@ from groupcomm.transport.keys import Keys
 
 _STRAGGLER_SECONDS = 0.5  # how long the other drivers get, once one has answered
 _PAUSE_SECONDS = 0.1
+_SILENCE_SECONDS = 1.0  # between looks for the successor of a driver that does not answer
 _FOR_ALL = ("shutdown", "revoke")
 
 Answers = dict[Address, m.Answer]
@@ -75,10 +76,17 @@ def _ask_list(
 ) -> Any:
     located = _locate(drivers, command, timeout, keys)
     homes = _homes(located)
+
+    def ask_at(driver: Address) -> Any:
+        served = located[driver]["groups"].items()
+        terms = {name: each["term"] for name, each in served if homes[name] == driver}
+        others = [other for other in drivers if other != driver]
+        return ask_one(driver, command, timeout, keys, _succession(others, terms, command, keys))
+
     if command.verb in _FOR_ALL:
-        return _ask_all(located, homes, command, timeout, keys)
+        return _ask_all(located, homes, ask_at)
     if command.verb == "status" and not command.group and homes:
-        answers = {home: ask_one(home, command, timeout, keys) for home in set(homes.values())}
+        answers = {home: ask_at(home) for home in set(homes.values())}
         found = ((name, answers[home]["groups"].get(name)) for name, home in homes.items())
         groups = {name: group | {"driver": str(homes[name])} for name, group in found if group}
         unserved = [name for name, home in homes.items() if name in answers[home]["standing_by"]]
@@ -86,18 +94,41 @@ def _ask_list(
             raise DriverUnavailable(f"the driver of group {unserved[0]!r} does not answer")
         return {**next(iter(answers.values())), "groups": groups, "standing_by": []}
     home = _home_for(command, drivers, located, homes)
-    answer = ask_one(home, command, timeout, keys)
+    answer = ask_at(home)
     for group in answer["groups"].values() if command.verb == "status" else ():
         group["driver"] = str(home)
     return answer
 
 
+def _succession(
+    others: Sequence[Address], terms: dict[str, Any], command: m.Command, keys: Keys | None
+) -> Callable[[], bool]:
+    """Return a check that another driver has taken one of the groups over, in a higher term.
+
+    Silence alone is no reason to ask again: a driver that is only slow would obey twice.
+    """
+    next_look = time.monotonic() + _SILENCE_SECONDS
+
+    def has_happened() -> bool:
+        nonlocal next_look
+        if time.monotonic() < next_look:
+            return False
+        try:
+            located = _locate(others, command, _STRAGGLER_SECONDS, keys)
+        except DriverUnavailable:
+            located = {}
+        next_look = time.monotonic() + _SILENCE_SECONDS
+        return any(
+            name in terms and each["role"] == m.Role.LEADER and each["term"] > terms[name]
+            for found in located.values()
+            for name, each in found["groups"].items()
+        )
+
+    return has_happened
+
+
 def _ask_all(
-    located: dict[Address, Any],
-    homes: dict[str, Address],
-    command: m.Command,
-    timeout: float,
-    keys: Keys | None,
+    located: dict[Address, Any], homes: dict[str, Address], ask_at: Callable[[Address], Any]
 ) -> Any:
     """Give the command to every driver. Those that serve a group must take it."""
     for name, home in homes.items():
@@ -106,8 +137,8 @@ def _ask_all(
     serving = dict.fromkeys(homes.values() or [next(iter(located))])
     for driver in located.keys() - serving:
         with contextlib.suppress(DriverUnavailable, ConfigError):
-            ask_one(driver, command, timeout, keys)
-    return [ask_one(driver, command, timeout, keys) for driver in serving][-1]
+            ask_at(driver)
+    return [ask_at(driver) for driver in serving][-1]
 
 
 def _locate(

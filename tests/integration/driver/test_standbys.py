@@ -12,6 +12,7 @@ import pytest
 import groupcomm
 from groupcomm import ConfigError, DriverUnavailable, Evicted, GroupShutdown, rounds
 from groupcomm.protocol.messages import StoreRequest
+from groupcomm.transport import commands
 from groupcomm.transport.addresses import parse_drivers
 from tests.cluster import COMMAND, PATIENCE, caught, command, hear, tell, tell_warnings, until
 
@@ -105,6 +106,20 @@ def test_a_frozen_driver_is_replaced_and_does_no_harm_when_it_wakes(listed):
     listed.kill_driver(1), listed.kill_driver(2)
     workers.pop().kill()
     assert count(workers) == ("w0",)
+
+
+def test_a_command_follows_a_takeover_from_a_driver_that_freezes_once_found(listed, monkeypatch):
+    start(listed, 2)
+    ask_one = commands.ask_one
+
+    def freeze_and_ask(*arguments):
+        listed.drivers[0].send_signal(signal.SIGSTOP)
+        os.waitpid(listed.drivers[0].pid, os.WUNTRACED)
+        monkeypatch.undo()
+        return ask_one(*arguments)
+
+    monkeypatch.setattr(commands, "ask_one", freeze_and_ask)
+    assert listed.leader() == 1
 
 
 def test_a_task_that_holds_the_gil_through_a_takeover_stays(listed):
