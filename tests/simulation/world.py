@@ -9,6 +9,7 @@ from functools import partial
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
 from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.planner import Tuning
+from groupcomm.errors import GroupCommError
 from groupcomm.protocol import messages as m
 from tests.simulation import workload
 from tests.simulation.control import HEARTBEAT, Driver
@@ -94,6 +95,9 @@ class World:
                 self.random.choice(moves)()
             else:
                 self._pass_time()
+        for task in self.tasks.values():  # an open engine would keep the whole world in memory
+            task.engine.end(GroupCommError("the schedule is over"))
+            task.engine.close()
         return self
 
     def _moves(self):
