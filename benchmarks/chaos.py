@@ -105,8 +105,11 @@ class Chaos:
         self.counts["takeovers"] += 1
 
     def find_leader(self):
+        """Drivers that have just started know of no group until its tasks have dialled them."""
         status = self.cluster.status()
-        return None if status["no_majority"] else self.cluster.leader()
+        if not status or status["no_majority"]:
+            return None
+        return self.cluster.address.split(",").index(status["driver"])
 
     def join(self):
         slot, board = (
@@ -162,7 +165,8 @@ class Chaos:
             return True
         except EOFError:
             worker.process.join()
-            assert worker.process.exitcode in (0, -signal.SIGKILL), "a task crashed"
+            code = worker.process.exitcode
+            assert code in (0, -signal.SIGKILL), f"a task crashed with {code}"
             return True
         return ended
 
