@@ -161,6 +161,7 @@ class RoutedDial:
     def _try_more(self, now: float) -> None:
         if self._asked and self._asked.is_heard:
             self._asked, self._heard_at = None, self._heard_at or now
+            self._next_turn = now + _TURN_SECONDS  # a peer that was busy starts dialling only now
         if now >= self._next_direct:
             self._next_direct = now + _REDIAL_SECONDS * (10 if self._is_direct_wrong else 1)
             self._start(DIRECT)

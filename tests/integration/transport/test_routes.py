@@ -117,9 +117,20 @@ def test_hosts_behind_nat_take_part_at_any_rank(cluster, tls):
         workers = start(cluster, hosts, work)
         assert [worker.event() for worker in workers] == [[0, 1, 2, 3]] * 4
         assert count(workers) == EVERYONE
-        assert until(lambda: relays(cluster, hosts, "--secret-file", secret)).keys() == {
-            ("w1", "w3")
-        }
+        # Routes race, so on a stalled machine a relay may also beat another pair's dialling back.
+        until(lambda: ("w1", "w3") in relays(cluster, hosts, "--secret-file", secret))
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_a_host_behind_nat_dials_back_where_nobody_could_relay(cluster, hidden):
+    def work(group):
+        group.send(group.task, 1 - group.rank)
+        return group.recv(1 - group.rank), group.allreduce(np.ones(50_000)).sum()
+
+    with network(cluster, 10, 2) as hosts:
+        hosts.hide_behind_nat(hidden)
+        workers = start(cluster, hosts, work, (0, 1))
+        assert [worker.result() for worker in workers] == [("w1", 100_000), ("w0", 100_000)]
 
 
 def test_tasks_that_lose_only_the_driver_reach_it_through_another(cluster):
