@@ -4,12 +4,16 @@ ZeroMQ reports that a descriptor was disconnected, but not why, nor whose it was
 are reused. So the router keeps a duplicate of each task's socket. An end of file there means that
 the task closed it. In any other case the session becomes a suspect, and is pinged until it speaks
 or can no longer be routed to.
+
+A task that changes its route dials under a new routing id, to which the router moves its session.
+ZeroMQ's handover of one id is left to a socket that reconnects by itself, whose old connection is
+dead: libzmq 4.3.5 aborts if a replaced connection still delivers a message and is then reset.
 """
 
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import zmq
@@ -21,6 +25,7 @@ from groupcomm.log import log
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.transport.addresses import Address, parse_address
+from groupcomm.transport.dealer import identity_in
 from groupcomm.transport.descriptors import Port, close_on_fork
 from groupcomm.transport.keys import Keys
 
@@ -61,6 +66,7 @@ class Router:
         router.heartbeat_ivl = max(1, min(int(heartbeat_timeout * 250), 1000))
         router.heartbeat_timeout = max(1, int(heartbeat_timeout * 1000))
         self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED | _FAILED_HANDSHAKES)
+        self._moved: dict[str, bytes] = {}  # the newest routing id of each session that has moved
         self._duplicates: dict[str, socket.socket] = {}
         self._sessions_at: dict[int, set[str]] = {}
         self._descriptor_of: dict[str, int] = {}
@@ -86,7 +92,14 @@ class Router:
             else:
                 self._warn_of_refusal("a connection", "its secret is wrong, or it is no task")
         while frames := self._next_frames():
-            session = frames[0].bytes.hex()
+            routing_id = frames[0].bytes
+            session = identity_in(routing_id).hex()
+            if routing_id < self._routing_id(session):
+                continue
+            if routing_id > self._routing_id(session):
+                self._moved[session] = routing_id
+                if not frames[-1].bytes:  # it only announces the move
+                    continue
             try:
                 message = codec.decode(frames[-1].bytes)
                 if not isinstance(message, m.ToDriver):
@@ -105,6 +118,14 @@ class Router:
                 yield self._lose(session, closed=True)
             elif session in self._duplicates:
                 self.suspects.add(session)
+
+    def _routing_id(self, session: str) -> bytes:
+        return self._moved.get(session) or bytes.fromhex(session)
+
+    def forget_moves(self, is_known: Callable[[str], object]) -> None:
+        """Forget where sessions have moved to, unless they are connected or may come back."""
+        for session in [s for s in self._moved if s not in self._duplicates and not is_known(s)]:
+            del self._moved[session]
 
     def _warn_of_refusal(self, what: str, reason: str) -> None:
         """Log a refusal, but seldom, so that strangers cannot fill the log."""
@@ -129,7 +150,7 @@ class Router:
     def send(self, session: str, payload: bytes | zmq.Frame) -> bool:
         """Send an encoded message without blocking. Returns False if there is no connection."""
         try:
-            self.socket.send(bytes.fromhex(session), zmq.SNDMORE | zmq.DONTWAIT)
+            self.socket.send(self._routing_id(session), zmq.SNDMORE | zmq.DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise

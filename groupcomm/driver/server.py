@@ -191,6 +191,7 @@ class Driver:
         for event in self._router.events():
             if isinstance(event, Disconnected):
                 self._registry.disconnected(event.session, now, closed=event.closed)
+                self._router.forget_moves(self._registry.group_of)
             elif refusal := self._authenticator.refusal(event.message, self._registry.groups):
                 self._router.send(event.session, codec.encode(refusal))
             else:

@@ -25,13 +25,20 @@ _FAILURES = FAILED_HANDSHAKE | zmq.EVENT_CLOSED  # which ends an attempt to conn
 _ZMTP_SIGNATURE = b"\xff" + bytes(8) + b"\x7f\x03"
 _FAILURES_TO_BE_SURE = 3
 _ENCRYPTION_BYTES = 64  # what CURVE adds to a message, at most
+_IDENTITY_BYTES, _MOVES_BYTES = 24, 8
 _NEVER_MS = 2**31 - 1
 _RELAY_SILENCE_MS = 2000
 
 
 def new_identity() -> bytes:
     """Return a name for a session, which is one attempt of one task to join."""
-    return secrets.token_hex(12).encode()
+    return secrets.token_hex(_IDENTITY_BYTES // 2).encode()
+
+
+def identity_in(routing_id: bytes) -> bytes:
+    """Return the session's identity, without the count of moves that orders its routing ids."""
+    has_moved = len(routing_id) == _IDENTITY_BYTES + _MOVES_BYTES
+    return routing_id[:_IDENTITY_BYTES] if has_moved else routing_id
 
 
 def encode(message: m.ToDriver) -> bytes:
@@ -91,7 +98,10 @@ class _Descriptor:
 
 
 class Dealer:
-    """It dials until it is closed. `relay` names the member at `address`, if not the driver."""
+    """`relay` names the member at `address`, if not the driver, which it dials until it is closed.
+
+    `moves` counts the dealers that this identity has had before.
+    """
 
     def __init__(
         self,
@@ -100,11 +110,12 @@ class Dealer:
         keys: Keys | None,
         identity: bytes,
         relay: str = "",
+        moves: int = 0,
     ) -> None:
         self.address, self.relay, self.is_up = address, relay, False
         self._descriptor = close_on_fork(_Descriptor())
         self.socket = dealer = context.socket(zmq.DEALER)
-        dealer.routing_id = identity
+        dealer.routing_id = identity + moves.to_bytes(_MOVES_BYTES) if moves else identity
         dealer.linger = dealer.sndhwm = dealer.rcvhwm = 0
         dealer.ipv6 = address.family == socket.AF_INET6
         dealer.connect_timeout = 1000
@@ -116,10 +127,12 @@ class Dealer:
         # relayed connection, whose relay may be the frozen one.
         dealer.heartbeat_ivl = 500
         dealer.heartbeat_timeout = _RELAY_SILENCE_MS if relay else _NEVER_MS
-        if relay:
-            dealer.handshake_ivl, dealer.reconnect_ivl = _RELAY_SILENCE_MS, 250
+        if relay:  # which may yet deliver on the old connection, so a new dealer must dial again
+            dealer.handshake_ivl, dealer.reconnect_ivl = _RELAY_SILENCE_MS, _NEVER_MS // 2
         self.monitor = dealer.get_monitor_socket(_EVENTS | _FAILURES)
         dealer.connect(str(address))
+        if moves:  # the driver must learn of the move even if this task then holds the GIL
+            dealer.send(b"")
 
     def next_event(self) -> int:
         """Return what has happened to the connection. The monitor must be readable."""

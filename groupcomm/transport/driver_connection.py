@@ -34,6 +34,7 @@ class DriverConnection:
         self.is_absent = False  # its name is unknown, or its host refuses the connection
         self._routes = DriverRoutes(context, name, keys, relays)
         self._identity, self._former = new_identity(), list[socket.socket]()
+        self._moves = 0
         self._found: Address | None = None
         self._next_lookup = 0.0
 
@@ -65,7 +66,8 @@ class DriverConnection:
             better = self._routes.find_better(dealer, now, may_relay=may_relay)
             if better:
                 self._dial(*better)
-        if now >= self._next_lookup and (not dealer or dealer.is_up or self.has_failed):
+        is_dialling = dealer and not (dealer.is_up or dealer.relay or self.has_failed)
+        if now >= self._next_lookup and not is_dialling:
             self._start_lookup(now, must_know and self.has_failed)
         return self.dealer is not dealer
 
@@ -86,7 +88,8 @@ class DriverConnection:
         if self.dealer:
             self._former += filter(None, [self.dealer.duplicate()])
             self.dealer.close()
-        self.dealer = Dealer(self._context, address, self._keys, self._identity, relay)
+            self._moves += 1
+        self.dealer = Dealer(self._context, address, self._keys, self._identity, relay, self._moves)
 
     def _start_lookup(self, now: float, probes: bool) -> None:
         def look_up() -> None:

@@ -48,7 +48,7 @@ class DriverRoutes:
             if trial.is_up and not (works and route):
                 self.close()
                 return trial.address, route
-        # A broken connection dials again by itself, and a second one would contend for its name.
+        # A broken connection dials again by itself, if it is direct.
         if not (current.is_up or current.relay):
             self._drop([_DIRECT])
         elif _DIRECT not in self._trials:
