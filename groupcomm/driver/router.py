@@ -6,8 +6,8 @@ the task closed it. In any other case the session becomes a suspect, and is ping
 or can no longer be routed to.
 
 A task that changes its route dials under a new routing id, to which the router moves its session.
-ZeroMQ's handover of one id is left to a socket that reconnects by itself, whose old connection is
-dead: libzmq 4.3.5 aborts if a replaced connection still delivers a message and is then reset.
+ZeroMQ's handover of one id is left to a socket that reconnects by itself, whose old connection has
+ended: libzmq 4.3.5 aborts if a replaced connection still delivers a message and is then reset.
 """
 
 import os

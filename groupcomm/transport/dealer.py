@@ -132,7 +132,8 @@ class Dealer:
         self.monitor = dealer.get_monitor_socket(_EVENTS | _FAILURES)
         dealer.connect(str(address))
         if moves:  # the driver must learn of the move even if this task then holds the GIL
-            dealer.send(b"")
+            with contextlib.suppress(zmq.Again):
+                dealer.send(b"", zmq.DONTWAIT)
 
     def next_event(self) -> int:
         """Return what has happened to the connection. The monitor must be readable."""

@@ -59,7 +59,7 @@ class DriverRoutes:
             self._next_relays, relays = now + _RELAY_SECONDS, self._relays()
             self._untried = self._untried or random.Random().sample([*relays], len(relays))
             names, self._untried = self._untried[:_RELAYS_AT_ONCE], self._untried[_RELAYS_AT_ONCE:]
-            for name in relays.keys() & names:
+            for name in relays.keys() & {*names, current.relay}:  # it may be the only one
                 self._try(name, relays[name])
         return None
 

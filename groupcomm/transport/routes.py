@@ -160,8 +160,9 @@ class RoutedDial:
 
     def _try_more(self, now: float) -> None:
         if self._asked and self._asked.is_heard:
-            self._asked, self._heard_at = None, self._heard_at or now
-            self._next_turn = now + _TURN_SECONDS  # a peer that was busy starts dialling only now
+            if not self._heard_at:  # a peer that was busy starts dialling only now
+                self._heard_at, self._next_turn = now, now + _TURN_SECONDS
+            self._asked = None
         if now >= self._next_direct:
             self._next_direct = now + _REDIAL_SECONDS * (10 if self._is_direct_wrong else 1)
             self._start(DIRECT)
