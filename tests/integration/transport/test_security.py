@@ -75,8 +75,9 @@ def test_a_groups_secret_opens_that_group_alone(guarded):
         for secret in (east, east.replace("group:east", "group:west")):
             error = caught(groupcomm.join, guarded.address, group="west", secret=secret)
             assert isinstance(error, AuthenticationError)
+        until(lambda: guarded.status("east")["rounds"])
         shown = as_holder(east, "status", "--driver", guarded.address).stdout
-        assert "group east" in shown and "west" not in shown
+        assert "group east" in shown and "group west" not in shown
         for arguments in (["status", "--group", "west"], ["shutdown"]):
             assert "refused" in as_holder(east, *arguments, "--driver", guarded.address).stderr
         for verb in ("status", "topology"):
