@@ -143,6 +143,7 @@ class ListFollower(Follower):
         if term > self.term and self._seeking_since is not None:
             self._sought, self._widen = {place}, 2 * self._widen
             self._widen_at = self._clock() + self._widen
+        self.current = place  # first, as a thread that has read the term then asks this driver
         self.term, self._chosen, self._is_claimed = term, (place, term), True
         for entry in list(self._stored.values()):
             self._send(place, entry)

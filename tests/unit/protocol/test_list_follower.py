@@ -1,4 +1,4 @@
-"""A socket's last messages may be read after the news that its connection has ended."""
+"""Orders of events that real sockets and threads produce too seldom for a test to wait for."""
 
 from contextlib import nullcontext
 
@@ -6,19 +6,38 @@ from groupcomm.protocol import messages as m
 from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.list_follower import ListFollower
 
+TERM = m.Term(1, "first")
+LEADING = m.Service(m.Role.LEADER, TERM)
+
+
+def follower_of_the_first(send):
+    state = CommitState(m.Hello("g", "w0", m.Contact()), lambda _: None, nullcontext())
+    follower = ListFollower(state, "ab", send, str, lambda: 0.0)
+    view = m.View("g", 1, 1, (m.Member("w0", 1, m.Contact()),))
+    follower.connected(0), follower.connected(1)
+    follower.receive(0, LEADING)
+    follower.receive(0, m.Welcome(view, 0, "founding", (), (), 10.0))
+    return follower
+
 
 def test_a_dead_drivers_last_words_do_not_end_the_search_for_another():
-    sent, term = [], m.Term(1, "first")
-    state = CommitState(m.Hello("g", "w0", m.Contact()), lambda _: None, nullcontext())
-    follower = ListFollower(state, "ab", lambda *pair: sent.append(pair), str, lambda: 0.0)
-    leading, view = (
-        m.Service(m.Role.LEADER, term),
-        m.View("g", 1, 1, (m.Member("w0", 1, m.Contact()),)),
-    )
-    follower.connected(0), follower.connected(1)
-    follower.receive(0, leading)
-    follower.receive(0, m.Welcome(view, 0, "founding", (), (), 10.0))
+    sent = []
+    follower = follower_of_the_first(lambda *pair: sent.append(pair))
     follower.disconnected(0)
-    follower.receive(0, m.Claim(term)), follower.receive(0, leading)
+    follower.receive(0, m.Claim(TERM)), follower.receive(0, LEADING)
     place, hello = sent[-1]
-    assert not state.connected and place == 1 and hello.presence.seeks
+    assert not follower.state.connected and place == 1 and hello.presence.seeks
+
+
+def test_another_thread_never_sees_the_new_term_beside_the_old_driver():
+    seen = []
+
+    def send(_, message):  # a socket lets other threads run
+        if isinstance(message, m.StoreEntry):
+            seen.append((follower.term, follower.current))
+
+    follower, successor = follower_of_the_first(send), m.Term(2, "second")
+    follower.keep(m.StoreEntry("key", 1))
+    follower.disconnected(0)
+    follower.receive(1, m.Claim(successor))
+    assert seen == [(successor, 1)]
