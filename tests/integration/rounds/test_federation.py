@@ -115,11 +115,18 @@ def test_a_sites_secret_does_nothing_else(federation, cluster):
     assert "cut short" in str(caught(Keys, secret[:-3]))
 
 
+def view_with(site, *others):
+    """The coordinator may hear of a join before a site does."""
+    state = site._session._link.commit_state
+    until(lambda: all(name in state.newest.ranks for name in others))
+    return state.newest
+
+
 def test_a_site_cannot_pose_as_another_on_a_link(federation, cluster):
     def pose(site):
         hear()
         link = site._session._link
-        view = link.commit_state.newest
+        view = view_with(site, "b")
         contact, other = view.coordinator.contact, link_key(view, view.members[view.ranks["b"]])
         place = link.endpoint.address_of(contact), contact.token, link.endpoint.own
         dials = (Dial(*place, kind, other) for kind in (SITE, MESSAGES))
@@ -140,9 +147,10 @@ def test_a_site_cannot_make_a_standby_believe_what_it_has_made_up(federation, cl
     def forge(site):
         hear()
         state = site._session._link.commit_state
-        own = replace(state.newest.members[state.newest.ranks["a"]], role=m.COORDINATOR)
+        view = view_with(site, "b", "c")
+        own = replace(view.members[view.ranks["a"]], role=m.COORDINATOR)
         if forged == "view":
-            state.newest = replace(state.newest, members=(own,), epoch=state.newest.epoch + 5)
+            state.newest = replace(view, members=(own,), epoch=view.epoch + 5)
         else:
             site._session._link.follower.term = m.Term(2**62 - 1, "x")
         tell()
