@@ -11,6 +11,7 @@ import time
 import traceback
 
 import cloudpickle
+import psutil
 
 import groupcomm
 from groupcomm.protocol.messages import Command
@@ -118,6 +119,17 @@ class Worker:
 
     def signal(self, number):
         os.kill(self.process.pid, number)
+
+    def freeze(self):
+        self.signal(signal.SIGSTOP)
+        self._await_stop()
+
+    def thaw(self):
+        self._await_stop()  # a SIGCONT that comes before the stop is lost
+        self.signal(signal.SIGCONT)
+
+    def _await_stop(self):
+        until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
 
     def kill(self):
         self.process.kill()

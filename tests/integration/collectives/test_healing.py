@@ -135,7 +135,7 @@ def test_a_stopped_task_is_evicted_and_nothing_of_it_reaches_a_result(each_trans
 
     first, stopped, last = each_transport.start(3, work)
     first.event(), last.event()
-    stopped.signal(signal.SIGCONT)
+    stopped.thaw()
     for error in stopped.result():
         assert isinstance(error, Evicted) and "heartbeat" in error.reason
     first.say(), last.say()

@@ -198,11 +198,11 @@ def test_a_live_name_is_refused_and_a_dead_one_taken_over(cluster):
     second.event()
     with pytest.raises(ConfigError, match="already has a live task named 'w1'"):
         cluster.spawn("w1", lambda group: None).result()
-    second.signal(signal.SIGSTOP)  # the driver has not seen it go
+    second.freeze()  # the driver has not seen it go
     again = cluster.spawn("w1", lambda group: group.allgather("new"))
     assert first.result() == again.result() == ["old", "new"]
     assert cluster.status()["tasks"]["w1"]["incarnation"] == 2
-    second.signal(signal.SIGCONT)
+    second.thaw()
     second.say()
     assert isinstance(caught(second.result), Evicted)
 

@@ -58,12 +58,12 @@ def test_a_driver_that_dies_in_mid_repair_is_followed_by_one_that_ends_it(cluste
     cluster.start_daemon("--state", tmp_path)
     workers = cluster.start(3, step_on_request)
     assert step(workers) == (3, 1)
-    workers[1].signal(signal.SIGSTOP)
+    workers[1].freeze()
     workers.pop().kill()
     until(lambda: cluster.status()["repairing"])
     cluster.kill_daemon()
     cluster.start_daemon("--state", tmp_path)
-    workers[1].signal(signal.SIGCONT)
+    workers[1].thaw()
     assert step(workers) == (2, 2)
 
 
@@ -94,10 +94,10 @@ def test_silence_from_everyone_removes_nobody(cluster):
     workers = cluster.start(3, step_on_request)
     assert step(workers) == (3, 1)
     for worker in workers:
-        worker.signal(signal.SIGSTOP)
+        worker.freeze()
     until(lambda: not any(task["connected"] for task in cluster.status()["tasks"].values()))
     for worker in workers:
-        worker.signal(signal.SIGCONT)
+        worker.thaw()
     until(lambda: not cluster.status()["repairing"])
     assert step(workers) == (3, 1)
 
@@ -227,7 +227,7 @@ def test_a_task_that_is_frozen_across_a_restart_is_evicted(cluster, tmp_path):
     cluster.start_daemon(*flags)
     workers = cluster.start(3, step_on_request)
     assert step(workers) == (3, 1)
-    workers.pop().signal(signal.SIGSTOP)
+    workers.pop().freeze()
     cluster.kill_daemon()
     cluster.start_daemon(*flags)
     cluster.await_state("w2", "evicted")

@@ -175,13 +175,13 @@ def test_an_eviction_and_the_regions_outlive_a_takeover(listed):
     ]
     count(workers)
     evicted = workers.pop()
-    evicted.signal(signal.SIGSTOP)
+    evicted.freeze()
     assert command("evict", "w3", "--driver", listed.address).returncode == 0
     count(workers)
     regions = listed.status()["regions"]
     listed.kill_driver(0)
     until(lambda: listed.status()["term"] > 1)
-    evicted.signal(signal.SIGCONT)
+    evicted.thaw()
     evicted.say(True)
     error = evicted.event()
     assert isinstance(error, Evicted) and error.by_operator

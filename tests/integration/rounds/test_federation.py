@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import signal
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -220,7 +219,7 @@ def test_a_site_that_waits_for_its_own_name_is_revoked_too(federation, cluster):
     federation.start()
     first = federation.site(secret := secret_of("a"))
     federation.expect("a")
-    first.signal(signal.SIGSTOP)
+    first.freeze()
     second = federation.site(secret, before=tell_warnings)
     assert "may be alive" in second.event()
     federation.command("revoke", "a")
@@ -261,9 +260,9 @@ def test_with_rejoin_a_task_outlives_an_outage_but_not_an_operator(federation, c
     sites = [federation.site(secret_of(name), rejoin=True) for name in "ab"]
     federation.expect("a", "b")
     task, name = (sites[0], "a") if who == "site" else (federation.lead, "lead")
-    task.signal(signal.SIGSTOP)
+    task.freeze()
     cluster.await_state(name, "evicted")
-    task.signal(signal.SIGCONT)
+    task.thaw()
     until(lambda: federation.order(lambda c: c.sites) and name in federation.status()["members"])
     federation.expect("a", "b")
     assert federation.status()["tasks"][name]["incarnation"] == 2
@@ -284,9 +283,9 @@ def test_a_round_in_which_the_coordinator_is_evicted_runs_again(federation, clus
     site = federation.site(SECRET, answer_the_second_time, "a")
     federation.order(lambda coordinator: coordinator.wait_for(1))
     federation.lead.say(lambda coordinator: coordinator.round("r", 7).value)
-    site.event(), federation.lead.signal(signal.SIGSTOP)
+    site.event(), federation.lead.freeze()
     cluster.await_state("lead", "evicted")
-    federation.lead.signal(signal.SIGCONT)
+    federation.lead.thaw()
     assert federation.lead.event() == 7
 
 
@@ -303,7 +302,7 @@ def test_a_coordinator_that_was_evicted_delivers_its_push_and_ends_the_run(clust
     lead = cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=2, rejoin=True)
     lead.event(), lead.say()
     cluster.await_state("lead", "evicted")
-    lead.signal(signal.SIGCONT)
+    lead.thaw()
     assert lead.result() == () and site.result()[-1] == 40 << 20
 
 
@@ -316,7 +315,7 @@ def test_a_coordinator_rejoins_while_it_makes_no_call(cluster):
     cluster.spawn("a", list, join=rounds.serve)
     lead = cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=2, rejoin=True)
     cluster.await_state("lead", "evicted")
-    lead.signal(signal.SIGCONT)
+    lead.thaw()
     assert cluster.spawn("b", lambda site: next(site).value, join=rounds.serve).result() == 7
 
 
@@ -325,10 +324,10 @@ def test_a_site_that_comes_back_after_the_end_of_the_run_ends_too(federation, cl
     federation.start()
     site = federation.site(SECRET, task="a", rejoin=True)
     federation.expect("a")
-    site.signal(signal.SIGSTOP)
+    site.freeze()
     cluster.await_state("a", "evicted")
     federation.lead.say(None), federation.lead.result()
-    site.signal(signal.SIGCONT)
+    site.thaw()
     assert site.result() is None
 
 

@@ -1,7 +1,7 @@
 """Large pushes: forwarded, retained and flushed, whatever the readers do."""
 
 import gc
-import signal
+import threading
 import zlib
 
 import numpy as np
@@ -93,11 +93,12 @@ def test_forwarding_readers_pass_it_on_and_others_open_no_port(cluster, tls):
 
 def after_some_slices(action):
     def before():
-        keep = transfers.Transfers._keep
+        keep, once = transfers.Transfers._keep, threading.Lock()
 
         def keep_and_act(self, transfer, index, data):
             keep(self, transfer, index, data)
-            if index == 20:
+            # After a change of source, a slice may come twice.
+            if index == 20 and once.acquire(blocking=False):
                 action()
 
         transfers.Transfers._keep = keep_and_act
@@ -128,7 +129,7 @@ def test_a_bad_reader_keeps_it_from_nobody(cluster, fault, place):
     pool.order(push(1))
     pool.expect(1, {0, 1, 2, 3} - ({place} if fault in faults else set()))
     if fault == "freezes":
-        pool.readers[place].signal(signal.SIGCONT)
+        pool.readers[place].thaw()
         pool.expect(1, [place])
     assert pool.flush() == ((f"r{place}",) if fault == "dies" else ())
 
@@ -153,7 +154,7 @@ def test_a_site_that_joins_gets_the_newest_retained_push(cluster, size):
 def test_close_waits_for_a_push_and_names_a_reader_that_makes_no_progress(cluster):
     cluster.embed_driver(heartbeat_timeout=600)
     pool = Pool(cluster, 2)
-    pool.readers[1].signal(signal.SIGSTOP)
+    pool.readers[1].freeze()
     pool.order(lambda _: tell_warnings())
     pool.order(push(1))
     pool.trainer.say(None)
@@ -187,13 +188,13 @@ def test_the_coordinator_keeps_two_copies_whatever_the_readers_do(cluster, forwa
     pool = Pool(cluster, 5, forward=forward)
     for version, reader in enumerate(pool.readers[:4]):
         pool.order(push(version, retain=True))
-        reader.signal(signal.SIGSTOP)  # each at another version
+        reader.freeze()  # each at another version
         assert pool.order(count_copies) <= 2
     pool.order(push(9, retain=True))
     pool.expect(9, [4])
     assert pool.order(count_copies) <= 2
     for reader in pool.readers:
-        reader.signal(signal.SIGCONT)
+        reader.thaw()
     pool.expect(9, range(4))
     assert pool.flush() == () and pool.order(count_copies) == 1
 
@@ -223,11 +224,10 @@ def test_a_round_comes_after_the_push_before_it_and_any_value_can_be_pushed(clus
 
 
 def test_a_push_is_repeated_when_its_link_breaks(cluster):
-    def break_once(pending=[True]):  # noqa: B006
-        if pending and pending.pop():
-            raise ConnectionResetError
+    def break_the_link():
+        raise ConnectionResetError
 
-    pool = Pool(cluster, 1, {0: after_some_slices(break_once)})
+    pool = Pool(cluster, 1, {0: after_some_slices(break_the_link)})
     pool.order(push(1))
     pool.expect(1)
     assert pool.flush() == ()
@@ -241,7 +241,7 @@ def test_pushes_of_one_name_to_different_readers_all_arrive_or_are_named(cluster
 
     cluster.embed_driver(heartbeat_timeout=600)
     pool = Pool(cluster, 5)
-    pool.readers[0].signal(signal.SIGSTOP)
+    pool.readers[0].freeze()
     pool.order(push_to_each)
     pool.readers[0].kill()
     for index in range(1, 5):
@@ -276,9 +276,9 @@ def test_a_reader_says_what_it_may_have_missed(cluster):
     reader.say(), reader.event()
     pool.order(lambda coordinator: coordinator.wait_for(1)), pool.order(push_nine_names)
     assert "skips the push 'layer0'" in reader.event()
-    reader.signal(signal.SIGSTOP)
+    reader.freeze()
     pool.order(lambda _: setattr(pushes, "STALLED_SECONDS", 0)), pool.order(push(1))
     pool.trainer.say(None)
     assert pool.trainer.result() == ("r",)
-    reader.signal(signal.SIGCONT), reader.say()
+    reader.thaw(), reader.say()
     until(lambda: "may lack the last push" in reader.event())

@@ -1,7 +1,6 @@
 """Rounds between real processes."""
 
 import contextlib
-import signal
 import socket
 import threading
 from functools import partial
@@ -85,10 +84,10 @@ def test_a_frozen_site_holds_up_nobody_and_is_evicted(cluster):
     _, frozen = sites(cluster, add_rank, add_rank)
     with coordinate(cluster, 2) as coordinator:
         coordinator.round("warm", 0)
-        frozen.signal(signal.SIGSTOP)
+        frozen.freeze()
         result = coordinator.round("train", np.zeros(LARGE), min_responses=1, grace=PATIENCE)
         assert result.contributors == ("s1",) and "heartbeat" in result.missing["s2"]
-        frozen.signal(signal.SIGCONT)
+        frozen.thaw()
         assert isinstance(caught(frozen.result), groupcomm.Evicted)
 
 

@@ -1,7 +1,6 @@
 """Broken links, NAT and outages, in network namespaces. None of them may cost a task."""
 
 import itertools
-import signal
 import subprocess
 
 import numpy as np
@@ -96,7 +95,7 @@ def test_messages_find_another_way_when_their_relay_freezes(cluster):
         workers = start(cluster, hosts, work)
         assert count(workers)[1] == 4
         relay = until(lambda: relays(cluster, hosts).get(("w0", "w1")))
-        workers.pop(int(relay[1])).signal(signal.SIGSTOP)
+        workers.pop(int(relay[1])).freeze()
         assert count(workers)[1] == 3
 
 

@@ -108,7 +108,7 @@ def test_a_frozen_task_is_left_behind_and_comes_back(cluster, kind, backend):
     faults = {("w1", "backward", 1): freeze, ("w0", "between", 3): hold}
     workers = cluster.start(3, job(kind, faults, backend=backend), join=named)
     workers[0].event()
-    workers[1].signal(signal.SIGCONT)
+    workers[1].thaw()
     cluster.await_state("w1", "waiting")
     workers[0].say()
     results = [worker.result() for worker in workers]
