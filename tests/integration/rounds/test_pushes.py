@@ -193,7 +193,7 @@ def test_the_coordinator_keeps_two_copies_whatever_the_readers_do(cluster, forwa
     pool.order(push(9, retain=True))
     pool.expect(9, [4])
     assert pool.order(count_copies) <= 2
-    for reader in pool.readers:
+    for reader in pool.readers[:4]:
         reader.thaw()
     pool.expect(9, range(4))
     assert pool.flush() == () and pool.order(count_copies) == 1
