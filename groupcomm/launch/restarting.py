@@ -12,12 +12,13 @@ from typing import Any
 
 from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, Launcher
 from groupcomm.launch.outcome import Launched, say, say_if_unfinished
-from groupcomm.protocol.launches import Assignment
+from groupcomm.protocol.launches import STOPPING, Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import RESTART_ID
 
 _MEMBER = ("running", "idle", "retiring")
 _UNSTARTED = "retired while it waited to join"
+_LOST_ELSEWHERE = "another launcher's task was lost"
 _LOOK_SECONDS = 0.2
 _DRIVER_SECONDS = 10.0  # how long finished tasks' launcher waits for a driver that has gone
 
@@ -48,7 +49,13 @@ class RestartingLauncher(Launcher):
         self._failure, self._code = "", 0
         self._unheard_since: dict[str, float] = {}
         attempt = self._assignment.attempt
-        self._driver.report("running", attempt=attempt, failure="", ended=())
+        # Until the driver has heard this, it counts these tasks as stopped and may move on.
+        answer = self._wait_for_driver(
+            "running", lambda _: "", attempt=attempt, failure="", ended=()
+        )
+        if self._has_failed(answer):
+            self._failure = answer.failure or _LOST_ELSEWHERE
+            return
         variables = {
             RESTART_ID: self._driver.id,
             "GROUPCOMM_MIN_TASKS": str(self._assignment.size),
@@ -64,7 +71,7 @@ class RestartingLauncher(Launcher):
             if task := self._next_exit():
                 self._bury(task)
             elif self._has_failed(answer := self._driver.report("running")):
-                self._failure = (answer and answer.failure) or "another launcher's task was lost"
+                self._failure = (answer and answer.failure) or _LOST_ELSEWHERE
             else:
                 groups = self._own_groups()
                 self._notice_the_unstarted(groups)
@@ -154,7 +161,7 @@ class RestartingLauncher(Launcher):
 
     def _reason_to_wait(self, answer: Assignment) -> str:
         if answer.attempt <= self._assignment.attempt:
-            return "other launchers are stopping their tasks"
+            return STOPPING
         used_up = answer.attempt > self._plan.max_restarts
         return "" if used_up else self._reason_not_to_start(answer)
 

@@ -22,6 +22,7 @@ REPORT_SECONDS = 1.0
 SILENCE_SECONDS = 3 * REPORT_SECONDS
 _OVERDUE_SECONDS = 2 * REPORT_SECONDS
 _SITE_LAUNCHERS = 8  # at a time, for a site with its own secret
+STOPPING = "other launchers are stopping their tasks"
 
 
 class Assignment(NamedTuple):
@@ -86,6 +87,16 @@ class _Launch:
     def all_are(self, *states: str) -> bool:
         reports = (each.report for each in self.launchers.values())
         return all(r.attempt == self.attempt and r.state in states for r in reports)
+
+    def reason_to_wait(self) -> str:
+        if not self.attempt:
+            return ""
+        if missing := self.free_ranks():
+            return f"no launcher holds rank {listing(map(str, sorted(missing)))}"
+        # A host that was taken for dead may come back with the tasks of an earlier attempt.
+        reports = (each.report for each in self.launchers.values())
+        behind = any(r.state == "running" and r.attempt < self.attempt for r in reports)
+        return STOPPING if behind else ""
 
     def fail(self, failure: str, lost: tuple[str, ...]) -> None:
         if self.max_restarts >= 0 and not (self.failing or self.done):
@@ -156,9 +167,8 @@ class Launches:
         self._take(launch, report, now)
         if informed:
             self._advance(launch)
-        missing = launch.free_ranks() if launch.attempt else ()
         return Assignment(
-            f"no launcher holds rank {listing(map(str, sorted(missing)))}" if missing else "",
+            launch.reason_to_wait(),
             report.ranks,
             launch.size,
             *launch.master,

@@ -341,6 +341,42 @@ def test_a_new_host_takes_the_ranks_of_a_lost_one(launch, number):
     assert finish(hosts["1"], start())[:2] == ([0, 0], ["0 1", "1 1"])
 
 
+@pytest.mark.parametrize("unheard", [0, 1])
+def test_a_launcher_starts_no_attempt_that_ended_after_it_was_let_in(cluster, launch, unheard):
+    script = """
+        print(attempt)
+        attempt or signal.pause()
+        with groupcomm.join() as group:
+            assert group.allgather(attempt) == [1, 1]
+    """
+
+    class Late(RestartingLauncher):
+        def _explain_ranks(self):
+            psutil.Process(other.pid).children()[0].kill()
+            until(lambda: "restart 1 of 1" in other.stderr.readline())
+            misses, send = [DriverUnavailable()] * unheard, self._driver._command
+
+            def send_or_miss(*request):
+                if misses:
+                    raise misses.pop()
+                return send(*request)
+
+            self._driver._command = send_or_miss
+
+    def start(name, variables, exits):
+        attempts.append(variables["TORCHELASTIC_RESTART_COUNT"])
+        return start_process(name, variables, exits)
+
+    attempts = []
+    start_process = processes([sys.executable, "-c", PRELUDE + textwrap.dedent(script)], 1)
+    cluster.embed_driver(heartbeat_timeout=600)
+    other = launch(script, "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
+    assert places(other, 1) == ["0"]
+    code = Late(Launch(start, 1, cluster.driver, 2, max_restarts=1)).run(pass_signals=False)
+    assert (code, attempts) == (0, ["1"])
+    assert finish(other)[:2] == ([0], ["1"])
+
+
 def test_restarts_go_on_after_the_driver_has_restarted(cluster, launch, tmp_path):
     cluster.start_daemon("--state", tmp_path)
     hosts = [launch(WAITING, "-n", 1, "--min-tasks", 2, "--max-restarts", 1) for _ in range(2)]

@@ -1,4 +1,6 @@
-"""The ranks that a driver on a list gives out, while the job's launchers are moving to it."""
+"""What a driver tells launchers that move to it from another, or were taken for dead."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -36,3 +38,18 @@ def test_an_old_driver_waits_for_the_rest_once_one_of_them_comes(launches):
 def test_a_launcher_whose_ranks_were_given_away_gets_others(launches):
     assert ranks(launches, "new", 50) == (0,)
     assert ranks(launches, "a", 51, 0) == ranks(launches, "a", 52, 0) == (1,)
+
+
+def test_an_attempt_waits_for_the_old_tasks_of_a_host_that_comes_back(launches):
+    def report(name, rank, state, now, attempt=0):
+        report = LauncherReport(name, "job", (name,), 2, 1, ranks=(rank,), attempt=attempt)
+        return launches.hear("default", replace(report, state=state), now)
+
+    report("a", 0, "running", 50), report("b", 1, "running", 50)
+    answer = report("b", 1, "stopped", 70)
+    assert (answer.attempt, answer.wait) == (1, "no launcher holds rank 0")
+    assert report("a", 0, "running", 71).attempt == 1
+    assert "stopping their tasks" in report("b", 1, "stopped", 71).wait
+    assert report("a", 0, "stopped", 72).wait == ""
+    report("a", 0, "running", 72, attempt=1)
+    assert report("b", 1, "stopped", 72).wait == ""
