@@ -82,7 +82,7 @@ class Launcher:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
             try:
-                self._assignment = self._wait_for_driver("stopped", self._reason_not_to_start)
+                self._assignment = self._wait_for_driver("new", self._reason_not_to_start)
                 self._explain_ranks()
                 code = self._supervise()
             except Signalled:
@@ -115,8 +115,8 @@ class Launcher:
         environment = {
             "GROUPCOMM_DRIVER": show_drivers(self._driver.drivers),
             "GROUPCOMM_TASK": name,
-            # Where the user has chosen the names, they give the order.
-            "GROUPCOMM_RANK": "" if plan.name_prefix else rank,
+            # Where the user has chosen the names, they give the order, unless ranks are fixed.
+            "GROUPCOMM_RANK": "" if plan.name_prefix and plan.max_restarts < 0 else rank,
             "GROUPCOMM_MIN_TASKS": str(self._gate),
             "GROUPCOMM_REPLACEMENT": "",
             RESTART_ID: "",

@@ -4,6 +4,7 @@ The driver numbers the attempts. It begins the next one only when every launcher
 tasks of the last, so tasks of two attempts never meet.
 """
 
+import math
 import signal
 import time
 from collections import defaultdict
@@ -18,9 +19,8 @@ from groupcomm.runtime.settings import RESTART_ID
 
 _MEMBER = ("running", "idle", "retiring")
 _UNSTARTED = "retired while it waited to join"
-_LOST_ELSEWHERE = "another launcher's task was lost"
 _LOOK_SECONDS = 0.2
-_DRIVER_SECONDS = 10.0  # how long finished tasks' launcher waits for a driver that has gone
+_ABSENT_SECONDS = 10.0  # how long finished tasks' launcher waits for a missing driver or launcher
 
 
 class RestartingLauncher(Launcher):
@@ -38,23 +38,24 @@ class RestartingLauncher(Launcher):
                 say_if_unfinished(groups)
                 return self._code
             self._stop_attempt()
-            answer = self._wait_for_driver("stopped", self._reason_to_wait)
+            # A new driver learns from this that the attempt has failed.
+            answer = self._wait_for_driver("stopped", self._reason_to_wait, failure=self._failure)
+            failure = answer.failure or self._failure
             if answer.attempt > most:
-                say(f"the job failed, and has used its {most} restarts: {answer.failure}")
+                say(f"the job failed, and has used its {most} restarts: {failure}")
                 return self._code or 1
-            say(f"starting every task again (restart {answer.attempt} of {most}): {answer.failure}")
+            say(f"starting every task again (restart {answer.attempt} of {most}): {failure}")
             self._assignment = answer
 
     def _start_attempt(self) -> None:
         self._failure, self._code = "", 0
         self._unheard_since: dict[str, float] = {}
         attempt = self._assignment.attempt
-        # Until the driver has heard this, it counts these tasks as stopped and may move on.
+        # The attempt may have ended since this launcher was let in.
         answer = self._wait_for_driver(
             "running", lambda _: "", attempt=attempt, failure="", ended=()
         )
-        if self._has_failed(answer):
-            self._failure = answer.failure or _LOST_ELSEWHERE
+        if self._notice_failure(answer):
             return
         variables = {
             RESTART_ID: self._driver.id,
@@ -70,15 +71,15 @@ class RestartingLauncher(Launcher):
         while self._running and not self._failure:
             if task := self._next_exit():
                 self._bury(task)
-            elif self._has_failed(answer := self._driver.report("running")):
-                self._failure = (answer and answer.failure) or _LOST_ELSEWHERE
-            else:
+            elif not self._notice_failure(self._driver.report("running")):
                 groups = self._own_groups()
                 self._notice_the_unstarted(groups)
                 self._kill_the_frozen(groups)
 
-    def _has_failed(self, answer: Assignment | None) -> bool:
-        return bool(answer and (answer.failing or answer.attempt > self._assignment.attempt))
+    def _notice_failure(self, answer: Assignment | None) -> bool:
+        if answer and (answer.failing or answer.attempt > self._assignment.attempt):
+            self._failure = answer.failure or "another launcher's task was lost"
+        return bool(self._failure)
 
     def _bury(self, task: Launched) -> None:
         if task.code and not self._failure:
@@ -133,14 +134,21 @@ class RestartingLauncher(Launcher):
     def _others_fail(self) -> bool:
         """Wait for the other launchers' tasks, whose loss would restart these too."""
         heard = time.monotonic()
-        while time.monotonic() < heard + _DRIVER_SECONDS:
-            if answer := self._driver.report("finished"):
-                if answer.done or self._has_failed(answer):
-                    return not answer.done
-                heard = time.monotonic()
+        next_notice = heard + _ABSENT_SECONDS
+        while True:
+            answer, now = self._driver.report("finished"), time.monotonic()
+            if (answer and answer.done) or self._notice_failure(answer):
+                return bool(self._failure)
+            absent = answer.wait if answer else "the driver is gone"
+            if not absent:
+                heard = now
+                if now >= next_notice:
+                    next_notice = math.inf
+                    say("the tasks here have finished: waiting for those of the other launchers")
+            elif now >= heard + _ABSENT_SECONDS:
+                say(f"the tasks here have finished, and {absent}: those elsewhere may not have")
+                return False
             self._next_exit(_LOOK_SECONDS)
-        say("the tasks here have finished, and the driver is gone: those elsewhere may not have")
-        return False
 
     def _stop_attempt(self) -> None:
         """The survivors' calls have raised, so they get time to end by themselves."""

@@ -28,7 +28,7 @@ STOPPING = "other launchers are stopping their tasks"
 class Assignment(NamedTuple):
     """The driver's answer to a launcher's report."""
 
-    wait: str = ""  # why the launcher may not start its tasks yet
+    wait: str = ""  # why the launcher may not start its tasks yet, or the job cannot be done
     ranks: tuple[int, ...] = ()
     size: int = 0
     host: str = ""  # of the launcher that holds rank 0
@@ -60,6 +60,7 @@ class _Launch:
     programs: set[str] = field(default_factory=set)  # the digests of its command lines
     launchers: dict[str, _Launcher] = field(default_factory=dict)
     given: set[int] = field(default_factory=set)  # the ranks that anyone has had
+    ran: set[int] = field(default_factory=set)  # the ranks that may have run this attempt
     master: tuple[str, int] = ("", 0)
     heard: float = 0.0
     attempt: int = 0
@@ -72,6 +73,10 @@ class _Launch:
     @property
     def filled(self) -> bool:
         return len(self.given) >= self.size
+
+    @property
+    def is_over(self) -> bool:
+        return self.done or self.attempt > self.max_restarts >= 0
 
     def tasks(self) -> set[str]:
         return {task for each in self.launchers.values() for task in each.report.tasks}
@@ -88,8 +93,9 @@ class _Launch:
         reports = (each.report for each in self.launchers.values())
         return all(r.attempt == self.attempt and r.state in states for r in reports)
 
-    def reason_to_wait(self) -> str:
-        if not self.attempt:
+    def reason_to_wait(self, state: str) -> str:
+        may_go_on = self.filled if state == "finished" else not self.attempt
+        if may_go_on or self.failing:  # a failed attempt ends once all have come to know of it
             return ""
         if missing := self.free_ranks():
             return f"no launcher holds rank {listing(map(str, sorted(missing)))}"
@@ -97,6 +103,9 @@ class _Launch:
         reports = (each.report for each in self.launchers.values())
         behind = any(r.state == "running" and r.attempt < self.attempt for r in reports)
         return STOPPING if behind else ""
+
+    def begin(self, attempt: int) -> None:
+        self.attempt, self.failing, self.ran = attempt, False, set()
 
     def fail(self, failure: str, lost: tuple[str, ...]) -> None:
         if self.max_restarts >= 0 and not (self.failing or self.done):
@@ -113,6 +122,7 @@ class Launches:
         self._heartbeat_timeout = heartbeat_timeout
         self._launches: list[_Launch] = []
         self._asking_since: dict[str, float] = {}
+        self._lost: dict[str, _Launch] = {}  # the launchers that were taken for dead
         # After a restart, the launchers that hold ranks get time to say so.
         self._informed_at: float | None = None if restarted else 0.0
         self.started: float | None = None
@@ -125,6 +135,10 @@ class Launches:
         """Whether any launcher still reports here."""
         launchers = (each for launch in self._launches for each in launch.launchers.values())
         return any(now < each.heard + SILENCE_SECONDS for each in launchers)
+
+    def is_lost(self, launcher: str) -> bool:
+        """Whether this launcher was taken for dead, so that its tasks are of an old attempt."""
+        return launcher in self._lost
 
     def ended_tasks(self, peer: str) -> set[str]:
         """Return the tasks of `peer`'s job that their launchers will not start again."""
@@ -164,11 +178,13 @@ class Launches:
             report = self._readmit(launch, report)
         else:
             report = replace(report, ranks=_find_ranks(launch, report), attempt=launch.attempt)
+            if not launch.ran.isdisjoint(report.ranks):
+                launch.fail(f"the launcher of {listing(report.tasks)} replaces a lost one", ())
         self._take(launch, report, now)
         if informed:
             self._advance(launch)
         return Assignment(
-            launch.reason_to_wait(),
+            launch.reason_to_wait(report.state),
             report.ranks,
             launch.size,
             *launch.master,
@@ -193,6 +209,8 @@ class Launches:
         ours = [launch for launch in self._launches if launch.group == group]
         if known := next((launch for launch in ours if report.id in launch.launchers), None):
             return known
+        if report.id in self._lost and self._lost[report.id].is_over and report.state != "finished":
+            raise ConfigError("this launcher was out of the driver's reach, and its job has ended")
         if sum(len(launch.launchers) or 1 for launch in self._launches) >= MAX_LAUNCHERS:
             raise ConfigError(f"the driver is full, with {MAX_LAUNCHERS} launchers")
         gate = self._groups[group].spec.min_tasks if group in self._groups else None
@@ -223,7 +241,7 @@ class Launches:
 
     def _may_belong(self, launch: _Launch, report: LauncherReport, size: int) -> bool:
         """Whether a new launcher, which counts `size` tasks in its job, may be part of this one."""
-        if launch.done or launch.attempt > launch.max_restarts >= 0:
+        if launch.is_over:
             return False
         same_program, same_size = report.program in launch.programs, size == launch.size
         needs_others = size > len(report.tasks)
@@ -248,14 +266,19 @@ class Launches:
         if launch.max_restarts >= 0 and not set(report.ranks) <= set(launch.free_ranks()):
             raise ConfigError("this launcher was out of the driver's reach, and lost its ranks")
         if report.attempt > launch.attempt:
-            launch.attempt, launch.failing = report.attempt, False
+            launch.begin(report.attempt)
+        if report.state == "finished" and report.attempt == launch.attempt:
+            launch.ran.update(range(launch.size))  # as its tasks may have needed all the others
         if launch.held_ranks().isdisjoint(_Launcher(report, 0.0).ranks()):
             return report
         return replace(report, ranks=_find_ranks(launch, report))
 
     def _take(self, launch: _Launch, report: LauncherReport, now: float) -> None:
         launch.launchers[report.id] = _Launcher(report, now)
+        self._lost.pop(report.id, None)
         launch.given.update(report.ranks)
+        if report.state == "running" and report.attempt == launch.attempt:
+            launch.ran.update(report.ranks)
         if len(launch.programs) < MAX_LAUNCHERS:
             launch.programs.add(report.program)
         if 0 in launch.launchers[report.id].ranks():
@@ -279,9 +302,9 @@ class Launches:
     def _advance(self, launch: _Launch) -> None:
         self._stop_tasks(launch)
         if launch.failing and launch.all_are("stopped", "finished"):
-            launch.attempt, launch.failing = launch.attempt + 1, False
+            launch.begin(launch.attempt + 1)
         elif launch.max_restarts >= 0 and not launch.failing and launch.all_are("finished"):
-            launch.done = True
+            launch.done = launch.filled
 
     def _stop_tasks(self, launch: _Launch) -> None:
         """Every call of a failed attempt raises at once, in whichever group it waits."""
@@ -294,6 +317,9 @@ class Launches:
             for key, launcher in list(launch.launchers.items()):
                 if key != speaker and self._is_dead(launcher, now):
                     self._remove(launch, key, "was lost")
+                    self._lost[key] = launch
+        while len(self._lost) > MAX_LAUNCHERS:
+            del self._lost[next(iter(self._lost))]
         self._launches = [
             launch
             for launch in self._launches
@@ -326,8 +352,8 @@ def _find_ranks(launch: _Launch, report: LauncherReport) -> tuple[int, ...]:
     if len(free) < wanted and launch.max_restarts >= 0:
         raise ConfigError(
             f"the job at this driver has {launch.size} ranks, of which {len(free)} are "
-            f"free, and this launcher has {wanted} tasks: under --max-restarts, give "
-            "every launcher the whole job's count as --min-tasks"
+            f"free, and this launcher has {wanted} tasks. Live launchers hold the others, and "
+            "under --max-restarts a job cannot grow beyond the --min-tasks that it began with"
         )
     held = launch.held_ranks()
     beyond = (rank for rank in count(launch.size) if rank not in held)

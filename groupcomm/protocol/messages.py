@@ -303,7 +303,7 @@ class LauncherReport:
     port: int = 0
     ranks: tuple[int, ...] = ()  # none until the driver has given them
     attempt: int = 0
-    state: str = "stopped"  # or running, finished; at last done, or left if it is not
+    state: str = "new"  # then running, stopped or finished; at last done, or left if it is not
     ended: tuple[str, ...] = ()  # for good; under restarts, those whose loss is the `failure`
     failure: str = ""
     has_list: bool = False  # of drivers, so the job's other launchers may be at another

@@ -296,6 +296,9 @@ class Registry:
             if hello.group_id:
                 self._reply(session, self._reject_unknown_member(hello))
                 return
+            if self._launches.is_lost(hello.restart_id):
+                self._reply(session, m.Dismissed(Dismissal.RESTART, "its launcher was lost"))
+                return
             group = self._group_for(hello.group, bool(hello.role))
             check_fit(hello, needs_of(self._job, hello.group), group.roster)
             check_list(hello, group.roster, has_list=self._standby.has_members(group.name))

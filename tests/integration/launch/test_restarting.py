@@ -342,7 +342,7 @@ def test_a_new_host_takes_the_ranks_of_a_lost_one(launch, number):
 
 
 @pytest.mark.parametrize("unheard", [0, 1])
-def test_a_launcher_starts_no_attempt_that_ended_after_it_was_let_in(cluster, launch, unheard):
+def test_a_launcher_starts_no_attempt_that_failed_after_it_was_let_in(cluster, launch, unheard):
     script = """
         print(attempt)
         attempt or signal.pause()
@@ -353,7 +353,7 @@ def test_a_launcher_starts_no_attempt_that_ended_after_it_was_let_in(cluster, la
     class Late(RestartingLauncher):
         def _explain_ranks(self):
             psutil.Process(other.pid).children()[0].kill()
-            until(lambda: "restart 1 of 1" in other.stderr.readline())
+            until(lambda: "stopping their tasks" in other.stderr.readline())
             misses, send = [DriverUnavailable()] * unheard, self._driver._command
 
             def send_or_miss(*request):
@@ -375,6 +375,71 @@ def test_a_launcher_starts_no_attempt_that_ended_after_it_was_let_in(cluster, la
     code = Late(Launch(start, 1, cluster.driver, 2, max_restarts=1)).run(pass_signals=False)
     assert (code, attempts) == (0, ["1"])
     assert finish(other)[:2] == ([0], ["1"])
+
+
+def test_fixed_ranks_do_not_follow_the_names(launch):
+    script = "print(rank); print(groupcomm.join().rank)"
+    hosts = []
+    for rank, prefix in enumerate("za"):
+        flags = "-n", 1, "--min-tasks", 2, "--max-restarts", 0, "--name-prefix", prefix
+        hosts.append(launch(script, *flags))
+        assert places(hosts[-1], 1) == [str(rank)]
+    assert [places(host, 1) for host in hosts] == [["0"], ["1"]]
+
+
+def test_a_host_that_has_finished_names_the_ranks_that_it_heard_nothing_of(launch):
+    host = launch("print(rank)", "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
+    codes, lines, errors = finish(host)
+    assert (codes, lines) == ([0], ["0"])
+    assert "no launcher holds rank 1: those elsewhere may not have" in errors
+
+
+def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(launch):
+    script = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        print(rank, attempt)
+        signal.sigwait([signal.SIGUSR1])
+        print(groupcomm.join().allgather(attempt))
+    """
+
+    def start():
+        return launch(script, "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
+
+    def let_join(host):
+        (task,) = psutil.Process(host.pid).children()
+        task.send_signal(signal.SIGUSR1)
+        return task
+
+    hosts = {places(host, 1)[0]: host for host in [start(), start()]}
+    survivor, frozen = hosts["0 0"], hosts["1 0"]
+    frozen.send_signal(signal.SIGSTOP)
+    new = start()
+    assert places(new, 1) == ["1 1"] and places(survivor, 1) == ["0 1"]
+    let_join(survivor)
+    stale = let_join(frozen)
+    until(lambda: stale.status() == psutil.STATUS_ZOMBIE)
+    let_join(new)
+    assert finish(survivor, new)[:2] == ([0, 0], ["[1, 1]"] * 2)
+    frozen.send_signal(signal.SIGCONT)
+    codes, _, errors = finish(frozen)
+    assert codes == [1] and "its job has ended" in errors
+
+
+def test_a_new_driver_learns_of_a_failure_from_a_host_that_only_heard_of_it(cluster, launch):
+    def start():
+        script = """
+            print(rank, attempt)
+            rank and not attempt and signal.pause()
+        """
+        return launch(script, "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
+
+    cluster.start_daemon("--heartbeat-timeout", 2)
+    hosts = {places(host, 1)[0]: host for host in [start(), start()]}
+    os.killpg(hosts["1 0"].pid, signal.SIGKILL)
+    until(lambda: "to start" in hosts["0 0"].stderr.readline())
+    cluster.kill_daemon()
+    cluster.start_daemon("--heartbeat-timeout", 2)
+    assert finish(hosts["0 0"], start())[:2] == ([0, 0], ["0 1", "1 1"])
 
 
 def test_restarts_go_on_after_the_driver_has_restarted(cluster, launch, tmp_path):

@@ -1,6 +1,4 @@
-"""What a driver tells launchers that move to it from another, or were taken for dead."""
-
-from dataclasses import replace
+"""What a driver tells launchers that come late, come from another, or were taken for dead."""
 
 import pytest
 
@@ -40,16 +38,53 @@ def test_a_launcher_whose_ranks_were_given_away_gets_others(launches):
     assert ranks(launches, "a", 51, 0) == ranks(launches, "a", 52, 0) == (1,)
 
 
-def test_an_attempt_waits_for_the_old_tasks_of_a_host_that_comes_back(launches):
-    def report(name, rank, state, now, attempt=0):
-        report = LauncherReport(name, "job", (name,), 2, 1, ranks=(rank,), attempt=attempt)
-        return launches.hear("default", replace(report, state=state), now)
+@pytest.fixture
+def report(launches):
+    """Reports for a launcher with one of the two tasks of a job that may restart once."""
 
+    def report(name, rank, state, now, **news):
+        ranks = () if rank is None else (rank,)
+        report = LauncherReport(name, "job", (name,), 2, 1, ranks=ranks, state=state, **news)
+        return launches.hear("default", report, now)
+
+    return report
+
+
+def test_an_attempt_waits_for_the_old_tasks_of_a_host_that_comes_back(launches, report):
     report("a", 0, "running", 50), report("b", 1, "running", 50)
     answer = report("b", 1, "stopped", 70)
     assert (answer.attempt, answer.wait) == (1, "no launcher holds rank 0")
-    assert report("a", 0, "running", 71).attempt == 1
+    assert launches.is_lost("a")
+    assert report("a", 0, "running", 71).attempt == 1 and not launches.is_lost("a")
     assert "stopping their tasks" in report("b", 1, "stopped", 71).wait
     assert report("a", 0, "stopped", 72).wait == ""
     report("a", 0, "running", 72, attempt=1)
     assert report("b", 1, "stopped", 72).wait == ""
+
+
+def test_an_attempt_does_not_end_behind_a_launcher_that_was_let_in(report):
+    report("a", 0, "running", 50), report("b", None, "new", 50)
+    assert report("a", 0, "stopped", 51, failure="it died").attempt == 0
+    assert report("b", 1, "running", 51).failing
+    assert report("b", 1, "stopped", 51).attempt == 1
+
+
+def test_a_job_is_not_done_before_every_rank_has_run(report):
+    report("a", None, "new", 50), report("a", 0, "running", 50)
+    answer = report("a", 0, "finished", 50)
+    assert (answer.done, answer.wait) == (False, "no launcher holds rank 1")
+    report("a", 0, "done", 60)
+    answer = report("b", None, "new", 61)
+    assert (answer.ranks, answer.failing) == ((1,), False)
+    assert report("b", 1, "finished", 62).done
+
+
+def test_replacing_a_host_that_had_finished_restarts_the_job(report):
+    report("a", 0, "running", 50), report("b", 1, "running", 50), report("a", 0, "finished", 51)
+    assert not report("b", 1, "running", 70).failing
+    assert report("c", None, "new", 70).failing
+
+
+def test_a_new_driver_restarts_a_job_whose_tasks_finished_before_a_replacement_came(report):
+    report("a", 0, "finished", 50)
+    assert report("c", None, "new", 50).failing
