@@ -85,7 +85,6 @@ class Future(concurrent.futures.Future[Any]):
     def _attach(self) -> None:
         base: concurrent.futures.Future[Any] = _BASE()
         base.set_running_or_notify_cancel()
-        base.add_done_callback(lambda _: self._operation.publish())
         try:
             vars(self).update(vars(base), _condition=_Lock())
             self._watch()
@@ -96,8 +95,13 @@ class Future(concurrent.futures.Future[Any]):
 
     def _watch(self) -> None:
         operation = self._operation
-        if not operation.watch(self._complete) and operation.finished and not super().done():
+        if not operation.watch(self._on_end) and operation.finished and not super().done():
             self._complete()
+
+    def _on_end(self) -> None:
+        # Not on the caller's thread, where a signal handler's error in a callback would be dropped.
+        vars(self)["_done_callbacks"].insert(0, lambda _: self._operation.publish())
+        self._complete()
 
     def _complete(self) -> None:
         operation = self._operation

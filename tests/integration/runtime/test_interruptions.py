@@ -151,6 +151,21 @@ def test_an_interrupted_task_is_out_or_in_step(cluster, call, error):
     assert cluster.run(2, work)[0] > 20
 
 
+def test_an_error_in_adding_a_callback_to_a_finished_future_is_raised(cluster):
+    def work(group):
+        injector = Injector(Alarm)
+        while True:
+            injector.point = None
+            future = group.nonblocking.allreduce(1)
+            future.result()
+            injector.run(future.add_done_callback, id)
+            assert concurrent.futures.wait([future], PATIENCE).done, injector.point
+            if not injector.point:
+                return len(injector.tried)
+
+    assert cluster.run(1, work)[0] > 5
+
+
 def test_a_future_completes_wherever_its_first_callback_was_interrupted(cluster):
     def work(group):
         injector = Injector(Alarm)
