@@ -55,14 +55,15 @@ def test_calls_go_on_without_the_driver_and_a_new_one_takes_up_the_job(each_tran
 
 
 def test_a_driver_that_dies_in_mid_repair_is_followed_by_one_that_ends_it(cluster, tmp_path):
-    cluster.start_daemon("--state", tmp_path)
+    flags = "--state", tmp_path, "--heartbeat-timeout", 600
+    cluster.start_daemon(*flags)
     workers = cluster.start(3, step_on_request)
     assert step(workers) == (3, 1)
     workers[1].freeze()
     workers.pop().kill()
     until(lambda: cluster.status()["repairing"])
     cluster.kill_daemon()
-    cluster.start_daemon("--state", tmp_path)
+    cluster.start_daemon(*flags)
     workers[1].thaw()
     assert step(workers) == (2, 2)
 

@@ -168,24 +168,25 @@ def test_most_of_the_members_can_leave_together(listed):
     assert count([first]) == ("w0",)
 
 
-def test_an_eviction_and_the_regions_outlive_a_takeover(listed):
+def test_an_eviction_and_the_regions_outlive_a_takeover(cluster):
+    cluster.start_drivers("--heartbeat-timeout", 600)  # only the operator evicts
     workers = [
-        listed.spawn(f"w{i}", count_on_request, {"GROUPCOMM_REGION": "ab"[i % 2]}, min_tasks=4)
+        cluster.spawn(f"w{i}", count_on_request, {"GROUPCOMM_REGION": "ab"[i % 2]}, min_tasks=4)
         for i in range(4)
     ]
     count(workers)
     evicted = workers.pop()
     evicted.freeze()
-    assert command("evict", "w3", "--driver", listed.address).returncode == 0
+    assert command("evict", "w3", "--driver", cluster.address).returncode == 0
     count(workers)
-    regions = listed.status()["regions"]
-    listed.kill_driver(0)
-    until(lambda: listed.status()["term"] > 1)
+    regions = cluster.status()["regions"]
+    cluster.kill_driver(0)
+    until(lambda: cluster.status()["term"] > 1)
     evicted.thaw()
     evicted.say(True)
     error = evicted.event()
     assert isinstance(error, Evicted) and error.by_operator
-    assert listed.status()["regions"] == regions and len(regions) == 2
+    assert cluster.status()["regions"] == regions and len(regions) == 2
 
 
 def test_the_store_outlives_its_writers_and_a_takeover(listed):

@@ -215,7 +215,7 @@ def test_revoke_says_when_it_may_not_do_what_was_meant(federation, cluster):
 
 
 def test_a_site_that_waits_for_its_own_name_is_revoked_too(federation, cluster):
-    cluster.start_daemon()
+    cluster.start_daemon("--heartbeat-timeout", 600)
     federation.start()
     first = federation.site(secret := secret_of("a"))
     federation.expect("a")
