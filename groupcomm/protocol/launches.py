@@ -76,7 +76,8 @@ class _Launch:
 
     @property
     def is_over(self) -> bool:
-        return self.done or self.attempt > self.max_restarts >= 0
+        used_up = self.attempt > self.max_restarts
+        return self.max_restarts >= 0 and (self.done or self.ending or used_up)
 
     def tasks(self) -> set[str]:
         return {task for each in self.launchers.values() for task in each.report.tasks}
@@ -129,7 +130,7 @@ class Launches:
 
     def start_over(self) -> None:
         """After a takeover, learn anew from the launchers, which have been reporting elsewhere."""
-        self._launches, self._informed_at = [], None
+        self._launches, self._lost, self._informed_at = [], {}, None
 
     def has_launchers(self, now: float) -> bool:
         """Whether any launcher still reports here."""

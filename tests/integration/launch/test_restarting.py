@@ -425,20 +425,23 @@ def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(launch):
     assert codes == [1] and "its job has ended" in errors
 
 
-def test_a_new_driver_learns_of_a_failure_from_a_host_that_only_heard_of_it(cluster, launch):
+def test_a_new_driver_learns_of_a_failure_from_a_host_that_heard_of_it(cluster, launch, tmp_path):
     def start():
         script = """
+            with groupcomm.join() as group:
+                group.barrier()
             print(rank, attempt)
             rank and not attempt and signal.pause()
         """
         return launch(script, "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
 
-    cluster.start_daemon("--heartbeat-timeout", 2)
+    flags = "--state", tmp_path, "--heartbeat-timeout", 2
+    cluster.start_daemon(*flags)
     hosts = {places(host, 1)[0]: host for host in [start(), start()]}
     os.killpg(hosts["1 0"].pid, signal.SIGKILL)
     until(lambda: "to start" in hosts["0 0"].stderr.readline())
     cluster.kill_daemon()
-    cluster.start_daemon("--heartbeat-timeout", 2)
+    cluster.start_daemon(*flags)
     assert finish(hosts["0 0"], start())[:2] == ([0, 0], ["0 1", "1 1"])
 
 

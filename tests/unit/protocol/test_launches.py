@@ -73,10 +73,24 @@ def test_a_job_is_not_done_before_every_rank_has_run(report):
     report("a", None, "new", 50), report("a", 0, "running", 50)
     answer = report("a", 0, "finished", 50)
     assert (answer.done, answer.wait) == (False, "no launcher holds rank 1")
-    report("a", 0, "done", 60)
-    answer = report("b", None, "new", 61)
+    answer = report("b", None, "new", 51)
     assert (answer.ranks, answer.failing) == ((1,), False)
-    assert report("b", 1, "finished", 62).done
+    assert report("b", 1, "finished", 52).done
+
+
+@pytest.mark.parametrize("states", [["finished"], ["running", "finished"]])
+def test_the_next_job_starts_afresh_after_one_that_ended_without_all_ranks(report, states):
+    for state in [*states, "done"]:
+        report("a", 0, state, 50)
+    answers = [report(name, None, "new", 51) for name in "bc"]
+    assert [(answer.ranks, answer.failing) for answer in answers] == [((0,), False), ((1,), False)]
+
+
+def test_a_takeover_forgets_who_seemed_lost_while_another_driver_served(launches, report):
+    report("a", 0, "running", 50), report("b", 1, "running", 50), report("b", 1, "running", 70)
+    assert launches.is_lost("a")
+    launches.start_over()
+    assert not launches.is_lost("a")
 
 
 def test_replacing_a_host_that_had_finished_restarts_the_job(report):
