@@ -1,7 +1,7 @@
 """The launcher of `--max-restarts`: when a task is lost, every launcher starts all of its anew.
 
 The driver numbers the attempts. It begins the next one only when every launcher has stopped the
-tasks of the last, so tasks of two attempts never meet.
+tasks of the last, to keep tasks of two attempts apart. docs/protocol.md names the one exception.
 """
 
 import math

@@ -28,7 +28,7 @@ STOPPING = "other launchers are stopping their tasks"
 class Assignment(NamedTuple):
     """The driver's answer to a launcher's report."""
 
-    wait: str = ""  # why the launcher may not start its tasks yet, or the job cannot be done
+    wait: str = ""  # why the launcher may not start its tasks yet or, once finished, leave
     ranks: tuple[int, ...] = ()
     size: int = 0
     host: str = ""  # of the launcher that holds rank 0

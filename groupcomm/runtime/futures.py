@@ -99,7 +99,8 @@ class Future(concurrent.futures.Future[Any]):
             self._complete()
 
     def _on_end(self) -> None:
-        # Not on the caller's thread, where a signal handler's error in a callback would be dropped.
+        # Only a pending call gets this callback. A finished one completes on the caller's thread,
+        # where the base class would drop a signal handler's error that struck in the callback.
         vars(self)["_done_callbacks"].insert(0, lambda _: self._operation.publish())
         self._complete()
 
