@@ -80,7 +80,7 @@ spec:
           env:
             - {name: GROUPCOMM_DRIVER, value: "driver-0.groupcomm:7570,driver-1.groupcomm:7570,driver-2.groupcomm:7570"}
             - {name: GROUPCOMM_MIN_TASKS, value: "4"}
-            - {name: GROUPCOMM_PREEMPTION_CODE, value: "75"}  # 0 would count as done
+            - {name: GROUPCOMM_PREEMPTION_CODE, value: "143"}  # 0 would count as done
             - name: GROUPCOMM_SECRET
               valueFrom:
                 secretKeyRef: {name: groupcomm, key: secret}

@@ -14,7 +14,7 @@ rm -rf "$folder"  # from before a requeue
 groupcomm secret "$folder/secret"
 GROUPCOMM_SECRET=$(<"$folder/secret")
 export GROUPCOMM_SECRET
-export GROUPCOMM_PREEMPTION_CODE=75  # with 0, a job that ran out of time would count as complete
+export GROUPCOMM_PREEMPTION_CODE=143  # with 0, a job that ran out of time would count as complete
 
 # The first three nodes each run a driver, so that none of them is special.
 mapfile -t nodes < <(scontrol show hostnames | head -3)

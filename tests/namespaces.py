@@ -122,14 +122,18 @@ class Hosts:
         for near, far in ((host, peer), (peer, host)):
             self.run(near, f"nft insert rule ip cut in ip saddr {self.address(far)} accept")
 
-    def cut(self, some, others, matching=""):
+    def cut(self, some, others, matching="", action="drop"):
         """Drop every packet between the two sides, without a word to either."""
         for near, far in ((some, others), (others, some)):
             for host in near:
                 chain = "add chain ip cut in { type filter hook input priority 0 ; }"
                 sources = ",".join(map(self.address, far))
-                rule = f"add rule ip cut in ip saddr {{ {sources} }} {matching} drop"
+                rule = f"add rule ip cut in ip saddr {{ {sources} }} {matching} {action}"
                 self.run(host, f"nft add table ip cut ; {chain} ; {rule}")
+
+    def reject(self, some, others):
+        """Answer every TCP packet between the two sides with a reset, as some firewalls do."""
+        self.cut(some, others, "tcp flags & rst != rst", "reject with tcp reset")
 
     def mend(self):
         for host in self.names:

@@ -69,6 +69,13 @@ heartbeat_option = click.option(
     metavar="S",
     help="Seconds of silence after which a task counts as frozen.",
 )
+evict_after_option = click.option(
+    "--evict-after",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Evict members that have left the rest without a majority for this long. Give it only "
+    "where silent hosts are gone for good: in a partition, both sides would go on.",
+)
 min_tasks_option = click.option(
     "--min-tasks",
     type=click.IntRange(1, MAX_TASKS),

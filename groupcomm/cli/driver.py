@@ -15,6 +15,7 @@ import structlog
 from groupcomm.cli.common import (
     address_file_option,
     admin_secret_option,
+    evict_after_option,
     heartbeat_option,
     http_option,
     job_option,
@@ -35,6 +36,7 @@ _POLL_SECONDS = 0.1
 @job_option
 @click.option("--state", metavar="DIR", help="Keep state here, so that a restart resumes the job.")
 @heartbeat_option
+@evict_after_option
 @http_option
 @address_file_option
 @secret_option
@@ -47,6 +49,7 @@ def driver(
     job: str | None,
     state: str | None,
     heartbeat_timeout: float,
+    evict_after: float | None,
     http: str | None,
     address_file: Path | None,
     insecure: bool,
@@ -63,7 +66,12 @@ def driver(
     with contextlib.suppress(KeyboardInterrupt, _Terminated), contextlib.ExitStack() as stack:
         daemon = stack.enter_context(
             Driver(
-                bind, job=job, state=state, heartbeat_timeout=heartbeat_timeout, insecure=insecure
+                bind,
+                job=job,
+                state=state,
+                heartbeat_timeout=heartbeat_timeout,
+                insecure=insecure,
+                evict_after=evict_after,
             )
         )
         if http:

@@ -13,6 +13,7 @@ from click.core import ParameterSource
 
 from groupcomm.cli.common import (
     address_file_option,
+    evict_after_option,
     heartbeat_option,
     http_option,
     job_option,
@@ -24,7 +25,7 @@ from groupcomm.config.names import check_name
 from groupcomm.errors import ConfigError
 from groupcomm.launch.embedded import embedded_driver, listed_driver
 from groupcomm.launch.healing import HealingLauncher
-from groupcomm.launch.launcher import PREEMPTION_SECONDS, Launch
+from groupcomm.launch.launcher import PREEMPTED_CODE, PREEMPTION_SECONDS, Launch
 from groupcomm.launch.process import processes
 from groupcomm.launch.restarting import RestartingLauncher
 from groupcomm.runtime.settings import PREEMPTION_CODE
@@ -47,7 +48,7 @@ from groupcomm.transport.addresses import parse_drivers, show_drivers
     "--with-driver",
     is_flag=True,
     help="Also run this host's driver of those that --driver lists. With a list, tasks that have "
-    "lost their majority wait for `groupcomm evict`.",
+    "lost their majority wait for `groupcomm evict`, or for --evict-after.",
 )
 @click.option(
     "--max-restarts",
@@ -63,17 +64,18 @@ from groupcomm.transport.addresses import parse_drivers, show_drivers
     help="Tasks are named TEXT0, TEXT1...  [default: w; with --driver, one unique to this run]",
 )
 @heartbeat_option
+@evict_after_option
 @http_option
 @address_file_option
 @secret_option
 @click.option(
     "--preemption-code",
     type=click.IntRange(0, 255),
-    default=0,
+    default=PREEMPTED_CODE,
     envvar=PREEMPTION_CODE,
     show_envvar=True,
     metavar="N",
-    help="The exit code of a task that SIGTERM retires.",
+    help="The exit code of a task that SIGTERM retires, and of a job whose last tasks retire.",
 )
 @click.option(
     "--preemption-timeout",
@@ -95,6 +97,7 @@ def run(
     min_tasks: int | None,
     name_prefix: str | None,
     heartbeat_timeout: float,
+    evict_after: float | None,
     http: str | None,
     address_file: Path | None,
     preemption_code: int,
@@ -105,11 +108,11 @@ def run(
 ) -> None:
     """Run SCRIPT as several local tasks.
 
-    When a task is lost, the survivors go on without it. For a torch script that stores its rank or
-    the world's size, give --max-restarts: every task then starts again with the same rank.
+    When a task is lost, the survivors go on without it. A stock torch script cannot, so give it
+    --max-restarts: every task then starts again with the same rank.
     """
     source_of = click.get_current_context().get_parameter_source
-    for option in ("job", "http", "address_file", "heartbeat_timeout"):
+    for option in ("job", "http", "address_file", "heartbeat_timeout", "evict_after"):
         if driver and not with_driver and source_of(option) is ParameterSource.COMMANDLINE:
             flag = f"--{option.replace('_', '-')}"
             raise ConfigError(
@@ -127,6 +130,7 @@ def run(
         check_name("--name-prefix", name_prefix)
     start = processes([*_interpreter(script, module=module), script, *args], tasks)
     settings: dict[str, Any] = {"job": job, "heartbeat_timeout": heartbeat_timeout}
+    settings["evict_after"] = evict_after
     with contextlib.ExitStack() as stack:
         chosen = driver or stack.enter_context(embedded_driver(http, **settings))
         if with_driver:
@@ -139,6 +143,7 @@ def run(
             preemption_seconds=preemption_timeout,
             max_restarts=-1 if max_restarts is None else max_restarts,
             program=hashlib.sha256(ascii((os.path.basename(script), args)).encode()).hexdigest(),
+            script=script if module else os.path.abspath(script),
         )
         sys.exit((HealingLauncher if max_restarts is None else RestartingLauncher)(plan).run())
 

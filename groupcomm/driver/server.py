@@ -13,6 +13,7 @@ from typing import Any, Self
 import zmq
 
 from groupcomm.config.job import Job
+from groupcomm.config.names import check_seconds
 from groupcomm.driver.authentication import Authenticator
 from groupcomm.driver.job_file import load_job
 from groupcomm.driver.layouts import read_layouts
@@ -30,6 +31,7 @@ from groupcomm.transport.addresses import Address, listening_address
 from groupcomm.transport.commands import read_answer
 from groupcomm.transport.descriptors import Wakeup
 from groupcomm.transport.keys import ADMIN_SECRET, Keys, read_secret
+from groupcomm.transport.processes import has_ended
 
 HEARTBEAT_TIMEOUT = 10.0
 _TICK_SECONDS = 0.05
@@ -42,7 +44,8 @@ class Driver:
     `bind` is HOST:PORT, by default a free port on loopback; `address` is what tasks should join.
     `job` is a `Job` or the path of a job file. With a `state` folder, a later driver on the same
     folder and address takes up the job. `secret` and `admin_secret` default to the environment's;
-    off loopback the driver needs a secret, or `insecure=True`.
+    off loopback the driver needs a secret, or `insecure=True`. Members that a group cannot go on
+    without are evicted once they have been out of reach for `evict_after` seconds.
     """
 
     def __init__(
@@ -55,7 +58,10 @@ class Driver:
         secret: str | None = None,
         admin_secret: str | None = None,
         insecure: bool = False,
+        evict_after: float | None = None,
     ) -> None:
+        if evict_after is not None:
+            check_seconds("evict_after", evict_after, or_zero=True)
         if not isinstance(heartbeat_timeout, int | float) or not 0 < heartbeat_timeout <= 86400:
             raise ArgumentError(
                 f"heartbeat_timeout must be 0 to 86400 seconds, not {heartbeat_timeout!r}"
@@ -89,6 +95,7 @@ class Driver:
             contain_errors=True,
             sign=self._keys.sign if self._keys else lambda _: b"",
             revoked=self._store.revoked if self._store else (),
+            evict_after=evict_after,
         )
         self._bound = self._router.address
         everywhere = self._bound.host in ("0.0.0.0", "::")
@@ -199,6 +206,7 @@ class Driver:
         while self._found_dead:
             if (task := self._found_dead.popleft()).link is LinkState.SILENT:
                 self._registry.disconnected(task.session, now, closed=True)
+        self._registry.confirm_deaths(has_ended)
 
     def _ping_silent_members(self) -> None:
         """Find out which of the doubtful connections are gone, and which have come back.

@@ -1,6 +1,7 @@
 """The launcher that lets survivors go on when a task is lost, and may replace that task."""
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, Launch, Launch
 from groupcomm.launch.outcome import (
     Launched,
     exit_code,
+    has_retired,
+    last_peers,
     say,
     say_if_rank_0_was_lost,
     say_if_unfinished,
@@ -20,12 +23,14 @@ from groupcomm.launch.outcome import (
 _QUICK_FAILURE_SECONDS = 10.0
 _FALSE_STARTS = 5
 _PLACING_SECONDS = 10.0
+_NOTICE_SECONDS = 10.0
+_LOOK_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 300.0
 _SETTLED_SECONDS = 600.0  # a task that has run for this long starts its count of evictions anew
 
 
 class HealingLauncher(Launcher):
-    """Runs tasks that heal. Its exit code is 0 if the last members finished cleanly."""
+    """Runs tasks that heal. Its exit code is 0 if the last members, on all hosts, finished."""
 
     def __init__(self, plan: Launch) -> None:
         super().__init__(plan)
@@ -39,6 +44,8 @@ class HealingLauncher(Launcher):
         self._records: dict[str, list[Any]] = {}  # what the driver said of a name at its last exit
         self._has_started = False  # a group with tasks of this launcher has been seen to run
         self._inherited: dict[str, list[tuple[str, int]]] = {}  # a replacement's predecessor's
+        self._last_known: dict[str, Any] = {}  # its tasks' groups, which a new driver may lack
+        self._outcomes: dict[str, str] = {}  # of the job's tasks, as launchers have reported them
 
     def _supervise(self) -> int:
         for name in self._names:
@@ -52,32 +59,68 @@ class HealingLauncher(Launcher):
                 self._name_the_unplaced()
                 self._name_the_frozen()
                 self._end_the_useless()
-        groups, first = self._own_groups(STATUS_TRIES), next(iter(self._names))
+        self._status(STATUS_TRIES)
+        groups, first = self._last_known, next(iter(self._names))
         code = exit_code(self._ended.values(), list(groups.values()))
+        if not (code or self._embedded or has_retired(groups)):
+            code = self._await_other_hosts()
         lost_first = self._assignment.ranks[0] == 0 and self._ended[first].code and not code
         say_if_unfinished(groups)
         say_if_rank_0_was_lost(groups, code, first if lost_first else "")
-        return code
+        return code or self._plan.preemption_code * has_retired(groups)
+
+    def _await_other_hosts(self) -> int:
+        """Return 0 once the group's other last members have exited with 0, as after a last save."""
+        clean = [name for name, task in self._ended.items() if not task.code]
+        informed_at = time.monotonic()
+        next_notice = informed_at + _NOTICE_SECONDS
+        while True:
+            reported, now = self._report("finished"), time.monotonic()
+            peers = last_peers(clean, self._last_known) - self._names.keys()
+            outcomes = {name: self._outcomes.get(name, "finished") for name in sorted(peers)}
+            if failed := [name for name, outcome in outcomes.items() if outcome == "failed"]:
+                say(f"the tasks here have finished, but {listing(failed)} did not")
+                return 1
+            awaited = [name for name, outcome in outcomes.items() if outcome == "running"]
+            if not awaited:
+                return 0
+            informed_at = now if reported.keys() >= {*awaited} else informed_at
+            if now >= informed_at + self._assignment.heartbeat_timeout + _NOTICE_SECONDS:
+                unknown = listing(name for name in awaited if name not in reported)
+                say(f"the tasks here have finished, but no driver knows whether {unknown} did")
+                return 1
+            if now >= next_notice:
+                next_notice = math.inf
+                say(f"the tasks here have finished: waiting for {listing(awaited)}")
+            self._next_exit(_LOOK_SECONDS)
+            self._status()
 
     def _say_after_preemption(self, groups: dict[str, Any]) -> None:
         super()._say_after_preemption(groups)
         say_if_rank_0_was_lost(groups, 0)
 
-    def _report(self) -> None:
+    def _report(self, state: str = "running") -> dict[str, str]:
+        """Return how the tasks of all launchers are doing, as far as the driver knows."""
         with contextlib.suppress(ConfigError, AuthenticationError):  # the tasks do not depend on it
             ended = self._ended.keys() - self._running.keys() - self._paused.keys()
-            answer = self._driver.report("running", ended=tuple(ended))
+            failed = tuple(name for name in ended if self._ended[name].code)
+            answer = self._driver.report(state, ended=tuple(ended), failed=failed)
             if answer and answer.ranks and answer.ranks != self._assignment.ranks:
                 self._assignment = answer
                 say(
                     "another launcher has got this one's ranks while it was out of the driver's "
                     f"reach, so new tasks here get RANK {listing(map(str, answer.ranks))}"
                 )
+            if answer and answer.outcomes:
+                self._outcomes |= answer.outcomes
+                return answer.outcomes
+        return {}
 
     def _status(self, tries: int = 1) -> dict[str, Any]:
         groups = self._driver.status(tries) or {}
-        own = (group for group in groups.values() if group["tasks"].keys() & self._names.keys())
-        self._has_started |= any(group["version"] for group in own)
+        own = {name: g for name, g in groups.items() if g["tasks"].keys() & self._names.keys()}
+        self._last_known |= own
+        self._has_started |= any(group["version"] for group in own.values())
         return groups
 
     def _replace(self, name: str) -> None:
@@ -87,6 +130,7 @@ class HealingLauncher(Launcher):
 
     def _bury(self, task: Launched) -> None:
         self._ended[task.name] = task
+        self._next_look = 0.0  # the others may need word of it for their majority
         again = task.code and self._plan.respawn and self._worth_respawning(task)
         pause = self._pause_before_respawn(task) if again else 0
         if task.code:

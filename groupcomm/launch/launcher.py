@@ -24,6 +24,7 @@ from groupcomm.transport.keys import SECRET, Keys
 
 STOP_SECONDS = 5.0  # from an interrupt, or an eviction, to SIGKILL
 PREEMPTION_SECONDS = 25.0
+PREEMPTED_CODE = 128 + signal.SIGTERM
 WAIT_SECONDS = 600.0  # for the driver, or for other launchers
 STATUS_TRIES = 3  # where the status decides how the run ends
 _ASK_AGAIN_SECONDS = 0.2
@@ -45,6 +46,7 @@ class Launch:
     environment: Mapping[str, str] = field(default_factory=dict)
     max_restarts: int = -1
     program: str = ""
+    script: str = ""  # its full path, or its module
 
 
 class Signalled(Exception):
@@ -65,7 +67,8 @@ class Launcher:
         given = 0 if self._embedded else read_count("GROUPCOMM_MIN_TASKS")
         self._gate = plan.min_tasks or given or plan.tasks
         size = max(self._gate, plan.tasks)
-        self._driver = Registration(plan.driver, plan.program, self._names, size, plan.max_restarts)
+        job = plan.program, self._names, size, plan.max_restarts, plan.script
+        self._driver = Registration(plan.driver, *job, plan.name_prefix or "")
         self._assignment = Assignment()
         self._exits: Exits = queue.SimpleQueue()
         self._running: dict[str, Launched] = {}
@@ -102,6 +105,11 @@ class Launcher:
                 f"the job at this driver has WORLD_SIZE {size} and too few free ranks, so tasks "
                 f"here get RANK {listing(beyond)}. If they are not meant as extra tasks, give "
                 "every launcher the whole job's count as --min-tasks"
+            )
+        elif (former := self._driver.former_ranks) and former != tuple(ranks):
+            say(
+                f"another launcher has RANK {listing(map(str, former))}, which this host had in "
+                f"the job's last run, so tasks here get RANK {listing(map(str, ranks))}"
             )
         elif self._assignment.shares_driver and 0 in ranks:
             say(
@@ -196,13 +204,13 @@ class Launcher:
         with contextlib.suppress(queue.Empty):
             while self._running and self._signal == number:
                 if ended := self._exits.get(timeout=max(0, deadline - time.monotonic())):
-                    codes.add(self._running.pop(ended.name).code)
+                    codes.add(-1 if self._running.pop(ended.name).killed else ended.code)
         if plan.max_restarts >= 0 and not plan.preemption_code:
             codes.discard(UNSTARTED_CODE)
         if preempted and not self._running and codes <= {0, plan.preemption_code}:
             say("the tasks left cleanly on SIGTERM")
             self._say_after_preemption(self._own_groups())
-            return max(codes, default=0)
+            return plan.preemption_code
         if number == signal.SIGTERM:
             say("SIGTERM stopped the job, so the work is unfinished")
         return 128 + number

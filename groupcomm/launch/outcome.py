@@ -42,10 +42,15 @@ def say(message: str) -> None:
         print(f"groupcomm: {message}", file=sys.stderr, flush=True)
 
 
+def has_retired(groups: Mapping[str, Any]) -> bool:
+    """Whether a group's last members retired, and so left its work unfinished."""
+    return any(group["outcome"] == "retired" for group in groups.values())
+
+
 def say_if_unfinished(groups: Mapping[str, Any], *, preempted: bool = False) -> None:
-    """Say if the job retired, which an exit code of 0 would hide."""
+    """Say if the job retired."""
     unstarted = preempted and not any(group["version"] for group in groups.values())
-    if unstarted or any(group["outcome"] == "retired" for group in groups.values()):
+    if unstarted or has_retired(groups):
         say("the last tasks retired, so the work is unfinished: start the job again to resume it")
 
 
@@ -74,9 +79,12 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
         calls = [[_last_call(group, task.name) for task in (survivor, lost)] for group in groups]
         if any(mine > theirs for mine, theirs in calls):
             return True
+        # A task that merely ends later does not make up for another's final save. Only in rounds,
+        # or with nothing but messages, is there no other sign that the work went on.
+        if max((theirs for _, theirs in calls), default=-1) != 0:
+            return False
         ends = [survivor.ended, lost.ended]
-        if not lost.killed and any(theirs >= 0 for _, theirs in calls):
-            # A process that merely exits later does not make up for a final save that failed.
+        if not lost.killed:
             ends = [
                 _left_at(groups, survivor.name, -math.inf),
                 _left_at(groups, lost.name, math.inf),
@@ -89,6 +97,25 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
     return next((lost.code for lost in failed if not any(outlasted(t, lost) for t in clean)), 0)
 
 
+def last_peers(clean: Collection[str], groups: Mapping[str, Any]) -> set[str]:
+    """Return the tasks that ended the work together with these, which have finished cleanly.
+
+    There are none if the work has gone on without these, or if they made no collective calls.
+    """
+    peers, dropped = set[str](), set[str]()
+    for name, group in groups.items():
+        tasks = group["tasks"]
+        own = max((_last_call(group, task) for task in clean), default=-1)
+        if own < 0 or name.startswith(SUBGROUP_PREFIX) or any(t["role"] for t in tasks.values()):
+            continue
+        if any(max(each["latest_call"], each["last_call"] or 0) > own for each in tasks.values()):
+            continue
+        for task in tasks:
+            was_last = _last_call(group, task) >= own or task in group["members"]
+            (peers if was_last else dropped).add(task)
+    return peers - dropped
+
+
 def _left_at(groups: list[Any], name: str, unknown: float) -> float:
     events = (event for group in groups for event in group["timeline"])
     return max((event["time"] for event in events if event.get("task") == name), default=unknown)
@@ -97,8 +124,10 @@ def _left_at(groups: list[Any], name: str, unknown: float) -> float:
 def _last_call(group: Any, name: str) -> float:
     """A member that the group never went on without counts as its very last."""
     task = group["tasks"].get(name)
-    if task is None or (task["last_call"] is None and not task["acknowledged"]):
+    if task is None:
         return -1
+    if task["last_call"] is None and not task["acknowledged"]:  # it never got in
+        return -1 if task["earlier_call"] is None or task["role"] else float(task["earlier_call"])
     if task["role"]:  # rounds have no calls, and their coordinator decides how the run ends
         return float("inf" if task["role"] == COORDINATOR else 0)
     return float("inf" if task["last_call"] is None else task["last_call"])

@@ -1,6 +1,7 @@
 """Lets a launcher ask the driver for ranks, report to it, and read the groups' status."""
 
 import contextlib
+import os
 import secrets
 import socket
 from collections.abc import Callable, Iterable
@@ -11,22 +12,38 @@ from typing import Any
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.driver.server import Driver
 from groupcomm.errors import AuthenticationError, ConfigError, DriverUnavailable
+from groupcomm.launch.former_ranks import FormerRanks
 from groupcomm.protocol.launches import Assignment
 from groupcomm.protocol.messages import Command, LauncherReport
 from groupcomm.transport.addresses import nearest_driver, own_hosts, parse_drivers
 from groupcomm.transport.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
+from groupcomm.transport.processes import has_ended
 
 _ASK_SECONDS = 1.0
 _FIRST_ASK_SECONDS = 3.0  # also for the handshakes that show a wrong secret
 
 
 class Registration:
-    """One launcher's client for the driver, which is embedded, at an address, or on a list."""
+    """One launcher's client for the driver, which is embedded, at an address, or on a list.
+
+    `script` and `label` stay the same in every run of the job, and the label may tell launchers of
+    one host apart. `former_ranks` are those that this host had in the last run.
+    """
 
     def __init__(
-        self, driver: Driver | str, program: str, tasks: Iterable[str], size: int, max_restarts: int
+        self,
+        driver: Driver | str,
+        program: str,
+        tasks: Iterable[str],
+        size: int,
+        max_restarts: int,
+        script: str,
+        label: str,
     ) -> None:
+        self._script, self._label = script, label
+        self._memory: FormerRanks | None = None
+        self.former_ranks: tuple[int, ...] = ()
         self._command: Callable[..., Any]
         if isinstance(driver, Driver):
             self.drivers, self.secret = parse_drivers(driver), driver._secret
@@ -34,9 +51,9 @@ class Registration:
         else:
             self.drivers, self.secret = parse_drivers(driver), read_secret()
             self._command = partial(ask, self.drivers, keys=Keys.read())
-        self.id = secrets.token_hex(12)
+        own_id, has_list = secrets.token_hex(12), len(self.drivers) > 1
         self._report = LauncherReport(
-            self.id, program, tuple(tasks), size, max_restarts, has_list=len(self.drivers) > 1
+            own_id, program, tuple(tasks), size, max_restarts, has_list=has_list
         )
 
     def report(self, state: str, **news: Any) -> Assignment | None:
@@ -44,14 +61,17 @@ class Registration:
         report = self._report = replace(self._report, state=state, **news)
         try:
             if not report.port:
-                host, port = self._find_master_address()
-                report = self._report = replace(report, host=host, port=port)
+                report = self._report = self._with_place(report)
             seconds = _ASK_SECONDS if report.ranks else _FIRST_ASK_SECONDS
             answer = Assignment(**self._command(Command("launch", launcher=report), seconds))
+            if dead := tuple(filter(has_ended, answer.doubted)):
+                self._command(Command("launch", launcher=replace(report, dead=dead)), seconds)
         except (DriverUnavailable, OSError):
             return None
-        if answer.ranks:
-            self._report = replace(report, ranks=tuple(answer.ranks), size=answer.size)
+        if ranks := tuple(answer.ranks):
+            self._report = replace(report, ranks=ranks, size=answer.size)
+            if self._memory and not report.ranks and max(ranks) < answer.size:
+                self._memory.write(ranks)
         return answer
 
     def leave(self, *, done: bool) -> None:
@@ -79,9 +99,18 @@ class Registration:
         with contextlib.suppress(DriverUnavailable, ConfigError):
             self._command(Command("excuse", task=task), _ASK_SECONDS)
 
-    def _find_master_address(self) -> tuple[str, int]:
-        """Where this host would serve torch's own store. An empty host means the driver's."""
+    def _with_place(self, report: LauncherReport) -> LauncherReport:
+        """Add where this host would serve torch's own store, and what it needs for its ranks."""
         driver, resolved = nearest_driver(self.drivers)
-        _, host = own_hosts(driver, resolved, guarded=True)
+        _, host = own_hosts(driver, resolved, guarded=True)  # if empty, it means the driver's
         with socket.create_server((host, 0), family=resolved.family) as spare:
-            return host, spare.getsockname()[1]
+            report = replace(report, host=host, port=spare.getsockname()[1])
+        is_local = bool(host) and resolved.is_loopback  # so the whole job is on this host
+        if report.size == len(report.tasks) or (is_local and not self._label):
+            return report
+        place = f"{socket.gethostname()} {host} {self._label}"
+        # Elsewhere than on loopback, the label may well differ from run to run.
+        job = os.getcwd(), self._script, report.size, len(report.tasks)
+        self._memory = FormerRanks(job, socket.gethostname(), self._label if is_local else host)
+        self.former_ranks = self._memory.read()
+        return replace(report, place=place, former_ranks=self.former_ranks)

@@ -1,26 +1,26 @@
 """The launcher of `--max-restarts`: when a task is lost, every launcher starts all of its anew.
 
 The driver numbers the attempts. It begins the next one only when every launcher has stopped the
-tasks of the last, to keep tasks of two attempts apart. docs/protocol.md names the one exception.
+tasks of the last. Each task names its attempt when it joins, which keeps any stragglers out.
 """
 
-import math
 import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, Launcher
-from groupcomm.launch.outcome import Launched, say, say_if_unfinished
-from groupcomm.protocol.launches import STOPPING, Assignment
+from groupcomm.errors import DriverUnavailable
+from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, WAIT_SECONDS, Launcher
+from groupcomm.launch.outcome import Launched, has_retired, say, say_if_unfinished
+from groupcomm.protocol.launches import Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import RESTART_ID
 
 _MEMBER = ("running", "idle", "retiring")
 _UNSTARTED = "retired while it waited to join"
 _LOOK_SECONDS = 0.2
-_ABSENT_SECONDS = 10.0  # how long finished tasks' launcher waits for a missing driver or launcher
+_NOTICE_SECONDS = 10.0
 
 
 class RestartingLauncher(Launcher):
@@ -33,10 +33,12 @@ class RestartingLauncher(Launcher):
             self._watch()
             groups = self._own_groups(STATUS_TRIES)
             self._notice_the_unstarted(groups)
-            if self._is_preempted(groups) or not (self._failure or self._others_fail()):
+            if self._is_preempted(groups):
                 self._stop_attempt()
                 say_if_unfinished(groups)
-                return self._code
+                return self._code or self._plan.preemption_code
+            if not (self._failure or self._others_fail()):
+                return 0
             self._stop_attempt()
             # A new driver learns from this that the attempt has failed.
             answer = self._wait_for_driver("stopped", self._reason_to_wait, failure=self._failure)
@@ -50,15 +52,12 @@ class RestartingLauncher(Launcher):
     def _start_attempt(self) -> None:
         self._failure, self._code = "", 0
         self._unheard_since: dict[str, float] = {}
-        attempt = self._assignment.attempt
-        # The attempt may have ended since this launcher was let in.
-        answer = self._wait_for_driver(
-            "running", lambda _: "", attempt=attempt, failure="", ended=()
-        )
-        if self._notice_failure(answer):
-            return
+        attempt, attempt_id = self._assignment.attempt, self._assignment.attempt_id
+        news = {"attempt": attempt, "attempt_id": attempt_id, "failure": "", "ended": ()}
+        if self._notice_failure(self._driver.report("running", **news)):
+            return  # as for a replacement, whose tasks would only be stopped again
         variables = {
-            RESTART_ID: self._driver.id,
+            RESTART_ID: attempt_id,
             "GROUPCOMM_MIN_TASKS": str(self._assignment.size),
             "TORCHELASTIC_RESTART_COUNT": str(attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(self._plan.max_restarts),
@@ -119,9 +118,7 @@ class RestartingLauncher(Launcher):
 
     def _is_preempted(self, groups: dict[str, Any]) -> bool:
         """All the members retired, so the job was told to stop."""
-        return any(
-            groups[group]["outcome"] == "retired" for (group, _, _), _ in self._records(groups)
-        )
+        return has_retired({group: groups[group] for (group, _, _), _ in self._records(groups)})
 
     def _records(self, groups: dict[str, Any]) -> Iterator[tuple[tuple[str, str, int], Any]]:
         """What the driver knows of this attempt's tasks, by group, name and incarnation."""
@@ -133,21 +130,23 @@ class RestartingLauncher(Launcher):
 
     def _others_fail(self) -> bool:
         """Wait for the other launchers' tasks, whose loss would restart these too."""
-        heard = time.monotonic()
-        next_notice = heard + _ABSENT_SECONDS
+        complete_at, said = time.monotonic(), ""
+        next_notice = complete_at + _NOTICE_SECONDS
         while True:
             answer, now = self._driver.report("finished"), time.monotonic()
             if (answer and answer.done) or self._notice_failure(answer):
                 return bool(self._failure)
             absent = answer.wait if answer else "the driver is gone"
-            if not absent:
-                heard = now
-                if now >= next_notice:
-                    next_notice = math.inf
-                    say("the tasks here have finished: waiting for those of the other launchers")
-            elif now >= heard + _ABSENT_SECONDS:
-                say(f"the tasks here have finished, and {absent}: those elsewhere may not have")
-                return False
+            complete_at = complete_at if absent else now
+            if now >= complete_at + WAIT_SECONDS:
+                raise DriverUnavailable(
+                    f"the tasks here have finished, but for {WAIT_SECONDS:.0f} s {absent}: "
+                    "those elsewhere may not have"
+                )
+            news = f"{absent}: waiting for a new one" if absent else "waiting for the others"
+            if now >= next_notice and news != said:
+                next_notice, said = now + _NOTICE_SECONDS, news
+                say(f"the tasks here have finished; {news}")
             self._next_exit(_LOOK_SECONDS)
 
     def _stop_attempt(self) -> None:
@@ -169,7 +168,7 @@ class RestartingLauncher(Launcher):
 
     def _reason_to_wait(self, answer: Assignment) -> str:
         if answer.attempt <= self._assignment.attempt:
-            return STOPPING
+            return "other launchers are stopping their tasks"
         used_up = answer.attempt > self._plan.max_restarts
         return "" if used_up else self._reason_not_to_start(answer)
 

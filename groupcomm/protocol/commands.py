@@ -106,7 +106,7 @@ class Commands:
             else:
                 present.append(_present_task(group, name))
         for task in lacking:
-            self._standby.excuse(group, task)
+            self._standby.excuse(group, task, BY_OPERATOR)
         for task in (*out, *present):
             task.by_operator = group.outbox.unsaved = True
         for task in present:
@@ -146,7 +146,16 @@ class Commands:
         job = f"{command.group} {command.site}" if command.site else command.group or "default"
         if command.site:
             self._launches.check_site(job, command.site, command.launcher, now)
-        return self._launches.hear(job, command.launcher, now)._asdict()
+        answer = self._launches.hear(job, command.launcher, now)
+        groups = (g for name, g in self._groups.items() if command.group in ("", name))
+        doubted = []
+        for group in groups:
+            for process, task in group.members_in_doubt().items():
+                if process in command.launcher.dead and command.site in ("", task.name):
+                    group.confirm_death(task)
+                elif not group.membership.may_decide:
+                    doubted.append(process)
+        return answer._replace(doubted=tuple(doubted))._asdict()
 
     def _store(self, command: m.Command, _: float) -> list[Any]:
         """Return the result and, where another driver may take over, the entry that it leaves."""

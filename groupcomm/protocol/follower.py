@@ -49,6 +49,9 @@ class Follower:
     def tick(self) -> None:
         """Act on the passing of time."""
 
+    def quit(self) -> None:
+        """Take note that the task is about to close its connections."""
+
     def reason_to_wait(self) -> str:
         """Return why no driver is there to admit this task. Any thread may ask."""
         return f"no driver answers at {self._names[0]}"

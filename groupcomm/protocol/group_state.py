@@ -4,7 +4,7 @@ An event changes the group's `membership` at once. `settle` then lets the group'
 verdict, once for a whole batch of events.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 
 from groupcomm.config.job import GroupSpec
 from groupcomm.config.limits import MAX_TEXT
@@ -23,6 +23,7 @@ from groupcomm.protocol.topology import Edge
 
 # How long a repair waits for the remaining reports once a call has timed out.
 ANSWER_SECONDS = 1.0
+ATTEMPT_ENDED = "another task has taken its place, so its attempt has ended"
 
 
 class GroupState:
@@ -181,16 +182,46 @@ class GroupState:
             group.outage.absent.discard(task.name)
         group.start_repair().unanswered.discard(task.name)
 
+    def members_in_doubt(self) -> dict[str, Task]:
+        """Return, by process, the members whose proven death might give the others a majority."""
+        group = self.membership
+        if not group.quorum or (group.may_decide and not group.repair):
+            return {}
+        absent = (task for task in self.roster.members.values() if task.link is not LinkState.UP)
+        return {task.member.contact.process: task for task in absent if not task.is_dead}
+
+    def confirm_death(self, task: Task) -> None:
+        """Take word, from the task itself or from its host, that it will never answer again."""
+        task.is_dead = True
+        self._count_again()
+
     def _count_again(self) -> None:
         if self.membership.quorum:
             self.membership.quorum.changed = True
 
-    def stop_for_restart(self, ids: Container[str], reason: str, lost: tuple[str, ...]) -> None:
-        """Dismiss the tasks of these launchers, which will start them again."""
+    def stop_for_restart(self, attempt: str, reason: str, lost: tuple[str, ...]) -> None:
+        """Dismiss the tasks of this attempt, whose launchers will start them again."""
         for task in [*self.roster.queue.values(), *self.roster.members.values()]:
-            if task.restart_id in ids and not task.dismissal:
+            if task.attempt == attempt and not task.dismissal:
                 self.outbox.send([task], m.Dismissed(Dismissal.RESTART, reason, lost))
                 self.membership.dismiss(task, Dismissal.RESTART, reason, failed=True)
+
+    def keep_to_one_attempt(self, hello: m.Hello) -> bool:
+        """Return whether this newcomer may wait here, and dismiss those of earlier attempts.
+
+        Ranks can also come twice in one attempt, if a new driver has replaced a frozen host.
+        """
+        if hello.role or not hello.attempt:
+            return True
+        for task in [*self.roster.members.values(), *self.roster.queue.values()]:
+            if task.dismissal or not task.attempt:
+                continue
+            has_its_rank = task.hello and task.hello.rank == hello.rank >= 0 and task.reachable
+            if task.attempt > hello.attempt or (task.attempt == hello.attempt and has_its_rank):
+                return False
+            if task.attempt < hello.attempt and task.state is TaskState.WAITING:
+                self.membership.dismiss(task, Dismissal.RESTART, ATTEMPT_ENDED, failed=True)
+        return True
 
     def expect_fewer(self, never_coming: frozenset[str]) -> None:
         """Stop counting on these tasks to start the group."""

@@ -4,7 +4,8 @@ The launchers of one job make a *launch*. None of this is stored: each report re
 launcher knows, so a new driver has the whole picture within a second.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from groupcomm.config.limits import MAX_LAUNCHERS, MAX_TASKS, MAX_TEXT
 from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError
+from groupcomm.protocol.arrivals import Arrivals
 from groupcomm.protocol.group_state import GroupState
 from groupcomm.protocol.messages import LauncherReport
 from groupcomm.protocol.roster import Task
@@ -21,8 +23,9 @@ REPORT_SECONDS = 1.0
 # A launcher that has been silent for this long, and whose tasks have died, is taken for dead.
 SILENCE_SECONDS = 3 * REPORT_SECONDS
 _OVERDUE_SECONDS = 2 * REPORT_SECONDS
+_TIME_DIGITS = 18  # with which an attempt's id begins
 _SITE_LAUNCHERS = 8  # at a time, for a site with its own secret
-STOPPING = "other launchers are stopping their tasks"
+_ATTEMPT_ID = re.compile(rf"([0-9]{{{_TIME_DIGITS}}}-.{{1,100}})?")
 
 
 class Assignment(NamedTuple):
@@ -39,6 +42,10 @@ class Assignment(NamedTuple):
     done: bool = False  # every launcher's tasks have finished
     shares_driver: bool = False  # another job is at this driver too
     heartbeat_timeout: float = 0.0
+    attempt_id: str = ""  # which the attempt's tasks carry in their hellos
+    # Where survivors heal: whether each launcher's task is running, or has finished or failed.
+    outcomes: dict[str, str] | None = None
+    doubted: tuple[str, ...] = ()  # processes of members that a majority lacks
 
 
 @dataclass
@@ -61,9 +68,12 @@ class _Launch:
     launchers: dict[str, _Launcher] = field(default_factory=dict)
     given: set[int] = field(default_factory=set)  # the ranks that anyone has had
     ran: set[int] = field(default_factory=set)  # the ranks that may have run this attempt
+    finished: set[int] = field(default_factory=set)  # the ranks that have finished this attempt
+    arrivals: Arrivals = field(default_factory=Arrivals)
     master: tuple[str, int] = ("", 0)
     heard: float = 0.0
     attempt: int = 0
+    attempt_id: str = ""
     failing: bool = False
     failure: str = ""
     lost: tuple[str, ...] = ()
@@ -95,18 +105,16 @@ class _Launch:
         return all(r.attempt == self.attempt and r.state in states for r in reports)
 
     def reason_to_wait(self, state: str) -> str:
-        may_go_on = self.filled if state == "finished" else not self.attempt
-        if may_go_on or self.failing:  # a failed attempt ends once all have come to know of it
+        if self.failing:  # a failed attempt ends once all have come to know of it
             return ""
-        if missing := self.free_ranks():
-            return f"no launcher holds rank {listing(map(str, sorted(missing)))}"
-        # A host that was taken for dead may come back with the tasks of an earlier attempt.
-        reports = (each.report for each in self.launchers.values())
-        behind = any(r.state == "running" and r.attempt < self.attempt for r in reports)
-        return STOPPING if behind else ""
+        missing = {*self.free_ranks()} - (self.finished if state == "finished" else set())
+        if not self.attempt and state != "finished":  # tasks need only rank 0's address to start
+            missing &= set() if self.ran else {0}
+        return f"no launcher holds rank {listing(map(str, sorted(missing)))}" if missing else ""
 
-    def begin(self, attempt: int) -> None:
-        self.attempt, self.failing, self.ran = attempt, False, set()
+    def begin(self, attempt: int, attempt_id: str) -> None:
+        self.attempt, self.attempt_id, self.failing = attempt, attempt_id, False
+        self.ran, self.finished = set(), set()
 
     def fail(self, failure: str, lost: tuple[str, ...]) -> None:
         if self.max_restarts >= 0 and not (self.failing or self.done):
@@ -117,10 +125,16 @@ class Launches:
     """Sorts the launchers at one driver into jobs, and answers their reports."""
 
     def __init__(
-        self, groups: Mapping[str, GroupState], heartbeat_timeout: float, *, restarted: bool
+        self,
+        groups: Mapping[str, GroupState],
+        heartbeat_timeout: float,
+        new_id: Callable[[], str],
+        *,
+        restarted: bool,
     ) -> None:
         self._groups, self._patience = groups, heartbeat_timeout + SILENCE_SECONDS
-        self._heartbeat_timeout = heartbeat_timeout
+        self._heartbeat_timeout, self._new_id = heartbeat_timeout, new_id
+        self._outcomes: dict[tuple[str, str], str] = {}  # by group and task, oldest first
         self._launches: list[_Launch] = []
         self._asking_since: dict[str, float] = {}
         self._lost: dict[str, _Launch] = {}  # the launchers that were taken for dead
@@ -136,10 +150,6 @@ class Launches:
         """Whether any launcher still reports here."""
         launchers = (each for launch in self._launches for each in launch.launchers.values())
         return any(now < each.heard + SILENCE_SECONDS for each in launchers)
-
-    def is_lost(self, launcher: str) -> bool:
-        """Whether this launcher was taken for dead, so that its tasks are of an old attempt."""
-        return launcher in self._lost
 
     def ended_tasks(self, peer: str) -> set[str]:
         """Return the tasks of `peer`'s job that their launchers will not start again."""
@@ -172,18 +182,20 @@ class Launches:
         if launch is None:
             return Assignment("it is not yet known whether the job's other launchers are alive")
         launch.heard = now
+        if len(launch.programs) < MAX_LAUNCHERS:
+            launch.programs.add(report.program)
+        if not (report.ranks or report.id in launch.launchers):
+            self._give_ranks(launch, report, now)
         if known := launch.launchers.get(report.id):
             # It may have missed the answer that gave them.
             report = replace(report, ranks=known.report.ranks) if report.ranks else known.report
         elif report.ranks:
             report = self._readmit(launch, report)
         else:
-            report = replace(report, ranks=_find_ranks(launch, report), attempt=launch.attempt)
-            if not launch.ran.isdisjoint(report.ranks):
-                launch.fail(f"the launcher of {listing(report.tasks)} replaces a lost one", ())
+            return Assignment("the job's other launchers have yet to come")
         self._take(launch, report, now)
         if informed:
-            self._advance(launch)
+            self._advance(launch, now)
         return Assignment(
             launch.reason_to_wait(report.state),
             report.ranks,
@@ -195,7 +207,35 @@ class Launches:
             launch.done,
             any(each is not launch and each.group == group for each in self._launches),
             self._heartbeat_timeout,
+            launch.attempt_id,
+            {task: outcome for (job, task), outcome in self._outcomes.items() if job == group},
         )
+
+    def _give_ranks(self, launch: _Launch, report: LauncherReport, now: float) -> None:
+        """Give a new launcher its ranks, together with those that have waited for it."""
+        former, free = report.former_ranks, launch.free_ranks()
+        if len({*former} & {*free}) == len(former) == len(report.tasks):
+            launch.arrivals.forget(report)
+            self._seat(launch, report, former, now)
+            return
+        unclaimed = [] if launch.ran else [rank for rank in free if rank not in launch.given]
+        # Others that have had their ranks before suggest that rank 0's host is yet to come.
+        is_patient = bool(launch.given) and 0 in unclaimed
+        for each in launch.arrivals.turns(report, len(unclaimed), now, is_patient=is_patient):
+            if each.id == report.id or len(each.tasks) <= len(launch.free_ranks()):
+                self._seat(launch, each, _find_ranks(launch, each), now)
+
+    def _seat(
+        self, launch: _Launch, report: LauncherReport, ranks: tuple[int, ...], now: float
+    ) -> None:
+        if not launch.ran.isdisjoint(ranks):
+            launch.fail(f"the launcher of {listing(report.tasks)} replaces a lost one", ())
+        self._take(launch, replace(report, ranks=ranks, attempt=launch.attempt), now)
+
+    def _next_attempt_id(self, launch: _Launch, now: float) -> str:
+        """It goes by the clock, so that it also passes attempts that only other drivers knew."""
+        earlier = int(launch.attempt_id[:_TIME_DIGITS] or 0)
+        return f"{max(earlier + 1, int(now * 1e6)):0{_TIME_DIGITS}}-{self._new_id()}"
 
     def _is_informed(self, report: LauncherReport, now: float) -> bool:
         """Whether every launcher that holds ranks has had time to find this driver."""
@@ -208,8 +248,9 @@ class Launches:
     def _launch_of(self, group: str, report: LauncherReport, now: float) -> _Launch | None:
         """Return the launcher's job, which may be a new one, or None if it must ask again."""
         ours = [launch for launch in self._launches if launch.group == group]
-        if known := next((launch for launch in ours if report.id in launch.launchers), None):
-            return known
+        for launch in ours:
+            if report.id in launch.launchers or report.id in launch.arrivals:
+                return launch
         if report.id in self._lost and self._lost[report.id].is_over and report.state != "finished":
             raise ConfigError("this launcher was out of the driver's reach, and its job has ended")
         if sum(len(launch.launchers) or 1 for launch in self._launches) >= MAX_LAUNCHERS:
@@ -267,7 +308,7 @@ class Launches:
         if launch.max_restarts >= 0 and not set(report.ranks) <= set(launch.free_ranks()):
             raise ConfigError("this launcher was out of the driver's reach, and lost its ranks")
         if report.attempt > launch.attempt:
-            launch.begin(report.attempt)
+            launch.begin(report.attempt, report.attempt_id)
         if report.state == "finished" and report.attempt == launch.attempt:
             launch.ran.update(range(launch.size))  # as its tasks may have needed all the others
         if launch.held_ranks().isdisjoint(_Launcher(report, 0.0).ranks()):
@@ -280,8 +321,12 @@ class Launches:
         launch.given.update(report.ranks)
         if report.state == "running" and report.attempt == launch.attempt:
             launch.ran.update(report.ranks)
-        if len(launch.programs) < MAX_LAUNCHERS:
-            launch.programs.add(report.program)
+        if report.state == "finished" and report.attempt == launch.attempt:
+            launch.finished.update(report.ranks)
+            launch.ending |= launch.max_restarts < 0
+        if launch.max_restarts >= 0 and not launch.attempt_id:
+            launch.attempt_id = report.attempt_id or self._next_attempt_id(launch, now)
+        self._note_outcomes(launch, report, unended="running")
         if 0 in launch.launchers[report.id].ranks():
             launch.master = report.host, report.port
         if report.failure and report.attempt == launch.attempt:
@@ -289,29 +334,41 @@ class Launches:
         if report.state in ("done", "left"):
             self._remove(launch, report.id, "was stopped")
 
+    def _note_outcomes(self, launch: _Launch, report: LauncherReport, unended: str) -> None:
+        if launch.max_restarts >= 0:
+            return
+        known = dict.fromkeys(report.ended, "finished") | dict.fromkeys(report.failed, "failed")
+        for task in report.tasks:
+            self._outcomes.pop((launch.group, task), None)
+            self._outcomes[launch.group, task] = known.get(task, unended)
+        while len(self._outcomes) > MAX_TASKS:
+            del self._outcomes[next(iter(self._outcomes))]
+
     def _remove(self, launch: _Launch, key: str, how: str) -> None:
         report = launch.launchers[key].report
         if report.state in ("running", "left") and report.attempt == launch.attempt:
             launch.fail(f"the launcher of {listing(report.tasks)} {how}", report.tasks)
         self._stop_tasks(launch)
         del launch.launchers[key]
+        unreplaced = tuple({*report.tasks} - launch.tasks())
+        self._note_outcomes(launch, replace(report, tasks=unreplaced), unended="failed")
         if report.state == "done":
             launch.ending = True
         elif not launch.filled:
             launch.given -= set(report.ranks)  # the job never began, so a rerun starts afresh
 
-    def _advance(self, launch: _Launch) -> None:
+    def _advance(self, launch: _Launch, now: float) -> None:
         self._stop_tasks(launch)
         if launch.failing and launch.all_are("stopped", "finished"):
-            launch.begin(launch.attempt + 1)
+            launch.begin(launch.attempt + 1, self._next_attempt_id(launch, now))
         elif launch.max_restarts >= 0 and not launch.failing and launch.all_are("finished"):
-            launch.done = launch.filled
+            launch.done = launch.finished.issuperset(range(launch.size))
 
     def _stop_tasks(self, launch: _Launch) -> None:
         """Every call of a failed attempt raises at once, in whichever group it waits."""
         if launch.failing:
             for group in self._groups.values():
-                group.stop_for_restart(launch.launchers, launch.failure, launch.lost)
+                group.stop_for_restart(launch.attempt_id, launch.failure, launch.lost)
 
     def _forget_the_silent(self, speaker: str, now: float) -> None:
         for launch in self._launches:
@@ -326,6 +383,7 @@ class Launches:
             for launch in self._launches
             # Tasks that finish quickly may do so before the job's other launchers have come.
             if launch.launchers
+            or launch.arrivals.any_waiting(now)
             or (launch.ending and not launch.filled and now < launch.heard + self._patience)
         ]
         asking = self._asking_since.items()
@@ -362,9 +420,9 @@ def _find_ranks(launch: _Launch, report: LauncherReport) -> tuple[int, ...]:
 
 
 def _check(report: LauncherReport) -> None:
-    texts = report.id, report.program, report.host, *report.tasks, *report.ended
+    texts = report.id, report.program, report.host, report.place, *report.tasks, *report.ended
     if not 0 < len(report.tasks) <= report.size <= MAX_TASKS:
         raise ConfigError(f"a job can have 1 to {MAX_TASKS} tasks, and not {report.size}")
     fitting = len(report.ranks) in (0, len(report.tasks)) and max(map(len, texts)) <= MAX_TEXT
-    if not (report.id and fitting):
+    if not (report.id and fitting and _ATTEMPT_ID.fullmatch(report.attempt_id)):
         raise ConfigError("the launcher's report makes no sense")

@@ -119,6 +119,11 @@ class ListFollower(Follower):
             if self._told.get(place) != self._presence(place):
                 self._announce(place)
 
+    def quit(self) -> None:
+        """Tell the drivers, since a connection that merely closes may have been reset."""
+        self._is_out = True
+        self.tick()
+
     def reason_to_wait(self) -> str:
         return self._reason
 

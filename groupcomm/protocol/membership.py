@@ -8,7 +8,7 @@ has gone. It may then be founded again. This module carries out those steps, whi
 import json
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import StrEnum
 
 from groupcomm.config.job import GroupSpec
@@ -81,7 +81,11 @@ class GroupMembership:
         self.quorum: Quorum | None = None  # if its tasks have a list of drivers
         self.seals = Seals(name)
         self.rounds: deque[tuple[float, m.RoundReport]] = deque(maxlen=REMEMBERED_ROUNDS)
+        self.absent_since: dict[Task, float] = {}  # while they keep the group from going on
         self._first_founder: m.Member | None = None
+        # If the group ended only because connections closed: their tasks, and the group until then.
+        self._presumed_dead: set[m.Contact] = set()
+        self._before_end: GroupRecord | None = None
 
     @property
     def may_decide(self) -> bool:
@@ -202,7 +206,7 @@ class GroupMembership:
     def found(self, group_id: str, new_term: Callable[[], m.Term]) -> None:
         """Start the group, with every task in the queue as a member."""
         hello = next(iter(self.roster.queue.values())).hello
-        self.quorum = None
+        self.quorum, self._presumed_dead = None, set()
         if hello and hello.presence:
             parent = hello.presence.parent
             self.quorum = Quorum(self.roster, self.outbox, parent, new_term(), is_leading=True)
@@ -359,8 +363,11 @@ class GroupMembership:
 
     def dissolve(self) -> None:
         """End the group, and reject the tasks that were waiting to join its members."""
-        self.evict_unreachable()
         members = self.roster.members
+        doubtful = (task for task in members.values() if not (task.dismissal or task.is_dead))
+        self._presumed_dead = {task.member.contact for task in doubtful if self.roster.all_gone()}
+        self._before_end = self.record() if self._presumed_dead else None
+        self.evict_unreachable()
         finished = any(task.state is TaskState.FINISHED for task in members.values())
         dismissals = {task.dismissal for task in members.values()}
         orderly = finished or Dismissal.RESTART in dismissals
@@ -383,6 +390,19 @@ class GroupMembership:
         self.pending = m.Pending()
         self._end_repair()
         self.outbox.log("info", "group ended", finished=finished)
+
+    def was_ended_by_mistake(self, hello: m.Hello) -> bool:
+        """Whether the group ended as this task seemed dead, when its connection was reset."""
+        return hello.contact in self._presumed_dead and not self.roster.queue
+
+    def undo_end(self) -> None:
+        """Go back to the members that the group had, as a restarted driver would."""
+        assert self._before_end
+        record, self._presumed_dead = replace(self._before_end, timeline=""), set()
+        self.roster.former, self.outcome = {}, GroupOutcome.NONE
+        self.restore(record)
+        self._mark_changed()
+        self.outbox.log("warning", "group resumed", reason="only its connections were reset")
 
     def reject_replacements(self) -> None:
         """Those that find no driver of their group must not run the job again from its start."""

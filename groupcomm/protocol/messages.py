@@ -9,7 +9,7 @@ from functools import cached_property
 
 from groupcomm.protocol.topology import Rearrangement, Topology
 
-PROTOCOL = 1
+PROTOCOL = 2
 # The roles in a group that runs rounds. A task that makes collective calls has none.
 COORDINATOR, SITE = "coordinator", "site"
 
@@ -20,6 +20,7 @@ class Contact:
 
     `token` is random. It names the listener's Unix socket, and tells it from any other.
     Tasks of one `machine` share its network, and `region` is the label that the user gave.
+    By `process`, a launcher or a driver on the task's host can tell whether it has ended.
     """
 
     host: str = ""
@@ -28,6 +29,7 @@ class Contact:
     token: str = ""
     machine: str = ""
     region: str = ""
+    process: str = ""
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Presence:
     is_chosen: bool = False  # this is the driver that it follows, or asks to admit it
     seeks: bool = False  # it lacks a driver with a majority, and would follow this one
     may_found: bool = False  # it has found no driver that serves the group
-    is_out: bool = False  # it has been dismissed, and will answer no more
+    is_out: bool = False  # it has been dismissed, or is closing, and will answer no more
     heard: int = 0  # the number of the highest term that any driver has named
     offer: "Offer | None" = None  # the last that it accepted for its next epoch
     parent: str = ""  # the group whose majority decides for this one too
@@ -146,7 +148,7 @@ class Hello:
     rank: int = -1  # its place among the founders; those without one follow, by name
     follows: str = ""  # an earlier group: this one starts once its survivors have all come
     awaited: tuple[str, ...] = ()  # the tasks of that earlier group
-    restart_id: str = field(default="", repr=False)  # of the launcher that may restart it
+    attempt: str = field(default="", repr=False)  # under --max-restarts; later ones sort higher
     relay: str = ""  # the member through which this connection runs
     presence: Presence | None = None  # if it has a list of drivers
     serial: int = 0  # of the site's own secret, if it has one
@@ -187,6 +189,7 @@ class Vitals:
     received_per_second: float = 0.0
     call_latency: float = 0.0
     links: tuple[LinkVitals, ...] = ()
+    last_call: int = 0  # by the group's count, whereas `calls` counts from the task's arrival
 
 
 @dataclass(frozen=True)
@@ -307,6 +310,11 @@ class LauncherReport:
     ended: tuple[str, ...] = ()  # for good; under restarts, those whose loss is the `failure`
     failure: str = ""
     has_list: bool = False  # of drivers, so the job's other launchers may be at another
+    attempt_id: str = field(default="", repr=False)
+    failed: tuple[str, ...] = ()  # those of `ended` that did not exit with 0
+    dead: tuple[str, ...] = ()  # processes that the driver has asked about, and that have ended
+    place: str = ""  # by which hosts are put in order, if they can be told apart
+    former_ranks: tuple[int, ...] = ()  # those that this host had in the job's last run
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Connection:
     hello: m.Hello
     presence: m.Presence
     link: LinkState = LinkState.UP
+    is_out: bool = False  # it has said that it will answer no more
 
     def is_of(self, member: m.Member, group_id: str) -> bool:
         """Whether the task is this member, even if its welcome has not reached it."""
@@ -42,7 +43,7 @@ class Presences:
     untold: set[str] = field(default_factory=set)
     recall_at: float = 0.0  # when to ask another member for its memory
     recalls: int = 0
-    evicted: set[m.Member] = field(default_factory=set)  # by an operator, to settle a shortage
+    evicted: dict[m.Member, str] = field(default_factory=dict)  # to settle a shortage, and why
     _by_token: dict[str, Connection] = field(default_factory=dict)
     _lost: deque[Connection] = field(default_factory=deque)
 
@@ -58,11 +59,12 @@ class Presences:
         self.changed = True
         return connection
 
-    def lose(self, session: str, *, closed: bool) -> None:
+    def lose(self, session: str, *, closed: bool, is_out: bool) -> None:
         """Record the end of a connection."""
         self.members.pop(session, None)
         if connection := self.up.pop(session, None):
             connection.link = LinkState.CLOSED if closed else LinkState.SILENT
+            connection.is_out = is_out
             self._lost.append(connection)
             self.changed = True
         if len(self._lost) > MAX_TASKS:

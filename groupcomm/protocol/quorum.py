@@ -2,7 +2,8 @@
 
 A majority is more than half of the newest confirmed view. One dead member is left out of the count,
 if it was known to be dead before the question. With two left out, or with a death that is learnt
-of later, two drivers could each count a majority, and have no member in common.
+of later, two drivers could each count a majority, and have no member in common. So could they if a
+closed connection counted as a death, as a firewall may reset the connections of both sides.
 """
 
 from collections.abc import Collection, Mapping

@@ -23,11 +23,12 @@ from groupcomm.protocol.actions import (
     StoreRevocation,
 )
 from groupcomm.protocol.commands import Commands
-from groupcomm.protocol.group_state import GroupState
+from groupcomm.protocol.group_state import ATTEMPT_ENDED, GroupState
 from groupcomm.protocol.hello_checks import check_fit, check_hello, check_list, check_tls
 from groupcomm.protocol.launches import Launches
 from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.needs import needs_of
+from groupcomm.protocol.overdue import overdue_members
 from groupcomm.protocol.revocations import NOTICE, Revocations
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.seals import Seals
@@ -51,7 +52,8 @@ class Registry:
     """Holds every group of one driver, and knows which session belongs to which.
 
     With `contain_errors`, an exception in one group's logic ends only that group. Without
-    `durable`, nothing is stored.
+    `durable`, nothing is stored. Members that hold a group up by their absence for `evict_after`
+    seconds are evicted.
     """
 
     def __init__(
@@ -66,11 +68,12 @@ class Registry:
         contain_errors: bool = False,
         sign: Callable[[bytes], bytes] = lambda _: b"",
         revoked: Iterable[StoreRevocation] = (),
+        evict_after: float | None = None,
     ) -> None:
         """Create the job's groups, and take over those in an earlier driver's `records`."""
         self._contain_errors = contain_errors
         self._job, self._layouts = job, layouts or {}
-        self._heartbeat_timeout = heartbeat_timeout
+        self._heartbeat_timeout, self._evict_after = heartbeat_timeout, evict_after
         self._new_id = new_id
         self._durable = durable
         self.groups: dict[str, GroupState] = {}
@@ -80,7 +83,7 @@ class Registry:
         self._links = LinkRates()
         records = list(records)
         restarted = any(record.tasks for record in records)
-        self._launches = Launches(self.groups, heartbeat_timeout, restarted=restarted)
+        self._launches = Launches(self.groups, heartbeat_timeout, new_id, restarted=restarted)
         on_lead = self._launches.start_over
         self._standby = Standby(self.groups, self._renew, new_id, heartbeat_timeout, on_lead, sign)
         self._sign, self._revocations = sign, Revocations(self.groups, sign, revoked)
@@ -102,6 +105,13 @@ class Registry:
         """Return the members that may be alive, but have no connection."""
         tasks = (task for group in self.groups.values() for task in group.roster.members.values())
         return [t for t in tasks if t.link is LinkState.SILENT and t.session and not t.dismissal]
+
+    def confirm_deaths(self, has_ended: Callable[[str], bool]) -> None:
+        """Ask, about each member's process that is in doubt, whether it is known to have ended."""
+        for group in self.groups.values():
+            for process, task in group.members_in_doubt().items():
+                if has_ended(process):
+                    group.confirm_death(task)
 
     def group_of(self, session: str) -> str:
         """Return the name of the session's group, or an empty string if it has none."""
@@ -136,6 +146,13 @@ class Registry:
         if not self._passes_standby(session, message, now):
             return
         group, task = self._find(session, message)
+        if (
+            group
+            and isinstance(message, m.Hello)
+            and group.membership.was_ended_by_mistake(message)
+        ):
+            group.membership.undo_end()
+            group, task = self._find(session)
         if isinstance(message, m.Hello) and (not task or task.dismissal is Dismissal.FORGOTTEN):
             self._on_hello(session, message, now)
         elif (
@@ -175,7 +192,7 @@ class Registry:
                 return True
             check_hello(message)
             if message.presence.is_out:
-                self.disconnected(session, now, closed=True)
+                self.disconnected(session, now, closed=True, is_out=True)
                 return False
             is_applying = self._standby.hear(session, message, message.presence, now)
         except ConfigError as error:
@@ -193,14 +210,19 @@ class Registry:
             with self.contained(group.name):
                 group.reconnect(task, now)
 
-    def disconnected(self, session: str, now: float, *, closed: bool) -> None:
-        """Take note that the other end has `closed` the connection, or else has fallen silent."""
+    def disconnected(self, session: str, now: float, *, closed: bool, is_out: bool = False) -> None:
+        """Take note that the connection has `closed`, or else has fallen silent.
+
+        With `is_out`, the task itself has said that it will answer no more.
+        """
         self._claims.pop(session, None)
-        self._standby.disconnected(session, closed=closed)
+        self._standby.disconnected(session, closed=closed, is_out=is_out)
         group, task = self._find(session)
         if group and task:
             with self.contained(group.name):
                 group.disconnect(task, now, closed=closed)
+                if is_out:
+                    group.confirm_death(task)
         if not task or task.dismissal or closed:
             self._group_of.pop(session, None)
 
@@ -215,6 +237,7 @@ class Registry:
         # A group that follows another is settled after it, and so knows of its losses.
         for name in dict.fromkeys([*self.groups, *self._standby.names()]):
             with self.contained(name):
+                self._evict_the_overdue(name, now)
                 self._standby.advance(name, now)
                 if group := self.groups.get(name):
                     self._stop_awaiting_lost_tasks(group)
@@ -230,6 +253,16 @@ class Registry:
             if is_transient and not group.in_use:
                 actions.append(Forget(self.groups.pop(name).name))
         return stores + actions
+
+    def _evict_the_overdue(self, name: str, now: float) -> None:
+        if self._evict_after is None or not (group := self.groups.get(name)):
+            return
+        reason = f"it was out of reach for the {self._evict_after:g} s of --evict-after"
+        for task in overdue_members(group.membership, self._evict_after, now):
+            if group.membership.quorum:
+                self._standby.excuse(group, task, reason)
+            else:
+                group.membership.dismiss(task, Dismissal.EVICTED, reason)
 
     def _stop_awaiting_lost_tasks(self, group: GroupState) -> None:
         """Keep a group that succeeds another from waiting for tasks that the other one lost."""
@@ -296,9 +329,6 @@ class Registry:
             if hello.group_id:
                 self._reply(session, self._reject_unknown_member(hello))
                 return
-            if self._launches.is_lost(hello.restart_id):
-                self._reply(session, m.Dismissed(Dismissal.RESTART, "its launcher was lost"))
-                return
             group = self._group_for(hello.group, bool(hello.role))
             check_fit(hello, needs_of(self._job, hello.group), group.roster)
             check_list(hello, group.roster, has_list=self._standby.has_members(group.name))
@@ -306,8 +336,9 @@ class Registry:
             self._refuse(session, error)
             return
         self._group_of[session] = group.name
-        holder = group.conflicting_task(hello)
-        if holder is None:
+        if not group.keep_to_one_attempt(hello):
+            self._reply(session, m.Dismissed(Dismissal.RESTART, ATTEMPT_ENDED))
+        elif (holder := group.conflicting_task(hello)) is None:
             self._claims.pop(session, None)
             group.membership.enqueue(session, hello)
             if hello.role == m.COORDINATOR and not group.roster.members:

@@ -31,6 +31,7 @@ class Task:
     link: LinkState = LinkState.UP
     acknowledged: int = 0  # the last version that it confirmed
     last_call: int | None = None  # the last call that it took part in, once it is out
+    earlier_call: int | None = None  # `last_call` of the latest earlier member of this name
     waiting: Waiting | None = None
     hello: Hello | None = None
     met_members: bool = False  # the group was alive when this task began to wait
@@ -39,7 +40,8 @@ class Task:
     reported_at: float = 0.0
     tls: bool | None = None  # unknown after a restart, until it says hello
     has_list: bool = False  # of drivers
-    restart_id: str = ""
+    attempt: str = ""
+    is_dead: bool = False  # it has said so, or its host has, that it will never answer again
     exited: bool = False  # it left because its process was ending
     by_operator: bool = False  # `groupcomm evict` removed it
     relay: str = ""  # the member through which it reaches the driver
@@ -60,8 +62,8 @@ class Task:
         return self.link is LinkState.UP and not self.dismissal
 
     @property
-    def is_dead(self) -> bool:
-        """Whether the task has closed its own connection. A relay may close one for a live task."""
+    def has_hung_up(self) -> bool:
+        """Whether its own connection has closed. That is no proof of death, as firewalls do it."""
         return self.link is LinkState.CLOSED and not self.relay
 
     @property
@@ -82,8 +84,14 @@ class Task:
 
     def update_from(self, hello: Hello) -> None:
         """Take over the facts that a task repeats in each hello, as they are not stored."""
-        self.resources, self.tls, self.restart_id = hello.resources, hello.tls, hello.restart_id
+        self.resources, self.tls, self.attempt = hello.resources, hello.tls, hello.attempt
         self.relay, self.has_list = hello.relay, bool(hello.presence)
+
+    def succeed(self, earlier: "Task | None") -> None:
+        """Keep how far an earlier incarnation came, by which launchers judge the job's end."""
+        if earlier:
+            was_member = earlier.last_call is not None
+            self.earlier_call = earlier.last_call if was_member else earlier.earlier_call
 
     def departure(self, committed: int) -> Departure:
         """Return what the members are told of this ended task. `committed` is as for `remove`."""
@@ -144,6 +152,7 @@ class Roster:
         member = Member(name, incarnation, hello.contact, hello.role, hello.serial)
         task = Task(member, session, hello=hello)
         task.update_from(hello)
+        task.succeed(self.former.get(name))
         self.queue[name] = self.by_session[session] = task
         return task
 
@@ -184,6 +193,7 @@ class Roster:
         earlier = self.former.pop(task.name, None)
         if earlier:
             earlier, task = sorted((earlier, task), key=lambda t: t.member.incarnation)
+            task.succeed(earlier)
             self._forget(earlier)
         self.former[task.name] = task
         if len(self.former) > REMEMBERED_TASKS:

@@ -87,11 +87,11 @@ class Standby:
             return group.membership.quorum is not None
         return bool(table and table.members)
 
-    def excuse(self, group: GroupState, task: Task) -> None:
+    def excuse(self, group: GroupState, task: Task, reason: str) -> None:
         """Evict, for an operator, one of the members that a majority lacks."""
         takeover = self._takeover(group.name)
         assert takeover
-        takeover.excuse(task)
+        takeover.excuse(task, reason)
 
     # Events
 
@@ -124,6 +124,7 @@ class Standby:
                 group.membership.dismiss(known, Dismissal.FORGOTTEN, "it asks another driver")
             else:
                 group.disconnect(known, now, closed=True)
+                group.confirm_death(known)
         if takeover and hello.group_id:
             self._turn_away(takeover, connection)
         return False
@@ -149,10 +150,10 @@ class Standby:
                 if connection.session not in group.roster.by_session:
                     self._turn_away(takeover, connection)
 
-    def disconnected(self, session: str, *, closed: bool) -> None:
+    def disconnected(self, session: str, *, closed: bool, is_out: bool) -> None:
         """Take note that a session's connection has ended."""
         if name := self._table_of.pop(session, None):
-            self._tables[name].lose(session, closed=closed)
+            self._tables[name].lose(session, closed=closed, is_out=is_out)
 
     def advance(self, name: str, now: float) -> None:
         """Act on the events so far. The group must be settled after this."""
@@ -221,6 +222,8 @@ class Standby:
     def _is_superseded(self, takeover: Takeover, connection: Connection) -> bool:
         hello, term, view = connection.hello, takeover.quorum.term, takeover.state.membership.view
         if hello.group_id == view.group_id and hello.epoch > view.epoch:
+            return True
+        if takeover.state.membership.was_ended_by_mistake(hello):
             return True
         return hello.group_id in ("", view.group_id) and connection.presence.term > term > m.Term()
 

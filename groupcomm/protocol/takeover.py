@@ -43,20 +43,20 @@ class Takeover:
             if connection := self.presences.find(task.member):
                 task.update_from(connection.hello)
                 if connection.is_of(task.member, self._group.view.group_id):
-                    task.link = connection.link
+                    task.link, task.is_dead = connection.link, connection.is_out
                     self.state.roster.bind(task, connection.session)
                 else:
-                    task.link = LinkState.CLOSED  # it has become another, for good
+                    task.link, task.is_dead = LinkState.CLOSED, True  # it has become another
             if task.member in self.presences.evicted:
-                self.excuse(task)
+                self.excuse(task, self.presences.evicted[task.member])
 
-    def excuse(self, task: Task) -> None:
+    def excuse(self, task: Task, reason: str) -> None:
         """Evict an absent member, and count without it. An operator knows that it is gone."""
-        self.presences.evicted.add(task.member)
+        self.presences.evicted[task.member] = reason
         self.quorum.excused.add(task.name)
-        task.by_operator = self.quorum.changed = True
+        task.by_operator, self.quorum.changed = reason == BY_OPERATOR, True
         if not task.dismissal:
-            self._group.dismiss(task, Dismissal.EVICTED, BY_OPERATOR)
+            self._group.dismiss(task, Dismissal.EVICTED, reason)
 
     def advance(self, parent: GroupState | None, now: float) -> None:
         """Act on the answers so far."""
@@ -147,7 +147,7 @@ class Takeover:
         """Members that were out of reach together with the majority may be just behind it."""
         group = self._group
         absent = [task for task in self._members.values() if not task.reachable]
-        silent = [task for task in absent if not (task.dismissal or task.is_dead)]
+        silent = [task for task in absent if not (task.dismissal or task.has_hung_up)]
         until = max(now + _RELAY_SECONDS, self.presences.last_arrival + REDIAL_SECONDS)
         if not all(task.session for task in silent):  # nothing is known of these
             until = now + group.heartbeat_timeout + REDIAL_SECONDS

@@ -35,7 +35,7 @@ class LinkState(StrEnum):
 
     UP = "up"
     SILENT = "silent"  # heartbeats have stopped, but the task may be alive
-    CLOSED = "closed"  # the task's end closed it, so the process is taken for dead
+    CLOSED = "closed"  # it was closed or reset, by the task's end or by something on the way
 
 
 class Dismissal(StrEnum):

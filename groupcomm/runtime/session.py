@@ -43,6 +43,7 @@ from groupcomm.transport.framing import TICK_SECONDS, Patience
 from groupcomm.transport.handshake import Credentials, make_credentials
 from groupcomm.transport.keys import Keys, new_secret
 from groupcomm.transport.listener import Endpoint
+from groupcomm.transport.processes import own_process
 from groupcomm.transport.resources import check_headroom
 
 _FAREWELL_SECONDS = 2.0
@@ -101,7 +102,7 @@ class DriverSession:
         hello = m.Hello(
             settings.group,
             settings.task,
-            self._listen(),
+            replace(self._listen(), process=own_process()),
             0 if serial else settings.min_tasks,
             0 if serial else settings.launched,
             settings.replacement,
@@ -112,16 +113,18 @@ class DriverSession:
             rank=settings.rank,
             follows=settings.follows,
             awaited=settings.awaited,
-            restart_id=settings.restart_id,
+            attempt=settings.restart_id,
             serial=serial,
             revoked=settings.revoked,
         )
         self._control = control = ControlLink(self._drivers, {driver: resolved}, keys)
         keep.callback(control.close)
-        self.commit_state = CommitState(hello, control.post, threading.RLock())
+        self.commit_state = state = CommitState(hello, control.post, threading.RLock())
         self.follower = self._make_follower()
         gauge, control.relays = Gauge(), self._find_relays
-        control.start(self.follower, self._hear, lambda: gauge.read(self._figures()))
+        control.start(
+            self.follower, self._hear, lambda: gauge.read(self._figures(), state.returned)
+        )
 
     def _check_site(self, site: str) -> None:
         """The driver would refuse it too, but could not say as much."""

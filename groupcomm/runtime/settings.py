@@ -50,7 +50,7 @@ class Settings:
     tls: bool
     preemption_code: int | None
     rank: int  # its place among the founders, or -1 to go by its name
-    restart_id: str = field(repr=False)  # of its launcher, if ranks are fixed and a loss restarts
+    restart_id: str = field(repr=False)  # its attempt's, if ranks are fixed and a loss restarts
     follows: str = ""  # an earlier group, whose survivors this one waits for
     awaited: tuple[str, ...] = ()  # the tasks of that group
     # With a list of drivers: this task's place in the group whose majority decides for this one,

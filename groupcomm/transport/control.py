@@ -29,6 +29,7 @@ from groupcomm.transport.resources import start_thread
 _TICK_SECONDS = 1.0
 _LEAST_SILENCE_SECONDS = 0.75  # more than the time between two pings
 _REDIAL_SECONDS = 1.0
+_LAST_WORD_MS = 100  # how long closing may wait to send what is queued
 
 
 class ControlLink:
@@ -108,6 +109,9 @@ class ControlLink:
             while not self._stopping:
                 rest = min(self._next_tick, self._next_look) - time.monotonic()
                 self._turn(self._poll(max(0, math.ceil(1000 * rest))))
+            self._follower.quit()
+            for dealer in filter(None, (each.dealer for each in self._connections)):
+                dealer.socket.linger = _LAST_WORD_MS * dealer.is_up
 
     def _look_soon(self) -> None:
         with self._ringing:

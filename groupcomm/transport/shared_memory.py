@@ -6,16 +6,15 @@ It is nameless (memfd) and passed over a Unix socket. So nothing outlives its us
 
 import mmap
 import os
-from pathlib import Path
 
 from groupcomm.collectives.planner import ARENA_BYTES
 from groupcomm.log import warn_once
 from groupcomm.native import IS_COMPILED, native
+from groupcomm.transport.processes import BOOT_ID
 
 _MESSAGE_ARENA_BYTES = 512 << 10
 _PAGE_BYTES, _MESSAGE_PAGE_BYTES = 4 << 10, 36 << 10  # for 16 and for 256 messages each way
 _ARENA_HEADER_BYTES = 64
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def create(size: int) -> int:

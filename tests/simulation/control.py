@@ -74,18 +74,31 @@ class Channel:
 
     def add_moves(self, moves):
         task, driver = self.task, self.driver
-        if self.is_up and not self.is_open and self.reaches_task():
+        is_rejected = self.world.rejects and not self.is_whole()
+        hears_resets = self.reaches_task() or (is_rejected and task.is_awake())
+        if is_rejected and self.is_open and not driver.frozen:
+            moves.append(self.close)
+        if self.is_up and (is_rejected or not self.is_open) and hears_resets:
             moves.append(self.notice_loss)
-        elif not driver.registry:
-            if not (self.is_refused or self.is_up) and self.reaches_task():
+        elif is_rejected or not driver.registry:
+            if not (self.is_refused or self.is_up) and hears_resets:
                 moves.append(self.refuse)
         elif self.is_whole():
             if self.is_open and not driver.frozen and (self.up or task.ended):
-                moves.append(self.to_driver)
+                moves.append(self.to_driver if self.up else self.close)
+            if task.ended and task.has_launcher and not driver.frozen and self.is_in_doubt():
+                moves.append(self.report_death)
             if self.down and task.is_awake():
                 moves.append(self.to_task)
             if not (self.is_up or driver.frozen) and task.is_awake():
                 moves.append(self.connect)
+
+    def is_in_doubt(self):
+        return self.task.session in self.driver.registry.groups["default"].members_in_doubt()
+
+    def report_death(self):
+        self.driver.registry.confirm_deaths(self.task.session.__eq__)
+        self.driver.act()
 
     def send(self, message):
         if self.is_open:
@@ -109,7 +122,14 @@ class Channel:
         self.up.clear()
         self.down.clear()
 
-    def reset(self):
+    def close(self):
+        """The driver finds the connection closed, just as if the task had died."""
+        if self.is_open:
+            self.hang_up()
+            self.driver.registry.disconnected(self.task.session, self.world.now, closed=True)
+            self.driver.act()
+
+    def drop(self):
         """The driver gives up on a connection that is not back within the heartbeat timeout."""
 
         def give_up():
@@ -131,7 +151,7 @@ class Channel:
             driver.registry.disconnected(task.session, self.world.now, closed=False)
         if self.is_up and (driver.frozen or is_broken) and task.is_awake():
             self.notice_loss()
-        if self.is_refused and is_broken and task.is_awake():
+        if self.is_refused and is_broken and task.is_awake() and not self.world.rejects:
             self.is_refused = False
             self.notice_loss()
 
@@ -150,15 +170,11 @@ class Channel:
 
     def to_driver(self):
         world, task, driver = self.world, self.task, self.driver
-        if self.up:
-            message = self.up.popleft()
-            world.trace(f"{world.now:.2f} {task} -> {driver}", message)
-            if not any(other.outcome for other in world.tasks.values()):
-                world.heard[type(message)] += 1
-            driver.registry.received(task.session, message, world.now)
-        else:
-            self.is_open = False
-            driver.registry.disconnected(task.session, world.now, closed=True)
+        message = self.up.popleft()
+        world.trace(f"{world.now:.2f} {task} -> {driver}", message)
+        if not any(other.outcome for other in world.tasks.values()):
+            world.heard[type(message)] += 1
+        driver.registry.received(task.session, message, world.now)
         driver.act()
 
     def probe_soon(self):

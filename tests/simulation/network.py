@@ -41,7 +41,7 @@ class Stream:
         elif {self.task, self.peer} == world.broken_link:
             raise OSError(errno.ECONNRESET, "the link is broken")
         if (self.task in world.cut_off) != (self.peer in world.cut_off):
-            raise BlockingIOError
+            raise OSError(errno.ECONNRESET, "it was rejected") if world.rejects else BlockingIOError
         if self.peer.links.epoch > self.epoch:
             raise OSError(errno.ECONNRESET, "the peer is in a later epoch")
         if world.random.random() < world.delay:

@@ -23,8 +23,9 @@ class Task:
         self.ended = self.frozen = self.holds_gil = self.stalled = False
         self.runnable = True
         self.outcome = None
+        self.has_launcher = world.random.random() < 0.7  # which tells the drivers of its death
         self.machine = host or session
-        contact = m.Contact("", 0, host, session, *world.geography.describe(self.machine))
+        contact = m.Contact("", 0, host, session, *world.geography.describe(self.machine), session)
         role = (m.COORDINATOR if name == "w0" else m.SITE) if world.runs_rounds else ""
         hello = m.Hello("default", name, contact, founders, role=role)
         self.commit_state = CommitState(hello, self.post, contextlib.nullcontext())

@@ -28,6 +28,13 @@ def all_the_dead_are_left_out(patch):
     )
 
 
+def a_reset_counts_as_a_death(patch):
+    def closed(self):
+        return frozenset(name for name, task in self.roster.members.items() if task.has_hung_up)
+
+    patch.setattr(quorum.Quorum, "_dead", closed)
+
+
 def a_verdict_is_applied_at_once(patch):
     patch.setattr(Takeover, "_count_accepts", Takeover._confirm)
 
@@ -46,6 +53,7 @@ def leavers_are_dismissed_at_once(patch):
     [
         (lower_terms_are_followed, "two sides go on", 1094),
         (all_the_dead_are_left_out, "two sides go on", 198),
+        (a_reset_counts_as_a_death, "two sides go on", 0),
         (a_verdict_is_applied_at_once, "two sides go on", 677),
         (no_offer_is_repeated, "two sides go on", 166),
         (leavers_are_dismissed_at_once, "a majority is stuck", 882),

@@ -22,12 +22,13 @@ MOST_TASKS = 7
 FAULTS = (
     *("kill", "kill", "kill", "join", "join", "respawn", "freeze", "hold_gil", "stall"),
     *("partition", "restart_driver", "restart_driver", "break_link", "retire", "reconnect"),
-    *("break_link", "change_links"),
+    *("break_link", "change_links", "reject", "reset"),
 )
 # With three drivers. Some of these also strike just as a driver has sent one of `_DECISIVE`.
 DRIVER_FAULTS = (
     *("kill_driver", "kill_driver", "freeze_driver", "lose_host", "partition", "partition"),
     *("block", "kill", "kill_two", "retire_most", "evict", "restart_driver"),
+    *("reject", "reject", "reset"),
 )
 _DECISIVE = m.Claim | m.Offer | m.Verdict | m.Welcome | m.Dismissed
 
@@ -49,6 +50,7 @@ class World:
         self.script = [draw.choice(kinds) for _ in range(draw.randint(3, 7))]
         self.runs_rounds = drivers > 1 and draw.random() < 0.15
         self.pipes, self.relays, self.cut_off, self.broken_link = {}, {}, set(), None
+        self.rejects = False  # whatever is cut off or blocked gets resets, and not silence
         self.geography, self.has_relays = Geography(draw), draw.random() < 0.75
         self.judge, self.heard = Judge(), Counter()
         self.tasks, self.timers, self.serial = {}, [], itertools.count()
@@ -128,6 +130,7 @@ class World:
         task.runnable = False
         if next(task.thread, True):
             self.trace(f"{self.now:.2f} {task} ends: {task.outcome}")
+            task.follower.quit()
             self._end(task)
 
     def _end(self, task):
@@ -235,6 +238,18 @@ class World:
         self._miss_heartbeats()
         self.later(self._a_while(), self.cut_off.clear)
 
+    def _reject(self, task):
+        """A firewall that answers with resets, so that each side takes the other for dead."""
+        self.rejects = True
+        self._block(task) if self.random.random() < 0.25 else self._partition(task)
+
+    def _reset(self, _):
+        """Some connections are reset once, as by a proxy, and are dialled again."""
+        for driver in self.drivers:
+            for channel in driver.channels():
+                if driver.registry and not driver.frozen and self.random.random() < 0.5:
+                    channel.close()
+
     def _block(self, _):
         """Some tasks lose some drivers, and nothing else."""
         for driver in self.drivers:
@@ -303,7 +318,7 @@ class World:
         task.post(m.Retire())
 
     def _reconnect(self, task):
-        self.random.choice(task.channels).reset()
+        self.random.choice(task.channels).drop()
 
 
 def check(seed, trace=False, drivers=1):

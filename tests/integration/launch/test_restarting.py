@@ -239,7 +239,8 @@ AT_THE_GATE = """
 
 @pytest.mark.parametrize("notice", ["SIGTERM", "retire"])
 def test_a_task_that_retires_at_the_start_gate_fails_the_attempt(cluster, launch, notice):
-    host = launch(AT_THE_GATE, "-n", 2, "--max-restarts", 1, "--name-prefix", "w")
+    flags = "--max-restarts", 1, "--name-prefix", "w"
+    host = launch(AT_THE_GATE, "-n", 2, *flags, "--preemption-code", 0)
     cluster.await_state("w1", "waiting")
     if notice == "retire":
         command("retire", "w1", "--driver", cluster.address)
@@ -251,12 +252,11 @@ def test_a_task_that_retires_at_the_start_gate_fails_the_attempt(cluster, launch
 
 
 def test_a_job_that_is_preempted_at_the_start_gate_leaves_cleanly(cluster, launch):
-    flags = "-n", 1, "--min-tasks", 2, "--max-restarts", 1, "--name-prefix", "w"
-    host = launch("groupcomm.join()", *flags)
+    host = launch("groupcomm.join(task='w0')", "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
     cluster.await_state("w0", "waiting")
     host.terminate()
     codes, _, errors = finish(host)
-    assert codes == [0] and "unfinished" in errors
+    assert codes == [143] and "unfinished" in errors
 
 
 def test_a_missed_status_does_not_turn_an_old_eviction_against_a_healthy_task(cluster, tmp_path):
@@ -341,60 +341,71 @@ def test_a_new_host_takes_the_ranks_of_a_lost_one(launch, number):
     assert finish(hosts["1"], start())[:2] == ([0, 0], ["0 1", "1 1"])
 
 
-@pytest.mark.parametrize("unheard", [0, 1])
-def test_a_launcher_starts_no_attempt_that_failed_after_it_was_let_in(cluster, launch, unheard):
+def test_launchers_get_the_same_ranks_in_whatever_order_they_start(launch):
+    def start(prefix, flags):
+        script = "print(os.environ['GROUPCOMM_TASK'], rank, groupcomm.join().rank)"
+        return launch(script, "-n", 1, "--min-tasks", 2, "--name-prefix", prefix, *flags)
+
+    for flags, wait in (([], "have yet to come"), (["--max-restarts", 0], "holds rank 0")):
+        first = start("z", flags)
+        assert wait in first.stderr.readline()  # the second time, it asks for its former rank
+        assert finish(first, start("a", flags))[:2] == ([0, 0], ["a0 0 0", "z0 1 1"])
+
+
+@pytest.mark.parametrize("with_the_driver", [False, True])
+@pytest.mark.parametrize("flags", [[], ["--max-restarts", 0]])
+def test_no_host_succeeds_when_another_dies_in_its_last_save(
+    cluster, launch, flags, with_the_driver
+):
     script = """
-        print(attempt)
-        attempt or signal.pause()
         with groupcomm.join() as group:
-            assert group.allgather(attempt) == [1, 1]
+            group.barrier()
+        print(rank)
+        rank or signal.pause()
     """
 
-    class Late(RestartingLauncher):
-        def _explain_ranks(self):
-            psutil.Process(other.pid).children()[0].kill()
-            until(lambda: "stopping their tasks" in other.stderr.readline())
-            misses, send = [DriverUnavailable()] * unheard, self._driver._command
+    def start():
+        return launch(script, "-n", 1, "--min-tasks", 2, *flags)
 
-            def send_or_miss(*request):
-                if misses:
-                    raise misses.pop()
-                return send(*request)
-
-            self._driver._command = send_or_miss
-
-    def start(name, variables, exits):
-        attempts.append(variables["TORCHELASTIC_RESTART_COUNT"])
-        return start_process(name, variables, exits)
-
-    attempts = []
-    start_process = processes([sys.executable, "-c", PRELUDE + textwrap.dedent(script)], 1)
-    cluster.embed_driver(heartbeat_timeout=600)
-    other = launch(script, "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
-    assert places(other, 1) == ["0"]
-    code = Late(Launch(start, 1, cluster.driver, 2, max_restarts=1)).run(pass_signals=False)
-    assert (code, attempts) == (0, ["1"])
-    assert finish(other)[:2] == ([0], ["1"])
+    cluster.start_daemon("--heartbeat-timeout", 1)
+    hosts = {places(host, 1)[0]: host for host in [start(), start()]}
+    assert "the tasks here have finished" in hosts["1"].stderr.readline()
+    if with_the_driver:
+        cluster.kill_daemon()
+    os.killpg(hosts["0"].pid, signal.SIGKILL)
+    if with_the_driver:
+        cluster.start_daemon("--heartbeat-timeout", 1)
+    replacements = [start()] if flags else []
+    assert finish(hosts["1"], *replacements)[0][0] == 1
 
 
-def test_fixed_ranks_do_not_follow_the_names(launch):
-    script = "print(rank); print(groupcomm.join().rank)"
-    hosts = []
-    for rank, prefix in enumerate("za"):
-        flags = "-n", 1, "--min-tasks", 2, "--max-restarts", 0, "--name-prefix", prefix
-        hosts.append(launch(script, *flags))
-        assert places(hosts[-1], 1) == [str(rank)]
-    assert [places(host, 1) for host in hosts] == [["0"], ["1"]]
+@pytest.mark.parametrize("flags", [[], ["--respawn"]])
+def test_a_task_that_ends_later_does_not_make_up_for_a_last_save(tmp_path, flags):
+    script = """
+        import time
+        group = groupcomm.join()
+        group.barrier()
+        rank or os.kill(os.getpid(), 9)
+        while not group.topology_changes().left:
+            time.sleep(0.01)
+        time.sleep(1.5)  # more than counts as the same moment
+    """
+    assert run(tmp_path, script, "-n", 2, *flags).returncode
 
 
-def test_a_host_that_has_finished_names_the_ranks_that_it_heard_nothing_of(launch):
-    host = launch("print(rank)", "-n", 1, "--min-tasks", 2, "--max-restarts", 1)
-    codes, lines, errors = finish(host)
-    assert (codes, lines) == ([0], ["0"])
-    assert "no launcher holds rank 1: those elsewhere may not have" in errors
+def test_a_host_whose_tasks_the_others_go_on_without_does_not_wait_for_them(launch):
+    script = """
+        with groupcomm.join() as group:
+            print(rank, group.allreduce(1))
+            rank or (group.barrier(), signal.pause())
+    """
+    hosts = [launch(script, "-n", 1, "--min-tasks", 2) for _ in range(2)]
+    hosts = {places(host, 1)[0]: host for host in hosts}
+    assert finish(hosts["1 2"])[0] == [0]
 
 
-def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(launch):
+@pytest.mark.parametrize("driver_restarts", [False, True])
+def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(cluster, launch, driver_restarts):
     script = """
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         print(rank, attempt)
@@ -410,9 +421,15 @@ def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(launch):
         task.send_signal(signal.SIGUSR1)
         return task
 
+    cluster.start_daemon("--heartbeat-timeout", 2)
     hosts = {places(host, 1)[0]: host for host in [start(), start()]}
     survivor, frozen = hosts["0 0"], hosts["1 0"]
     frozen.send_signal(signal.SIGSTOP)
+    if driver_restarts:  # the new one never hears of the frozen host
+        cluster.kill_daemon()
+        psutil.Process(survivor.pid).children()[0].kill()
+        cluster.start_daemon("--heartbeat-timeout", 2)
+        until(lambda: "no launcher holds rank 1" in survivor.stderr.readline())
     new = start()
     assert places(new, 1) == ["1 1"] and places(survivor, 1) == ["0 1"]
     let_join(survivor)
@@ -420,6 +437,8 @@ def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(launch):
     until(lambda: stale.status() == psutil.STATUS_ZOMBIE)
     let_join(new)
     assert finish(survivor, new)[:2] == ([0, 0], ["[1, 1]"] * 2)
+    if driver_restarts:
+        return
     frozen.send_signal(signal.SIGCONT)
     codes, _, errors = finish(frozen)
     assert codes == [1] and "its job has ended" in errors
@@ -471,10 +490,14 @@ def test_a_launcher_that_does_not_fit_is_refused_and_the_job_goes_on(cluster, la
     assert (cluster.status()["version"], len(cluster.status()["members"])) == (1, 2)
 
 
-def test_a_preempted_job_is_not_restarted_and_says_that_it_is_unfinished(tmp_path):
-    script = "group = groupcomm.join(); print(attempt); group.retire(75)\nwhile True: group.sync(0)"
-    done = run(tmp_path, script, "-n", 2, "--max-restarts", 3)
-    assert (done.returncode, re.findall(r"\] (.)", done.stdout)) == (75, ["0", "0"])
+@pytest.mark.parametrize(
+    ("own", "flags", "code"),
+    [(75, ["--max-restarts", 3], 75), (0, ["--max-restarts", 3], 143), (0, [], 143)],
+)
+def test_a_job_that_retires_is_not_restarted_and_is_unfinished(tmp_path, own, flags, code):
+    script = f"g = groupcomm.join(); print(attempt); g.retire({own})\nwhile True: g.sync(0)"
+    done = run(tmp_path, script, "-n", 2, *flags)
+    assert (done.returncode, re.findall(r"\] (.)", done.stdout)) == (code, ["0", "0"])
     assert "unfinished" in done.stderr.splitlines()[-1]
 
 

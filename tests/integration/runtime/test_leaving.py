@@ -71,18 +71,19 @@ def test_sigterm_still_ends_a_forked_child_and_leaves_the_programs_handler(clust
     assert own == [signal.SIG_IGN]
 
 
-@pytest.mark.parametrize("code", [0, 75])
+@pytest.mark.parametrize("code", [0, 75, None])
 def test_sigterm_to_run_retires_every_task(tmp_path, code):
     (tmp_path / "train.py").write_text(
         "import groupcomm\ngroup = groupcomm.join()\nprint('in')\n"
         "try:\n    while True: group.sync(group.allreduce(1))\nfinally:\n    print('saved')"
     )
-    arguments = [*COMMAND, "run", "-n", "2", f"--preemption-code={code}", tmp_path / "train.py"]
+    flags = [] if code is None else [f"--preemption-code={code}"]
+    arguments = [*COMMAND, "run", "-n", "2", *flags, tmp_path / "train.py"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as run:
         run.stdout.readline(), run.stdout.readline()
         run.terminate()
         assert run.stdout.read().count("saved") == 2
-    assert run.returncode == code
+    assert run.returncode == (143 if code is None else code)
 
 
 def test_an_idle_task_shows_since_when_and_is_retired_down_to_the_floor(cluster):

@@ -1,5 +1,7 @@
 """What a driver tells launchers that come late, come from another, or were taken for dead."""
 
+import itertools
+
 import pytest
 
 from groupcomm.protocol.launches import Launches
@@ -13,7 +15,7 @@ def ranks(launches, name, now, *held):
 
 @pytest.fixture
 def launches():
-    launches = Launches({}, 10, restarted=False)
+    launches = Launches({}, 10, lambda: "id", restarted=False)
     launches.started = 0
     return launches
 
@@ -50,16 +52,15 @@ def report(launches):
     return report
 
 
-def test_an_attempt_waits_for_the_old_tasks_of_a_host_that_comes_back(launches, report):
-    report("a", 0, "running", 50), report("b", 1, "running", 50)
+def test_a_later_attempt_has_a_higher_id_which_a_new_driver_takes_over(launches, report):
+    first = report("a", 0, "running", 50).attempt_id
+    assert report("b", 1, "running", 50).attempt_id == first
     answer = report("b", 1, "stopped", 70)
     assert (answer.attempt, answer.wait) == (1, "no launcher holds rank 0")
-    assert launches.is_lost("a")
-    assert report("a", 0, "running", 71).attempt == 1 and not launches.is_lost("a")
-    assert "stopping their tasks" in report("b", 1, "stopped", 71).wait
-    assert report("a", 0, "stopped", 72).wait == ""
-    report("a", 0, "running", 72, attempt=1)
-    assert report("b", 1, "stopped", 72).wait == ""
+    assert answer.attempt_id > first
+    launches.start_over()
+    later = report("b", 1, "running", 80, attempt=1, attempt_id=answer.attempt_id)
+    assert later.attempt_id == answer.attempt_id
 
 
 def test_an_attempt_does_not_end_behind_a_launcher_that_was_let_in(report):
@@ -86,11 +87,10 @@ def test_the_next_job_starts_afresh_after_one_that_ended_without_all_ranks(repor
     assert [(answer.ranks, answer.failing) for answer in answers] == [((0,), False), ((1,), False)]
 
 
-def test_a_takeover_forgets_who_seemed_lost_while_another_driver_served(launches, report):
-    report("a", 0, "running", 50), report("b", 1, "running", 50), report("b", 1, "running", 70)
-    assert launches.is_lost("a")
-    launches.start_over()
-    assert not launches.is_lost("a")
+def test_a_rank_whose_launcher_was_lost_before_it_ran_has_not_finished(report):
+    report("a", None, "new", 50), report("b", None, "new", 50)
+    answer = report("a", 0, "finished", 70)
+    assert (answer.done, answer.wait) == (False, "no launcher holds rank 1")
 
 
 def test_replacing_a_host_that_had_finished_restarts_the_job(report):
@@ -102,3 +102,27 @@ def test_replacing_a_host_that_had_finished_restarts_the_job(report):
 def test_a_new_driver_restarts_a_job_whose_tasks_finished_before_a_replacement_came(report):
     report("a", 0, "finished", 50)
     assert report("c", None, "new", 50).failing
+
+
+def arrive(launches, host, now, *former):
+    report = LauncherReport(host, "job", (host,), 3, 1, place=host, former_ranks=former)
+    return launches.hear("default", report, now)
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(["node2", "node9", "node10"])])
+def test_hosts_get_ranks_by_their_names_in_whatever_order_they_come(launches, order):
+    assert [arrive(launches, host, 50).ranks for host in order[:2]] == [(), ()]
+    ranks = {host: arrive(launches, host, 51).ranks for host in order[::-1]}
+    assert ranks == {"node2": (0,), "node9": (1,), "node10": (2,)}
+
+
+def test_hosts_go_ahead_without_one_that_is_late(launches):
+    assert {arrive(launches, "z", now).ranks for now in range(50, 60)} == {()}
+    assert arrive(launches, "z", 60).ranks == (0,)
+
+
+def test_a_new_host_leaves_rank_0_to_a_late_one_that_had_it_before(launches):
+    for now in range(50, 80):
+        assert arrive(launches, "m", now, 1).wait == "no launcher holds rank 0"
+        assert arrive(launches, "a", now).ranks == ()
+    assert (arrive(launches, "z", 80, 0).ranks, arrive(launches, "a", 80).ranks) == ((0,), (2,))

@@ -1,0 +1,38 @@
+"""Names a process, so that another one on the same host can tell whether it has ended."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+import psutil
+
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def own_process() -> str:
+    """Return this process's name, or nothing where hosts cannot be told apart."""
+    host = _own_host()
+    return host and f"{host} {os.getpid()}"
+
+
+def has_ended(process: str) -> bool:
+    """Whether the process was on this host, and is there no more."""
+    host, _, number = process.partition(" ")
+    if not (host and host == _own_host() and number.isdecimal()):
+        return False
+    with contextlib.suppress(OSError, OverflowError, psutil.Error):
+        try:
+            os.kill(int(number), 0)  # psutil would take a process that /proc hides for gone
+        except ProcessLookupError:
+            return True
+        return psutil.Process(int(number)).status() == psutil.STATUS_ZOMBIE
+    return False
+
+
+def _own_host() -> str:
+    """Containers count as hosts of their own, as they number their processes apart."""
+    with contextlib.suppress(OSError):
+        facts = BOOT_ID.read_text(), *(os.readlink(f"/proc/self/ns/{n}") for n in ("pid", "net"))
+        return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+    return ""
