@@ -147,8 +147,12 @@ class Takeover:
         """Members that were out of reach together with the majority may be just behind it."""
         group = self._group
         absent = [task for task in self._members.values() if not task.reachable]
-        silent = [task for task in absent if not (task.dismissal or task.has_hung_up)]
-        until = max(now + _RELAY_SECONDS, self.presences.last_arrival + REDIAL_SECONDS)
+        last_redial = self.presences.last_arrival + REDIAL_SECONDS
+        # A closed connection usually means a death, but not while others are dialling again.
+        may_redial = now < last_redial and not self.quorum.parent
+        alive = (task for task in absent if not (task.dismissal or task.is_dead))
+        silent = [task for task in alive if may_redial or not task.has_hung_up]
+        until = max(now + _RELAY_SECONDS, last_redial)
         if not all(task.session for task in silent):  # nothing is known of these
             until = now + group.heartbeat_timeout + REDIAL_SECONDS
         group.outage.absent = set()

@@ -74,6 +74,9 @@ class Channel:
 
     def add_moves(self, moves):
         task, driver = self.task, self.driver
+        is_idle = self.is_up and self.is_open and not (self.up or self.down or task.ended)
+        if is_idle and not self.world.rejects:
+            return
         is_rejected = self.world.rejects and not self.is_whole()
         hears_resets = self.reaches_task() or (is_rejected and task.is_awake())
         if is_rejected and self.is_open and not driver.frozen:
