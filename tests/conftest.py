@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ for name in [name for name in os.environ if name.startswith("GROUPCOMM_")]:
     del os.environ[name]
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes each compile the package
+# A script's background job starts with SIGINT ignored, which every task would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -122,9 +122,11 @@ class DriverSession:
         self.commit_state = state = CommitState(hello, control.post, threading.RLock())
         self.follower = self._make_follower()
         gauge, control.relays = Gauge(), self._find_relays
-        control.start(
-            self.follower, self._hear, lambda: gauge.read(self._figures(), state.returned)
-        )
+
+        def vitals() -> m.Vitals:
+            return replace(gauge.read(self._figures()), last_call=state.returned)
+
+        control.start(self.follower, self._hear, vitals)
 
     def _check_site(self, site: str) -> None:
         """The driver would refuse it too, but could not say as much."""

@@ -83,7 +83,7 @@ class Gauge:
         self._step_start = self._last_active, Figures()
         self._step_share = self._step_share_until = self._step_end = self._latency = 0.0
 
-    def read(self, figures: Figures, last_call: int) -> Vitals:
+    def read(self, figures: Figures) -> Vitals:
         """Take a reading, and return the report for the driver. This is called once a second."""
         now, readings = time.monotonic(), self._readings
         if figures.busy or not readings or figures[:3] != readings[-1][1][:3]:
@@ -112,7 +112,6 @@ class Gauge:
             received_per_second=max(0, figures.received - earlier.received) / seconds,
             call_latency=self._latency,
             links=figures.links,
-            last_call=last_call,
         )
 
     def _follow_steps(self, now: float, figures: Figures) -> float:
