@@ -17,12 +17,12 @@ from groupcomm.driver.authentication import Authenticator
 from groupcomm.driver.job_file import load_job
 from groupcomm.driver.layouts import read_layouts
 from groupcomm.driver.router import Disconnected, Router
-from groupcomm.driver.store import StateStore
+from groupcomm.driver.store import RevocationStore, StateStore
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable
 from groupcomm.log import log
 from groupcomm.protocol import codec
-from groupcomm.protocol.actions import Forget, Log, SendMessage, Store, StoreRevocation
-from groupcomm.protocol.messages import Command
+from groupcomm.protocol.actions import Action, Forget, Log, SendMessage, Store, StoreRevocation
+from groupcomm.protocol.messages import Answer, Command
 from groupcomm.protocol.registry import Registry
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.task_state import LinkState
@@ -71,6 +71,9 @@ class Driver:
             raise ConfigError(
                 "a driver needs the job's secret, and this one is a group's or a site's"
             )
+        self._revocation_store = RevocationStore(self._keys) if self._keys else None
+        revoked = self._revocation_store.read() if self._revocation_store else []
+        self._revokers: set[str] = set()  # the sessions whose `revoke` is about to be answered
         self._store = None if state is None else StateStore(state)
         try:
             self._router = Router(wanted, heartbeat_timeout, self._keys)
@@ -88,7 +91,7 @@ class Driver:
             durable=bool(self._store),
             contain_errors=True,
             sign=self._keys.sign if self._keys else lambda _: b"",
-            revoked=self._store.revoked if self._store else (),
+            revoked=revoked + (self._store.revoked if self._store else []),
         )
         self._bound = self._router.address
         everywhere = self._bound.host in ("0.0.0.0", "::")
@@ -195,6 +198,8 @@ class Driver:
             elif refusal := self._authenticator.refusal(event.message, self._registry.groups):
                 self._router.send(event.session, codec.encode(refusal))
             else:
+                if isinstance(event.message, Command) and event.message.verb == "revoke":
+                    self._revokers.add(event.session)
                 self._registry.received(event.session, event.message, now)
         while self._found_dead:
             if (task := self._found_dead.popleft()).link is LinkState.SILENT:
@@ -228,6 +233,9 @@ class Driver:
         if self._store and (rows or revoked):
             forgotten = (action.group for action in actions if isinstance(action, Forget))
             self._store.save(rows.items(), forgotten, revoked)
+        elif revoked or self._revokers:
+            actions = self._keep_revocations(revoked, actions)
+        self._revokers.clear()
         for action in actions:
             if isinstance(action, SendMessage) and action.sessions:
                 group = registry.group_of(action.sessions[0])
@@ -237,6 +245,24 @@ class Driver:
         for action in actions:
             if isinstance(action, Log):
                 getattr(log, action.level)(action.event, **action.fields)
+
+    def _keep_revocations(
+        self, revoked: list[StoreRevocation], actions: list[Action]
+    ) -> list[Action]:
+        """Store them without a state folder. If that fails, so must `groupcomm revoke`."""
+        try:
+            if self._revocation_store:
+                self._revocation_store.save(revoked)
+        except ConfigError as error:
+            log.error("could not store a revocation", reason=str(error))
+            failure = Answer(error=str(error), is_temporary=True)
+            return [
+                SendMessage(each.sessions, failure)
+                if isinstance(each, SendMessage) and not self._revokers.isdisjoint(each.sessions)
+                else each
+                for each in actions
+            ]
+        return actions
 
     def _send(self, action: SendMessage) -> None:
         payload = codec.encode(action.message)

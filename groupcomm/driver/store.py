@@ -3,19 +3,27 @@
 There is one protobuf record for each group, which is written before the driver acts on it.
 """
 
+import contextlib
 import os
 import sqlite3
 from collections.abc import Iterable
 from dataclasses import astuple
 from pathlib import Path
 
+import platformdirs
+
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import codec
 from groupcomm.protocol.actions import GroupRecord, StoreRevocation
 from groupcomm.protocol.messages import Revocation
+from groupcomm.transport.keys import Keys
 
 # Format 2 has revocations. State with none stays format 1, which earlier releases can open.
 STATE_FORMAT = 2
+_REVOCATIONS = (
+    "CREATE TABLE IF NOT EXISTS revocations "
+    "(name TEXT, site TEXT, serial INTEGER, seal BLOB, PRIMARY KEY (name, site))"
+)
 
 
 class StateStore:
@@ -42,22 +50,14 @@ class StateStore:
         # The lock lasts as long as this process, which keeps a second driver out.
         for pragma in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=FULL"):
             database.execute(f"PRAGMA {pragma}")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > STATE_FORMAT:
-            raise codec.Garbled(
-                f"it has format {version}, and this release reads up to format {STATE_FORMAT}"
-            )
+        version = _format_of(database)
         with database:
             database.execute(
                 "CREATE TABLE IF NOT EXISTS groups (name TEXT PRIMARY KEY, record BLOB)"
             )
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS revocations "
-                "(name TEXT, site TEXT, serial INTEGER, seal BLOB, PRIMARY KEY (name, site))"
-            )
+            database.execute(_REVOCATIONS)
             database.execute(f"PRAGMA user_version={max(version, 1)}")
-        rows = database.execute("SELECT name, site, serial, seal FROM revocations")
-        self.revoked = [StoreRevocation(name, Revocation(*rest)) for name, *rest in rows]
+        self.revoked = _read_revocations(database)
         return [
             codec.decode_record(row) for (row,) in database.execute("SELECT record FROM groups")
         ]
@@ -73,13 +73,82 @@ class StateStore:
             with self._database:
                 self._database.executemany("DELETE FROM groups WHERE name = ?", zip(forgotten))
                 self._database.executemany("INSERT OR REPLACE INTO groups VALUES (?, ?)", rows)
-                for each in revoked:
-                    row = each.group, *astuple(each.revocation)
-                    self._database.execute("REPLACE INTO revocations VALUES (?, ?, ?, ?)", row)
-                    self._database.execute(f"PRAGMA user_version={STATE_FORMAT}")
+                _write_revocations(self._database, revoked)
         except sqlite3.Error as error:
             raise ConfigError(f"cannot write the driver's state to {self.path}: {error}") from error
 
     def close(self) -> None:
         """Close the database, which lets another driver use the folder."""
         self._database.close()
+
+
+class RevocationStore:
+    """The revocations of drivers that have no state folder, in the user's own state directory.
+
+    All the user's drivers with one secret share a file, which exists only once a site is revoked.
+    """
+
+    def __init__(self, keys: Keys) -> None:
+        name = keys.sign(b"the file of revocations")[:16].hex()
+        self.path = platformdirs.user_state_path("groupcomm") / "revocations" / f"{name}.sqlite"
+        self._unsaved: list[StoreRevocation] = []
+
+    def read(self) -> list[StoreRevocation]:
+        """Return what earlier drivers have stored."""
+        if not os.path.exists(self.path):
+            return []
+        try:
+            with contextlib.closing(self._connect()) as database:
+                return _read_revocations(database)
+        except (sqlite3.Error, codec.Garbled) as error:
+            raise ConfigError(f"cannot read the revocations in {self.path}: {error}") from error
+
+    def save(self, revoked: Iterable[StoreRevocation]) -> None:
+        """Store these, and any that could not be stored before."""
+        self._unsaved += revoked
+        if not self._unsaved:
+            return
+        try:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.touch(mode=0o600)
+            with contextlib.closing(self._connect()) as database, database:
+                _write_revocations(database, self._unsaved)
+        except (OSError, sqlite3.Error, codec.Garbled) as error:
+            raise ConfigError(
+                f"the revocation lasts only while the driver runs, as it cannot write {self.path} "
+                f"({error}): run it with --state DIR"
+            ) from error
+        self._unsaved = []
+
+    def _connect(self) -> sqlite3.Connection:
+        with contextlib.ExitStack() as on_error:
+            database = sqlite3.connect(self.path)
+            on_error.callback(database.close)
+            _format_of(database)
+            database.execute(_REVOCATIONS)
+            on_error.pop_all()
+        return database
+
+
+def _format_of(database: sqlite3.Connection) -> int:
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > STATE_FORMAT:
+        raise codec.Garbled(
+            f"it has format {version}, and this release reads up to format {STATE_FORMAT}"
+        )
+    return version
+
+
+def _read_revocations(database: sqlite3.Connection) -> list[StoreRevocation]:
+    rows = database.execute("SELECT name, site, serial, seal FROM revocations")
+    return [StoreRevocation(name, Revocation(*rest)) for name, *rest in rows]
+
+
+def _write_revocations(database: sqlite3.Connection, revoked: Iterable[StoreRevocation]) -> None:
+    for each in revoked:
+        database.execute(
+            "INSERT INTO revocations VALUES (?, ?, ?, ?) ON CONFLICT (name, site) DO UPDATE "
+            "SET serial = excluded.serial, seal = excluded.seal WHERE excluded.serial > serial",
+            (each.group, *astuple(each.revocation)),
+        )
+        database.execute(f"PRAGMA user_version={STATE_FORMAT}")

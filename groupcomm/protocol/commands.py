@@ -115,12 +115,16 @@ class Commands:
 
     def _revoke(self, command: m.Command, _: float) -> str:
         """Return a warning, if the revocation may not do what was meant."""
-        name, site = command.group, check_name("a site's name", command.task)
-        group = None if self._stands_by(name) else self._known(name)
+        name = check_name("a group's name", command.group)
+        site, stands_by = check_name("a site's name", command.task), self._stands_by(name)
+        group = None if stands_by else self._groups.get(name)
         task = group.roster.latest(site) if group else None
         if task and task.member.contact.token and task.member.role != m.SITE:
             raise ConfigError(f"{site} is no site of group {name!r}: use `groupcomm evict`")
         self._revocations.revoke(name, site, command.serial)
+        if not (group or stands_by):
+            hint = suggest(name, self._groups)
+            return f"{site} is barred from later runs, but no group {name!r} is running{hint}"
         if group and not task:
             known = group.roster.members.keys() | group.roster.former.keys()
             return (

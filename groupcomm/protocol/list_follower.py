@@ -2,7 +2,8 @@
 
 A member changes drivers only for a higher term. While it lacks a driver with a majority, it *seeks*
 the first that answers, and then one more at a time. A newcomer goes to the driver that leads its
-group, or else to the first on the list, once it knows that no other serves the group.
+group, or else to the first on the list, once it knows that no other serves the group. It carries
+the revocations of each driver to all the others.
 """
 
 from collections.abc import Callable, Sequence
@@ -90,6 +91,8 @@ class ListFollower(Follower):
             self._hear_claim(place, message.term)
         elif isinstance(message, m.Offer):
             self._hear_offer(place, message)
+        elif isinstance(message, m.Revocations):
+            return self._hear_revocations(message)
         elif isinstance(message, m.StoreEntry):
             self.keep(message)
         elif isinstance(message, m.Recall) and self._verdict:
@@ -136,6 +139,17 @@ class ListFollower(Follower):
         if self.state.welcome and place == self.current and service.term != self.term:
             self.state.connected = False
         self.tick()
+
+    def _hear_revocations(self, message: m.Revocations) -> bool:
+        known = self.state.revoked
+        news = [
+            r for r in message.revoked if r.site not in known or r.serial > known[r.site].serial
+        ]
+        if news:
+            self.state.receive(m.Revocations(tuple(news)))
+            self._told.clear()
+            self.tick()
+        return bool(news)
 
     def _hear_claim(self, place: int, term: m.Term) -> None:
         if term < self.term:
@@ -277,11 +291,30 @@ class ListFollower(Follower):
         else:
             place = self._founder()
             self._may_found = place is not None
+        if place is not None and not self._chosen and self._lacks_revocations():
+            place = None
         if place not in services or place is None:
             self._chosen, self.state.connected = None, False
         elif self._chosen != (chosen := (place, leaders.get(place, m.Term()))):
             self._chosen = chosen
             self._follow(place)
+
+    def _lacks_revocations(self) -> bool:
+        """Whether a coordinator must hear from more drivers before it may have sites.
+
+        `groupcomm revoke` reaches a majority of the list, so any other half has one that knows.
+        """
+        hello, names = self.state.hello(), self._names
+        if hello.role != m.COORDINATOR or not hello.credential:
+            return False
+        lacking = [place for place in range(len(names)) if place not in self._services]
+        if self._may_found and self._founds_at is None and 2 * len(lacking) > len(names):
+            self._reason = (
+                f"no driver answers at {listing([names[place] for place in lacking])}, and half of "
+                "those listed must say which sites are revoked"
+            )
+            return True
+        return bool({*lacking} - self._absent) and self._clock() < self._started + REDIAL_SECONDS
 
     def _founder(self) -> int | None:
         places, names = range(len(self._names)), self._names

@@ -28,7 +28,7 @@ from groupcomm.protocol.hello_checks import check_fit, check_hello, check_list, 
 from groupcomm.protocol.launches import Launches
 from groupcomm.protocol.link_rates import LinkRates
 from groupcomm.protocol.needs import needs_of
-from groupcomm.protocol.revocations import NOTICE, Revocations
+from groupcomm.protocol.revocations import Revocations
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.seals import Seals
 from groupcomm.protocol.standby import Standby
@@ -83,7 +83,8 @@ class Registry:
         self._launches = Launches(self.groups, heartbeat_timeout, restarted=restarted)
         on_lead = self._launches.start_over
         self._standby = Standby(self.groups, self._renew, new_id, heartbeat_timeout, on_lead, sign)
-        self._sign, self._revocations = sign, Revocations(self.groups, sign, revoked)
+        self._sign = sign
+        self._revocations = Revocations(self.groups, sign, revoked, self._standby.sessions)
         self._commands = Commands(self.groups, self._launches, self._standby, self._revocations)
         for name in job.groups:
             self._group(name)
@@ -131,7 +132,7 @@ class Registry:
             self._receive(session, message, now)
 
     def _receive(self, session: str, message: m.ToDriver, now: float) -> None:
-        if isinstance(message, m.Hello) and message.role and self._is_revoked(session, message):
+        if isinstance(message, m.Hello) and self._is_revoked(session, message, now):
             return
         if not self._passes_standby(session, message, now):
             return
@@ -154,14 +155,13 @@ class Registry:
             self._claims.pop(session, None)
             self._reply(session, m.Dismissed(Dismissal.LEFT, "it left"))
 
-    def _is_revoked(self, session: str, hello: m.Hello) -> bool:
-        revocations = self._revocations
-        if revocations.merge(hello):
-            self._reply(session, revocations.of(hello.group))
-        is_barred = hello.role == m.SITE and revocations.bars(hello.group, hello.task, hello.serial)
-        if is_barred:
-            self._reply(session, NOTICE)
-        return is_barred
+    def _is_revoked(self, session: str, hello: m.Hello, now: float) -> bool:
+        if not hello.role:
+            return False
+        self._revocations.merge(session, hello)
+        if refusal := self._revocations.refusal(hello, now):
+            self._reply(session, refusal)
+        return bool(refusal)
 
     def _passes_standby(self, session: str, message: m.ToDriver, now: float) -> bool:
         """Handle what concerns a list of drivers. Returns whether there is more to be done."""
@@ -219,7 +219,9 @@ class Registry:
                 if group := self.groups.get(name):
                     self._stop_awaiting_lost_tasks(group)
                     group.settle(now)
-        actions, self._replies = self._standby.drain(now) + self._replies, []
+        # A task that has a driver's `Service` must have its revocations already.
+        actions = self._revocations.messages + self._standby.drain(now) + self._replies
+        self._revocations.messages, self._replies = [], []
         for name, group in list(self.groups.items()):
             unsaved, drained = group.outbox.unsaved, group.outbox.drain(now)
             if unsaved and self._durable:
@@ -362,7 +364,7 @@ class Registry:
                 reason = "a new task took over its name"
                 group.membership.dismiss(holder, Dismissal.EVICTED, reason, failed=True)
             del self._claims[session]
-            if not self._is_revoked(session, claim.hello):
+            if not self._is_revoked(session, claim.hello, now):
                 self._on_hello(session, claim.hello, now)
 
     def run_command(self, command: m.Command, now: float) -> m.Answer:

@@ -168,6 +168,10 @@ class Standby:
         """Return the groups whose tasks are connected, which the registry may not have."""
         return list(self._tables)
 
+    def sessions(self, name: str) -> list[str]:
+        """Return the group's connected tasks that have a list of drivers."""
+        return list(self._tables[name].up) if name in self._tables else []
+
     def drain(self, now: float) -> list[Action]:
         """Return the messages that must go before those of the groups."""
         self._started = now if self._started is None else self._started

@@ -4,6 +4,7 @@ from groupcomm.errors import RoundAborted, TooFewReplies
 from groupcomm.rounds.aggregation import Result
 from groupcomm.rounds.coordinator import Coordinator, coordinate
 from groupcomm.rounds.hubs import hub
+from groupcomm.rounds.inbox import PushMissed
 from groupcomm.rounds.kinds import register
 from groupcomm.rounds.request import Request
 from groupcomm.rounds.round import Round
@@ -11,6 +12,7 @@ from groupcomm.rounds.site import Site, serve
 
 __all__ = [
     "Coordinator",
+    "PushMissed",
     "Request",
     "Result",
     "Round",

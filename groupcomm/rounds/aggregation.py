@@ -1,7 +1,7 @@
 """Checks the replies to one request, and combines those that count into a `Result`.
 
 A reply counts if it is finite and has the right shape: that of `like`, or else the one that most
-replies have.
+replies have. Where that is in doubt, no reply counts.
 """
 
 import contextlib
@@ -87,6 +87,11 @@ class Aggregation:
     @property
     def count(self) -> int:
         """How many replies would count if the round ended now."""
+        return 0 if (right := self._right_shape()) is None else self._counts[right]
+
+    @property
+    def most_alike(self) -> int:
+        """How many replies have the most common shape."""
         return max(self._counts.values(), default=0)
 
     @property
@@ -122,10 +127,14 @@ class Aggregation:
 
     def result(self) -> Result:
         """Return the aggregate of the replies that have the right shape."""
-        counts = self._counts
-        right = max(sorted(counts), key=lambda s: (counts[s], s == self._preferred), default="")
-        entries = {}
+        right, entries = self._right_shape(), {}
         for site, entry in sorted(self._entries.items(), key=lambda item: natural_key(item[0])):
+            if right is None:
+                self.missing[site] = (
+                    f"the replies differ in shape, and its has {shorten(entry.shape, 0)}: "
+                    "give `like` to say which is right"
+                )
+                continue
             if entry.shape != right:
                 self.missing[site] = _wrong_shape(entry.shape, right)
                 continue
@@ -134,7 +143,7 @@ class Aggregation:
                 self._aggregate(site, self._late_bodies[site].open()[1])
         nothing: Any = {} if self._plan.op is None else None
         return Result(
-            self._aggregators[right].result() if entries else nothing,
+            self._aggregators[right].result() if right is not None else nothing,
             math.fsum(entry.weight for entry in entries.values()),
             tuple(entries),
             {site: reason for site, reason in self.missing.items() if site not in entries},
@@ -147,6 +156,15 @@ class Aggregation:
         """Free the late replies that are still held."""
         for body in self._late_bodies.values():
             body.discard()
+
+    def _right_shape(self) -> str | None:
+        """Return None if there is no reply, or a tie, or if most replies outvote the request."""
+        counts = +self._counts
+        common = [shape for shape, count in counts.items() if count == self.most_alike]
+        if self._preferred in common:
+            return self._preferred
+        is_outvoted = self._preferred in counts and self._preferred != shape_of(None)
+        return common[0] if len(common) == 1 and not is_outvoted else None
 
     def _drop_late_reply(self, site: str) -> None:
         if site in self._late_bodies:

@@ -26,7 +26,7 @@ class Aggregator(Protocol):
         """Return the combination of the replies so far, of which there must be at least one."""
 
 
-def make_aggregator(op: Op, trim: float) -> Aggregator:
+def make_aggregator(op: Op, trim: float | None) -> Aggregator:
     """Return an aggregator for a built-in op, a user's function, or None."""
     if not isinstance(op, str):
         return _Whole(op)
@@ -138,7 +138,7 @@ class _Running:
 class _Middle:
     """Computes each element's trimmed mean. Trimming half at either end gives the median."""
 
-    def __init__(self, trim: float) -> None:
+    def __init__(self, trim: float | None) -> None:
         self._form, self._trim = _Form("mean"), trim
         self._replies: list[list[Array]] = []
 
@@ -147,7 +147,8 @@ class _Middle:
 
     def result(self) -> Any:
         count = len(self._replies)
-        cut = min(int(self._trim * count + 1e-9), (count - 1) // 2)
+        wanted = max(1, count // 10) if self._trim is None else int(self._trim * count + 1e-9)
+        cut = min(wanted, (count - 1) // 2)
         results = []
         for leaf, *arrays in zip(self._form.leaves, *self._replies, strict=True):
             wide = _widest(leaf.dtype)

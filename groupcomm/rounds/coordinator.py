@@ -96,7 +96,7 @@ class Coordinator:
         timeout: float | None = None,
         *,
         max_age: int = 0,
-        trim: float = 0.1,
+        trim: float | None = None,
         like: Any = None,
         hop_timeout: float | None = None,
         transform: Callable[[Any], Any] | str | None = None,
@@ -180,7 +180,7 @@ class Coordinator:
     def flush(self) -> tuple[str, ...]:
         """Wait until the pushes so far have arrived. Returns the sites that did not get theirs.
 
-        It gives up on a site that has made no progress for 10 s, and names it in a warning.
+        It gives up on a site that makes no progress, and names it in a warning.
         """
         while True:
             session = self._open_session()

@@ -1,7 +1,7 @@
 """A site's I/O: its session with the driver, and its link to the current coordinator.
 
 A site only makes outgoing connections, unless it forwards pushes.
-A thread reads requests as they come and keeps the newest.
+A thread reads requests as they come, and puts them in the inbox.
 """
 
 import contextlib
@@ -16,9 +16,10 @@ from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.errors import CollectiveTimeout
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
-from groupcomm.rounds.inbox import Inbox
-from groupcomm.rounds.messages import MAX_QUEUED_REQUESTS, Manifest, RequestHeader, Tag, link_key
+from groupcomm.rounds.inbox import Entry, Inbox
+from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
+from groupcomm.rounds.rejoining import may_rejoin
 from groupcomm.rounds.request import Request
 from groupcomm.rounds.transfers import Transfers
 from groupcomm.runtime.settings import Settings
@@ -29,7 +30,6 @@ from groupcomm.values.serialization import SerializedValue
 
 _REDIAL_SECONDS = 0.25
 _CATCH_UP_SECONDS = 0.05
-_REMEMBERED_PUSHES = 64
 
 
 class CoordinatorLink(Participant):
@@ -41,6 +41,7 @@ class CoordinatorLink(Participant):
         self,
         settings: Settings,
         patience: framing.Patience,
+        earlier: Inbox | None,
         *,
         allow_pickle: bool,
         forward: bool,
@@ -48,12 +49,12 @@ class CoordinatorLink(Participant):
     ) -> None:
         self._allow_pickle, self._forward, self._rejoin = allow_pickle, forward, rejoin
         self._transfers = Transfers(lambda: self.endpoint, self._tell, self._complete)
-        self._pushes_held: dict[str, tuple[m.Member, int]] = {}  # the last of each name
         self._link: socket.socket | None = None
         self._linked_to: m.Member | None = None
         self._writing = threading.Lock()
         self._reading = False
-        self._newest = Inbox()
+        self.inbox = Inbox(settings.task) if earlier is None else earlier
+        self._has_rejoined = earlier is not None
         self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         self._last_request_id = 0
         self._trouble = ""
@@ -85,7 +86,8 @@ class CoordinatorLink(Participant):
     @property
     def exhausted(self) -> bool:
         """Whether no more requests will come."""
-        return bool(self.ended) or (self.run_is_over and not self._newest)
+        is_drained = not (self._dialling or self.inbox or self.inbox.has_loss)
+        return bool(self.ended) or (self.run_is_over and is_drained)
 
     def take(self, seconds: float) -> Request | None:
         """Return the newest request, or None after this many seconds or once the run is over."""
@@ -93,12 +95,15 @@ class CoordinatorLink(Participant):
         while not self.ended:
             self.retire_if_asked()
             with self.news:
-                if self._newest:
+                if self.inbox:
                     # The reader may have been kept from the GIL, with newer requests waiting.
                     self.news.wait_for(self._caught_up, _CATCH_UP_SECONDS)
-                if self._newest:
+                if self.inbox:
+                    entry = self.inbox.take()
                     self._taken, self._has_work = self._taken + 1, True
-                    return self._newest.take()
+                    if entry.nbytes and self._link:
+                        self._transfers.say(entry.number, Tag.TAKEN, entry.request.name)
+                    return entry.request
                 if self._dialling:
                     self._check_wait()
                     if (rest := deadline - time.monotonic()) <= 0:
@@ -108,11 +113,17 @@ class CoordinatorLink(Participant):
                     self._waited += time.monotonic() - started
                     continue
             try:
-                if not self.run_is_over:
+                if self.run_is_over:
+                    self.inbox.report_loss()
+                else:
                     self.check_open()
             finally:
                 self.close()
         return None
+
+    def show_progress(self) -> None:
+        """Keep the coordinator from giving up on a site that has good reason to take nothing."""
+        self._transfers.say(0, Tag.TAKEN, "")
 
     def _count(self) -> Figures:
         traffic = self._sent + self._transfers.sent, self._received + self._transfers.received
@@ -185,14 +196,13 @@ class CoordinatorLink(Participant):
                 self.news.wait_for(partial(self._has_news, view), _REDIAL_SECONDS)
         with self.news:
             is_closed = commit_state.dismissed and commit_state.dismissed.kind == "closed"
-            if is_closed and self._pushes_held and not (self.run_is_over or self.ended):
-                log.warning(
-                    f"{commit_state.task} may lack the last push: the run has ended while the "
-                    "coordinator could not reach it"
-                )
-            self.run_is_over |= bool(is_closed)
-            if not self.run_is_over:
-                self._newest.clear()
+            if is_closed or self.run_is_over:
+                self.inbox.end_run(is_confirmed=self.run_is_over)
+                self.run_is_over = True
+            elif self._rejoin and may_rejoin(self):
+                self.inbox.discard()  # it keeps the pushes, which count as received
+            else:
+                self.inbox.clear()
             self._dialling = False
             self.news.notify_all()
 
@@ -235,8 +245,10 @@ class CoordinatorLink(Participant):
     def _read_requests(self, coordinator: m.Member, link: socket.socket) -> None:
         liveness.keep_alive(link, self.heartbeat_timeout)
         patience = partial(self._patience, coordinator, link)
-        self._link, self._linked_to = link, coordinator
         try:
+            with self.news:
+                self._link, self._linked_to = link, coordinator
+                self._transfers.say(0, Tag.UNREAD, self.inbox.start_link(coordinator))
             while not self.run_is_over:
                 if framing.readable(link, framing.TICK_SECONDS):
                     self._reading = True
@@ -248,8 +260,7 @@ class CoordinatorLink(Participant):
             self._transfers.release()
             self._transfers.finish_saying()  # to nobody: a successor's numbers mean other pushes
             with self._writing, self.news:
-                for name in set(self._newest.cancel()) if not self.ended else ():
-                    log.warning(f"{self.commit_state.task} got only a part of the push {name!r}")
+                self.inbox.end_link()
                 self._link, self._reading, self._last_request_id = None, False, 0
                 self._unlinked_since, self._next_notice = time.monotonic(), WARNING_SECONDS
                 why = "the run is over" if self.run_is_over else "the coordinator was lost"
@@ -278,11 +289,13 @@ class CoordinatorLink(Participant):
             if head.tag == Tag.END:
                 self.run_is_over = True
             elif head.tag == Tag.RELEASE:
-                self._newest.cancel(head.number)
+                self.inbox.cancel(head.number)
+            elif head.tag == Tag.MISSED:
+                self._note_missed(head.number, *content)
             elif request and head.tag in (Tag.OVER, Tag.ABORT):
                 request._cancel_reason = content or "the round has ended"
                 if head.tag == Tag.ABORT:
-                    self._newest.discard(request)
+                    self.inbox.discard(request)
             self._reading = False
             self.news.notify_all()
 
@@ -294,12 +307,13 @@ class CoordinatorLink(Participant):
         link: socket.socket,
         patience: framing.Patience,
     ) -> None:
-        header, seconds = RequestHeader(*content[:-1]), content[-1]
+        header, (seconds, nbytes) = RequestHeader(*content[:-2]), content[-2:]
         value, arrived = framing.read_head(link, patience), time.monotonic()
         open_value = framing.read_body(link, value, patience)
         self._received += value.message_bytes
-        if self._pushes_held.get(header.name) == (coordinator, number):
+        if not header.wants_reply and self.inbox.has_had(number, header.name):
             self._transfers.say(number, Tag.RECEIVED)  # the first receipt was lost with its link
+            self._transfers.say(number, Tag.TAKEN, header.name)
             return
         if is_sliced := value.tag == Tag.MANIFEST:
             open_value = self._transfers.begin(number, Manifest(*open_value()))
@@ -310,25 +324,22 @@ class CoordinatorLink(Participant):
         request = Request(header, rest, open_value, answer, allow_pickle=self._allow_pickle)
         with self.news:
             self._requests[number], self._last_request_id = request, number
-            self._newest.add(number, request)
+            self.inbox.add(Entry(number, request, nbytes))
             if not is_sliced:
                 self._complete(number)
 
     def _complete(self, number: int) -> None:
         with self.news:
-            request = self._requests.get(number)
-            if request and not request._header.wants_reply and self._linked_to:
-                self._pushes_held.pop(request.name, None)
-                self._pushes_held[request.name] = self._linked_to, number
-                if len(self._pushes_held) > _REMEMBERED_PUSHES:
-                    del self._pushes_held[next(iter(self._pushes_held))]
+            if self.inbox.complete(number):
                 self._transfers.say(number, Tag.RECEIVED)
-            for name in self._newest.complete(number):
-                log.warning(
-                    f"{self.commit_state.task} skips the push {name!r}, as only those of "
-                    f"{MAX_QUEUED_REQUESTS} names can wait: push their values as one dict"
-                )
             self.news.notify_all()
+
+    def _note_missed(self, number: int, name: str, was_away: bool) -> None:
+        # A new process is owed nothing that an earlier one of its name has missed.
+        is_own = not was_away or self._has_rejoined or self.inbox.has_had_pushes
+        if is_own and not self.inbox.has_had(number, name):
+            self.inbox.miss(name)
+        self._transfers.say(number, Tag.TOLD, name)
 
     def _follow_source(self, number: int, name: str | None) -> None:
         def find() -> m.Member | None:

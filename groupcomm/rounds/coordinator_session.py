@@ -14,6 +14,7 @@ from groupcomm.log import log
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.status import LISTED_LATE
 from groupcomm.rounds.aggregation import Reply
+from groupcomm.rounds.backlog import QueuedMessage
 from groupcomm.rounds.bodies import Slots, StoredBody
 from groupcomm.rounds.late_replies import LateReplies
 from groupcomm.rounds.messages import RequestHeader, Tag, link_key
@@ -23,7 +24,7 @@ from groupcomm.rounds.pushes import Push, Pushes
 from groupcomm.rounds.rejoining import may_rejoin
 from groupcomm.rounds.reports import Reports
 from groupcomm.rounds.round import Loss
-from groupcomm.rounds.site_connection import QueuedMessage, SiteConnection
+from groupcomm.rounds.site_connection import SiteConnection
 from groupcomm.rounds.slices import SLICED_BYTES, Slices, size_of
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
@@ -45,6 +46,7 @@ _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
 _STEERING_SECONDS = 0.02
+_OF_PUSHES = Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED, Tag.UNREAD, Tag.TAKEN, Tag.TOLD
 _NOTHING = SerializedValue(None)
 
 
@@ -135,6 +137,7 @@ class CoordinatorSession(Participant):
     def push(self, value: Any, plan: RoundPlan, header: RequestHeader, *, to_all: bool) -> None:
         targets = plan.targets or ()
         serialized = SerializedValue(value)  # first, so that a bad value costs no earlier push
+        self._await_room(header.name)
         copies = (
             _copy_each({site: plan.values.get(site, value) for site in targets})
             if plan.values
@@ -142,7 +145,7 @@ class CoordinatorSession(Participant):
         )
         with self.news:
             readers = self._readers(targets, to_all and not copies)
-            self._pushes.make_room(header, readers)
+            self._pushes.drop_replaced(header, readers)
         forwarders = sum(each.forwards for each in readers)
         may_get_more = header.retain and bool(forwarders or not readers)
         content: Callable[[str], SerializedValue] | Slices = copies.__getitem__
@@ -151,13 +154,27 @@ class CoordinatorSession(Participant):
         elif not copies:
             copy = SerializedValue(serialized.copy())
             content = lambda _: copy  # noqa: E731
+        nbytes = sum(map(size_of, {id(each): each for each in copies.values()}.values()))
+        nbytes, only = nbytes or size_of(serialized), None if to_all else targets
         with self.news:
             self._request_id += 1
-            push = Push(
-                self._request_id, header, plan.timeout, content, None if to_all else targets
-            )
+            push = Push(self._request_id, header, plan.timeout, content, nbytes, only)
             self._pushes.add(push, self._readers(targets, to_all and not copies))
+            self._pushes.note_missed_while_away(push)
             self._pushes.note_absent(header.name, {*targets} - self._sites.keys())
+
+    def _await_room(self, name: str) -> None:
+        """Wait until slow readers have taken enough of the earlier pushes."""
+        started, next_warning = self.now(), WARNING_SECONDS
+        with self.news:
+            while slow := self._pushes.awaited(name):
+                if (waited := self.now() - started) >= next_warning:
+                    next_warning *= 2
+                    log.warning(f"the push {name!r} has waited {waited:.0f} s for {listing(slow)}")
+                self.news.wait(framing.TICK_SECONDS)
+                self.check_open()
+                self._check()
+                self._expire_leavers()
 
     def _readers(self, targets: Collection[str], to_all: bool) -> list[SiteConnection]:
         """A site whose link is down gets a push when that is back."""
@@ -213,15 +230,16 @@ class CoordinatorSession(Participant):
         """Take over the pushes and the figures of this task's earlier session."""
         self.reports = old.reports
         with self.news:
+            absent = old._sites.keys() - self._sites.keys()
+            self._pushes.inherit_losses(old._pushes, self._sites.values(), absent)
             for push, owed in old._pushes.unfinished():
                 self._request_id += 1
-                again = Push(self._request_id, push.header, push.seconds, push.content, push.only)
+                again = replace(push, number=self._request_id, owed={}, holders=set(), chains=None)
                 readers = self._readers(owed, to_all=False)
                 if push.header.retain:
                     readers = self._readers(push.only or (), push.only is None)
                 self._pushes.add(again, readers)
                 self._pushes.note_absent(push.header.name, owed - self._sites.keys())
-            self._pushes.inherit_losses(old._pushes)
 
     def next(self, until: float, max_age: int) -> Reply | Loss | None:
         with self.news:
@@ -272,17 +290,24 @@ class CoordinatorSession(Participant):
             self.await_pushes()
         is_coming_back = self.rejoins and may_rejoin(self) and not error
         self.unreached = self._lacking() if is_coming_back else self.name_the_unreached()
-        connections = [each for each in self._sites.values() if each.site not in self.unreached]
-        if not error and not self.commit_state.retiring and not self.commit_state.dismissed:
-            for connection in connections:
-                connection.post(QueuedMessage(0, Tag.END, _NOTHING))
-            delivered = self.now() + _DELIVERY_SECONDS
-            for connection in connections:
-                connection.await_delivery(delivered)
-            # Closing first could reset a link, and discard what its site has not yet read.
-            hung_up = self.now() + _HANG_UP_SECONDS
-            for connection in connections:
-                connection.await_hang_up(hung_up)
+        if error or self.commit_state.dismissed:
+            return
+        with self.news:
+            self._pushes.give_up()
+            connections = list(self._sites.values())
+        ends_the_run = not self.commit_state.retiring
+        for connection in connections if ends_the_run else ():
+            connection.post(QueuedMessage(self._request_id + 1, Tag.END, _NOTHING))
+        # A reader that gets no END cannot know that it has all its pushes.
+        started, must_know = self.now(), ends_the_run and self._pushes.has_pushed
+        for connection in connections:
+            is_awaited = ends_the_run and connection.site not in self.unreached
+            limit = _DELIVERY_SECONDS if is_awaited else _HANG_UP_SECONDS
+            connection.await_delivery(started + limit, even_unlinked=must_know)
+        # Closing first could reset a link, and discard what its site has not yet read.
+        hung_up = self.now() + _HANG_UP_SECONDS
+        for connection in connections if ends_the_run else ():
+            connection.await_hang_up(hung_up)
 
     def _hang_up(self) -> None:
         with self.news:
@@ -368,7 +393,7 @@ class CoordinatorSession(Participant):
         limit = self.now() + (_DELIVERY_SECONDS if graceful else _DRAIN_SECONDS)
         self._leaving[connection] = limit, Loss(connection.site, reason)
         connection.abandon()
-        self._pushes.unlink(connection)
+        self._pushes.note_departure(connection, may_return=not graceful)
 
     def _connection_for(self, key: bytes) -> SiteConnection:
         if key not in self._connections:
@@ -415,15 +440,8 @@ class CoordinatorSession(Participant):
         return True
 
     def _receive(self, connection: SiteConnection, link: socket.socket, head: Head) -> None:
-        if head.tag in (Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED):
-            content = framing.read_body(link, head)()
-            with self.news:
-                self._pushes.hear(connection, head.number, head.tag, content)
-                if not self._is_steering and self._pushes.is_forwarding:
-                    start_thread("groupcomm-pushes", self._steer)
-                    self._is_steering = True
-                if head.tag == Tag.RECEIVED:
-                    self.news.notify_all()
+        if head.tag in _OF_PUSHES:
+            self._hear_of_push(connection, head, framing.read_body(link, head)())
             return
         if head.tag != Tag.REPLY:
             reason = str(framing.read_body(link, head)())
@@ -440,6 +458,23 @@ class CoordinatorSession(Participant):
                 self._late.supersede(connection.site)
                 return
         self._keep_late(connection.site, head.number, body)
+
+    def _hear_of_push(self, connection: SiteConnection, head: Head, content: Any) -> None:
+        with self.news:
+            if head.tag == Tag.UNREAD:
+                with connection.backlog() as backlog:
+                    backlog.note_unread(content)
+            elif head.tag == Tag.TAKEN:
+                self._pushes.note_taken(connection, head.number, str(content))
+            elif head.tag == Tag.TOLD:
+                self._pushes.note_told(connection, head.number, str(content))
+            else:
+                self._pushes.hear(connection, head.number, head.tag, content)
+            if not self._is_steering and self._pushes.is_forwarded(head.number):
+                start_thread("groupcomm-pushes", self._steer)
+                self._is_steering = True
+            if head.tag == Tag.RECEIVED:
+                self.news.notify_all()
 
     def _keep_late(self, site: str, request_id: int, body: StoredBody) -> None:
         try:

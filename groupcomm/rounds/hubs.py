@@ -1,10 +1,18 @@
 """`hub`, which joins two tiers: it is a site of an upper group and coordinates a lower one."""
 
-from typing import Any
+import time
+from typing import Any, NoReturn
 
 from groupcomm.config.job import AGGREGATORS
 from groupcomm.config.names import listing
-from groupcomm.errors import ArgumentError, GroupShutdown, Retired, RoundAborted, TooFewReplies
+from groupcomm.errors import (
+    ArgumentError,
+    ConfigError,
+    GroupShutdown,
+    Retired,
+    RoundAborted,
+    TooFewReplies,
+)
 from groupcomm.rounds.coordinator import Coordinator
 from groupcomm.rounds.kinds import BUILT_IN
 from groupcomm.rounds.plan import RoundPlan, make_plan
@@ -15,6 +23,8 @@ from groupcomm.rounds.site import Site
 from groupcomm.transport.framing import TICK_SECONDS
 
 _SHARE_OF_THE_TIME = 0.9  # the rest is for sending the result to the upper group
+_PROGRESS_SECONDS = 0.5
+_NO_OP = "the round has a function as its op, and this hub has no op: give it one"
 
 
 def hub(upper: Site, lower: Coordinator, **settings: Any) -> None:
@@ -40,15 +50,28 @@ def hub(upper: Site, lower: Coordinator, **settings: Any) -> None:
                 lower.retire()  # its sites wait for another hub
                 raise
             if request:
-                _forward(request, lower, settings)
+                _forward(request, upper, lower, settings)
 
 
-def _forward(request: Request, lower: Coordinator, settings: dict[str, Any]) -> None:
-    header = request._header
-    # A custom kind or op names a function of the upper coordinator's, which a hub never imports.
+def _unknown_op(*_: object) -> NoReturn:
+    """Stands for a function of the upper coordinator's, which a hub never imports."""
+    raise ConfigError(_NO_OP)
+
+
+def _forward(request: Request, upper: Site, lower: Coordinator, settings: dict[str, Any]) -> None:
+    def cancel_reason() -> str:
+        nonlocal shown_at
+        if time.monotonic() > shown_at + _PROGRESS_SECONDS and not header.wants_reply:
+            shown_at = time.monotonic()
+            upper._session.show_progress()  # the lower tier judges its own slow readers
+        return request._cancel_reason
+
+    header, shown_at = request._header, time.monotonic()
+    is_known = header.op in (*AGGREGATORS, None)
     inherited = {
+        # Each request that a custom kind makes is a broadcast.
         "kind": header.kind if header.kind in BUILT_IN else "broadcast",
-        "op": header.op if header.op in (*AGGREGATORS, None) else "mean",
+        "op": header.op if is_known else "mean" if header.kind == "relay" else _unknown_op,
         "trim": header.trim,
         "function": Pickled(*header.function)
         if type(header.function) is tuple
@@ -59,11 +82,12 @@ def _forward(request: Request, lower: Coordinator, settings: dict[str, Any]) -> 
     if header.transformed and header.kind == plan.kind == "relay" and not plan.transform:
         request.fail("the relay has a transform, and this hub has none: give it one")
         return
+    if header.wants_reply and plan.op is _unknown_op:
+        request.fail(_NO_OP)
+        return
     limit = request.remaining * _SHARE_OF_THE_TIME
     try:
-        result = lower._run(
-            request.name, request.value, plan, limit, lambda: request._cancel_reason
-        )
+        result = lower._run(request.name, request.value, plan, limit, cancel_reason)
     except ZeroWeight as error:
         request.reply(error.result.value, 0, metrics=error.result.metrics or None)
     except TooFewReplies as error:

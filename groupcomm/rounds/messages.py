@@ -7,13 +7,14 @@ from groupcomm.protocol.messages import Member, View
 from groupcomm.transport.keys import SITE_ID_BYTES, site_id
 from groupcomm.transport.listener import identity
 
-MAX_QUEUED_REQUESTS = 8
+MAX_MISSED_NAMES = 1024  # that are remembered for one site
+OTHER_NAMES = "and others"  # stands for the rest, and is no valid name
 
 
 class Tag(IntEnum):
     """The kinds of message."""
 
-    HEADER = 1  # a `RequestHeader` and the seconds that are left; a VALUE follows
+    HEADER = 1  # a `RequestHeader`, the seconds left and a push's size; a VALUE follows
     VALUE = 2
     OVER = 3  # the round has ended, and a reply would be dropped
     ABORT = 4  # with the reason, in either direction
@@ -28,6 +29,11 @@ class Tag(IntEnum):
     PROGRESS = 12  # from a site: how many slices it has
     BAD_SOURCE = 13  # from a site: the reader that it could not get them from
     RECEIVED = 14  # from a site, for a push of any size
+    # These bound the memory of the pushes that a site's program has yet to take.
+    UNREAD = 15  # from a site, first on each link: the sizes of those that it holds, by name
+    TAKEN = 16  # from a site: the name of one that no longer waits there
+    MISSED = 17  # the name of a push that will not come, and whether the site was out of the group
+    TOLD = 18  # from a site: the name in a MISSED that it has read
 
 
 class RequestHeader(NamedTuple):
@@ -38,7 +44,7 @@ class RequestHeader(NamedTuple):
     wants_reply: bool
     kind: str
     op: str | None
-    trim: float
+    trim: float | None
     transformed: bool
     retain: bool = False
 

@@ -25,7 +25,7 @@ class RoundPlan:
     timeout: float = 600.0
     hop_timeout: float | None = None
     max_age: int = 0
-    trim: float = 0.1
+    trim: float | None = None
     like: Any = None
     transform: Callable[[Any], Any] | None = None
     function: str | Pickled | None = None

@@ -102,7 +102,7 @@ class Round:
         if plan.min_responses is None:
             plan = replace(plan, min_responses=max(1, len(pending)))
         deadline = min(self._deadline, exchange.now() + plan.timeout)
-        built_in = plan.op if isinstance(plan.op, str | None) else "mean"
+        built_in = plan.op if isinstance(plan.op, str | None) else "custom"
         wants_reply = bool(plan.min_responses or plan.grace)
         header = RequestHeader(
             self.name,
@@ -154,7 +154,7 @@ class Round:
         while pending:
             now, possible = (
                 exchange.now(),
-                aggregation.count + len(pending) - aggregation.late_count,
+                aggregation.most_alike + len(pending) - aggregation.late_count,
             )
             if aggregation.count >= needed:
                 standing = "met"

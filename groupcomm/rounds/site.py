@@ -54,7 +54,10 @@ def serve(
 
 
 class Site:
-    """Iterates over the newest requests until the coordinator closes. Get one from `serve`."""
+    """Iterates over the newest requests until the coordinator closes. Get one from `serve`.
+
+    Taking a request raises `PushMissed` if an earlier push will never come.
+    """
 
     def __init__(self, session: SiteSessions) -> None:
         self._session = session

@@ -4,25 +4,15 @@ import contextlib
 import socket
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from groupcomm.rounds.messages import RequestHeader, Tag
+from groupcomm.rounds.backlog import Backlog, QueuedMessage
+from groupcomm.rounds.messages import Tag
 from groupcomm.rounds.slices import Slices
 from groupcomm.transport import framing, liveness
 from groupcomm.transport.framing import Head
 from groupcomm.values.serialization import SerializedValue
-
-
-class QueuedMessage(NamedTuple):
-    """A message that waits to be written to a site."""
-
-    request_id: int
-    tag: Tag
-    serialized: SerializedValue
-    header: RequestHeader | None = None  # of a request
-    deadline: float = 0.0
 
 
 class SiteConnection:
@@ -43,33 +33,28 @@ class SiteConnection:
         self.has_left = False
         self.sent = self.received = 0
         self._on_message, self._on_loss = on_message, on_loss
-        self._queue: deque[QueuedMessage] = deque()
+        self._backlog = Backlog()
         self._feeds: dict[int, tuple[Slices, int]] = {}  # by push, with the next slice to send
         self._writing = False
         self._changed = threading.Condition()
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a push waits for the site's program to take earlier ones."""
+        with self._changed:
+            return bool(self.link) and self._backlog.is_blocked
+
     def post(self, message: QueuedMessage) -> None:
         """Queue a message. A request replaces an unsent one with the same `queue_key`."""
+        with self.backlog() as backlog:
+            backlog.add(message)
+
+    @contextlib.contextmanager
+    def backlog(self) -> Iterator[Backlog]:
+        """Lock the unsent messages, and wake their writer afterwards."""
         with self._changed:
-            if message.header:
-                key = message.header.queue_key
-                self._withdraw(
-                    {o.request_id for o in self._queue if o.header and o.header.queue_key == key}
-                )
-            if message.tag != Tag.RELEASE or not self.withdraw(message.request_id):
-                self._queue.append(message)
+            yield self._backlog
             self._changed.notify_all()
-
-    def withdraw(self, request_id: int) -> bool:
-        """Take a request back, if it is still unsent, and return whether it was."""
-        with self._changed:
-            is_unsent = any(old.header and old.request_id == request_id for old in self._queue)
-            self._withdraw({request_id} if is_unsent else set())
-            return is_unsent
-
-    def _withdraw(self, stale: set[int]) -> None:
-        if stale:
-            self._queue = deque(old for old in self._queue if old.request_id not in stale)
 
     def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
         """Send a push's slices from this one on, whenever no message waits. None ends that."""
@@ -90,6 +75,7 @@ class SiteConnection:
         with self._changed:
             self.hang_up()
             self.link, self.lost = link, ""
+            self._backlog.start_link()
         threading.Thread(
             target=self._serve, args=(link,), name="groupcomm-replies", daemon=True
         ).start()
@@ -106,15 +92,15 @@ class SiteConnection:
         """Drop the unsent messages of a site that has left. Its last reply can still be read."""
         with self._changed:
             self.has_left = True
-            self._queue.clear()
-            self._feeds = {}
+            self._backlog, self._feeds = Backlog(), {}
             self._changed.notify_all()
 
-    def await_delivery(self, deadline: float) -> None:
+    def await_delivery(self, deadline: float, *, even_unlinked: bool) -> None:
         """Wait until the queued requests are written, or the site is known to be gone."""
 
         def done() -> bool:
-            waiting = any(message.header or self.link for message in self._queue)
+            backlog = self._backlog
+            waiting = backlog.has_requests or (backlog and (self.link or even_unlinked))
             return not (self._writing or waiting)
 
         with self._changed:
@@ -163,16 +149,15 @@ class SiteConnection:
 
     def _write_next(self, link: socket.socket) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._feeds or self.link is not link)
+            while self.link is link and not (self._backlog.is_ready or self._feeds):
+                self._changed.wait()
             if self.link is not link:
                 return False
-            message, self._writing = (
-                self._queue.popleft() if self._queue else self._next_slice(),
-                True,
-            )
+            message = self._backlog.pop() if self._backlog.is_ready else self._next_slice()
+            self._writing = True
         try:
             if message.header:
-                header: Any = [*message.header, message.deadline - time.monotonic()]
+                header: Any = [*message.header, message.deadline - time.monotonic(), message.nbytes]
                 self.sent += framing.write(
                     link, message.request_id, Tag.HEADER, SerializedValue(header)
                 )

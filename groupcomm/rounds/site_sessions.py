@@ -19,8 +19,9 @@ class SiteSessions:
 
     def __init__(self, settings: Settings, options: dict[str, bool]) -> None:
         self._options, self.task = options, settings.task
-        self._link = CoordinatorLink(settings, lambda: None, **options)
+        self._link = CoordinatorLink(settings, lambda: None, None, **options)
         self._next: Future[CoordinatorLink] | None = None
+        self._is_draining = False  # the run has ended while the site was out of the group
         self._is_closed, self._closing = False, threading.RLock()
 
     @property
@@ -31,12 +32,14 @@ class SiteSessions:
     @property
     def exhausted(self) -> bool:
         """Whether no more requests will come."""
-        return self._link.exhausted and not self._next
+        inbox = self._link.inbox
+        has_more = self._is_draining and (inbox or inbox.has_loss)
+        return self._link.exhausted and not (self._next or has_more)
 
     def take(self, seconds: float) -> Request | None:
         """Return the newest request, or None after this many seconds or once the run is over."""
         deadline = time.monotonic() + seconds
-        while self._has_rejoined(deadline):
+        while not self._is_draining and self._has_rejoined(deadline):
             try:
                 return self._link.take(max(0.0, deadline - time.monotonic()))
             except OutOfGroup:
@@ -44,7 +47,15 @@ class SiteSessions:
                     raise
                 self._next = Future()
                 start_thread("groupcomm-rejoining", partial(self._rejoin, self._next))
+        if self._is_draining:
+            if self._link.inbox:
+                return self._link.inbox.take().request
+            self._link.inbox.report_loss()
         return None
+
+    def show_progress(self) -> None:
+        """Keep the coordinator from giving up on a site that has good reason to take nothing."""
+        self._link.show_progress()
 
     def retire(self, exit_code: int) -> None:
         """Leave before the next request."""
@@ -53,7 +64,7 @@ class SiteSessions:
     def close(self, error: str = "") -> None:
         """Leave the group, or stop trying to come back."""
         with self._closing:
-            self._is_closed, self._next = True, None
+            self._is_closed, self._is_draining, self._next = True, False, None
         self._link.close(error)
 
     def _has_rejoined(self, deadline: float) -> bool:
@@ -65,7 +76,9 @@ class SiteSessions:
             if wait([future], min(rest, TICK_SECONDS)).done:
                 self._next = None
                 if isinstance(future.exception(), GroupShutdown):
-                    return False  # the run has ended meanwhile
+                    self._link.inbox.end_run(is_confirmed=False)  # it has ended meanwhile
+                    self._is_draining = True
+                    return False
                 future.result()
             elif not rest:
                 return False
@@ -78,7 +91,8 @@ class SiteSessions:
 
         try:
             link = join_again(
-                self._link, lambda new: CoordinatorLink(new, patience, **self._options)
+                self._link,
+                lambda new: CoordinatorLink(new, patience, self._link.inbox, **self._options),
             )
         except BaseException as error:
             future.set_exception(error)

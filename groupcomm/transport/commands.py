@@ -83,6 +83,8 @@ def _ask_list(
         others = [other for other in drivers if other != driver]
         return ask_one(driver, command, timeout, keys, _succession(others, terms, command, keys))
 
+    if command.verb == "revoke":
+        return _revoke(drivers, located, homes, ask_at)
     if command.verb in _FOR_ALL:
         return _ask_all(located, homes, ask_at)
     if command.verb == "status" and not command.group and homes:
@@ -131,14 +133,41 @@ def _ask_all(
     located: dict[Address, Any], homes: dict[str, Address], ask_at: Callable[[Address], Any]
 ) -> Any:
     """Give the command to every driver. Those that serve a group must take it."""
-    for name, home in homes.items():
-        if located[home]["groups"][name]["role"] == m.Role.STANDBY:
-            raise DriverUnavailable(f"the driver of group {name!r} does not answer")
+    _check_served(located, homes)
     serving = dict.fromkeys(homes.values() or [next(iter(located))])
     for driver in located.keys() - serving:
         with contextlib.suppress(DriverUnavailable, ConfigError):
             ask_at(driver)
     return [ask_at(driver) for driver in serving][-1]
+
+
+def _revoke(
+    drivers: Sequence[Address],
+    located: dict[Address, Any],
+    homes: dict[str, Address],
+    ask_at: Callable[[Address], Any],
+) -> Any:
+    """Have a majority store it, as a later run starts once half of the drivers have answered."""
+    answers, cause = {}, ""
+    for driver in dict.fromkeys([*homes.values(), *located]):  # the group's own may refuse it
+        try:
+            answers[driver] = ask_at(driver)
+        except DriverUnavailable as error:
+            cause = f" ({error})"
+    _check_served(located, homes)
+    if 2 * len(answers) <= len(drivers):
+        lacking = listing(str(driver) for driver in drivers if driver not in answers)
+        raise DriverUnavailable(
+            f"only {len(answers)} of the {len(drivers)} drivers have stored the revocation, so a "
+            f"later run might not know of it: repeat it when more of {lacking} can{cause}"
+        )
+    return next(iter(answers.values()))
+
+
+def _check_served(located: dict[Address, Any], homes: dict[str, Address]) -> None:
+    for name, home in homes.items():
+        if located[home]["groups"][name]["role"] == m.Role.STANDBY:
+            raise DriverUnavailable(f"the driver of group {name!r} does not answer")
 
 
 def _locate(

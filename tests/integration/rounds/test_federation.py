@@ -13,10 +13,11 @@ import pytest
 import groupcomm
 from groupcomm import AuthenticationError, Evicted, rounds
 from groupcomm.dashboard.metrics import exposition
+from groupcomm.driver.store import StateStore
 from groupcomm.protocol import messages as m
 from groupcomm.rounds.messages import link_key
 from groupcomm.runtime.session import DriverSession
-from groupcomm.transport import framing
+from groupcomm.transport import framing, keys
 from groupcomm.transport.addresses import parse_drivers
 from groupcomm.transport.commands import ask
 from groupcomm.transport.handshake import MESSAGES, SITE, Dial, Refused
@@ -41,6 +42,7 @@ class Federation:
         self.cluster = cluster
         forkserver.ensure_running()  # which would keep the variable for later tests
         monkeypatch.setenv("GROUPCOMM_SECRET", SECRET)
+        monkeypatch.setenv("XDG_STATE_HOME", str(cluster.folder / "state"))
         monkeypatch.setattr(cluster, "status", self.status)
 
     def status(self, group="default"):
@@ -182,16 +184,17 @@ def test_a_revoked_site_is_out_for_good_and_a_new_secret_works(federation, clust
     if drivers == "taken over":
         cluster.kill_driver(1)  # so that it has only the members' word
     assert not federation.command("revoke", "a").stderr
+    if drivers == "taken over":
+        shutil.rmtree(cluster.folder / "state")
     assert isinstance(caught(revoked.result), AuthenticationError)
     federation.expect("b")
     if drivers == "taken over":
         cluster.start_driver(1), cluster.kill_driver(0), cluster.kill_driver(2)
     else:
-        if flags:
-            federation.lead.kill()
+        federation.lead.kill()
         cluster.kill_daemon(), cluster.start_daemon(*flags)
-        if flags:
-            federation.start()
+        assert "revoke" in str(caught(federation.site(old).result))  # before any task can say so
+        federation.start()
     until(
         lambda: federation.order(lambda c: c.sites) and (federation.status() or {}).get("members")
     )
@@ -201,6 +204,56 @@ def test_a_revoked_site_is_out_for_good_and_a_new_secret_works(federation, clust
     federation.site(secret_of("a"))
     federation.expect("a", "b")
     assert "revoked: a" in federation.command("status").stdout
+
+
+def test_a_run_is_founded_with_what_other_drivers_have_stored(federation, cluster):
+    def start(place, bind="127.0.0.1:0"):
+        return groupcomm.Driver(bind, state=cluster.folder / str(place))
+
+    with start(0) as first, start(1) as second, start(2) as third:
+        addresses = [each.address for each in (first, second, third)]
+        cluster.address, secret = ",".join(addresses), secret_of("a")
+        first.close()
+        assert "from later runs" in federation.command("revoke", "a").stderr
+    with start(0, addresses[0]):
+        # It comes first, and reaches only the driver that has missed the revocation.
+        with groupcomm.Driver() as one, groupcomm.Driver() as two:
+            partial_list = f"{addresses[0]},{one.address},{two.address}"
+        revoked = federation.site(secret, list, driver=partial_list)
+        cluster.await_state("a", "waiting")
+        joining = {"join": rounds.coordinate, "secret": SECRET, "before": tell_warnings}
+        lead = cluster.spawn("lead", lambda coordinator: coordinator.sites, **joining)
+        assert "which sites are revoked" in lead.event()
+        with start(2, addresses[2]):
+            assert lead.result() == ()
+            assert isinstance(caught(revoked.result), AuthenticationError)
+    with closing(StateStore(cluster.folder / "0")) as store:
+        assert [each.revocation.site for each in store.revoked] == ["a"]
+
+
+def test_revoke_fails_unless_it_is_stored_where_a_later_run_will_look(federation, cluster):
+    def revoke(*drivers):
+        order = m.Command("revoke", "default", "a", serial=1)
+        return ask(parse_drivers([each.address for each in drivers]), order, 2, Keys(SECRET))
+
+    (cluster.folder / "state").touch()  # so that no folder can be made there
+    with groupcomm.Driver(state=cluster.folder) as stored, groupcomm.Driver() as unstored:
+        assert "--state" in str(caught(revoke, unstored))
+        assert "only 1 of the 2 drivers" in str(caught(revoke, stored, unstored))
+        (cluster.folder / "state").unlink()
+        revoke(stored, unstored)
+    (file,) = (cluster.folder / "state").rglob("*.sqlite")
+    assert SECRET.encode() not in file.read_bytes() and file.stat().st_mode & 0o077 == 0
+    cluster.embed_driver()
+    assert "revoke" in str(caught(federation.site(SECRET, task="a").result))
+
+
+def test_a_fast_clock_does_not_make_an_old_secret_new(federation, cluster, monkeypatch):
+    cluster.embed_driver()
+    monkeypatch.setattr(keys, "serial_now", lambda now=keys.serial_now(): now + 3600 * 10**6)
+    secret = secret_of("a")
+    federation.command("revoke", "a")
+    assert "dated in the future" in str(caught(federation.site(secret).result))
 
 
 def test_revoke_says_when_it_may_not_do_what_was_meant(federation, cluster):

@@ -157,10 +157,13 @@ def test_close_waits_for_a_push_and_names_a_reader_that_makes_no_progress(cluste
     pool.readers[1].freeze()
     pool.order(lambda _: tell_warnings())
     pool.order(push(1))
+    pool.order(lambda _: setattr(pushes, "STALLED_SECONDS", 3))
     pool.trainer.say(None)
     until(lambda: pool.trainer.event() == "groupcomm: the last push did not reach r1")
     assert pool.trainer.result() == ("r1",)
     pool.expect(1, [0])
+    pool.readers[1].thaw()
+    assert caught(pool.readers[1].result).names == ("weights",)
 
 
 def test_close_outwaits_a_reader_that_is_only_slow(cluster):
@@ -251,34 +254,9 @@ def test_pushes_of_one_name_to_different_readers_all_arrive_or_are_named(cluster
 
 def test_a_push_that_was_retained_before_the_readers_came_is_forwarded(cluster):
     def has_digests(coordinator):
-        return all(
-            each.content.manifest.digests for each in coordinator._session._pushes.retained()
-        )
+        ((push, _),) = coordinator._session._pushes.unfinished()
+        return push.content.manifest.digests
 
     pool = Pool(cluster, 0)
     pool.order(push(1, retain=True))
     assert pool.order(has_digests)
-
-
-def test_a_reader_says_what_it_may_have_missed(cluster):
-    def serve(site):
-        hear(), tell_warnings(), tell(), hear()
-        return [request.name for request in site]
-
-    def push_nine_names(coordinator):
-        for index in range(9):
-            coordinator.round(f"layer{index}", index, min_responses=0)
-            assert coordinator.flush() == ()
-
-    cluster.embed_driver(heartbeat_timeout=600)
-    pool = Pool(cluster, 0)
-    reader = cluster.spawn("r", serve, join=rounds.serve)
-    reader.say(), reader.event()
-    pool.order(lambda coordinator: coordinator.wait_for(1)), pool.order(push_nine_names)
-    assert "skips the push 'layer0'" in reader.event()
-    reader.freeze()
-    pool.order(lambda _: setattr(pushes, "STALLED_SECONDS", 0)), pool.order(push(1))
-    pool.trainer.say(None)
-    assert pool.trainer.result() == ("r",)
-    reader.thaw(), reader.say()
-    until(lambda: "may lack the last push" in reader.event())

@@ -299,6 +299,9 @@ def test_two_tiers_give_what_one_does_and_end_together(cluster):
         assert coordinator.round("train", 0, op="sum").value == 6
         assert coordinator.round("train", 0, kind="relay").value == 6
         assert "transform" in coordinator.round("train", 0, "relay", transform=abs).missing["h"]
+        assert "has no op" in str(
+            caught(coordinator.round, "train", 0, op=lambda each, _: max(each))
+        )
     assert [worker.result() for worker in (*workers, hub)] == ["ended"] * 3 + [None]
 
 

@@ -41,3 +41,11 @@ def test_another_thread_never_sees_the_new_term_beside_the_old_driver():
     follower.disconnected(0)
     follower.receive(1, m.Claim(successor))
     assert seen == [(successor, 1)]
+
+
+def test_a_standbys_revocation_goes_to_the_leader_and_an_older_one_does_not_undo_it():
+    sent, newer = [], m.Revocation("a", 9)
+    follower = follower_of_the_first(lambda *pair: sent.append(pair))
+    assert follower.receive(1, m.Revocations((newer,)))
+    assert not follower.receive(0, m.Revocations((m.Revocation("a", 5),)))
+    assert dict(sent)[0].revoked == (newer,) and follower.state.revoked == {"a": newer}

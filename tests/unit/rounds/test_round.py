@@ -300,6 +300,18 @@ def test_an_unfit_reply_is_left_out_and_named_even_if_it_comes_first(op, bad, re
         assert result.weight == good and reason in result.missing["s0"]
 
 
+def test_where_the_right_shape_is_in_doubt_no_reply_counts():
+    for replies, request in [([[1], [1, 1]], None), ([[1], [1], [1, 1]], [0, 0])]:
+        with pytest.raises(TooFewReplies, match="give `like`"):
+            aggregate(replies, [], request)
+    assert aggregate([None, [1], [3]], [], None).value == [2]
+
+
+def test_a_trimmed_mean_of_few_replies_drops_an_outlier():
+    assert aggregate([1.0, 2.0, 1e9], op="trimmed_mean").value == 2
+    assert aggregate([1.0, 2.0, 6.0], op="trimmed_mean", trim=0.1).value == 3
+
+
 def test_like_outvotes_a_majority_and_unfit_replies_do_not_make_a_quorum():
     assert aggregate([[1, 1], [1, 1], [5]], like=[0], grace=0).value == [5]
     with pytest.raises(TooFewReplies):

@@ -1,0 +1,137 @@
+"""Bounds the memory of pushes that wait, and holds back those for which a site has no room."""
+
+from collections import OrderedDict, deque
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from groupcomm.rounds.messages import RequestHeader, Tag
+from groupcomm.values.serialization import SerializedValue
+
+BACKLOG_BYTES = 128 << 20  # at the coordinator, and again at each site
+OVERHEAD_BYTES = 8 << 10  # counted for each push, so that tiny ones are bounded too
+_LARGE_AT_ONCE = 8  # on their way to one site; a forwarded one takes threads and sockets
+
+
+def has_room(sizes: Collection[int]) -> bool:
+    """Whether one more push may join these. The largest is exempt, as a value may have any size."""
+    total = sum(sizes)
+    return total < BACKLOG_BYTES or total - max(sizes) < BACKLOG_BYTES
+
+
+class QueuedMessage(NamedTuple):
+    """A message that waits to be written to a site."""
+
+    request_id: int
+    tag: Tag
+    serialized: SerializedValue
+    header: RequestHeader | None = None  # of a request
+    deadline: float = 0.0
+    nbytes: int = 0  # the memory that a push takes at the site
+
+
+class Backlog:
+    """The unsent messages for one site.
+
+    Requests go in order, and a push waits until the site's program has taken enough earlier ones.
+    Messages about requests that were sent already go first, so those can always finish.
+    """
+
+    def __init__(self) -> None:
+        self._notices: deque[QueuedMessage] = deque()
+        self._requests: OrderedDict[int, list[QueuedMessage]] = OrderedDict()  # and what follows
+        self._by_key: dict[str, int] = {}
+        self._knows_unread = False
+        self._unread: dict[str, int] = {}  # the bytes that the site's program has yet to take
+        self._numbers: dict[str, int] = {}  # of those pushes, if they were sent on this link
+        self._arriving: dict[int, str] = {}  # the large ones among them that are incomplete
+
+    def __bool__(self) -> bool:
+        return bool(self._notices or self._requests)
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether a request is unsent."""
+        return bool(self._by_key)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the next push must wait for the site's program to take an earlier one."""
+        message = self._first()
+        if not (message and message.header and message.nbytes):
+            return False
+        others = dict(self._unread)
+        others.pop(message.header.name, None)
+        return not has_room(others.values())
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether there is a message for `pop`."""
+        if self._notices or not (message := self._first()):
+            return bool(self._notices)
+        if message.tag == Tag.MANIFEST and len(self._arriving) >= _LARGE_AT_ONCE:
+            return False
+        return not message.nbytes or (self._knows_unread and not self.is_blocked)
+
+    def add(self, message: QueuedMessage) -> None:
+        """Queue a message. A request replaces an unsent one with the same `queue_key`."""
+        number = message.request_id
+        if message.header:
+            key = message.header.queue_key
+            self._requests.pop(self._by_key.get(key, -1), None)
+            self._requests[number], self._by_key[key] = [message], number
+        elif message.tag == Tag.END:
+            self._requests[number] = [message]
+        elif number not in self._requests:
+            self._notices.append(message)
+            if message.tag == Tag.RELEASE and number in self._arriving:
+                self.note_taken(number, self._arriving.pop(number))
+        elif message.tag == Tag.RELEASE:
+            self.withdraw(number)
+        else:
+            self._requests[number].append(message)
+
+    def pop(self) -> QueuedMessage:
+        """Remove and return the next message, which must be ready."""
+        if self._notices:
+            return self._notices.popleft()
+        number, (message, *rest) = self._requests.popitem(last=False)
+        self._notices += rest
+        if header := message.header:
+            del self._by_key[header.queue_key]
+            if message.nbytes:
+                self._unread[header.name], self._numbers[header.name] = message.nbytes, number
+            if message.tag == Tag.MANIFEST:
+                self._arriving[number] = header.name
+        return message
+
+    def is_unsent(self, number: int) -> bool:
+        """Whether this request is still here."""
+        return number in self._requests
+
+    def withdraw(self, number: int) -> None:
+        """Take a request back, if it is still unsent."""
+        if (messages := self._requests.pop(number, None)) and (header := messages[0].header):
+            del self._by_key[header.queue_key]
+
+    def start_link(self) -> None:
+        """Begin anew with another link. Pushes that are sent again go back to their places."""
+        self._requests = OrderedDict(sorted(self._requests.items()))
+        self._knows_unread, self._unread, self._numbers, self._arriving = False, {}, {}, {}
+
+    def note_unread(self, sizes: Mapping[str, int]) -> None:
+        """Take the site's word of the pushes that it holds from earlier links."""
+        self._knows_unread = True
+        self._unread = {str(name): int(nbytes) for name, nbytes in sizes.items()}
+
+    def note_received(self, number: int) -> None:
+        """Note that a push is complete at the site."""
+        self._arriving.pop(number, None)
+
+    def note_taken(self, number: int, name: str) -> None:
+        """Note that a push no longer waits at the site."""
+        if self._numbers.get(name, number) == number:
+            self._numbers.pop(name, None)
+            self._unread.pop(name, None)
+
+    def _first(self) -> QueuedMessage | None:
+        return next(iter(self._requests.values()))[0] if self._requests else None
