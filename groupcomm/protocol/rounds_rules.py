@@ -11,6 +11,10 @@ from groupcomm.protocol.recovery import NO_CALLS
 from groupcomm.protocol.roster import Task
 from groupcomm.protocol.task_state import Dismissal, TaskState
 
+# The outcome in a coordinator's last report, which names the sites that lack a push. The reason for
+# their dismissal ends with it.
+PUSHES_MISSED = "pushes were missed"
+
 
 class RoundsRules(GroupRules):
     """Admits and removes tasks as they come and go, and ends the run with its coordinator."""
@@ -41,7 +45,7 @@ class RoundsRules(GroupRules):
         )
         self._group.dismiss(task, Dismissal.LEFT, reason, failed=failed)
         if ends_the_run:
-            self._dismiss_sites(Dismissal.CLOSED, f"the coordinator, {task.name}, closed the group")
+            self._close(f"the coordinator, {task.name}, closed the group")
 
     def reconnected(self, task: Task) -> None:
         """Do nothing, as no repair waits for the task's report."""
@@ -79,6 +83,15 @@ class RoundsRules(GroupRules):
 
     def _coordinator(self) -> Task | None:
         return next((t for t in self._present() if t.member.role == m.COORDINATOR), None)
+
+    def _close(self, reason: str) -> None:
+        reports = self._group.rounds
+        if reports and reports[-1][1].outcome == PUSHES_MISSED:
+            lacking = {each.site for each in reports.pop()[1].sites}
+            for task in self._present():
+                if task.name in lacking:
+                    self._group.dismiss(task, Dismissal.CLOSED, f"{reason}, and {PUSHES_MISSED}")
+        self._dismiss_sites(Dismissal.CLOSED, reason)
 
     def _dismiss_sites(self, kind: Dismissal, reason: str, *, failed: bool = False) -> None:
         for task in self._present():

@@ -1,8 +1,8 @@
 """Bounds the memory of pushes that wait, and holds back those for which a site has no room."""
 
-from collections import OrderedDict, deque
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from groupcomm.rounds.messages import RequestHeader, Tag
 from groupcomm.values.serialization import SerializedValue
@@ -12,10 +12,36 @@ OVERHEAD_BYTES = 8 << 10  # counted for each push, so that tiny ones are bounded
 _LARGE_AT_ONCE = 8  # on their way to one site; a forwarded one takes threads and sockets
 
 
-def has_room(sizes: Collection[int]) -> bool:
-    """Whether one more push may join these. The largest is exempt, as a value may have any size."""
-    total = sum(sizes)
-    return total < BACKLOG_BYTES or total - max(sizes) < BACKLOG_BYTES
+class Sizes:
+    """The bytes of some waiting pushes, each under a key, oldest first."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Any, int] = {}
+        self._counts: Counter[int] = Counter()  # so that thousands of pushes take no longer
+        self._total = 0
+
+    def set(self, key: object, nbytes: int) -> None:
+        """Add a push, in place of any with this key."""
+        self.discard(key)
+        self.by_key[key] = nbytes
+        self._counts[nbytes] += 1
+        self._total += nbytes
+
+    def discard(self, key: object) -> None:
+        """Remove a push, if it is here."""
+        if (nbytes := self.by_key.pop(key, None)) is not None:
+            self._total -= nbytes
+            self._counts[nbytes] -= 1
+            if not self._counts[nbytes]:
+                del self._counts[nbytes]
+
+    def has_room(self, replaced: Iterable[object]) -> bool:
+        """Whether one more push may come. The largest is exempt, as a value may have any size."""
+        if self._total < BACKLOG_BYTES:
+            return True
+        gone = Counter(self.by_key[key] for key in replaced if key in self.by_key)
+        largest = max(self._counts - gone if gone else self._counts, default=0)
+        return self._total - sum(gone.elements()) - largest < BACKLOG_BYTES
 
 
 class QueuedMessage(NamedTuple):
@@ -41,7 +67,7 @@ class Backlog:
         self._requests: OrderedDict[int, list[QueuedMessage]] = OrderedDict()  # and what follows
         self._by_key: dict[str, int] = {}
         self._knows_unread = False
-        self._unread: dict[str, int] = {}  # the bytes that the site's program has yet to take
+        self._unread = Sizes()  # by name, the pushes that the site's program has yet to take
         self._numbers: dict[str, int] = {}  # of those pushes, if they were sent on this link
         self._arriving: dict[int, str] = {}  # the large ones among them that are incomplete
 
@@ -59,9 +85,7 @@ class Backlog:
         message = self._first()
         if not (message and message.header and message.nbytes):
             return False
-        others = dict(self._unread)
-        others.pop(message.header.name, None)
-        return not has_room(others.values())
+        return not self._unread.has_room([message.header.name])
 
     @property
     def is_ready(self) -> bool:
@@ -99,7 +123,8 @@ class Backlog:
         if header := message.header:
             del self._by_key[header.queue_key]
             if message.nbytes:
-                self._unread[header.name], self._numbers[header.name] = message.nbytes, number
+                self._unread.set(header.name, message.nbytes)
+                self._numbers[header.name] = number
             if message.tag == Tag.MANIFEST:
                 self._arriving[number] = header.name
         return message
@@ -116,12 +141,13 @@ class Backlog:
     def start_link(self) -> None:
         """Begin anew with another link. Pushes that are sent again go back to their places."""
         self._requests = OrderedDict(sorted(self._requests.items()))
-        self._knows_unread, self._unread, self._numbers, self._arriving = False, {}, {}, {}
+        self._knows_unread, self._unread, self._numbers, self._arriving = False, Sizes(), {}, {}
 
     def note_unread(self, sizes: Mapping[str, int]) -> None:
         """Take the site's word of the pushes that it holds from earlier links."""
         self._knows_unread = True
-        self._unread = {str(name): int(nbytes) for name, nbytes in sizes.items()}
+        for name, nbytes in sizes.items():
+            self._unread.set(str(name), int(nbytes))
 
     def note_received(self, number: int) -> None:
         """Note that a push is complete at the site."""
@@ -131,7 +157,7 @@ class Backlog:
         """Note that a push no longer waits at the site."""
         if self._numbers.get(name, number) == number:
             self._numbers.pop(name, None)
-            self._unread.pop(name, None)
+            self._unread.discard(name)
 
     def _first(self) -> QueuedMessage | None:
         return next(iter(self._requests.values()))[0] if self._requests else None

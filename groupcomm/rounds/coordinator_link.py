@@ -16,6 +16,7 @@ from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.errors import CollectiveTimeout
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
+from groupcomm.protocol.rounds_rules import PUSHES_MISSED
 from groupcomm.rounds.inbox import Entry, Inbox
 from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
@@ -195,8 +196,9 @@ class CoordinatorLink(Participant):
             with self.news:
                 self.news.wait_for(partial(self._has_news, view), _REDIAL_SECONDS)
         with self.news:
-            is_closed = commit_state.dismissed and commit_state.dismissed.kind == "closed"
-            if is_closed or self.run_is_over:
+            dismissed = commit_state.dismissed
+            if self.run_is_over or (dismissed and dismissed.kind == "closed"):
+                self.inbox.expects_pushes |= bool(dismissed and PUSHES_MISSED in dismissed.reason)
                 self.inbox.end_run(is_confirmed=self.run_is_over)
                 self.run_is_over = True
             elif self._rejoin and may_rejoin(self):
@@ -336,7 +338,7 @@ class CoordinatorLink(Participant):
 
     def _note_missed(self, number: int, name: str, was_away: bool) -> None:
         # A new process is owed nothing that an earlier one of its name has missed.
-        is_own = not was_away or self._has_rejoined or self.inbox.has_had_pushes
+        is_own = not was_away or self._has_rejoined or self.inbox.expects_pushes
         if is_own and not self.inbox.has_had(number, name):
             self.inbox.miss(name)
         self._transfers.say(number, Tag.TOLD, name)

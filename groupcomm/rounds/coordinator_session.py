@@ -12,8 +12,9 @@ from groupcomm.collectives.watchdog import NOTICE_SECONDS, WARNING_SECONDS
 from groupcomm.config.names import listing, natural_key
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
+from groupcomm.protocol.rounds_rules import PUSHES_MISSED
 from groupcomm.protocol.status import LISTED_LATE
-from groupcomm.rounds.aggregation import Reply
+from groupcomm.rounds.aggregation import Reply, Result
 from groupcomm.rounds.backlog import QueuedMessage
 from groupcomm.rounds.bodies import Slots, StoredBody
 from groupcomm.rounds.late_replies import LateReplies
@@ -195,7 +196,7 @@ class CoordinatorSession(Participant):
                 if (waited := self.now() - started) >= next_warning:
                     next_warning *= 2
                     log.warning(f"a push has been on its way to {moving} for {waited:.0f} s")
-                self.news.wait(framing.TICK_SECONDS)
+                self.news.wait_for(self._pushes.have_all_arrived, framing.TICK_SECONDS)
 
     def name_the_unreached(self) -> tuple[str, ...]:
         """Warn of the sites that have not got their pushes, and return them."""
@@ -296,6 +297,10 @@ class CoordinatorSession(Participant):
             self._pushes.give_up()
             connections = list(self._sites.values())
         ends_the_run = not self.commit_state.retiring
+        if ends_the_run and self.unreached:  # so that the driver tells those that have no link
+            missing = dict.fromkeys(self.unreached, "a push did not reach it")
+            self.reports.add("close", PUSHES_MISSED, Result(None, missing=missing), self.now())
+            self._send_reports()
         for connection in connections if ends_the_run else ():
             connection.post(QueuedMessage(self._request_id + 1, Tag.END, _NOTHING))
         # A reader that gets no END cannot know that it has all its pushes.

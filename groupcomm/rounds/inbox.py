@@ -45,7 +45,7 @@ class Inbox:
         self._missed: dict[str, None] = {}
         self._coordinator: Member | None = None
         self._highest = 0  # a coordinator sends its requests in the order of their numbers
-        self.has_had_pushes = self._is_unsure = self._has_new_coordinator = False
+        self.expects_pushes = self._is_unsure = self._has_new_coordinator = False
 
     def __bool__(self) -> bool:
         """Whether the next request is ready."""
@@ -101,7 +101,7 @@ class Inbox:
         """Note that nothing more will come. The coordinator may not have confirmed what it sent."""
         self.end_link()
         self._drop_interrupted(as_missed=True)
-        self._is_unsure = self.has_had_pushes and not (is_confirmed or self._missed)
+        self._is_unsure = self.expects_pushes and not (is_confirmed or self._missed)
 
     def has_had(self, number: int, name: str) -> bool:
         """Whether this push of the present coordinator's has arrived whole."""
@@ -111,7 +111,7 @@ class Inbox:
     def add(self, entry: Entry) -> None:
         """Add a request. Once it is complete, it replaces older ones with its `queue_key`."""
         header = entry.request._header
-        self.has_had_pushes |= not header.wants_reply
+        self.expects_pushes |= not header.wants_reply
         if not header.wants_reply and (place := self._interrupted.pop(header.name, None)):
             place.number, place.request, place.nbytes = entry.number, entry.request, entry.nbytes
             entry = place

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from groupcomm.config.names import natural_key
 from groupcomm.protocol import messages as m
-from groupcomm.rounds.backlog import OVERHEAD_BYTES, QueuedMessage, has_room
+from groupcomm.rounds.backlog import OVERHEAD_BYTES, QueuedMessage, Sizes
 from groupcomm.rounds.chains import DIRECT, Chains
 from groupcomm.rounds.messages import RequestHeader, Tag
 from groupcomm.rounds.missed import MissedPushes
@@ -62,7 +62,7 @@ class Pushes:
         self._by_number: dict[int, Push] = {}
         self._lost: dict[str, set[str]] = {}  # by name, the sites that left without its newest
         self._moving: dict[SiteConnection, tuple[float, int]] = {}  # when, and its bytes by then
-        self._held: dict[int, int] = {}  # the bytes of those that are kept only as they are owed
+        self._held = Sizes()  # by number, those that are kept only as they are owed
         self._given_up: set[SiteConnection] = set()  # until they make progress again
         self._missed = MissedPushes()
         self.has_pushed = False
@@ -72,6 +72,10 @@ class Pushes:
     def is_forwarding(self) -> bool:
         """Whether `advance` has work."""
         return any(push.chains and push.owed for push in self._by_number.values())
+
+    def have_all_arrived(self) -> bool:
+        """Whether no reader is owed a push."""
+        return not any(push.owed for push in reversed(self._by_number.values()))
 
     def is_forwarded(self, number: int) -> bool:
         """Whether `advance` has work for this push."""
@@ -110,13 +114,9 @@ class Pushes:
 
         A stalled reader is not waited for, and misses its oldest pushes instead.
         """
-        while not has_room(self._held.values()):
-            others = dict(self._held)
-            for push in self._by_name.get(name, ()):
-                others.pop(push.number, None)
-            if has_room(others.values()):
-                break
-            oldest = self._by_number[next(iter(others))]
+        replaced = [push.number for push in self._by_name.get(name, ())]
+        while not self._held.has_room(replaced):
+            oldest = self._by_number[next(n for n in self._held.by_key if n not in replaced)]
             for reader, delivery in list(oldest.owed.items()):
                 if not self._is_moving(reader, delivery.since):
                     self._give_up(oldest, reader)
@@ -154,7 +154,7 @@ class Pushes:
         self._by_name[name] = [*self._by_name.pop(name, ()), push]
         self._by_number[push.number], self.has_pushed = push, True
         if not push.header.retain:
-            self._held[push.number] = push.nbytes + OVERHEAD_BYTES
+            self._held.set(push.number, push.nbytes + OVERHEAD_BYTES)
         lost = self._lost.pop(name, set())
         if push.only is not None:
             self.note_absent(name, lost - {reader.site for reader in readers})
@@ -385,7 +385,7 @@ class Pushes:
             self._cancel(push, reader)
         self._by_name[push.header.name].remove(push)
         del self._by_number[push.number]
-        self._held.pop(push.number, None)
+        self._held.discard(push.number)
 
     def _tidy(self, name: str) -> None:
         for push in list(self._by_name.get(name, ())):

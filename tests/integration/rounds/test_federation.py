@@ -250,7 +250,8 @@ def test_revoke_fails_unless_it_is_stored_where_a_later_run_will_look(federation
 
 def test_a_fast_clock_does_not_make_an_old_secret_new(federation, cluster, monkeypatch):
     cluster.embed_driver()
-    monkeypatch.setattr(keys, "serial_now", lambda now=keys.serial_now(): now + 3600 * 10**6)
+    in_an_hour = keys.serial_now() + 3600 * 10**6
+    monkeypatch.setattr(keys, "serial_now", lambda: in_an_hour)
     secret = secret_of("a")
     federation.command("revoke", "a")
     assert "dated in the future" in str(caught(federation.site(secret).result))

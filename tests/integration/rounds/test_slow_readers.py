@@ -66,7 +66,7 @@ def test_the_trainer_waits_for_a_slow_reader_and_rounds_keep_their_place(cluster
 
         def tell_of_the_first_wait(name):
             if (slow := wait(name)) and once.acquire(blocking=False):
-                tell(sum(coordinator._session._pushes._held.values()))
+                tell(sum(coordinator._session._pushes._held.by_key.values()))
             return slow
 
         coordinator._session._pushes.awaited = tell_of_the_first_wait
@@ -184,22 +184,14 @@ def test_a_site_that_rejoins_keeps_what_it_had_and_learns_what_it_missed(cluster
         assert caught(reader.result).names == ("layer1",)
 
 
-def test_a_reader_that_is_cut_off_at_the_end_does_not_end_as_if_all_were_well(cluster):
-    def serve(site):
+def test_a_reader_that_is_cut_off_does_not_end_as_if_all_were_well(cluster):
+    def cut_off():
         def refuse(*_):
             raise ConnectionRefusedError
 
-        next(site)
         framing.connect = refuse
-        framing.hang_up(site._session._link._link), tell()
-        return list(site)
 
-    def train(coordinator):
-        push(coordinator, [0]), hear(), push(coordinator, [1])
-        return coordinator.close()
-
-    reader = cluster.spawn("r", serve, join=rounds.serve)
-    trainer = lead(cluster, train, 1, seconds=1)
-    reader.event(), trainer.say()
+    reader = cluster.spawn("r", list, join=rounds.serve, before=cut_off)
+    trainer = lead(cluster, lambda c: push(c, [0]) or c.close(), 1, seconds=1)
     assert trainer.result() == ("r",)
     assert isinstance(caught(reader.result), rounds.PushMissed)
