@@ -82,6 +82,8 @@ class CoordinatorSession(Participant):
         self.reports = Reports()
         self.unreached: tuple[str, ...] = ()  # by the last push, once the session is closed
         super().__init__(settings, patience)
+        with self.news:  # the control thread may not have got to the welcome's sites yet
+            self._apply_view(self.commit_state.newest, {})
 
     def _listen(self) -> m.Contact:
         endpoint = self.endpoint

@@ -59,6 +59,8 @@ def _unknown_op(*_: object) -> NoReturn:
 
 
 def _forward(request: Request, upper: Site, lower: Coordinator, settings: dict[str, Any]) -> None:
+    header, shown_at = request._header, time.monotonic()
+
     def cancel_reason() -> str:
         nonlocal shown_at
         if time.monotonic() > shown_at + _PROGRESS_SECONDS and not header.wants_reply:
@@ -66,7 +68,6 @@ def _forward(request: Request, upper: Site, lower: Coordinator, settings: dict[s
             upper._session.show_progress()  # the lower tier judges its own slow readers
         return request._cancel_reason
 
-    header, shown_at = request._header, time.monotonic()
     is_known = header.op in (*AGGREGATORS, None)
     inherited = {
         # Each request that a custom kind makes is a broadcast.
