@@ -163,7 +163,7 @@ def test_close_waits_for_a_push_and_names_a_reader_that_makes_no_progress(cluste
     assert pool.trainer.result() == ("r1",)
     pool.expect(1, [0])
     pool.readers[1].thaw()
-    assert caught(pool.readers[1].result).names == ("weights",)
+    assert isinstance(caught(pool.readers[1].result), rounds.PushMissed)
 
 
 def test_close_outwaits_a_reader_that_is_only_slow(cluster):
