@@ -3,17 +3,18 @@
 
 #define MESSAGE_OVERHEAD 512
 #define BETWEEN_FRAMES_NS 200000 /* how long the messenger's thread waits for the rest of a message */
+#define RECEIPT_NS 10000000      /* how long a receipt waits, so that one covers many messages */
 
 typedef struct {
     PyObject_HEAD
     Link link;
-    Transfer transfer;
+    Transfer transfer, receipt;
     PyObject *partial, *queues, *fault;
     Event *arrival;
     Block block; /* over `partial` */
     size_t position;
     unsigned long long number, unclaimed;
-    int64_t waited_ns;
+    int64_t waited_ns, receipt_due; /* 0 if none is owed */
     char busy, broken, attended;
 } Inbox;
 
@@ -49,6 +50,20 @@ static int fail(Inbox *self) {
     return BROKEN;
 }
 
+static void send_receipt(Inbox *self) {
+    uint64_t count = self->receipt.frame.tag ? self->receipt.frame.tag : self->number; /* one that has begun must go on unchanged */
+    int status = link_send(&self->link, &self->receipt, count, (Slice){0});
+    if (status == BLOCKED || status == MOVED) return;
+    self->receipt = (Transfer){0};
+    if (count == self->number) self->receipt_due = 0;
+}
+
+static void owe_receipt(Inbox *self, int is_urgent) {
+    if (self->link.out) atomic_store_explicit(&self->link.out->consumed, self->number, memory_order_relaxed);
+    else if (is_urgent) self->receipt_due = 1;
+    else if (!self->receipt_due) self->receipt_due = now_ns() + RECEIPT_NS;
+}
+
 /* Reads on. At DONE, `partial` is a whole message. `patience` is for a message that has not begun. */
 static int read_message(Inbox *self, int64_t patience) {
     Link *link = &self->link;
@@ -71,6 +86,8 @@ static int read_message(Inbox *self, int64_t patience) {
         return MOVED;
     }
     if (status == DONE && envelope_of(self->partial)->number != self->number++) return refuse("lost messages"), fail(self);
+    if (status == DONE) owe_receipt(self, self->block.length > MOST_COPIED_BYTES);
+    if (status == DONE && self->receipt_due && now_ns() >= self->receipt_due) send_receipt(self);
     return status;
 }
 
@@ -162,6 +179,15 @@ static PyObject *drain(Inbox *self, PyObject *args) {
     return PyLong_FromLong(read_messages(self, NULL, 0, limit));
 }
 
+/* On the messenger's thread, confirm(at_once) sends the receipt that is owed, if it is due. */
+static PyObject *confirm(Inbox *self, PyObject *at_once) {
+    if (self->busy || !self->receipt_due || (at_once != Py_True && now_ns() < self->receipt_due)) Py_RETURN_NONE;
+    self->busy = 1;
+    send_receipt(self);
+    self->busy = 0;
+    Py_RETURN_NONE;
+}
+
 /* attach(connection) goes on with the sender's next link or, with None, with none. A message that
  * was cut short is dropped. False if the link is in use. */
 static PyObject *attach(Inbox *self, PyObject *connection) {
@@ -169,9 +195,10 @@ static PyObject *attach(Inbox *self, PyObject *connection) {
     link_detach(&self->link);
     Link link = self->link;
     Py_CLEAR(self->partial);
-    self->transfer = (Transfer){0}, self->broken = 0;
+    self->transfer = self->receipt = (Transfer){0}, self->broken = 0, self->receipt_due = 0;
     if (connection != Py_None && link_attach(&link, connection, 0)) return NULL;
     self->link = link;
+    if (link.socket && self->number && !self->fault) owe_receipt(self, 1); /* the last link may have swallowed it */
     Py_RETURN_TRUE;
 }
 
@@ -183,6 +210,9 @@ static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(key
     if (self && !(self->queues = PyDict_New())) Py_CLEAR(self);
     return (PyObject *)self;
 }
+
+static PyObject *get_owes_receipt(Inbox *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(self->receipt_due != 0); }
+static PyObject *get_is_mid_message(Inbox *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(self->partial != NULL); }
 
 /* A fault's traceback may lead back to the inbox. */
 static int traverse(Inbox *self, visitproc visit, void *arg) {
@@ -203,9 +233,12 @@ PyTypeObject InboxType = {
     .tp_new = new,
     .tp_traverse = (traverseproc)traverse,
     .tp_dealloc = (destructor)dealloc,
-    .tp_methods = (PyMethodDef[]){METHOD("take", take, METH_FASTCALL), METHOD("drain", drain, METH_VARARGS), METHOD("attach", attach, METH_O), {0}},
+    .tp_methods = (PyMethodDef[]){METHOD("take", take, METH_FASTCALL), METHOD("drain", drain, METH_VARARGS), METHOD("attach", attach, METH_O),
+                                  METHOD("confirm", confirm, METH_O), {0}},
+    .tp_getset = (PyGetSetDef[]){{"owes_receipt", (getter)get_owes_receipt, NULL, NULL, NULL},
+                                 {"is_mid_message", (getter)get_is_mid_message, NULL, NULL, NULL}, {0}},
     .tp_members = (PyMemberDef[]){MEMBER(Inbox, queues, T_OBJECT, READONLY), MEMBER(Inbox, fault, T_OBJECT, 0),
                                   MEMBER(Inbox, busy, T_BOOL, READONLY), MEMBER(Inbox, attended, T_BOOL, 0),
-                                  MEMBER(Inbox, waited_ns, T_LONGLONG, READONLY),
+                                  MEMBER(Inbox, waited_ns, T_LONGLONG, READONLY), MEMBER(Inbox, number, T_ULONGLONG, READONLY),
                                   {"nbytes", T_ULONGLONG, offsetof(Inbox, link.bytes_received), READONLY, NULL}, {0}},
 };

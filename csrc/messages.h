@@ -1,13 +1,17 @@
 /* send and recv. Each ordered pair of tasks has a link for them, which outlasts the epochs.
  *
  * A message is an envelope, a description and the arrays, each padded to a multiple of 16 bytes.
- * It goes in frames whose tag is its whole length. The GIL guards a box, and `busy` its link. */
+ * It goes in frames whose tag is its whole length. The GIL guards a box, and `busy` its link.
+ *
+ * A receipt is the number of whole messages that the receiver has read. On a socket it goes back as
+ * the tag of an empty frame, and in shared memory as `consumed` of the ring that carries no data. */
 #pragma once
 #include "link.h"
 #include "tree.h"
 
 #define SHARED_FRAME_BYTES (64 << 10)
 #define SOCKET_FRAME_BYTES (1 << 20)
+#define MOST_COPIED_BYTES (64 << 20) /* of one message; the send of a larger one waits for its receipt */
 
 typedef struct {
     uint64_t number;

@@ -6,8 +6,6 @@
 
 #include <sys/ioctl.h>
 
-#define MOST_COPIED_BYTES (64 << 20) /* of one message */
-
 #define NUDGE_NS 100000 /* a receiver that has not made room by now is not in a recv */
 
 typedef struct Message {
@@ -19,6 +17,7 @@ typedef struct Message {
     Envelope envelope;
     Vector leaves, description, pieces;
     char sent, cancelled, was_tried, is_copy;
+    char was_written; /* a link has taken all of it, so its number is fixed */
     struct {
         Leaf leaves[1];
         struct iovec pieces[5];
@@ -30,13 +29,13 @@ typedef struct {
     PyObject_HEAD
     Link link;
     Arena arena;
-    Message *first, *last, *first_copy, *last_copy;
-    size_t copied_bytes;
-    Py_ssize_t relayed_bytes; /* how much a relay may hold, beyond what the kernel here does */
+    Message *first, *last, *first_kept, *last_kept;
+    size_t kept_bytes;
+    Transfer receipt;
     PyObject *waiter;
-    unsigned long long number;
+    unsigned long long written, confirmed; /* how many messages links have taken, and the receiver has read */
     int64_t waited_ns;
-    char busy, broken, keeps_copies;
+    char busy, broken, keeps_copies, is_relayed;
 } Outbox;
 
 static void free_message(Message *self) {
@@ -109,24 +108,24 @@ static void drop_first(Outbox *self) {
     Py_DECREF(message);
 }
 
-static void drop_first_copy(Outbox *self) {
-    Message *copy = self->first_copy;
-    if (!(self->first_copy = copy->next)) self->last_copy = NULL;
-    self->copied_bytes -= copy->block.length;
-    Py_DECREF(copy);
+static void drop_first_kept(Outbox *self, char has_arrived) {
+    Message *message = self->first_kept;
+    if (!(self->first_kept = message->next)) self->last_kept = NULL;
+    self->kept_bytes -= message->block.length, message->sent = has_arrived;
+    Py_DECREF(message);
 }
 
-/* The kernel forgets what a broken link has not delivered, so its count holds only for a sound one. */
-static void drop_delivered_copies(Outbox *self) {
+/* Memory is reused sooner if this does not wait for receipts. A relay's acknowledgement proves nothing,
+ * and the kernel forgets what a broken link has not delivered. */
+static void drop_acknowledged(Outbox *self) {
     int unacknowledged;
     struct pollfd trouble = {self->link.fd, 0, 0};
-    if (!self->first_copy || ioctl(self->link.fd, TIOCOUTQ, &unacknowledged) || poll(&trouble, 1, 0)) return;
-    size_t in_doubt = (size_t)unacknowledged + (size_t)self->relayed_bytes;
-    while (self->first_copy && self->copied_bytes - self->first_copy->block.length >= in_doubt) drop_first_copy(self);
+    if (!self->first_kept || self->is_relayed || ioctl(self->link.fd, TIOCOUTQ, &unacknowledged) || poll(&trouble, 1, 0)) return;
+    while (self->first_kept && self->kept_bytes - self->first_kept->block.length >= (size_t)unacknowledged) drop_first_kept(self, 1);
 }
 
-/* With no room for a copy, the receiver will at worst be told that a message was lost. */
-static void keep_copy(Outbox *self, Message *message) {
+/* NULL if the message is too large, or there is no room. */
+static Message *copy_of(Message *message) {
     size_t length = message->block.length;
     Message *copy = length <= MOST_COPIED_BYTES ? PyObject_New(Message, &MessageType) : NULL;
     char *bytes = NULL;
@@ -138,13 +137,41 @@ static void keep_copy(Outbox *self, Message *message) {
     }
     if (!bytes) {
         Py_XDECREF(copy), PyErr_Clear();
-        return;
+        return NULL;
     }
     copy_from_slice(bytes, (Slice){&message->block, 0, length});
-    block_over(&copy->block, bytes, length), copy->is_copy = 1;
-    *(self->last_copy ? &self->last_copy->next : &self->first_copy) = copy;
-    self->last_copy = copy, self->copied_bytes += length;
-    if (self->copied_bytes > (size_t)self->relayed_bytes + SHARED_FRAME_BYTES) drop_delivered_copies(self);
+    block_over(&copy->block, bytes, length), copy->envelope = message->envelope, copy->is_copy = copy->was_written = 1;
+    return copy;
+}
+
+/* Takes the first message, which has gone whole, off the queue. Without a copy, it is kept itself, and
+ * counts as sent only once it has arrived. */
+static void finish_first(Outbox *self) {
+    Message *message = self->first, *kept = NULL;
+    self->written += !message->was_written, message->was_written = 1;
+    if (self->keeps_copies && message->envelope.number >= self->confirmed && (message->is_copy || !(kept = copy_of(message))))
+        kept = (Message *)Py_NewRef(message);
+    message->sent = kept != message;
+    drop_first(self);
+    if (!kept) return;
+    kept->next = NULL, kept->position = 0, kept->was_tried = 0;
+    *(self->last_kept ? &self->last_kept->next : &self->first_kept) = kept;
+    self->last_kept = kept, self->kept_bytes += kept->block.length;
+    if (self->kept_bytes > SHARED_FRAME_BYTES) drop_acknowledged(self);
+}
+
+static int send_first(Outbox *self, int64_t patience) {
+    Message *message = self->first;
+    if (!message->was_written) message->envelope.number = self->written;
+    else if (!message->was_tried && message->envelope.number < self->confirmed) return DONE;
+    message->was_tried = 1;
+    int status = message->block.length <= SHARED_FRAME_BYTES ? send_frame(self, message) : MOVED;
+    if (status == MOVED || status == BLOCKED) {
+        Py_BEGIN_ALLOW_THREADS
+        status = send_frames(self, message, patience);
+        Py_END_ALLOW_THREADS
+    }
+    return status;
 }
 
 /* Sends what is queued, and gives the Status. A message that is cut short takes its link along. */
@@ -153,19 +180,11 @@ static int push(Outbox *self, int64_t patience) {
     if (status != DONE) return status;
     self->busy = 1;
     for (Message *message; status == DONE && (message = self->first);) {
-        if (!message->cancelled) {
-            message->envelope.number = self->number, message->was_tried = 1;
-            status = message->block.length <= SHARED_FRAME_BYTES ? send_frame(self, message) : MOVED;
-            if (status == MOVED || status == BLOCKED) {
-                Py_BEGIN_ALLOW_THREADS
-                status = send_frames(self, message, patience);
-                Py_END_ALLOW_THREADS
-            }
-            self->number += (message->sent = status == DONE) && !message->is_copy;
-            if (message->sent && self->keeps_copies) keep_copy(self, message);
+        if (!message->cancelled && (status = send_first(self, patience)) == DONE) finish_first(self);
+        else if (message->cancelled) {
+            status = has_begun(message) || (self->link.is_stream && message->was_tried) ? BROKEN : DONE;
+            drop_first(self);
         }
-        if (message->cancelled && !message->sent) status = has_begun(message) || (self->link.is_stream && message->was_tried) ? BROKEN : DONE;
-        if (message->cancelled || message->sent) drop_first(self);
     }
     self->busy = 0, self->broken = status > BLOCKED;
     return status;
@@ -204,8 +223,24 @@ static PyObject *flush(Outbox *self, PyObject *Py_UNUSED(args)) {
     if (self->link.out) link_clear(&self->link);
     self->broken |= (char)self->link.hung_up;
     if (self->first) arm(&self->link);
-    drop_delivered_copies(self);
+    drop_acknowledged(self);
     return PyLong_FromLong(push(self, 0));
+}
+
+/* On the messenger's thread, read_receipts() updates `confirmed`. False if the link has ended. */
+static PyObject *read_receipts(Outbox *self, PyObject *Py_UNUSED(args)) {
+    Link *link = &self->link;
+    if (self->busy || !link->socket) Py_RETURN_TRUE;
+    int status = BLOCKED;
+    uint64_t count = 0;
+    self->busy = 1;
+    if (link->out) link_clear(link), count = atomic_load(&link->in->consumed);
+    else
+        while ((status = link_peek(link, &self->receipt)) == DONE || status == MOVED)
+            if (status == DONE) count = self->receipt.frame.tag, self->receipt = (Transfer){0};
+    self->busy = 0, self->confirmed = Py_MAX(self->confirmed, Py_MIN(count, self->written));
+    while (self->first_kept && self->first_kept->envelope.number < self->confirmed) drop_first_kept(self, 1);
+    return PyBool_FromLong(status == BLOCKED && !link->hung_up);
 }
 
 /* attach(connection, arena) */
@@ -216,7 +251,7 @@ static PyObject *attach(Outbox *self, PyObject *args) {
     if (self->link.socket) return PyErr_BadArgument(), NULL;
     if (link_attach(&link, connection, 0)) return NULL;
     if (link.out && arena_open(&self->arena, memory)) return link_detach(&link), NULL;
-    self->link = link, self->broken = 0;
+    self->link = link, self->broken = 0, self->receipt = (Transfer){0};
     Py_RETURN_NONE;
 }
 
@@ -226,22 +261,29 @@ static PyObject *detach(Outbox *self, PyObject *Py_UNUSED(args)) {
     link_detach(&self->link), arena_close(&self->arena);
     while (self->first && self->first->cancelled) drop_first(self);
     if (self->first) self->first->position = 0, self->first->transfer = (Transfer){0}, self->first->was_tried = 0;
-    if (self->first_copy) {
-        self->last_copy->next = self->first;
-        self->first = self->first_copy, self->last = self->last ? self->last : self->last_copy;
-        self->first_copy = self->last_copy = NULL, self->copied_bytes = 0;
+    if (self->first_kept) {
+        self->last_kept->next = self->first;
+        self->first = self->first_kept, self->last = self->last ? self->last : self->last_kept;
+        self->first_kept = self->last_kept = NULL, self->kept_bytes = 0;
     }
     Py_RETURN_TRUE;
 }
 
-/* cancel() gives up every message that is queued. */
-static PyObject *cancel(Outbox *self, PyObject *Py_UNUSED(args)) {
-    for (Message *message = self->first; message; message = message->next) message->cancelled = 1;
-    while (self->first_copy) drop_first_copy(self);
+/* cancel(copies_too) gives up every message whose send has not ended, and perhaps those whose send has. */
+static PyObject *cancel(Outbox *self, PyObject *copies_too) {
+    for (Message *message = self->first; message; message = message->next) message->cancelled |= copies_too == Py_True || !message->is_copy;
+    for (Message *message = self->first_kept; message; message = message->next) message->cancelled |= !message->is_copy;
+    while (copies_too == Py_True && self->first_kept) drop_first_kept(self, 0);
     Py_RETURN_NONE;
 }
 
 static PyObject *get_pending(Outbox *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(self->first != NULL); }
+
+static PyObject *get_unwritten(Outbox *self, void *Py_UNUSED(closure)) {
+    long count = 0;
+    for (Message *message = self->first; message; message = message->next) count += !message->was_written && !message->cancelled;
+    return PyLong_FromLong(count);
+}
 
 static int traverse(Outbox *self, visitproc visit, void *arg) {
     Py_VISIT(self->waiter);
@@ -251,7 +293,7 @@ static int traverse(Outbox *self, visitproc visit, void *arg) {
 static void dealloc(Outbox *self) {
     PyObject_GC_UnTrack(self);
     while (self->first) drop_first(self);
-    while (self->first_copy) drop_first_copy(self);
+    while (self->first_kept) drop_first_kept(self, 0);
     link_detach(&self->link), arena_close(&self->arena);
     Py_XDECREF(self->waiter);
     Py_TYPE(self)->tp_free(self);
@@ -261,6 +303,7 @@ PyTypeObject MessageType = {
     TYPE("Message", Message),
     .tp_dealloc = (destructor)free_message,
     .tp_members = (PyMemberDef[]){MEMBER(Message, sent, T_BOOL, READONLY), MEMBER(Message, cancelled, T_BOOL, 0),
+                                  MEMBER(Message, was_written, T_BOOL, READONLY),
                                   {"tag", T_LONGLONG, offsetof(Message, envelope.tag), READONLY, NULL}, {0}},
 };
 
@@ -272,10 +315,12 @@ PyTypeObject OutboxType = {
     .tp_traverse = (traverseproc)traverse,
     .tp_methods = (PyMethodDef[]){METHOD("send", send_now, METH_FASTCALL), METHOD("post", post, METH_VARARGS),
                                   METHOD("flush", flush, METH_NOARGS), METHOD("attach", attach, METH_VARARGS),
-                                  METHOD("detach", detach, METH_NOARGS), METHOD("cancel", cancel, METH_NOARGS), {0}},
-    .tp_getset = (PyGetSetDef[]){{"pending", (getter)get_pending, NULL, NULL, NULL}, {0}},
+                                  METHOD("detach", detach, METH_NOARGS), METHOD("cancel", cancel, METH_O),
+                                  METHOD("read_receipts", read_receipts, METH_NOARGS), {0}},
+    .tp_getset = (PyGetSetDef[]){{"pending", (getter)get_pending, NULL, NULL, NULL}, {"unwritten", (getter)get_unwritten, NULL, NULL, NULL}, {0}},
     .tp_members = (PyMemberDef[]){MEMBER(Outbox, waiter, T_OBJECT, 0), MEMBER(Outbox, busy, T_BOOL, READONLY),
                                   MEMBER(Outbox, waited_ns, T_LONGLONG, READONLY),
-                                  MEMBER(Outbox, keeps_copies, T_BOOL, 0), MEMBER(Outbox, relayed_bytes, T_PYSSIZET, 0),
+                                  MEMBER(Outbox, keeps_copies, T_BOOL, 0), MEMBER(Outbox, is_relayed, T_BOOL, 0),
+                                  MEMBER(Outbox, written, T_ULONGLONG, READONLY), MEMBER(Outbox, confirmed, T_ULONGLONG, READONLY),
                                   {"nbytes", T_ULONGLONG, offsetof(Outbox, link.bytes_sent), READONLY, NULL}, {0}},
 };

@@ -33,7 +33,7 @@ class RootLost(GroupCommError):
 
 
 class PeerLost(GroupCommError):
-    """The other end of a `send` or `recv` is gone. The group is still usable."""
+    """The other end of a `send` or `recv` is gone, or out of reach. The group is still usable."""
 
     def __init__(self, message: str, task: str = "") -> None:
         super().__init__(message)

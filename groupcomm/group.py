@@ -61,6 +61,7 @@ class Group(Collectives):
         self._dispatcher, self._commit_state = dispatcher, dispatcher.membership.commit_state
         self._safe_points = dispatcher.safe_points
         self._outboxes, self._inboxes = messenger.outboxes, messenger.inboxes
+        dispatcher.before_close.append(dispatcher.membership.delivery.wait)
         start = engine.start
         self._nonblocking = Collectives(engine, lambda *call: Future(start(*call)))
 
@@ -174,8 +175,9 @@ class Group(Collectives):
 
     @guarded
     def close(self) -> None:
-        """Leave now. The other members go on."""
+        """Leave once the sent messages have arrived, and raise `PeerLost` if some have not."""
         self._dispatcher.close()
+        self._dispatcher.membership.delivery.raise_loss()
 
     @guarded
     def _sync(self, state: Any, terms: Terms, vote: int | None = None) -> Any:
@@ -199,6 +201,8 @@ class Group(Collectives):
         traceback: TracebackType | None,
     ) -> None:
         self._dispatcher.close(describe(error))
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self._dispatcher.membership.delivery.raise_loss()
 
     def __repr__(self) -> str:
         return f"<Group: {self.task} is rank {self.rank} of {self.size}, version {self.version}>"

@@ -34,7 +34,7 @@ class Links(Protocol):
         """Wait briefly, or until a wake-up."""
 
     def suspects(self) -> Collection[int]:
-        """Return the peers whose hosts have stopped answering."""
+        """Return the peers whose hosts have stopped answering, and report the silent links."""
 
     def traffic(self) -> int:
         """Return a number that rises as data moves."""

@@ -7,7 +7,6 @@ each, and only then issues the verdict. Newcomers enter only when the members as
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.group_rules import GroupRules
 from groupcomm.protocol.link_retries import LinkRetries, broken_links
@@ -22,7 +21,7 @@ class CollectiveRules(GroupRules):
 
     def __init__(self, group: GroupMembership) -> None:
         self._group = group
-        self._link_retries = LinkRetries()
+        self._link_retries = LinkRetries(group.heartbeat_timeout)
 
     def role_holder(self, role: str) -> Task | None:
         return None
@@ -90,22 +89,25 @@ class CollectiveRules(GroupRules):
         for name in (*unresponsive, *decision.evict):
             if not members[name].dismissal:
                 group.dismiss(members[name], Dismissal.EVICTED, "a call timed out waiting for it")
-        self._evict_for_broken_links(reports, decision)
+        self._evict_for_broken_links(reports, decision, now)
         group.evict_unreachable()
         group.issue_verdict(decision, self._grant(decision.admission) if decision.admission else [])
 
-    def _evict_for_broken_links(self, reports: Mapping[str, m.Report], decision: Decision) -> None:
-        group = self._group
+    def _evict_for_broken_links(
+        self, reports: Mapping[str, m.Report], decision: Decision, now: float
+    ) -> None:
+        group, retries = self._group, self._link_retries
+        stalls, group.network.stalls = group.network.stalls, set()
         # Tasks that disagree cannot read each other's messages, which is no fault of the link.
         # And a member that is lost may have relayed the link.
         is_excused = decision.failure or len(reports) < len(group.roster.members)
-        broken = set() if is_excused else broken_links(reports)
-        same_call = group.verdict is not None and group.verdict.settled == decision.committed
-        choice = self._link_retries.choose_eviction(broken, group.view.ranks, same_call=same_call)
-        if choice:
-            name, peers = choice
+        if is_excused or not group.verdict or group.verdict.settled != decision.committed:
+            retries.forget()
+        if not is_excused and (
+            choice := retries.choose_eviction(broken_links(reports), stalls, group.view.ranks, now)
+        ):
+            name, reason = choice
             if not (task := group.roster.members[name]).dismissal:
-                reason = f"its link with {listing(peers)} failed twice"
                 group.dismiss(task, Dismissal.EVICTED, reason)
 
     def _can_grant(self, admission: m.Admission, survivors: Iterable[str]) -> bool:

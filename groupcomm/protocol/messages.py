@@ -229,16 +229,45 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class Stall:
+    """The link between `ends` has fallen silent on `path`: between those two, or on a relay's leg.
+
+    With `messages`, the first end has sent so many to the second, and finds no route for the last.
+    """
+
+    ends: tuple[str, ...]
+    path: tuple[str, ...]
+    messages: int = 0
+
+    @property
+    def relay(self) -> str:
+        return next((task for task in self.path if task not in self.ends), "")
+
+    @property
+    def place(self) -> str:
+        link, path = (" - ".join(sorted(tasks)) for tasks in (self.ends, self.path))
+        leg = f"the leg {path} of the link {link} (relayed by {self.relay})"
+        return leg if self.relay else f"the link {link}"
+
+    def __str__(self) -> str:
+        return f"packets are lost on {self.place}" + ", and no other route works" * bool(
+            self.messages
+        )
+
+
+@dataclass(frozen=True)
 class Meet:
     """Asks `task`, through the driver, to dial `at` with this ticket. With no `at`, it says yes.
 
     The driver passes it on with the sender's name as `task`, and with the `contact` of `at`.
+    With a `stall` it asks for nothing, and goes to the tasks on that link.
     """
 
     task: str
     ticket: bytes = field(repr=False)
     at: str = ""
     contact: Contact | None = None
+    stall: Stall | None = None
 
 
 @dataclass(frozen=True)

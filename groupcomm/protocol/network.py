@@ -39,6 +39,7 @@ class Network:
         self._survey = Survey(links, self.prober)
         self.former: dict[Pair, float] = {}
         self.wants_refit = False
+        self.stalls: set[m.Stall] = set()  # since the last verdict
         self._suspect: tuple[Task, Task, float] | None = None  # and the rate of their traffic
         self._changed: set[Pair] = set()
         self._checks, self._refits = _Backoff(*_CHECK_SECONDS), _Backoff(*_REFIT_SECONDS)
@@ -134,7 +135,20 @@ class Network:
 
     def pass_on(self, sender: Task, meet: m.Meet) -> None:
         """Forward a request to meet, with the address of its place."""
+        if meet.stall:
+            self._spread(sender, meet.stall)
+            return
         task, at = self._roster.latest(meet.task), self._roster.latest(meet.at)
         if task and task.reachable and (at or not meet.at):
             contact = at.member.contact if at else None
             self._outbox.send([task], m.Meet(sender.name, meet.ticket[:16], meet.at, contact))
+
+    def _spread(self, sender: Task, stall: m.Stall) -> None:
+        names, members = {*stall.ends, *stall.path}, self._roster.members
+        if len(set(stall.ends)) == len(stall.path) == 2 and names <= members.keys():
+            if not stall.messages:
+                self.stalls.add(stall)
+            self._outbox.log("warning", "link stalled", task=sender.name, reason=str(stall))
+            others = (members[name] for name in sorted(names - {sender.name}))
+            notice = m.Meet(sender.name, b"", stall=stall)
+            self._outbox.send([task for task in others if task.reachable], notice)

@@ -1,12 +1,14 @@
 """send and recv. Only the messenger's thread uses their links, so no signal cuts a message short.
 
 A message is an envelope, a description and the arrays, each padded to a multiple of 16 bytes. It
-goes in frames whose tag is its whole length.
+goes in frames whose tag is its whole length. A receipt goes back as an empty frame, whose tag is
+the number of whole messages that the receiver has read.
 """
 
 import struct
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from threading import RLock
 from typing import Any
 
@@ -31,7 +33,8 @@ _OVERHEAD_BYTES = 512  # what a kept message counts for, beyond its length
 class Message:
     """A copy of a value, on its way."""
 
-    sent = cancelled = False
+    sent = cancelled = was_written = False
+    number = 0
 
     def __init__(self, value: Any, tag: int) -> None:
         description, arrays = describe(value)
@@ -44,14 +47,21 @@ class Outbox:
     """The messages on their way to one task, in order."""
 
     waiter: Any = None  # takes a message and a timeout, and waits until it has been sent
-    busy = keeps_copies = False  # only the extension can send a message again
-    nbytes = waited_ns = relayed_bytes = 0
+    busy = keeps_copies = is_relayed = False
+    nbytes = waited_ns = 0
+    written = confirmed = 0  # how many messages links have taken, and the receiver has read
 
     def __init__(self) -> None:
         self._queue: deque[Message] = deque()
+        self._kept: deque[Message] = deque()  # to be sent again, unless their receipt comes
         self._link: Link | None = None
         self._frames: Iterator[Status] | None = None  # of the first message, once it has begun
-        self._number = 0
+        self._receipts: Iterator[Status] = iter(())
+
+    @property
+    def unwritten(self) -> int:
+        """How many messages no link has taken yet."""
+        return sum(not (each.was_written or each.cancelled) for each in self._queue.copy())
 
     @property
     def pending(self) -> bool:
@@ -80,30 +90,53 @@ class Outbox:
                 self._frames = self._frames or self._write(self._link, message)
                 if (status := next(self._frames, Status.DONE)) != Status.DONE:
                     return status
-                self._frames, self._number, message.sent = None, self._number + 1, True
+                self.written += not message.was_written
+                self._frames, message.was_written, message.sent = None, True, True
+                if self.keeps_copies and message.number >= self.confirmed:
+                    self._kept.append(message)
             elif self._frames:
                 return Status.BROKEN
             self._queue.popleft()
         return Status.DONE
 
+    def read_receipts(self) -> bool:
+        """Update `confirmed`, and return False if the link has ended."""
+        is_open = not self._link or next(self._receipts, Status.BROKEN) == Status.BLOCKED
+        while self._kept and self._kept[0].number < self.confirmed:
+            self._kept.popleft()
+        return is_open
+
     def attach(self, connection: Any, _arena: None) -> None:
         """Go on over this connection."""
         self._link = Link(connection)
+        self._receipts = self._read_receipts(self._link)
 
     def detach(self) -> bool:
-        """Let go of the link. What has not gone whole waits for the next."""
+        """Let go of the link. What may not have arrived waits for the next."""
         self._link = self._frames = None
         while self._queue and self._queue[0].cancelled:
             self._queue.popleft()
+        self._queue.extendleft(reversed(self._kept))
+        self._kept.clear()
         return True
 
-    def cancel(self) -> None:
-        """Give up every message that is queued."""
+    def cancel(self, copies_too: bool) -> None:
+        """Give up every message whose send has not ended, and perhaps those whose send has."""
         for message in self._queue.copy():
-            message.cancelled = True
+            message.cancelled |= copies_too or not message.sent
+        if copies_too:
+            self._kept.clear()
+
+    def _read_receipts(self, link: Link) -> Iterator[Status]:
+        with suppress(LinkFault):
+            while True:
+                count, _ = yield from link.read_header()
+                self.confirmed = max(self.confirmed, min(count, self.written))
 
     def _write(self, link: Link, message: Message) -> Iterator[Status]:
-        _ENVELOPE.pack_into(message.data, 0, self._number, message.tag, message.described)
+        if not message.was_written:
+            message.number = self.written
+        _ENVELOPE.pack_into(message.data, 0, message.number, message.tag, message.described)
         data = np.frombuffer(message.data, np.uint8)
         try:
             for frame in _frames_of(data):
@@ -117,14 +150,20 @@ class Inbox:
     """The messages that one task has sent here, by tag, until they are claimed."""
 
     fault: Exception | None = None
-    busy = attended = False
+    busy = attended = is_mid_message = False
     nbytes = waited_ns = 0
 
     def __init__(self, arrival: Event) -> None:
         self.queues: dict[int, deque[Array]] = {}
         self._arrival, self._lock = arrival, RLock()
         self._reading: Iterator[Status] = iter(())
-        self._number = self._unclaimed = self._limit = 0
+        self._confirming: Iterator[Status] = iter(())
+        self.number = self._confirmed = self._unclaimed = self._limit = 0
+
+    @property
+    def owes_receipt(self) -> bool:
+        """Whether the sender has yet to be told of a message."""
+        return self._confirmed < self.number
 
     def take(self, tag: int, missing: Any, _wait: bool) -> Any:
         """Return the next value with the tag, or `missing`. An interruption leaves it queued."""
@@ -142,8 +181,16 @@ class Inbox:
 
     def attach(self, connection: Any) -> bool:
         """Go on with the sender's next link, or with none. A message that was cut short is lost."""
-        self._reading = self._read(Link(connection)) if connection else iter(())
+        link = Link(connection) if connection else None
+        self._reading = self._read(link) if link else iter(())
+        self._confirming = self._send_receipts(link) if link else iter(())
+        self._confirmed, self.is_mid_message = 0 if link else self.number, False
         return True
+
+    def confirm(self, _at_once: bool) -> None:
+        """Send the receipt that is owed."""
+        if next(self._confirming, Status.BROKEN) == Status.BROKEN:
+            self._confirmed = self.number
 
     def drain(self, limit: int, _wanted: bool) -> Status:
         """Keep the next message, or return `DECLINED` if `limit` bytes are unclaimed."""
@@ -160,15 +207,23 @@ class Inbox:
         if not self.queues[tag]:
             del self.queues[tag]
 
+    def _send_receipts(self, link: Link) -> Iterator[Status]:
+        with suppress(LinkFault):
+            while True:
+                while self._confirmed < (count := self.number):
+                    yield from link.send(count, np.empty(0, np.uint8))
+                    self._confirmed = count
+                yield Status.DONE
+
     def _read(self, link: Link) -> Iterator[Status]:
         while True:
             while self._unclaimed >= self._limit:
                 yield Status.DECLINED
             message = yield from self._receive(link)
             number, tag, _ = _ENVELOPE.unpack_from(message.data)
-            if number < self._number:  # it came over an earlier link too
+            if number < self.number:  # it came over an earlier link too
                 continue
-            expected, self._number = self._number, self._number + 1
+            expected, self.number = self.number, self.number + 1
             if number != expected:
                 hooks.refuse("lost messages")
             with self._lock:
@@ -182,7 +237,7 @@ class Inbox:
         header = yield from link.read_header()
         if not _ENVELOPE.size <= header[0] <= 2 * MAX_VALUE_BYTES:
             garbled()
-        message = np.empty(header[0], np.uint8)
+        message, self.is_mid_message = np.empty(header[0], np.uint8), True
         for index, frame in enumerate(_frames_of(message)):
             if index:
                 header = yield from link.read_header()
@@ -190,6 +245,7 @@ class Inbox:
                 garbled()
             yield from link.read_bytes(frame)
             self.nbytes += len(frame)
+        self.is_mid_message = False
         return message
 
 

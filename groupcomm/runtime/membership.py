@@ -7,6 +7,7 @@ from collections.abc import Callable
 from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.status import LISTED_LATE
+from groupcomm.runtime.delivery import Delivery
 from groupcomm.runtime.session import DriverSession
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
@@ -30,6 +31,7 @@ class Membership(DriverSession):
     """A session with a listener, the links for collectives, and those for `send` and `recv`."""
 
     def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
+        self._delivery: Delivery | None = None
         self._known: dict[str, m.Member] = {}
         self.lost: list[str] = []  # who died or was evicted, in order
         self.on_tick: Callable[[], None] = lambda: None  # the control thread calls it each second
@@ -41,10 +43,30 @@ class Membership(DriverSession):
         self._routes.meetings.patience = self.heartbeat_timeout
         self._resources.callback(self.links.close)
         self._figures = self._count
+        self._delivery = Delivery(
+            self.messenger, self.commit_state, settings.policy.timeout, self.heartbeat_timeout
+        )
+
+    @property
+    def delivery(self) -> Delivery:
+        """The wait for the messages that this task has sent."""
+        assert self._delivery
+        return self._delivery
+
+    def leave(self, error: str = "") -> None:
+        """Leave once the messages that this task has sent have arrived, or cannot."""
+        try:
+            if delivery := self._delivery:
+                delivery.wait(has_failed=bool(error))
+                state = self.commit_state
+                if not (state.dismissed and state.exit_code):  # it retires with a failure anyway
+                    delivery.fail_at_exit(is_exiting=self.exiting)
+        finally:
+            super().leave(error)
 
     def _count(self) -> Figures:
         self.on_tick()
-        self.messenger.look_at_remote_links()
+        self.messenger.look_at_links()
         commit_state, messenger = self.commit_state, self.messenger
         traffic = [*self.links.bytes_by_peer().values(), *messenger.bytes_by_peer().values()]
         sent, received = map(sum, zip((0, 0), *traffic, strict=True))
@@ -94,7 +116,6 @@ class Membership(DriverSession):
             ).relay
             self._resources.callback(relay.close, _HANDOVER_SECONDS)
         self._resources.callback(meetings.close)
-        listener.refuses = routes.refuses
         return routes
 
     def _post(self, message: m.ToDriver) -> None:
@@ -116,7 +137,10 @@ class Membership(DriverSession):
         self._hear(self.commit_state.dismissed)
 
     def _hear(self, message: m.ToTask | None) -> None:
-        if isinstance(message, m.Meet):
+        if isinstance(message, m.Meet) and message.stall:
+            self._routes.stalls.note(message.stall)
+            self.messenger.hear_stall(self.commit_state.newest, message.stall)
+        elif isinstance(message, m.Meet):
             self._routes.meetings.hear(message)
         if isinstance(message, m.Probe):
             start_probe(self._routes.dial, message, self._post)

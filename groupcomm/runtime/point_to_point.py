@@ -16,6 +16,7 @@ from groupcomm.errors import ArgumentError, CollectiveTimeout, ConfigError, Peer
 from groupcomm.interruptions import CannotContinue
 from groupcomm.log import log
 from groupcomm.runtime.dispatcher import Dispatcher
+from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout
 from groupcomm.transport.framing import TICK_SECONDS
 from groupcomm.transport.peer import Peer
@@ -143,6 +144,11 @@ class _Wait:
             self.future.set_result(result)
         return True
 
+    def _lost(self, message: str) -> PeerLost:
+        if not self._messenger.is_closing:  # or else `close` is about to raise it
+            self._messenger.note_lost(self.names)
+        return PeerLost(message, listing(self.names))
+
     def _check_open(self) -> None:
         self._dispatcher.check_open()
         if self._membership.commit_state.dismissed:
@@ -174,13 +180,13 @@ class _Sending(_Wait):
         super().__init__(dispatcher, "send", "to", [to.name if known else to], tag, timeout)
         view, (name,) = dispatcher.view, self.names
         if not known and name not in view.ranks:
-            raise PeerLost(f"cannot send to {name}: the group has no task of that name", name)
+            raise self._lost(f"cannot send to {name}: the group has no task of that name")
         task = self._membership.settings.task
         self.peers = (
             to if known else self._messenger.open(view, view.members[view.ranks[name]], task),
         )
         if not known and self.peers[0].gone:
-            raise PeerLost(f"cannot send to {name}: it is no longer in the group", name)
+            raise self._lost(f"cannot send to {name}: it is no longer in the group")
 
     def look(self) -> Any:
         if self.message.sent:
@@ -191,13 +197,23 @@ class _Sending(_Wait):
         (peer,) = self.peers
         if isinstance(peer.failure, ConfigError):
             raise peer.failure.with_traceback(None)
-        raise PeerLost(f"cannot send to {peer.name}: {peer.failure}", peer.name)
+        raise self._lost(f"cannot send to {peer.name}: {peer.failure}")
 
     def step(self) -> bool:
         ended = super().step()
         if ended and not self.message.sent:
             self.message.cancelled = True
+            if (error := self.future.exception()) and not self._messenger.is_closing:
+                log.warning(f"a non-blocking {self.call} raised {describe(error)}")
         return ended
+
+    def _look_in_time(self) -> Any:
+        try:
+            return super()._look_in_time()
+        except CollectiveTimeout:
+            if self.message.was_written:  # it cannot be called back, and a retry would double it
+                return None
+            raise
 
 
 class _Receiving(_Wait):
@@ -229,6 +245,9 @@ class _Receiving(_Wait):
                 if fault := peer.inbox.fault:
                     peer.inbox.fault = fault if peer is holders[-1] else None
                     self._lose(f"a message from it could not be read ({fault!r})")
+                if (stall := peer.cut_off) and peer.inbox.number < stall.messages:
+                    peer.cut_off = None  # the sender goes on trying, and says so again
+                    self._lose(str(stall))
                 more_may_come |= is_open
                 if is_open:
                     break
@@ -240,5 +259,4 @@ class _Receiving(_Wait):
 
     def _lose(self, reason: str) -> None:
         self._check_open()
-        names = listing(self.names)
-        raise PeerLost(f"cannot receive from {names}: {reason}", names)
+        raise self._lost(f"cannot receive from {listing(self.names)}: {reason}")

@@ -22,7 +22,7 @@ class DriverRelay:
         patience: Callable[[], float],
     ) -> None:
         self._patience = patience
-        self.relay = Relay(watches=False)  # the driver would take the break for a death
+        self.relay = Relay()
         self._listener, self._driver, self._is_direct = listener, driver, is_direct
         listener.on_zeromq = self._receive
 
@@ -42,4 +42,5 @@ class DriverRelay:
             for end in (member, driver):
                 liveness.keep_alive(end.socket, self._patience())
             on_error.pop_all()
+        # No leg is watched for silence, as the driver would take the break for a death.
         return lambda: self.relay.splice(member, driver)

@@ -24,6 +24,7 @@ from groupcomm.transport.resources import shortage
 from groupcomm.transport.routes import DIRECT, AnyDial, Routes
 
 _REPORTED_LINKS = 32
+_SUSPECT_SECONDS = 1.0  # links that fell silent together are found out in one repair
 
 
 class EpochLinks:
@@ -127,12 +128,10 @@ class EpochLinks:
         """New links start the call over, so each time in one call the silence must be longer."""
         call = self._commit_state.returned
         count = self._stalls[1] * (self._stalls[0] == call)
-        seconds = liveness.STALL_SECONDS * 2**count
-        if self._commit_state.connected and (
-            silent := self._silent_for(seconds, self._connections)
-        ):
-            for peer in silent:
-                self._routes.note_stall(self._view, self._view.members[peer])
+        with self._changing:
+            links = [connection.socket for connection in self._connections.values()]
+            is_silent = any(liveness.has_stalled(link, count, self._patience) for link in links)
+        if is_silent and self._commit_state.connected:
             self._stalls = call, count + 1
             raise LinkStalled
 
@@ -140,6 +139,9 @@ class EpochLinks:
         self._poll([])
 
     def suspects(self) -> Collection[int]:
+        with self._changing:
+            for peer in self._silent_for(_SUSPECT_SECONDS, self._connections):
+                self._routes.report_stall(self._view.names[peer], self._connections[peer])
         return self._silent_for(self._patience / 2, [*self._connections, *self._dials])
 
     def _poll(self, wanted: Iterable[tuple[socket.socket, int]]) -> None:

@@ -4,10 +4,12 @@ The kernel acknowledges packets however busy or late the task on its host is. So
 link from a slow peer.
 """
 
+import fcntl
 import math
 import socket
 import struct
 import sys
+import termios
 
 # Retransmissions, probes, the back-off, unacknowledged packets, and ms since data and since an ack.
 _SILENCE = struct.Struct("=2xBBB19xI24xII")
@@ -15,6 +17,8 @@ _SILENCE = struct.Struct("=2xBBB19xI24xII")
 _PROGRESS = struct.Struct("=120xQ40xQQ")
 STALL_SECONDS = 1.5  # of silence, after which a new link is worth trying
 _MOST_PROBES = 127
+_HANDSHAKE_BYTES = 4096
+_CLOSE_WAIT = b"\x08"
 
 
 def _is_watchable(link: socket.socket) -> bool:
@@ -41,6 +45,32 @@ def unanswered_seconds(link: socket.socket, tries: int = 2) -> float:
     # A packet from the peer can clear the count, while a lost one still waits out the back-off.
     ignored = max(retransmissions, backoff * bool(unacknowledged))
     return float(milliseconds + 1) / 1000 if ignored >= tries or probes >= 2 else 0.0
+
+
+def has_stalled(link: socket.socket, earlier: int, patience: float) -> bool:
+    """Return whether to replace a link. That repeats work, so each `earlier` stall delays it.
+
+    A link that has never got far past its handshake has little to lose, and little hope.
+    """
+    silence = unanswered_seconds(link)
+    if silence <= STALL_SECONDS:
+        return False
+    longest = patience if progress(link)[0] > _HANDSHAKE_BYTES else 2 * STALL_SECONDS
+    return silence > min(STALL_SECONDS * (1 << earlier), longest)
+
+
+def unacknowledged_bytes(link: socket.socket) -> int:
+    """Return how much of what was sent the peer's kernel has yet to acknowledge."""
+    if not _is_watchable(link):
+        return 0
+    return int.from_bytes(fcntl.ioctl(link, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def was_read_to_end(link: socket.socket) -> bool:
+    """Return whether the peer has closed the link with nothing unread, which would reset it."""
+    if not _is_watchable(link) or unacknowledged_bytes(link):
+        return False
+    return link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == _CLOSE_WAIT
 
 
 def quiet_seconds(link: socket.socket) -> float:

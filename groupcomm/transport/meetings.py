@@ -9,7 +9,9 @@ import contextlib
 import socket
 import threading
 import time
+import zlib
 from collections.abc import Callable
+from functools import partial
 
 from groupcomm.config.limits import HANDSHAKE_SECONDS, MAX_UNFINISHED_HANDSHAKES
 from groupcomm.protocol import messages as m
@@ -26,7 +28,13 @@ from groupcomm.transport.handshake import (
 from groupcomm.transport.listener import Endpoint, Listener
 from groupcomm.transport.relay import Relay
 
+TICKET_BYTES = 12  # in a greeting, the bearer's `badge` follows
 _LONGEST_HANDOVER_SECONDS = 60.0
+
+
+def badge(contact: m.Contact) -> bytes:
+    """Return what tells a relay which member a leg leads to, which NAT would hide."""
+    return zlib.crc32(contact.token.encode()).to_bytes(4)
 
 
 class Invitation:
@@ -46,8 +54,10 @@ class Meetings:
         post: Callable[[m.Meet], None],
         wake: Callable[[], None],
     ) -> None:
-        self._endpoint, self._listener, self._post, self._wake = endpoint, listener, post, wake
-        self.relay = Relay(watches=True)
+        self._endpoint, self._listener, self.post, self._wake = endpoint, listener, post, wake
+        self.relay = Relay()
+        # Is given a relayed link's two legs, each with its badge.
+        self.has_stalled: Callable[[list[tuple[bytes, Connection]]], bool] = lambda _: False
         self.patience = HANDSHAKE_SECONDS
         self._invitations: dict[bytes, Invitation] = {}
         self._early: dict[bytes, tuple[Greeted, Connection, float]] = {}  # the first of two to come
@@ -57,7 +67,7 @@ class Meetings:
     def invite(self, task: str, at: str, ticket: bytes) -> Invitation:
         """Ask a task to come to the member `at`."""
         invitation = self._invitations[ticket] = Invitation()
-        self._post(m.Meet(task, ticket, at))
+        self.post(m.Meet(task, ticket, at))
         return invitation
 
     def withdraw(self, ticket: bytes) -> None:
@@ -74,14 +84,15 @@ class Meetings:
 
         def steps() -> Steps:
             yield from connect(connection, address)
-            yield from greet(connection, place.token, self._endpoint.own, MEETING, ticket)
+            caller = ticket + badge(self._listener.contact)
+            yield from greet(connection, place.token, self._endpoint.own, MEETING, caller)
 
         return connection, steps()
 
     def hear(self, meet: m.Meet) -> None:
         """Act on what the driver has passed on."""
         if meet.contact:
-            self._post(m.Meet(meet.task, meet.ticket))
+            self.post(m.Meet(meet.task, meet.ticket))
             with contextlib.suppress(OSError):
                 connection, steps = self.go_to(meet.contact, meet.ticket)
                 connection.relay = meet.at * (meet.at != meet.task)
@@ -97,25 +108,30 @@ class Meetings:
 
     def _receive(self, greeted: Greeted, connection: Connection) -> None:
         """Each of the two is answered only when the other is there."""
+        ticket = greeted.caller[:TICKET_BYTES]
         with self._arriving:
-            if invitation := self._invitations.get(greeted.caller):
+            if invitation := self._invitations.get(ticket):
                 greeted.answer()
                 invitation.arrival = connection
         if invitation:
             self._wake()
         elif self.relay.is_full:
             connection.close()
-        elif greeted.caller not in self._early:
-            self._early[greeted.caller] = greeted, connection, time.monotonic() + HANDSHAKE_SECONDS
+        elif ticket not in self._early:
+            self._early[ticket] = greeted, connection, time.monotonic() + HANDSHAKE_SECONDS
         else:
-            first, other, _ = self._early.pop(greeted.caller)
+            first, other, _ = self._early.pop(ticket)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(other.close)
                 for each, end in ((first, other), (greeted, connection)):
                     liveness.keep_alive(end.socket, self.patience)
                     each.answer()
                 on_error.pop_all()
-            self.relay.splice(other, connection)
+            legs = [
+                (first.caller[TICKET_BYTES:], other),
+                (greeted.caller[TICKET_BYTES:], connection),
+            ]
+            self.relay.splice(other, connection, has_stalled=partial(self.has_stalled, legs))
 
     def _drop_the_lonely(self) -> bool:
         for ticket, (_, connection, deadline) in list(self._early.items()):

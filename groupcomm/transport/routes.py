@@ -9,20 +9,21 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 from groupcomm.interruptions import is_socket_error
-from groupcomm.protocol.messages import Member, View
+from groupcomm.protocol.messages import Member, Stall, View
 from groupcomm.transport import liveness
 from groupcomm.transport.handshake import PROBE, Connection, Dial, connect, greet, prepared
-from groupcomm.transport.listener import Endpoint, Listener, identity
-from groupcomm.transport.meetings import Invitation, Meetings
+from groupcomm.transport.listener import Endpoint, Listener
+from groupcomm.transport.meetings import TICKET_BYTES, Invitation, Meetings, badge
 from groupcomm.transport.resources import shortage
 from groupcomm.transport.shared_memory import Arena
+from groupcomm.transport.stalls import Stalls
 
 DIRECT = ""  # any other route has the name of the member at which the two ends meet
 _TURN_SECONDS = 0.3  # before further routes are tried
 _REDIAL_SECONDS = 0.8  # a new connection does not wait out the old one's back-off
 _ATTEMPT_SECONDS = 2.5
 _ROUTES_A_TURN = 2
-_REPEAT_SECONDS, _AVOID_SECONDS = 15.0, 3.0
+_AVOID_SECONDS = 3.0  # how long, at most, a route that has stalled waits for a better one
 
 
 class Routes:
@@ -34,26 +35,24 @@ class Routes:
         self.task, self.endpoint, self.meetings, self._listener = task, endpoint, meetings, listener
         self.view: Callable[[], View] = lambda: View("")
         self.taken: dict[str, str] = {}
-        self._stalls: dict[bytes, tuple[float, bool]] = {}  # the last one, and if it was a repeat
+        self.stalls = Stalls(lambda: self.view(), meetings.post)
+        meetings.has_stalled = self._has_leg_stalled
 
     def is_remote(self, peer: Member) -> bool:
         """Whether the peer is on another machine."""
         is_here = peer.contact.machine in ("", self._listener.contact.machine)
         return not (is_here or self._listener.is_local(peer.contact))
 
-    def note_stall(self, view: View, peer: Member) -> None:
-        """Note that a link fell silent. If it does so again, the next one must be relayed.
+    def report_stall(self, peer: str, connection: Connection) -> Stall:
+        """Make it known that this task's own part of a link has fallen silent."""
+        self.stalls.report(stall := Stall((self.task, peer), (self.task, connection.relay or peer)))
+        return stall
 
-        A path that drops only large packets lets each handshake through.
-        """
-        now, key = time.monotonic(), identity(view.group_id, peer)
-        self._stalls = {k: v for k, v in self._stalls.items() if now - v[0] < _REPEAT_SECONDS}
-        self._stalls[key] = now, key in self._stalls
-
-    def refuses(self, peer: bytes, connection: Connection) -> bool:
-        """Whether this connection takes a path that has just stalled twice."""
-        when, is_repeat = self._stalls.get(peer, (0.0, False))
-        return is_repeat and not connection.relay and time.monotonic() < when + _AVOID_SECONDS
+    def penalty(self, peer: str, route: str) -> int:
+        """Return how much speaks against a route. A direct one is forgiven its first stall."""
+        if route in (DIRECT, self.task):
+            return max(self.stalls.count(self.task, peer) - 1, 0)
+        return max(self.stalls.count(self.task, route), self.stalls.count(route, peer))
 
     def dial(
         self, peer: Member, epoch: int, caller: bytes, arena: Arena | None = None
@@ -62,6 +61,19 @@ class Routes:
         if not self.is_remote(peer):
             return self._listener.dial(peer.contact, epoch, caller, arena)
         return RoutedDial(self, peer, epoch, caller, [] if epoch == PROBE else self._relays(peer))
+
+    def _has_leg_stalled(self, legs: list[tuple[bytes, Connection]]) -> bool:
+        """Look at a link that this task relays."""
+        if not any(liveness.unanswered_seconds(leg.socket) for _, leg in legs):
+            return False
+        names = {badge(member.contact): member.name for member in self.view().members}
+        ends = tuple(names.get(each, "a former member") for each, _ in legs)
+        for name, (_, leg) in zip(ends, legs, strict=True):
+            earlier = self.stalls.count(self.task, name)
+            if liveness.has_stalled(leg.socket, earlier, self.meetings.patience):
+                self.stalls.report(Stall(ends, (self.task, name)))
+                return True
+        return False
 
     def _relays(self, peer: Member) -> list[str]:
         """Return a member of each third machine: the proven ones first, and others evenly."""
@@ -101,13 +113,19 @@ class RoutedDial:
     ) -> None:
         self._routes, self._peer, self._epoch, self._caller = routes, peer, epoch, caller
         last = routes.taken.get(peer.name)
-        detours = sorted([routes.task, *relays], key=lambda route: route != last)
+        penalties = {route: routes.penalty(peer.name, route) for route in (routes.task, *relays)}
+        detours = sorted(penalties, key=lambda route: (penalties[route], route != last))
+        now, longest = time.monotonic(), min(_AVOID_SECONDS, routes.meetings.patience / 3)
+        self._not_before = {
+            route: now + longest * min((penalty - penalties[detours[0]]) / 2, 1)
+            for route, penalty in penalties.items()
+        }
         self._detours = cycle(detours)
         self._attempts: list[_Attempt] = []
         self._chosen: _Attempt | None = None
         self._is_direct_wrong = False  # something else answers at the peer's address
-        self._next_direct = 0.0
-        self._next_turn = time.monotonic() + _TURN_SECONDS * (last not in detours)
+        self._next_direct = self._not_before[routes.task]
+        self._next_turn = now + _TURN_SECONDS * (last not in detours)
         self._asked: Invitation | None = None
         self._asked_at = self._heard_at = 0.0
         self.connection: Connection
@@ -128,12 +146,6 @@ class RoutedDial:
             self._chosen = next(filter(self._has_connected, list(self._attempts)), None)
             if not self._chosen:
                 return False
-            assert self._chosen.connection
-            peer = identity(self._routes.view().group_id, self._peer)
-            if self._routes.refuses(peer, self._chosen.connection):
-                self._drop(self._chosen)
-                self._chosen = None
-                return False
             self._begin_handshake(self._chosen)
         chosen = self._chosen
         if self._advance(chosen):
@@ -141,13 +153,16 @@ class RoutedDial:
                 self._routes.taken[self._peer.name] = chosen.route
             self._attempts.remove(chosen)
             return True
-        if chosen not in self._attempts:
-            self._is_direct_wrong |= chosen.route == DIRECT
-            self._chosen = None
-        elif liveness.unanswered_seconds(self.connection.socket):
+        now = time.monotonic()
+        if chosen in self._attempts and liveness.unanswered_seconds(self.connection.socket):
+            self._routes.report_stall(self._peer.name, self.connection)
             self._drop(chosen)
-            self._chosen = None
-        elif (now := time.monotonic()) > chosen.since + 2 * _ATTEMPT_SECONDS:
+        elif chosen not in self._attempts:
+            self._is_direct_wrong |= chosen.route == DIRECT
+        if chosen not in self._attempts:
+            # A direct connection would win each race, and lose the same packet of its handshake.
+            self._chosen, self._next_direct = None, max(self._next_direct, now + _ATTEMPT_SECONDS)
+        elif now > chosen.since + 2 * _ATTEMPT_SECONDS:
             # The peer is busy, or something else has accepted the connection. Other routes tell.
             self._drop(chosen)
             self._chosen, self._heard_at, self._next_direct = None, 0.0, now + _ATTEMPT_SECONDS
@@ -169,7 +184,8 @@ class RoutedDial:
         # A peer that has not heard the last request is busy or cut off, and more would pile up.
         if now >= self._next_turn and not (self._asked and now < self._asked_at + _ATTEMPT_SECONDS):
             self._next_turn = now + _TURN_SECONDS
-            for route in islice(self._detours, _ROUTES_A_TURN if self._asked_at else 1):
+            ready = (route for route in self._detours if now >= self._not_before[route])
+            for route in islice(ready, _ROUTES_A_TURN if self._asked_at else 1):
                 if all(attempt.route != route for attempt in self._attempts):
                     self._start(route)
 
@@ -181,7 +197,7 @@ class RoutedDial:
             attempt.steps = connect(attempt.connection, address)
             self._attempts.append(attempt)
             return
-        attempt.ticket, view = secrets.token_bytes(16), routes.view()
+        attempt.ticket, view = secrets.token_bytes(TICKET_BYTES), routes.view()
         if route != routes.task:
             if route not in view.ranks:
                 return
@@ -207,6 +223,8 @@ class RoutedDial:
             self._drop(attempt)
         routes, self._asked = self._routes, None
         routes.meetings.withdraw(chosen.ticket)
+        if chosen.route != DIRECT:  # the peer has come, so it is not busy
+            self._heard_at = self._heard_at or time.monotonic()
         assert chosen.connection
         self.connection = chosen.connection
         self.connection.dialled = True

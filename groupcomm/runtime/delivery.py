@@ -1,0 +1,136 @@
+"""Keeps a task from leaving before the messages that it has sent have arrived."""
+
+import atexit
+import ctypes
+import multiprocessing.util
+import sys
+import time
+
+from groupcomm.collectives.watchdog import WARNING_SECONDS
+from groupcomm.config.names import listing
+from groupcomm.errors import PeerLost
+from groupcomm.log import log
+from groupcomm.protocol.commit_state import CommitState
+from groupcomm.protocol.task_state import Dismissal
+from groupcomm.transport.messenger import Messenger
+from groupcomm.transport.peer import Peer
+
+_LOOK_SECONDS = 0.005
+_FAILING_SECONDS = 1.0  # a task that has failed must not hold up the others' healing
+_EXIT_CODE = 1
+_AFTER_ALL_FINALIZERS = -1000
+
+
+class Delivery:
+    """One task's wait for its last receipts, which the messenger sees as a `Wait`."""
+
+    call, tag = "close()", None
+    names: tuple[str, ...] = ()
+    peers: tuple[Peer, ...] = ()
+    since = 0.0
+
+    def __init__(
+        self, messenger: Messenger, commit_state: CommitState, timeout: float, patience: float
+    ) -> None:
+        self._messenger, self._commit_state = messenger, commit_state
+        self._timeout, self._patience = timeout, patience
+        self._has_waited = False
+        self._loss: PeerLost | None = None  # until it has been raised
+        self._finalizer = multiprocessing.util.Finalize(
+            None, self._at_end_of_child, exitpriority=_AFTER_ALL_FINALIZERS
+        )
+
+    def step(self) -> bool:
+        """It is never posted."""
+        return True
+
+    def wait(self, *, has_failed: bool = False) -> None:
+        """Wait for the receipts, once, and log which messages have none."""
+        if not self._has_waited:
+            self._has_waited = True
+            self._finalizer.cancel()
+            self._name_missing(self._await_receipts(has_failed), has_failed)
+
+    def raise_loss(self) -> None:
+        """Raise `PeerLost`, once, if messages were lost and the program has not been told."""
+        loss, self._loss = self._loss, None
+        if loss:
+            raise loss
+
+    def fail_at_exit(self, *, is_exiting: bool) -> None:
+        """Have the process end with a failure, unless `raise_loss` tells the program before."""
+        if is_exiting:
+            self._set_exit_code()
+        elif self._loss:
+            atexit.register(self._set_exit_code)
+
+    def _await_receipts(self, has_failed: bool) -> dict[Peer, int]:
+        """Return how many messages each receiver lacks."""
+        messenger, state = self._messenger, self._commit_state
+        due = {peer: peer.outbox.written + peer.outbox.unwritten for peer in messenger.peers()}
+        failures = {peer: peer.failures for peer in due}
+        self.since, next_warning = time.monotonic(), WARNING_SECONDS
+        linked_at = dict.fromkeys(due, self.since)
+
+        def is_awaited(peer: Peer) -> bool:
+            # Without the driver, a receiver's death shows only in that no link to it opens.
+            if peer.is_linked or (state.connected and not state.dismissed):
+                linked_at[peer] = now
+            is_hopeless = peer.failures > failures[peer] or now > linked_at[peer] + self._patience
+            return bool(peer.outbox.unwritten or peer.unconfirmed) and not is_hopeless
+
+        now, messenger.is_closing = self.since, True
+        self.peers = tuple(due)
+        try:
+            messenger.begin(self)
+            while peers := tuple(filter(is_awaited, self.peers)):
+                self.peers, self.names = peers, tuple(peer.name for peer in peers)
+                is_brief = has_failed or self._is_expelled()
+                if now - self.since >= (_FAILING_SECONDS if is_brief else self._timeout):
+                    break
+                if now - self.since >= next_warning:
+                    next_warning *= 2
+                    log.warning(
+                        f"{state.task} has waited {now - self.since:.0f} s for its messages to "
+                        f"arrive at {listing(self.names)}"
+                    )
+                messenger.ask_for_receipts(peers)
+                time.sleep(_LOOK_SECONDS)
+                now = time.monotonic()
+        finally:
+            messenger.end(self)
+        return {p: p.unconfirmed + max(count - p.outbox.written, 0) for p, count in due.items()}
+
+    def _name_missing(self, missing: dict[Peer, int], has_failed: bool) -> None:
+        state, unknown = self._commit_state, {}
+        for peer in filter(missing.get, missing):
+            count = "message" if missing[peer] == 1 else f"{missing[peer]} messages"
+            waited = f"no receipt came in {time.monotonic() - self.since:.0f} s"
+            text = f"the last {count} from {state.task} to {peer.name} may not have arrived: "
+            log.warning(text := text + str(peer.failure or waited))
+            has_healed = peer.is_cut and peer.member not in state.view.members
+            if not (has_healed or peer.written_when_lost == peer.outbox.written):
+                unknown[peer.name] = text
+        if unknown and not (has_failed or self._is_expelled()):
+            self._loss = PeerLost("; ".join(unknown.values()), listing(unknown))
+
+    def _is_expelled(self) -> bool:
+        dismissed = self._commit_state.dismissed
+        return bool(dismissed and dismissed.kind != Dismissal.RETIRED)
+
+    def _set_exit_code(self) -> None:
+        """An `atexit` function cannot set it. C's own run once Python has cleaned up."""
+        if self._loss:
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_EXIT_CODE), None)
+
+    def _at_end_of_child(self) -> None:
+        """A process that `multiprocessing` has forked ends without running `atexit` functions."""
+        if multiprocessing.get_start_method(allow_none=True) != "spawn" and (
+            multiprocessing.parent_process()
+        ):
+            error = sys.exception()
+            is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+            self.wait(has_failed=not is_clean)
+            if self._loss:
+                raise SystemExit(_EXIT_CODE)
