@@ -15,7 +15,7 @@ from groupcomm.driver.server import Drivers
 from groupcomm.runtime import point_to_point
 from groupcomm.runtime.api import Collectives, Task, guarded
 from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.futures import Future
+from groupcomm.runtime.futures import Starter
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.operators import Operator, open_operator
 from groupcomm.runtime.point_to_point import MISSING, TAG_LIMIT
@@ -62,8 +62,7 @@ class Group(Collectives):
         self._safe_points = dispatcher.safe_points
         self._outboxes, self._inboxes = messenger.outboxes, messenger.inboxes
         dispatcher.before_close.append(dispatcher.membership.delivery.wait)
-        start = engine.start
-        self._nonblocking = Collectives(engine, lambda *call: Future(start(*call)))
+        self._nonblocking = Collectives(engine, Starter(engine).start)
 
     # A getter in Python would give Ctrl-C a place to strike that `guarded` does not cover.
     nonblocking = cast(

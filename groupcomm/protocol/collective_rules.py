@@ -103,9 +103,18 @@ class CollectiveRules(GroupRules):
         is_excused = decision.failure or len(reports) < len(group.roster.members)
         if is_excused or not group.verdict or group.verdict.settled != decision.committed:
             retries.forget()
-        if not is_excused and (
-            choice := retries.choose_eviction(broken_links(reports), stalls, group.view.ranks, now)
-        ):
+        if is_excused:
+            return
+        broken, relayed = (
+            broken_links(reports),
+            {
+                frozenset((name, link.peer))
+                for name, task in group.roster.members.items()
+                for link in task.vitals.links
+                if link.relay
+            },
+        )
+        if choice := retries.choose_eviction(broken, stalls, group.view.ranks, now, relayed):
             name, reason = choice
             if not (task := group.roster.members[name]).dismissal:
                 group.dismiss(task, Dismissal.EVICTED, reason)

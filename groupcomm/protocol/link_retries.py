@@ -34,12 +34,17 @@ class LinkRetries:
         self._retried, self._stalled_at, self._stalls = set(), {}, set()
 
     def choose_eviction(
-        self, broken: set[TaskPair], stalls: Collection[Stall], ranks: Mapping[str, int], now: float
+        self,
+        broken: set[TaskPair],
+        stalls: Collection[Stall],
+        ranks: Mapping[str, int],
+        now: float,
+        relayed: Collection[TaskPair] = (),
     ) -> tuple[str, str] | None:
         """Return the task to evict and the reason, or None to try again.
 
-        Of the ends of the links that have failed, the choice is the one with the most broken links
-        and silent paths, and among equals the one with the highest rank.
+        Of the ends of the links that have failed, the choice is the one with the most paths that
+        are broken, silent or `relayed`, and among equals the one with the highest rank.
         """
         stalled = {link for stall in stalls if (link := frozenset(stall.ends)) <= ranks.keys()}
         self._stalls.update(stalls)
@@ -53,7 +58,8 @@ class LinkRetries:
             failed |= self._retried
         if not failed:
             return None
-        paths = failed | {frozenset(stall.path) for stall in self._stalls}
+        paths = {*failed, *relayed}
+        paths |= {frozenset(pair) for stall in self._stalls for pair in (stall.ends, stall.path)}
         ends = Counter(task for path in paths if path <= ranks.keys() for task in path)
         task = max(set[str]().union(*failed), key=lambda end: (ends[end], ranks[end]))
         self._retried = {link for link in self._retried if task not in link}

@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import threading
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from groupcomm.collectives.engine import Operation
+from groupcomm.collectives.engine import Engine, Operation
 from groupcomm.errors import CollectiveTimeout
+from groupcomm.interruptions import CannotContinue
 from groupcomm.runtime.api import guarded
 
 _BASE = concurrent.futures.Future
@@ -20,6 +22,42 @@ class _Lock(type(_attaching)):  # type: ignore[misc]
         pass
 
 
+class Starter:
+    """Starts a group's futures, and makes sure that timing does not decide their order.
+
+    A callback runs at once on a task whose future is done, and later on the others. So each start
+    gets the place that it would have if all callbacks ran at once, and the places must rise.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._start = engine, engine.start
+        self._steps = 0
+        self._latest: tuple[int, ...] = ()
+        self.callbacks: list[Future] = []  # whose callbacks are running, the innermost last
+
+    def start(self, *call: Any) -> "Future":
+        """Start a call."""
+        place = self.next_place()
+        if len(place) == 1:
+            self._latest = place
+            return Future(self._start(*call), self)
+        future = Future(self._start(*call), self)
+        if place < self._latest:
+            raise CannotContinue(
+                "a future's callback started a call after another future had been started, so "
+                "the tasks might pair the wrong calls: wait for the callback's call first"
+            )
+        self._latest = max(place, self._latest)
+        return future
+
+    def next_place(self) -> tuple[int, ...]:
+        """Return the place of what this thread does now."""
+        self._steps += 1
+        if self.callbacks and self._engine.owner == threading.get_ident():
+            return *self.callbacks[-1]._place, self._steps
+        return (self._steps,)
+
+
 class Future(concurrent.futures.Future[Any]):
     """A call that has been started. It cannot be cancelled, since the other tasks make it too.
 
@@ -29,8 +67,10 @@ class Future(concurrent.futures.Future[Any]):
 
     _engine = property(attrgetter("_operation.engine"))  # for `guarded`
 
-    def __init__(self, operation: Operation) -> None:
-        self._operation = operation
+    _place: tuple[int, ...] = ()  # of its first callback
+
+    def __init__(self, operation: Operation, starter: Starter) -> None:
+        self._operation, self._starter = operation, starter
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -70,6 +110,11 @@ class Future(concurrent.futures.Future[Any]):
         """Return whether the call has yet to end."""
         return not self.done()
 
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """Have the function called with this future, once the call has ended."""
+        self._place = self._place or self._starter.next_place()
+        super().add_done_callback(fn)
+
     def _peek(self) -> tuple[Any, tuple[str, ...]]:
         """Return a finished call's result and members. The group's `members` do not catch up."""
         return _BASE.result(self), self._operation.view.names
@@ -102,7 +147,12 @@ class Future(concurrent.futures.Future[Any]):
         # Only a pending call gets this callback. A finished one completes on the caller's thread,
         # where the base class would drop a signal handler's error that struck in the callback.
         vars(self)["_done_callbacks"].insert(0, lambda _: self._operation.publish())
-        self._complete()
+        running = self._starter.callbacks
+        try:
+            self._starter.callbacks = [*running, self]
+            self._complete()
+        finally:
+            self._starter.callbacks = running
 
     def _complete(self) -> None:
         operation = self._operation

@@ -15,6 +15,8 @@ import termios
 _SILENCE = struct.Struct("=2xBBB19xI24xII")
 # Bytes acknowledged, µs with data on its way, and µs of those in which the peer did not read.
 _PROGRESS = struct.Struct("=120xQ40xQQ")
+# Milliseconds since data was sent and since an ack, and the peer's window.
+_WINDOW = struct.Struct("=44xI8xI168xI")
 STALL_SECONDS = 1.5  # of silence, after which a new link is worth trying
 _MOST_PROBES = 127
 _HANDSHAKE_BYTES = 4096
@@ -44,7 +46,15 @@ def unanswered_seconds(link: socket.socket, tries: int = 2) -> float:
     retransmissions, probes, backoff, unacknowledged, _, milliseconds = _SILENCE.unpack(info)
     # A packet from the peer can clear the count, while a lost one still waits out the back-off.
     ignored = max(retransmissions, backoff * bool(unacknowledged))
-    return float(milliseconds + 1) / 1000 if ignored >= tries or probes >= 2 else 0.0
+    is_silent = probes >= 2 or (ignored >= tries and not _is_refused_for_room(link))
+    return float(milliseconds + 1) / 1000 if is_silent else 0.0
+
+
+def _is_refused_for_room(link: socket.socket) -> bool:
+    """A peer that is not reading may drop packets too, but it answers each of them."""
+    info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _WINDOW.size)
+    since_sent, since_answer, window = _WINDOW.unpack(info.ljust(_WINDOW.size, b"\xff"))
+    return bool(not window and since_answer <= since_sent)
 
 
 def has_stalled(link: socket.socket, earlier: int, patience: float) -> bool:

@@ -32,10 +32,14 @@ def enter(name):
         assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
 
 
-def start(cluster, hosts, work, places=(0, 1, 2, 3)):
+def start(cluster, hosts, work, places=(0, 1, 2, 3), **arguments):
     return [
         cluster.spawn(
-            f"w{i}", work, before=lambda name=hosts.names[place]: enter(name), min_tasks=len(places)
+            f"w{i}",
+            work,
+            before=lambda name=hosts.names[place]: enter(name),
+            min_tasks=len(places),
+            **arguments,
         )
         for i, place in enumerate(places)
     ]

@@ -5,9 +5,14 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 
+import groupcomm
+from groupcomm import Evicted, PeerLost, Retired
 from groupcomm.transport.keys import new_secret
-from tests.cluster import COMMAND, hear, tell, until
+from tests.cluster import COMMAND, caught, hear, tell, until
+from tests.integration.test_reference import join_without_the_extension
 from tests.integration.transport.hosts import (
     EVERYONE,
     ask,
@@ -18,8 +23,11 @@ from tests.integration.transport.hosts import (
     start,
     status,
 )
+from tests.torch_tasks import world
 
 pytestmark = needs_namespaces
+slow = pytest.mark.slow
+LARGE = "meta length gt 1300"
 
 
 def relays(cluster, hosts, *flags):
@@ -63,8 +71,140 @@ def test_no_message_is_lost_or_doubled_as_links_break_under_a_stream(cluster):
 
 def test_a_link_that_drops_only_large_packets_is_relayed(cluster):
     with network(cluster, 10, 4) as hosts:
-        hosts.cut([0], [1], "meta length gt 1300")
+        hosts.cut([0], [1], LARGE)
         assert count(start(cluster, hosts, count_on_request)) == EVERYONE
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "matching"),
+    [
+        ("relay", 1, LARGE),
+        pytest.param(0, "relay", LARGE, marks=slow),
+        pytest.param("relay", 0, "", marks=slow),
+        pytest.param(1, "relay", "", marks=slow),
+    ],
+)
+@pytest.mark.parametrize("call", ["allreduce", "send"])
+def test_a_silent_leg_of_a_relay_is_named_and_avoided(cluster, call, source, target, matching):
+    def exchange(group):
+        while hear():
+            if group.rank == 0:
+                group.send(np.ones(50_000), 1)
+            if group.rank == 1:
+                assert group.recv(0).sum() == 50_000
+            tell((4, group.members))
+
+    with network(cluster, 10, 4) as hosts:
+        hosts.cut([0], [1])
+        workers = start(cluster, hosts, exchange if call == "send" else count_on_request)
+        assert count(workers) == EVERYONE
+        relay = int(until(lambda: relays(cluster, hosts).get(("w0", "w1")))[1])
+        leg = [relay if host == "relay" else host for host in (source, target)]
+        hosts.drop(*leg, matching)
+        assert count(workers) == EVERYONE
+        events = str(status(cluster, hosts))
+        assert f"the leg w{min(leg)} - w{max(leg)} of the link w0 - w1" in events
+
+
+@slow
+@pytest.mark.parametrize("tls", ["0", "1"])
+def test_where_every_route_loses_large_packets_an_end_is_evicted(cluster, tls):
+    cluster.environment = {"GROUPCOMM_SECRET": new_secret(), "GROUPCOMM_TLS": tls}
+    (secret := cluster.folder / "secret").write_text(cluster.environment["GROUPCOMM_SECRET"])
+    with network(cluster, 10, 3, flags=("--secret-file", secret)) as hosts:
+        hosts.cut([0], [1])
+        workers = start(cluster, hosts, count_on_request, (0, 1, 2))
+        count(workers)
+        hosts.drop(2, 1, "meta length gt 400")
+        assert count(workers) == [(2, ("w0", "w2")), Evicted, (2, ("w0", "w2"))]
+        reason = status(cluster, hosts, "--secret-file", secret)["tasks"]["w1"]["reason"]
+        assert "the leg w1 - w2 of the link w0 - w1" in reason
+
+
+@slow
+def test_both_ends_are_told_of_a_message_for_which_there_is_no_route(cluster):
+    def work(group):
+        if group.rank == 1:
+            tell(caught(group.recv, 0))
+        if group.rank == 0:
+            group.send(np.ones(500), 1), hear()
+            return caught(group.close)
+        return hear()
+
+    with network(cluster, 10, 3) as hosts:
+        hosts.cut([0], [1])
+        hosts.drop(2, 1, LARGE)
+        sender, receiver, _ = start(cluster, hosts, work, (0, 1, 2))
+        error = receiver.event()
+        assert isinstance(error, PeerLost) and "no other route works" in str(error)
+        sender.say()
+        assert isinstance(sender.result(), PeerLost)
+
+
+@pytest.mark.parametrize(
+    "how", ["relayed", *(pytest.param(how, marks=slow) for how in ("direct", "retires", "isend"))]
+)
+def test_a_message_on_a_slow_link_outlasts_its_senders_host(cluster, how):
+    def work(group):
+        if group.task == "w0" and how == "isend":
+            dist.isend(torch.ones(150_000), 1)
+        elif group.task == "w0":
+            group.send(torch.ones(150_000), 1), group.retire()
+        if how == "retires":
+            group.update_topology(), group.update_topology()  # the first one releases nobody
+        if group.task == "w1":
+            hear()
+            return group.recv("w0").sum().item()
+        return None
+
+    with network(cluster, 10, 3) as hosts:
+        hosts.limit(1, "2mbit")
+        if how == "relayed":
+            hosts.cut([0], [1])
+            work = after_a_first_message(work)
+        join = {"join": world} if how == "isend" else {}
+        sender, receiver, _ = start(cluster, hosts, work, (0, 1, 2), **join)
+        assert (
+            isinstance(caught(sender.result), Retired) if how == "retires" else not sender.result()
+        )
+        hosts.run("hub", "ip link delete port0")
+        receiver.say()
+        assert receiver.result() == 150_000
+
+
+def after_a_first_message(work):
+    """So that the relay is in place before it leaves."""
+
+    def both(group):
+        if group.rank == 0:
+            group.send(None, 1, tag=1)
+        group.barrier()
+        return work(group)
+
+    return both
+
+
+@pytest.mark.parametrize(
+    ("length", "join"),
+    [
+        (100, groupcomm.join),
+        pytest.param(100, join_without_the_extension, marks=slow),
+        pytest.param(9_000_000, groupcomm.join, marks=slow),
+    ],
+)
+def test_a_last_message_that_its_link_swallows_is_sent_again(cluster, length, join):
+    def work(group):
+        if group.rank == 0:
+            group.send("first", 1), hear()
+            return group.send(np.ones(length), 1)
+        return (tell(group.recv(0)), group.recv("w0").sum())[1] if group.rank == 1 else hear()
+
+    with network(cluster, 10, 3) as hosts:
+        sender, receiver, _ = start(cluster, hosts, work, (0, 1, 2), join=join)
+        receiver.event()
+        hosts.drop(0, 1, f"quota over {max(8 * length - 50_000, 1)} bytes")
+        sender.say()
+        assert [sender.result(), receiver.result()] == [None, length]
 
 
 def test_a_relay_that_has_finished_stays_until_the_data_is_through(cluster):
