@@ -1,6 +1,7 @@
 """The futures of non-blocking calls."""
 
 import concurrent.futures
+import logging
 import threading
 from collections.abc import Callable
 from operator import attrgetter
@@ -8,7 +9,7 @@ from typing import Any
 
 from groupcomm.collectives.engine import Engine, Operation
 from groupcomm.errors import CollectiveTimeout
-from groupcomm.interruptions import CannotContinue
+from groupcomm.interruptions import CannotContinue, is_interruption
 from groupcomm.runtime.api import guarded
 
 _BASE = concurrent.futures.Future
@@ -113,7 +114,16 @@ class Future(concurrent.futures.Future[Any]):
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         """Have the function called with this future, once the call has ended."""
         self._place = self._place or self._starter.next_place()
-        super().add_done_callback(fn)
+        with self._condition:
+            if not super().done():
+                vars(self)["_done_callbacks"].append(fn)
+                return
+        try:
+            fn(self)
+        except Exception as error:
+            if is_interruption(error):  # which the base class would drop
+                raise
+            logging.getLogger("concurrent.futures").exception("a future's callback raised")
 
     def _peek(self) -> tuple[Any, tuple[str, ...]]:
         """Return a finished call's result and members. The group's `members` do not catch up."""
