@@ -118,6 +118,12 @@ class Hosts:
             self._wires.callback(wire.kill)
             until(lambda: os.path.exists(f"{folder}/ctl"))
 
+    def drop(self, source, target, matching=""):
+        """As `cut`, in one direction only."""
+        chain = "add chain ip cut in { type filter hook input priority 0 ; }"
+        rule = f"add rule ip cut in ip saddr {self.address(source)} {matching} drop"
+        self.run(target, f"nft add table ip cut ; {chain} ; {rule}")
+
     def mend_between(self, host, peer):
         for near, far in ((host, peer), (peer, host)):
             self.run(near, f"nft insert rule ip cut in ip saddr {self.address(far)} accept")
@@ -126,17 +132,10 @@ class Hosts:
         """Drop every packet between the two sides, without a word to either."""
         for near, far in ((some, others), (others, some)):
             for host in near:
-                self._drop(far, host, matching)
-
-    def drop(self, source, target, matching=""):
-        """As `cut`, in one direction only."""
-        self._drop([source], target, matching)
-
-    def _drop(self, sources, host, matching):
-        chain = "add chain ip cut in { type filter hook input priority 0 ; }"
-        addresses = ",".join(map(self.address, sources))
-        rule = f"add rule ip cut in ip saddr {{ {addresses} }} {matching} drop"
-        self.run(host, f"nft add table ip cut ; {chain} ; {rule}")
+                chain = "add chain ip cut in { type filter hook input priority 0 ; }"
+                sources = ",".join(map(self.address, far))
+                rule = f"add rule ip cut in ip saddr {{ {sources} }} {matching} drop"
+                self.run(host, f"nft add table ip cut ; {chain} ; {rule}")
 
     def mend(self):
         for host in self.names:
