@@ -15,7 +15,7 @@ from groupcomm.driver.server import Drivers
 from groupcomm.runtime import point_to_point
 from groupcomm.runtime.api import Collectives, Task, guarded
 from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.futures import Future
+from groupcomm.runtime.futures import Starter
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.operators import Operator, open_operator
 from groupcomm.runtime.point_to_point import MISSING, TAG_LIMIT
@@ -61,8 +61,8 @@ class Group(Collectives):
         self._dispatcher, self._commit_state = dispatcher, dispatcher.membership.commit_state
         self._safe_points = dispatcher.safe_points
         self._outboxes, self._inboxes = messenger.outboxes, messenger.inboxes
-        start = engine.start
-        self._nonblocking = Collectives(engine, lambda *call: Future(start(*call)))
+        dispatcher.before_close.append(dispatcher.membership.delivery.wait)
+        self._nonblocking = Collectives(engine, Starter(engine).start)
 
     # A getter in Python would give Ctrl-C a place to strike that `guarded` does not cover.
     nonblocking = cast(
@@ -174,8 +174,9 @@ class Group(Collectives):
 
     @guarded
     def close(self) -> None:
-        """Leave now. The other members go on."""
+        """Leave once the sent messages have arrived, and raise `PeerLost` if some have not."""
         self._dispatcher.close()
+        self._dispatcher.membership.delivery.raise_loss()
 
     @guarded
     def _sync(self, state: Any, terms: Terms, vote: int | None = None) -> Any:
@@ -199,6 +200,8 @@ class Group(Collectives):
         traceback: TracebackType | None,
     ) -> None:
         self._dispatcher.close(describe(error))
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self._dispatcher.membership.delivery.raise_loss()
 
     def __repr__(self) -> str:
         return f"<Group: {self.task} is rank {self.rank} of {self.size}, version {self.version}>"

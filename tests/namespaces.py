@@ -118,6 +118,12 @@ class Hosts:
             self._wires.callback(wire.kill)
             until(lambda: os.path.exists(f"{folder}/ctl"))
 
+    def drop(self, source, target, matching=""):
+        """As `cut`, in one direction only."""
+        chain = "add chain ip cut in { type filter hook input priority 0 ; }"
+        rule = f"add rule ip cut in ip saddr {self.address(source)} {matching} drop"
+        self.run(target, f"nft add table ip cut ; {chain} ; {rule}")
+
     def mend_between(self, host, peer):
         for near, far in ((host, peer), (peer, host)):
             self.run(near, f"nft insert rule ip cut in ip saddr {self.address(far)} accept")
