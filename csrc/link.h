@@ -8,6 +8,7 @@
 #include <sys/uio.h>
 
 #include "copy.h"
+#include "tls.h"
 
 #define CACHE_LINE 64
 #define INLINE_BYTES 40
@@ -86,7 +87,8 @@ typedef struct {
 struct Link {
     PyObject *socket; /* NULL until attached */
     int fd;           /* carries the data or, if there are rings, only wake-ups */
-    int is_stream;    /* the data passes through the socket's methods, which may encrypt it */
+    TlsStream *tls;   /* if the data is encrypted; `socket` owns it */
+    int is_stream;    /* whether `tls` is set */
     int hung_up, pid, is_listed;
     short awaited;    /* the poll events that the last attempt lacked */
     PyObject *raised; /* by the socket's methods, and not an error of the connection */
@@ -103,7 +105,8 @@ typedef struct {
 
 /* How far one message has come. All zeros at first. */
 typedef struct {
-    int done, is_ready, placed;
+    int done, is_ready;
+    int placed; /* its bytes are in the arena or encrypted, and so cannot be taken back */
     size_t moved;
     uint32_t offset;
     Frame frame;

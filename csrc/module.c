@@ -65,7 +65,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "groupcomm._na
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyTypeObject *types[] = {&EventType,  &GuardType, &ProgramType, &CommitStateType, &OperationType,
-                             &EngineType, &InboxType, &OutboxType,  &MessageType};
+                             &EngineType, &InboxType, &OutboxType,  &MessageType, &TlsStreamType};
     import_array();
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)

@@ -72,4 +72,4 @@ void event_set(Event *event);
 int event_sleep(Event *event, unsigned long seen, int64_t nanoseconds);
 
 extern PyTypeObject EventType, GuardType, ProgramType, CommitStateType, OperationType, EngineType;
-extern PyTypeObject InboxType, OutboxType, MessageType;
+extern PyTypeObject InboxType, OutboxType, MessageType, TlsStreamType;

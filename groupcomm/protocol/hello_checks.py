@@ -62,7 +62,9 @@ def check_tls(hello: m.Hello, roster: Roster) -> None:
     others = chain(roster.members.values(), _trusted_newcomers(roster))
     other = next((task for task in others if task.reachable and task.tls is not None), None)
     if other and other.tls != hello.tls:
-        raise ConfigError(f"it and {other.name} differ in GROUPCOMM_TLS, which all must set alike")
+        raise ConfigError(
+            f"it and {other.name} differ in GROUPCOMM_TLS: set it to 0 on all tasks or on none"
+        )
 
 
 def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:

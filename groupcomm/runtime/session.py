@@ -40,7 +40,7 @@ from groupcomm.transport.addresses import (
 from groupcomm.transport.commands import ask_one
 from groupcomm.transport.control import ControlLink
 from groupcomm.transport.framing import TICK_SECONDS, Patience
-from groupcomm.transport.handshake import Credentials, make_credentials
+from groupcomm.transport.handshake import make_credentials
 from groupcomm.transport.keys import Keys, new_secret
 from groupcomm.transport.listener import Endpoint
 from groupcomm.transport.resources import check_headroom
@@ -88,10 +88,11 @@ class DriverSession:
         if keys and keys.only_site:
             self._check_site(keys.only_site)
         self._drivers = settings.drivers or parse_drivers(keep.enter_context(Driver(secret=secret)))
-        own = (
-            make_credentials(keys.link_key(settings.group), settings.tls) if keys else Credentials()
-        )
+        key = keys.link_key(settings.group) if keys else b""
+        own = make_credentials(key, settings.tls, spares_host=not settings.tls_within_host)
         driver, resolved, bind, advertise = self._find_driver()
+        if own.tls and (settings.tls_within_host or not Address(bind, 0).is_loopback):
+            own.tls.context()  # now, and not while another task waits for a handshake
         if not keys and resolved.is_loopback and not Address(bind, 0).is_loopback:
             log.warning(f"this task listens on {bind} with no secret: set GROUPCOMM_SECRET")
         serial = keys.serial if keys else 0

@@ -48,6 +48,7 @@ class Settings:
     ports: range
     secret: str | None = field(repr=False)
     tls: bool
+    tls_within_host: bool  # also on TCP links that stay on this host
     preemption_code: int | None
     rank: int  # its place among the founders, or -1 to go by its name
     restart_id: str = field(repr=False)  # of its launcher, if ranks are fixed and a loss restarts
@@ -94,7 +95,7 @@ def read_settings(
     check_choice("on_timeout", policy.on_timeout, ("raise", "evict"))
     transport = (_environment("GROUPCOMM_TRANSPORT") or "auto").lower()
     check_choice("GROUPCOMM_TRANSPORT", transport, ("auto", "shm", "tcp"))
-    region = _environment("GROUPCOMM_REGION")
+    region, host_label = _environment("GROUPCOMM_REGION"), _environment("GROUPCOMM_HOST") or ""
     drivers = () if address is None else parse_drivers(address)
     # With a list a replacement founds no group, which holds only until it is back in the job.
     is_back = len(drivers) > 1 and has_joined.is_set()
@@ -110,13 +111,15 @@ def read_settings(
         ),
         tuning=_read_tuning(),
         shared_memory=transport != "tcp",
-        host_label=_environment("GROUPCOMM_HOST") or "",
+        host_label=host_label,
         region=check_name("GROUPCOMM_REGION", region) if region else "",
         advertise=_environment("GROUPCOMM_ADVERTISE"),
         interface=_environment("GROUPCOMM_INTERFACE"),
         ports=read_ports(_environment("GROUPCOMM_PORTS")),
         secret=secret,
-        tls=read_switch("GROUPCOMM_TLS"),
+        tls=read_switch("GROUPCOMM_TLS", default=bool(secret)),
+        # The last two ask that tasks of one host be treated as if they were on several.
+        tls_within_host=read_switch("GROUPCOMM_TLS") or transport == "tcp" or bool(host_label),
         preemption_code=_preemption_code(),
         rank=rank,
         restart_id=_environment(RESTART_ID) or "",
@@ -156,9 +159,9 @@ def _read_tuning() -> Tuning:
     return Tuning(algorithms, read_count("GROUPCOMM_SLICE_BYTES") or Tuning.slice_bytes)
 
 
-def read_switch(name: str) -> bool:
-    """Return whether a variable says yes."""
-    text = (_environment(name) or "0").lower()
+def read_switch(name: str, *, default: bool = False) -> bool:
+    """Return whether a variable says yes, or `default` if it is not set."""
+    text = (_environment(name) or str(default)).lower()
     return check_choice(name, text, (*_YES, "0", "false", "no", "off")) in _YES
 
 

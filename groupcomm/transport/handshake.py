@@ -1,11 +1,14 @@
 """Opens a data link. Each end's steps are a generator, which yields the poll events that it awaits.
 
-    dialler   greeting: the protocol, whether TLS follows, the epoch, who calls whom, and a nonce
+    dialler   greeting: the protocol, whether it uses TLS, the epoch, who calls whom, a nonce, and
+              the connection's `local_path` if TLS might be spared
+    listener  only if there is such a path: whether it sees the same one, and so spares TLS
     listener  a challenge, over TCP; on a Unix socket the kernel vouches that the user is the same
     dialler   its proof of the key; within a host, with the link's page and its arena
     listener  its own proof; within a host, with its arena
 
-With TLS, that handshake follows the greeting, and the rest is inside it.
+With TLS, that handshake comes before the challenge, and the rest is inside it. Both proofs cover
+all that was said before them, so nobody in between can talk the two ends out of TLS.
 """
 
 import contextlib
@@ -21,25 +24,24 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from hmac import compare_digest
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from groupcomm.interruptions import ignoring_socket_errors
 from groupcomm.transport import liveness, shared_memory
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.encryption import NO_PATH, Encryption
 from groupcomm.transport.keys import derive
 from groupcomm.transport.shared_memory import Arena
-
-if TYPE_CHECKING:
-    from groupcomm.transport.tls import Tls
 
 MESSAGES = 0  # in place of an epoch: a link for messages, which outlasts repairs
 # These carry no data of their own, and so have no TLS. A meeting's `caller` is its ticket.
 MEETING, PROBE = _PLAIN = 2**64 - 1, 2**64 - 2
 # Links with keys of their own: a site's that has its own secret, and one that forwards a push.
 SITE, PUSH = 2**64 - 3, 2**64 - 4
-_NAME, _VERSION = b"groupcm", b"2"
-_GREETING = struct.Struct("<8s?Q16s16s16s")
+_NAME, _VERSION = b"groupcm", b"3"
+_GREETING = struct.Struct("<8s?Q16s16s16s16s")
+_SPARE_TLS, _USE_TLS = b"-", b"+"
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -57,18 +59,18 @@ class Credentials(NamedTuple):
     """What a task opens links with. With no secret, the key is empty."""
 
     key: bytes = b""
-    tls: "Tls | None" = None
+    tls: Encryption | None = None
     # For a listener whose key depends on the greeting's epoch and caller. It may raise `Refused`.
     choose: "Callable[[int, bytes], Credentials] | None" = None
 
+    def with_key(self, key: bytes) -> "Credentials":
+        """Return credentials for links that have another key, and are encrypted as these are."""
+        return Credentials(key, self.tls and Encryption(key, spares_host=self.tls.spares_host))
 
-def make_credentials(key: bytes, encrypted: bool) -> Credentials:
+
+def make_credentials(key: bytes, encrypted: bool, *, spares_host: bool = False) -> Credentials:
     """Return the credentials that a key gives."""
-    if not encrypted:
-        return Credentials(key)
-    from groupcomm.transport.tls import Tls  # slow to import
-
-    return Credentials(key, Tls(key))
+    return Credentials(key, Encryption(key, spares_host=spares_host) if encrypted else None)
 
 
 @dataclass(eq=False)
@@ -87,8 +89,8 @@ class Connection:
     def parts(self) -> tuple[Any, ...]:
         """Return what the engine attaches, in the order of `link_attach` in csrc/link.c."""
         page, arena = self.maps or (None, None)
-        is_stream, process = type(self.socket) is not socket.socket, _peer_ids(self)[0]
-        return self.socket, self.socket.fileno(), is_stream, page, arena, self.dialled, process
+        stream, process = getattr(self.socket, "stream", None), _peer_ids(self)[0]
+        return self.socket, self.socket.fileno(), stream, page, arena, self.dialled, process
 
     def hang_up(self) -> None:
         """Make whoever reads the link find its end."""
@@ -179,10 +181,13 @@ def greet(
     _check_user(connection)
     tls = None if connection.local or epoch in _PLAIN else own.tls
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    said = _GREETING.pack(_NAME + _VERSION, bool(tls), epoch, caller, token.encode(), nonce)
+    path = tls.local_path(connection.socket) if tls else NO_PATH
+    said = _GREETING.pack(_NAME + _VERSION, bool(tls), epoch, caller, token.encode(), nonce, path)
     connection.socket.send(said)
-    if tls:
-        yield from tls.secure(connection, server=False)
+    answer = b"" if path == NO_PATH else (yield from _read(connection, len(_SPARE_TLS)))
+    said += answer
+    if tls and answer != _SPARE_TLS:
+        yield from _secure(connection, tls, server=False)
     if not connection.local:
         said += yield from _read(connection, _NONCE_BYTES)
     with contextlib.ExitStack() as closing:
@@ -207,16 +212,21 @@ def hear(connection: Connection, token: str, own: Credentials, arena: Arena | No
     if not said.endswith(_VERSION):
         raise Refused("it speaks another version of the protocol")
     said += yield from _read(connection, _GREETING.size - len(said))
-    _, wants_tls, epoch, caller, callee, _ = _GREETING.unpack(said)
+    _, wants_tls, epoch, caller, callee, _, path = _GREETING.unpack(said)
     if callee.rstrip(b"\0") != token.encode():
         raise Refused("it was meant for another task: check each one's GROUPCOMM_ADVERTISE")
     own = own.choose(epoch, caller) if own.choose else own
     if not connection.local:
         tls = None if epoch in _PLAIN else own.tls
         if wants_tls != bool(tls):
-            raise Refused("only one end has GROUPCOMM_TLS set")
-        if tls:
-            yield from tls.secure(connection, server=True)
+            raise Refused("only one end uses TLS: set GROUPCOMM_TLS=0 on all tasks or on none")
+        answer = b""
+        if tls and path != NO_PATH:
+            answer = _SPARE_TLS if path == tls.local_path(connection.socket) else _USE_TLS
+            connection.socket.send(answer)
+        said += answer
+        if tls and answer != _SPARE_TLS:
+            yield from _secure(connection, tls, server=True)
         challenge = secrets.token_bytes(_NONCE_BYTES)
         connection.socket.send(challenge)
         said += challenge
@@ -226,6 +236,13 @@ def hear(connection: Connection, token: str, own: Credentials, arena: Arena | No
     shared = [arena.descriptor] if arena and connection.maps else []
     proof = derive(own.key, b"listener" + said)
     return Greeted(epoch, caller, lambda: _send(connection, proof, shared))
+
+
+def _secure(connection: Connection, tls: Encryption, *, server: bool) -> Steps:
+    try:
+        connection.socket = yield from tls.context().secure(connection.socket, server=server)
+    except ConnectionRefusedError as error:
+        raise Refused(str(error.strerror)) from error
 
 
 def _peer_ids(connection: Connection) -> tuple[int, ...]:
