@@ -5,9 +5,11 @@ import contextlib
 import json
 import shutil
 import statistics
+import timeit
 from pathlib import Path
 
 import psutil
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from benchmarks.page import open_page
 from benchmarks.plot import draw, size_label
@@ -170,17 +172,54 @@ def delayed_link():
     return found
 
 
+@contextlib.contextmanager
+def plain_and_encrypted(size, **settings):
+    with (
+        Team("groupcomm", size, settings={"GROUPCOMM_TLS": "0"}, **settings) as plain,
+        Team("groupcomm", size, settings={"GROUPCOMM_TLS": "1"}, **settings) as tls,
+    ):
+        yield {"TCP": plain, "TLS": tls}
+
+
+def cipher_rate():
+    """The bytes a second that one core encrypts with the links' OpenSSL, at best."""
+    cipher, data, nonce = AESGCM(bytes(16)), bytes(120 << 10), bytes(12)
+    timings = timeit.repeat(lambda: cipher.encrypt(nonce, data, None), number=50, repeat=20)
+    return 50 * len(data) / min(timings)
+
+
 def encryption():
-    found, rows = {}, []
+    found, rows, large = {"cipher": cipher_rate()}, [], 16 * MIB
+
+    def add(name, times, verdict):
+        found[name] = times
+        rows.append([name, *map(cell, times.values()), verdict])
+
+    def in_ms(times):
+        return {name: {k: v / 1e3 for k, v in each.items()} for name, each in times.items()}
+
     for size in (2, 4):
+        with plain_and_encrypted(size, tcp=True) as entries:
+            times = in_ms(race(entries, "allreduce", large, 0.2))
+            share = times["TCP"]["median"] / times["TLS"]["median"]
+            add(f"16 MiB, {size} tasks, loopback, ms", times, f"{share:.0%} of TCP's speed")
+            for nbytes in (8, 1024):
+                times = race(entries, "allreduce", nbytes, 0.05)
+                ratio = times["TLS"]["median"] / times["TCP"]["median"]
+                name = f"{size_label(nbytes)}, {size} tasks, loopback, µs"
+                add(name, times, f"{ratio:.2f} times as long")
+    if not namespaces.available():
+        print("\nSkipped the encrypted 1 Gbit/s links: they need root, ip, tc and nft.")
+    for count in (2, 4) * namespaces.available():
         with (
-            Team("groupcomm", size, tcp=True) as plain,
-            Team("groupcomm", size, tcp=True, settings={"GROUPCOMM_TLS": "1"}) as tls,
+            namespaces.Hosts(count, "1gbit") as hosts,
+            plain_and_encrypted(count, hosts=hosts) as entries,
         ):
-            times = found[size] = race({"TCP": plain, "TLS": tls}, "allreduce", 16 * MIB, 0.2)
-        in_ms = (cell({k: v / 1e3 for k, v in each.items()}) for each in times.values())
-        rows.append([size, *in_ms, f"{times['TCP']['median'] / times['TLS']['median']:.0%}"])
-    table("Encrypted allreduce, 16 MiB, ms", ["tasks", "TCP", "TLS", "of TCP's speed"], rows)
+            times = in_ms(race(entries, "allreduce", large))
+        share = large * 8 / 1e6 * BUS_FACTORS["allreduce"](count) / times["TLS"]["median"]
+        add(f"16 MiB, {count} hosts, 1 Gbit/s, ms", times, f"{share:.0%} of the wire's limit")
+    table("Encrypted allreduce", ["allreduce", "plain TCP", "TLS", "TLS reaches"], rows)
+    print(f"\nOne core does AES-128-GCM at {found['cipher'] / 1e9:.1f} GB/s.")
     return found
 
 

@@ -102,6 +102,7 @@ class Team(contextlib.ExitStack):
             "GROUPCOMM_DRIVER": file.read_text(),
             "GROUPCOMM_MIN_TASKS": str(size),
             "GROUPCOMM_TRANSPORT": "tcp" if tcp else "auto",
+            "GROUPCOMM_TLS": "0",  # as MPI and Gloo, unless `settings` say otherwise
         }
 
     def _start(self, command, environment, folder=None):

@@ -7,19 +7,22 @@
 #include "sockets.h"
 
 #define RECORD_BYTES (16 << 10)
-#define BATCH_BYTES (128 << 10) /* of plaintext for one system call; more would leave the cache */
-#define BUFFER_BYTES (BATCH_BYTES + 2 * RECORD_BYTES)
+#define BATCH_BYTES (256 << 10) /* of plaintext for one system call; more would leave the cache */
+#define INCOMING_BYTES (BATCH_BYTES + RECORD_BYTES)
 #define CALL_BYTES (4 << 20) /* after this much, the caller may see to signals and other links */
 
-/* A session, its two memory buffers, and the functions for them. As `_compiled_stream` in tls.py. */
+/* A session, the buffer of its output, and the functions for them. As `_compiled_stream` in tls.py. */
 typedef struct {
-    void *ssl, *into_ssl, *from_ssl;
+    void *ssl, *output;
     int (*SSL_read)(void *ssl, void *bytes, int length);
     int (*SSL_peek)(void *ssl, void *bytes, int length);
     int (*SSL_write)(void *ssl, const void *bytes, int length);
     int (*SSL_want_read)(const void *ssl);
+    void (*SSL_set_bio)(void *ssl, void *input, void *output);
+    void *(*BIO_new_mem_buf)(const void *bytes, int length);
+    long (*BIO_set_mem_eof_return)(void *bio, int result);
+    long (*BIO_get_mem_data)(void *bio, char **bytes);
     int (*BIO_read)(void *bio, void *bytes, int length);
-    int (*BIO_write)(void *bio, const void *bytes, int length);
     void (*ERR_clear_error)(void);
 } OpenSsl;
 
@@ -29,13 +32,11 @@ struct TlsStream {
     OpenSsl openssl;
     pthread_mutex_t mutex; /* one thread may read while another writes, but not both in OpenSSL */
 
-    char *outgoing;
-    size_t flushed, encrypted; /* places in `outgoing` */
-    size_t unsent;             /* how much plaintext `outgoing` stands for */
+    size_t unsent; /* how much plaintext the session's output stands for */
     int send_error;
 
     char *incoming;
-    int is_starved; /* OpenSSL has used up all that was read */
+    int is_starved; /* the session has used up all that was read */
     int receive_error;
 };
 
@@ -68,28 +69,33 @@ static const char *next_record(Place *place, char *joined, size_t *length) {
     return joined;
 }
 
-/* Fills `outgoing`, with one record beyond a batch so that a frame's header causes no tiny batch. */
+/* Takes one record beyond a batch, so that a frame's header leaves no tiny batch over. */
 static int encrypt_batch(TlsStream *self, Place place) {
     char joined[RECORD_BYTES];
-    int error = 0;
-    self->flushed = self->encrypted = 0;
-    pthread_mutex_lock(&self->mutex);
-    for (size_t length; !error && place.part < place.end && self->unsent <= BATCH_BYTES; self->unsent += length) {
+    for (size_t length; place.part < place.end && self->unsent <= BATCH_BYTES; self->unsent += length) {
         const char *bytes = next_record(&place, joined, &length);
-        int room = (int)(BUFFER_BYTES - self->encrypted), got = 0;
-        if (self->openssl.SSL_write(self->openssl.ssl, bytes, (int)length) == (int)length)
-            got = self->openssl.BIO_read(self->openssl.from_ssl, self->outgoing + self->encrypted, room);
-        if (got <= 0 || got == room) error = fail(self);
-        else self->encrypted += (size_t)got;
+        if (self->openssl.SSL_write(self->openssl.ssl, bytes, (int)length) != (int)length) return fail(self);
     }
-    pthread_mutex_unlock(&self->mutex);
-    return error;
+    return 0;
 }
 
+/* Sends straight from the session's output. Only a read removes bytes from that, and one onto the
+ * same address copies nothing. */
 static int flush(TlsStream *self, int fd) {
-    ssize_t sent = send(fd, self->outgoing + self->flushed, self->encrypted - self->flushed, MSG_DONTWAIT | MSG_NOSIGNAL);
+    char *bytes;
+    long length = self->openssl.BIO_get_mem_data(self->openssl.output, &bytes);
+    ssize_t sent = send(fd, bytes, (size_t)length, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0) return errno;
-    return (self->flushed += (size_t)sent) < self->encrypted ? EAGAIN : 0;
+    if (self->openssl.BIO_read(self->openssl.output, bytes, (int)sent) != sent) return fail(self);
+    return sent < length ? EAGAIN : 0;
+}
+
+static int send_batch(TlsStream *self, int fd, Place place) {
+    pthread_mutex_lock(&self->mutex);
+    int error = self->unsent ? 0 : encrypt_batch(self, place);
+    if (!error) error = flush(self, fd);
+    pthread_mutex_unlock(&self->mutex);
+    return error;
 }
 
 /* A lasting error is kept for the next call, since this one may have bytes to report first. */
@@ -104,7 +110,7 @@ ssize_t tls_send(TlsStream *self, int fd, const struct iovec *parts, int count) 
     size_t moved = 0;
     int error = self->send_error;
     for (skip(&place, 0); !error && place.part < place.end && moved < CALL_BYTES;) {
-        if ((!self->unsent && (error = encrypt_batch(self, place))) || (error = flush(self, fd))) break;
+        if ((error = send_batch(self, fd, place))) break;
         skip(&place, self->unsent), moved += self->unsent, self->unsent = 0;
     }
     return outcome(moved, error, &self->send_error);
@@ -112,10 +118,19 @@ ssize_t tls_send(TlsStream *self, int fd, const struct iovec *parts, int count) 
 
 int tls_has_unsent(const TlsStream *self) { return self->unsent != 0; }
 
-/* Gives OpenSSL `length` more bytes from `incoming`, and takes all the plaintext that fits. */
+/* Has the session read `incoming` where it lies, which spares a copy. The session frees its last input. */
+static int set_input(TlsStream *self, size_t length) {
+    void *input = self->openssl.BIO_new_mem_buf(self->incoming, (int)length);
+    if (!input) return fail(self);
+    self->openssl.BIO_set_mem_eof_return(input, -1); /* its end means that more is to come */
+    self->openssl.SSL_set_bio(self->openssl.ssl, input, self->openssl.output);
+    return 0;
+}
+
+/* Takes all the plaintext that fits. `length` is that of new bytes in `incoming`, if there are any. */
 static int decrypt_batch(TlsStream *self, size_t length, Place *place, size_t *moved) {
     pthread_mutex_lock(&self->mutex);
-    int error = length && self->openssl.BIO_write(self->openssl.into_ssl, self->incoming, (int)length) != (int)length ? fail(self) : 0;
+    int error = length ? set_input(self, length) : 0;
     for (self->is_starved = 0; !error && !self->is_starved && place->part < place->end;) {
         int got = self->openssl.SSL_read(self->openssl.ssl, address_of(place), (int)Py_MIN(rest_of_part(place), RECORD_BYTES));
         if (got > 0) skip(place, (size_t)got), *moved += (size_t)got;
@@ -131,7 +146,7 @@ ssize_t tls_receive(TlsStream *self, int fd, const struct iovec *parts, int coun
     int error = self->receive_error;
     for (skip(&place, 0); !error && place.part < place.end && moved < CALL_BYTES;) {
         ssize_t got = 0;
-        if (self->is_starved && !(got = recv(fd, self->incoming, BUFFER_BYTES, MSG_DONTWAIT))) break;
+        if (self->is_starved && !(got = recv(fd, self->incoming, INCOMING_BYTES, MSG_DONTWAIT))) break;
         error = got < 0 ? errno : decrypt_batch(self, (size_t)got, &place, &moved);
     }
     return outcome(moved, error, &self->receive_error);
@@ -165,7 +180,8 @@ static PyObject *recv_into(TlsStream *self, PyObject *args) { return move(self, 
 
 static PyObject *pending(TlsStream *self, PyObject *Py_UNUSED(args)) { return PyBool_FromLong(tls_has_read_ahead(self)); }
 
-/* TlsStream(owner, addresses), where the bytes of `addresses` are an OpenSsl. */
+/* TlsStream(owner, addresses), where the bytes of `addresses` are an OpenSsl. From now on
+ * nothing else may use the session. */
 static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *owner;
     const char *addresses;
@@ -177,12 +193,12 @@ static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(key
     pthread_mutex_init(&self->mutex, NULL);
     memcpy(&self->openssl, addresses, sizeof(OpenSsl));
     self->owner = Py_NewRef(owner);
-    if (!(self->outgoing = malloc(BUFFER_BYTES)) || !(self->incoming = malloc(BUFFER_BYTES))) return Py_DECREF(self), PyErr_NoMemory();
+    if (!(self->incoming = malloc(INCOMING_BYTES))) return Py_DECREF(self), PyErr_NoMemory();
     return (PyObject *)self;
 }
 
 static void dealloc(TlsStream *self) {
-    free(self->outgoing), free(self->incoming);
+    free(self->incoming);
     pthread_mutex_destroy(&self->mutex);
     Py_XDECREF(self->owner);
     Py_TYPE(self)->tp_free(self);

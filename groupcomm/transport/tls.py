@@ -27,8 +27,8 @@ _RECORD_BYTES = 16 << 10
 _BATCH_BYTES = 16 * _RECORD_BYTES
 # As `OpenSsl` in csrc/tls.c. pyOpenSSL calls each of them too, so its bindings have them.
 _FUNCTIONS = (
-    *("SSL_read", "SSL_peek", "SSL_write", "SSL_want_read"),
-    *("BIO_read", "BIO_write", "ERR_clear_error"),
+    *("SSL_read", "SSL_peek", "SSL_write", "SSL_want_read", "SSL_set_bio", "BIO_new_mem_buf"),
+    *("BIO_set_mem_eof_return", "BIO_get_mem_data", "BIO_read", "ERR_clear_error"),
 )
 
 
@@ -109,7 +109,7 @@ class SecureSocket(socket.socket):
 
 def _compiled_stream(session: Any) -> Any:
     ffi, lib = _openssl.ffi, _openssl.lib
-    pointers = [session._ssl, session._into_ssl, session._from_ssl]
+    pointers = [session._ssl, session._from_ssl]
     pointers += [ffi.addressof(lib, name) for name in _FUNCTIONS]
     addresses = ffi.new("void *[]", [ffi.cast("void *", pointer) for pointer in pointers])
     return native.TlsStream(session, bytes(ffi.buffer(addresses)))

@@ -218,7 +218,7 @@ SEEDS = {
             (3, m.Command("locate")),
         ),
     ],
-    frame: [b"groupcm2" + bytes(57 + 32), *map(_round_message, _SERIALIZED)],
+    frame: [b"groupcm3" + bytes(73 + 32), *map(_round_message, _SERIALIZED)],
     link: [frames(one) for frames in (_sent_frames, _broadcast_frames) for one in _VALUES],
     value: [serialized.description for serialized in _SERIALIZED],
 }

@@ -18,11 +18,10 @@ from groupcomm.protocol.messages import Command
 from groupcomm.transport import framing
 from groupcomm.transport.addresses import Address, parse_drivers
 from groupcomm.transport.commands import ask
-from groupcomm.transport.handshake import MESSAGES, Credentials, Dial
+from groupcomm.transport.handshake import MESSAGES, Dial, make_credentials
 from groupcomm.transport.keys import Keys, read_secret
-from groupcomm.transport.tls import Tls
 from tests import namespaces
-from tests.cluster import COMMAND, caught, command, die, hear, tell, tell_warnings, until
+from tests.cluster import caught, command, die, hear, tell, tell_warnings, until
 from tests.integration.driver.test_server import step, step_on_request
 from tests.integration.test_reference import join_without_the_extension
 
@@ -165,11 +164,11 @@ def test_a_data_link_needs_the_groups_key(guarded, tls):
 
     def dial(secret, group="default", meant=0):
         key, address = Keys(secret).link_key(group), Address("127.0.0.1", contacts[0].port)
-        own = Credentials(key, Tls(key) if tls else None)
+        own = make_credentials(key, tls)
         dialled = Dial(address, contacts[meant].token, own, MESSAGES, b"")
         framing.connect(dialled, lambda: None).close()
 
-    workers = guarded.start(2, work, environment=TLS if tls else {})
+    workers = guarded.start(2, work, environment=TLS | {"GROUPCOMM_TLS": str(tls)})
     contacts = [worker.event() for worker in workers]
     dial(SECRET)
     assert isinstance(caught(dial, SECRET, meant=1), OSError)
@@ -215,35 +214,64 @@ def test_rounds_work_over_tls_and_all_must_agree_on_it(guarded):
     guarded.spawn("s", lambda site: site.run(lambda r: r.value), TLS, join=rounds.serve)
     leader = guarded.spawn("c", lead, TLS, join=rounds.coordinate, min_tasks=2)
     assert leader.event() == [1, 1 << 20] * 3
-    assert "GROUPCOMM_TLS" in str(caught(rounds.serve, guarded.address, secret=SECRET))
+    plain = guarded.spawn("p", lambda _: None, {"GROUPCOMM_TLS": "0"}, join=rounds.serve)
+    assert "differ in GROUPCOMM_TLS" in str(caught(plain.result))
+
+
+def test_rounds_on_one_host_do_not_load_tls(guarded, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys, threading\n"
+        "from groupcomm import rounds\n"
+        "serve = lambda: rounds.serve(task='s').run(lambda request: 7)\n"
+        "threading.Thread(target=serve, daemon=True).start()\n"
+        "with rounds.coordinate(task='c', min_tasks=2) as coordinator:\n"
+        "    print(coordinator.round('work').value, 'OpenSSL' in sys.modules)\n"
+    )
+    environment = os.environ | {"GROUPCOMM_SECRET": SECRET, "GROUPCOMM_DRIVER": guarded.address}
+    shown = subprocess.check_output([sys.executable, tmp_path / "job.py"], env=environment)
+    assert shown == b"7.0 False\n"
 
 
 @needs_namespaces
 @pytest.mark.skipif(not shutil.which("tcpdump"), reason="needs tcpdump")
-@pytest.mark.parametrize("tls", ["0", "1"])
-def test_a_capture_shows_no_payload_with_tls(tmp_path, tls):
+@pytest.mark.parametrize("tls", ["0", ""])
+def test_between_hosts_a_capture_shows_no_payload_unless_tls_is_off(cluster, tmp_path, tls):
     (tmp_path / "job.py").write_text(
-        "import groupcomm, numpy\n"
-        "value = numpy.frombuffer(b'PAYLOAD!' * 10_000, numpy.uint8)\n"
-        "with groupcomm.join(group='NAME-ON-THE-CONTROL-LINK') as group:\n"
-        "    group.allreduce(value, 'max'), group.broadcast(value)\n"
-        "    group.send(value, 1 - group.rank), group.recv(1 - group.rank)\n"
+        "import sys, groupcomm, numpy\n"
+        "from groupcomm import rounds\n"
+        "value = lambda kind: numpy.frombuffer(kind * 10_000, numpy.uint8)\n"
+        "with groupcomm.join(group='NAME-ON-THE-CONTROL-LINK', min_tasks=2) as group:\n"
+        "    group.allreduce(value(b'REDUCED!'), 'max')\n"
+        "    group.send(value(b'MESSAGE!'), 1 - (rank := group.rank)), group.recv(1 - rank)\n"
+        "if rank:\n"
+        "    rounds.serve().run(lambda request: value(b'REPLIED!'))\n"
+        "else:\n"
+        "    with rounds.coordinate(min_tasks=2) as coordinator:\n"
+        "        coordinator.round('work', value(b'REQUEST!'), op='max')\n"
     )
-    environment = os.environ | TLS | {"GROUPCOMM_TLS": tls}
-    capture = tmp_path / "capture"
-    with namespaces.Hosts(1) as hosts, capture.open("wb") as file:
-        inside = hosts.prefix(0)
-        listening = [*inside, "tcpdump", "-i", "lo", "-B", "32768", "-U", "-w", "-"]
+    environment = os.environ | {"GROUPCOMM_SECRET": SECRET, "GROUPCOMM_TLS": tls}
+    capture, last = tmp_path / "capture", "THE-LAST-PACKET"
+    with namespaces.Hosts(2) as hosts, capture.open("wb") as file:
+        cluster.address = f"{namespaces.DRIVER_HOST}:0"
+        cluster.start_daemon(prefix=hosts.prefix("hub"), env=environment)
+        environment["GROUPCOMM_DRIVER"] = cluster.address
+        flags = "-i eth0 -B 32768 --immediate-mode -U -w -".split()
+        listening = [*hosts.prefix(0), "tcpdump", *flags]
         with subprocess.Popen(listening, stdout=file, stderr=subprocess.PIPE) as tcpdump:
             try:
                 until(lambda: b"listening" in tcpdump.stderr.readline())
-                job = [*inside, *COMMAND, "run", "-n", "2", tmp_path / "job.py"]
-                subprocess.run(job, env=environment, check=True)
-                until(lambda: capture.stat().st_size > 5 * 80_000)
+                job = [sys.executable, tmp_path / "job.py"]
+                tasks = [subprocess.Popen(hosts.prefix(i) + job, env=environment) for i in (0, 1)]
+                assert [task.wait() for task in tasks] == [0, 0]
+                marking = ["bash", "-c", f"echo {last} > /dev/udp/{hosts.address(1)}/9"]
+                subprocess.run(hosts.prefix(0) + marking, check=True)
+                until(lambda: last.encode() in capture.read_bytes())
             finally:
                 tcpdump.terminate()
-    assert (b"PAYLOAD!" in capture.read_bytes()) == (tls == "0")
-    assert b"NAME-ON" not in capture.read_bytes()
+    seen = capture.read_bytes()
+    kinds = b"REDUCED!", b"MESSAGE!", b"REQUEST!", b"REPLIED!"
+    assert [kind in seen for kind in kinds] == [tls == "0"] * 4
+    assert b"NAME-ON" not in seen and len(seen) > 5 * 80_000
 
 
 def test_shared_memory_is_open_only_to_its_owner(cluster):
