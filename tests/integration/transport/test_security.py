@@ -255,8 +255,7 @@ def test_between_hosts_a_capture_shows_no_payload_unless_tls_is_off(cluster, tmp
         cluster.address = f"{namespaces.DRIVER_HOST}:0"
         cluster.start_daemon(prefix=hosts.prefix("hub"), env=environment)
         environment["GROUPCOMM_DRIVER"] = cluster.address
-        flags = "-i eth0 -B 32768 --immediate-mode -U -w -".split()
-        listening = [*hosts.prefix(0), "tcpdump", *flags]
+        listening = [*hosts.prefix(0), "tcpdump", "-i", "eth0", "-B", "32768", "-U", "-w", "-"]
         with subprocess.Popen(listening, stdout=file, stderr=subprocess.PIPE) as tcpdump:
             try:
                 until(lambda: b"listening" in tcpdump.stderr.readline())

@@ -38,7 +38,7 @@ def shake_hands(dialler, listener, own=(DEFAULT, DEFAULT), between=lambda: None)
         (yield from handshake.hear(listener, "token", own[1], None)).answer()
 
     steps = handshake.greet(dialler, "token", own[0], MESSAGES, b""), listen()
-    until(lambda: between() or not any([next(each, 0) for each in steps]))
+    until(lambda: between() or not sum(next(each, 0) for each in steps))
     return dialler.socket, listener.socket
 
 
