@@ -244,10 +244,10 @@ def test_between_hosts_a_capture_shows_no_payload_unless_tls_is_off(cluster, tmp
         "    group.allreduce(value(b'REDUCED!'), 'max')\n"
         "    group.send(value(b'MESSAGE!'), 1 - (rank := group.rank)), group.recv(1 - rank)\n"
         "if rank:\n"
-        "    rounds.serve().run(lambda request: value(b'REPLIED!'))\n"
+        "    rounds.serve(timeout=60).run(lambda request: value(b'REPLIED!'))\n"
         "else:\n"
         "    with rounds.coordinate(min_tasks=2) as coordinator:\n"
-        "        coordinator.round('work', value(b'REQUEST!'), op='max')\n"
+        "        coordinator.round('work', value(b'REQUEST!'), op='none')\n"
     )
     environment = os.environ | {"GROUPCOMM_SECRET": SECRET, "GROUPCOMM_TLS": tls}
     capture, last = tmp_path / "capture", "THE-LAST-PACKET"
