@@ -66,20 +66,18 @@ static int attach_rings(Link *link, PyObject *page, PyObject *arena, int dialled
     return 0;
 }
 
-static int attach_tls(Link *link, PyObject *tls) {
-    if (!Py_IS_TYPE(tls, &TlsStreamType)) return PyErr_BadArgument(), -1;
-    link->tls = (TlsStream *)tls, link->is_stream = 1;
-    return 0;
-}
-
 int link_attach(Link *link, PyObject *connection, uint64_t epoch) {
-    PyObject *parts = PyObject_CallMethod(connection, "parts", NULL), *socket, *tls, *page, *arena;
+    PyObject *parts = PyObject_CallMethod(connection, "parts", NULL), *socket, *stream, *page, *arena;
     int dialled;
     link_detach(link);
-    int failed = !parts || !PyArg_ParseTuple(parts, "OiOOOpi", &socket, &link->fd, &tls, &page, &arena, &dialled, &link->pid) ||
-                 (tls != Py_None && attach_tls(link, tls)) || (page != Py_None && attach_rings(link, page, arena, dialled));
+    int failed = !parts || !PyArg_ParseTuple(parts, "OiOOOpi", &socket, &link->fd, &stream, &page, &arena, &dialled, &link->pid) ||
+                 (page != Py_None && attach_rings(link, page, arena, dialled));
     if (failed) link_detach(link);
-    else link->socket = Py_NewRef(socket), link->epoch = epoch;
+    else {
+        link->socket = Py_NewRef(socket), link->epoch = epoch;
+        link->tls = Py_IS_TYPE(stream, &TlsStreamType) ? (TlsStream *)stream : NULL;
+        link->is_stream = stream == Py_True || link->tls;
+    }
     Py_XDECREF(parts);
     return -failed;
 }
