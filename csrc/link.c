@@ -67,13 +67,17 @@ static int attach_rings(Link *link, PyObject *page, PyObject *arena, int dialled
 }
 
 int link_attach(Link *link, PyObject *connection, uint64_t epoch) {
-    PyObject *parts = PyObject_CallMethod(connection, "parts", NULL), *socket, *page, *arena;
+    PyObject *parts = PyObject_CallMethod(connection, "parts", NULL), *socket, *stream, *page, *arena;
     int dialled;
     link_detach(link);
-    int failed = !parts || !PyArg_ParseTuple(parts, "OipOOpi", &socket, &link->fd, &link->is_stream, &page, &arena, &dialled, &link->pid) ||
+    int failed = !parts || !PyArg_ParseTuple(parts, "OiOOOpi", &socket, &link->fd, &stream, &page, &arena, &dialled, &link->pid) ||
                  (page != Py_None && attach_rings(link, page, arena, dialled));
     if (failed) link_detach(link);
-    else link->socket = Py_NewRef(socket), link->epoch = epoch;
+    else {
+        link->socket = Py_NewRef(socket), link->epoch = epoch;
+        link->tls = Py_IS_TYPE(stream, &TlsStreamType) ? (TlsStream *)stream : NULL;
+        link->is_stream = stream == Py_True || link->tls;
+    }
     Py_XDECREF(parts);
     return -failed;
 }

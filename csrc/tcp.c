@@ -1,12 +1,7 @@
 /* A link's messages on a socket: a frame of the tag and the length, and then the bytes. */
 #include "link.h"
+#include "sockets.h"
 
-#include <errno.h>
-#include <sys/socket.h>
-
-#ifndef MSG_NOSIGNAL
-#define MSG_NOSIGNAL 0 /* Python ignores SIGPIPE */
-#endif
 #define PARTS 256
 
 static PyObject *view_of(struct iovec part) {
@@ -21,7 +16,7 @@ static int errno_of(PyObject *error) {
     return number && number != Py_None ? EIO : 0;
 }
 
-/* As sendmsg() or recvmsg(), through the socket's methods. */
+/* As sendmsg() or recvmsg(), through the methods of an object that stands in for a socket, as in the simulator. */
 static ssize_t through_stream(Link *link, struct iovec *parts, int count, short direction) {
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *views = direction == POLLOUT ? PyList_New(0) : view_of(parts[0]), *moved = NULL;
@@ -51,9 +46,11 @@ int tcp_move(Link *link, Transfer *transfer, Slice slice, short direction) {
     if (of_frame < sizeof(Frame)) parts[count++] = (struct iovec){(char *)&transfer->frame + of_frame, sizeof(Frame) - of_frame};
     count += slice_parts((Slice){slice.block, slice.position + of_data, slice.length - of_data}, parts + count, PARTS - count);
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = (size_t)count};
-    ssize_t moved = link->is_stream        ? through_stream(link, parts, count, direction)
+    ssize_t moved = link->tls              ? (direction == POLLOUT ? tls_send : tls_receive)(link->tls, link->fd, parts, count)
+                    : link->is_stream      ? through_stream(link, parts, count, direction)
                     : direction == POLLOUT ? sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
                                            : recvmsg(link->fd, &message, MSG_DONTWAIT);
+    if (link->tls && direction == POLLOUT) transfer->placed |= tls_has_unsent(link->tls);
     if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return link_blocked(link, direction);
     if (moved <= 0) return BROKEN;
     return (transfer->moved += (size_t)moved) == whole ? DONE : MOVED;
