@@ -10,6 +10,7 @@ typedef struct {
     Link link;
     Transfer transfer, receipt;
     PyObject *partial, *queues, *fault;
+    PyObject *waits; /* the peer's set of calls that wait for a message */
     Event *arrival;
     Block block; /* over `partial` */
     size_t position;
@@ -148,7 +149,8 @@ static PyObject *open_message(PyObject *message) {
 }
 
 /* take(tag, missing, wait) gives the next value with the tag, or `missing`. With `wait` it reads the
- * link for a few milliseconds, unless that is encrypted: a signal could cut that short. */
+ * link for a few milliseconds. TLS reads ahead, and could hide a message that another call waits for
+ * from the messenger's poll, so an encrypted link is then left to that thread. */
 static PyObject *take(Inbox *self, PyObject *const *args, Py_ssize_t count) {
     int64_t tag = count == 3 ? PyLong_AsLongLong(args[0]) : (PyErr_BadArgument(), -1);
     if (tag == -1 && PyErr_Occurred()) return NULL;
@@ -160,7 +162,7 @@ static PyObject *take(Inbox *self, PyObject *const *args, Py_ssize_t count) {
         Py_DECREF(queue);
         return message ? open_message(message) : NULL;
     }
-    if (args[2] != Py_True || self->link.is_stream) return Py_NewRef(args[1]);
+    if (args[2] != Py_True || (self->link.tls && (!self->waits || PyObject_IsTrue(self->waits)))) return Py_NewRef(args[1]);
     self->attended = 1;
     if (read_messages(self, &tag, AWAKE_NS, ULLONG_MAX) != DONE) return Py_NewRef(args[1]);
     message = self->partial, self->partial = NULL;
@@ -217,13 +219,14 @@ static PyObject *get_is_mid_message(Inbox *self, void *Py_UNUSED(closure)) { ret
 /* A fault's traceback may lead back to the inbox. */
 static int traverse(Inbox *self, visitproc visit, void *arg) {
     Py_VISIT(self->fault);
+    Py_VISIT(self->waits);
     return 0;
 }
 
 static void dealloc(Inbox *self) {
     PyObject_GC_UnTrack(self);
     link_detach(&self->link);
-    Py_XDECREF(self->partial), Py_XDECREF(self->queues), Py_XDECREF(self->fault), Py_XDECREF(self->arrival);
+    Py_XDECREF(self->partial), Py_XDECREF(self->queues), Py_XDECREF(self->fault), Py_XDECREF(self->waits), Py_XDECREF(self->arrival);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -238,6 +241,7 @@ PyTypeObject InboxType = {
     .tp_getset = (PyGetSetDef[]){{"owes_receipt", (getter)get_owes_receipt, NULL, NULL, NULL},
                                  {"is_mid_message", (getter)get_is_mid_message, NULL, NULL, NULL}, {0}},
     .tp_members = (PyMemberDef[]){MEMBER(Inbox, queues, T_OBJECT, READONLY), MEMBER(Inbox, fault, T_OBJECT, 0),
+                                  MEMBER(Inbox, waits, T_OBJECT, 0),
                                   MEMBER(Inbox, busy, T_BOOL, READONLY), MEMBER(Inbox, attended, T_BOOL, 0),
                                   MEMBER(Inbox, waited_ns, T_LONGLONG, READONLY), MEMBER(Inbox, number, T_ULONGLONG, READONLY),
                                   {"nbytes", T_ULONGLONG, offsetof(Inbox, link.bytes_received), READONLY, NULL}, {0}},

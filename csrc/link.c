@@ -76,7 +76,7 @@ int link_attach(Link *link, PyObject *connection, uint64_t epoch) {
     else {
         link->socket = Py_NewRef(socket), link->epoch = epoch;
         link->tls = Py_IS_TYPE(stream, &TlsStreamType) ? (TlsStream *)stream : NULL;
-        link->is_stream = stream == Py_True || link->tls;
+        link->is_stream = stream == Py_True;
     }
     Py_XDECREF(parts);
     return -failed;

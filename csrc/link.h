@@ -88,7 +88,7 @@ struct Link {
     PyObject *socket; /* NULL until attached */
     int fd;           /* carries the data or, if there are rings, only wake-ups */
     TlsStream *tls;   /* if the data is encrypted; `socket` owns it */
-    int is_stream;    /* the data passes through `tls`, or else through the socket's methods */
+    int is_stream;    /* the data passes through the socket's methods */
     int hung_up, pid, is_listed;
     short awaited;    /* the poll events that the last attempt lacked */
     PyObject *raised; /* by the socket's methods, and not an error of the connection */

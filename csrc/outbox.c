@@ -182,7 +182,7 @@ static int push(Outbox *self, int64_t patience) {
     for (Message *message; status == DONE && (message = self->first);) {
         if (!message->cancelled && (status = send_first(self, patience)) == DONE) finish_first(self);
         else if (message->cancelled) {
-            status = has_begun(message) || (self->link.is_stream && message->was_tried) ? BROKEN : DONE;
+            status = has_begun(message) ? BROKEN : DONE;
             drop_first(self);
         }
     }
@@ -197,12 +197,11 @@ static Message *enqueue(Outbox *self, PyObject *value, PyObject *tag) {
     return self->last = message;
 }
 
-/* send(value, tag, timeout). Encryption runs Python, which a signal could cut short, so an encrypted
- * link is left to the messenger's thread. So is all else that cannot be done at once. */
+/* send(value, tag, timeout). What cannot be done at once is left to the messenger's thread. */
 static PyObject *send_now(Outbox *self, PyObject *const *args, Py_ssize_t count) {
     Message *message = count == 3 ? enqueue(self, args[0], args[1]) : (PyErr_BadArgument(), NULL);
     if (!message) return NULL;
-    if (!self->link.is_stream) push(self, AWAKE_NS);
+    push(self, AWAKE_NS);
     PyObject *result = message->sent ? Py_NewRef(Py_None) : PyObject_CallFunctionObjArgs(self->waiter, message, args[2], NULL);
     message->cancelled = !message->sent;
     Py_DECREF(message);
@@ -213,7 +212,7 @@ static PyObject *send_now(Outbox *self, PyObject *const *args, Py_ssize_t count)
 static PyObject *post(Outbox *self, PyObject *args) {
     PyObject *value, *tag;
     Message *message = PyArg_ParseTuple(args, "OO", &value, &tag) ? enqueue(self, value, tag) : NULL;
-    if (message && message == self->first && !self->link.is_stream) push(self, 0);
+    if (message && message == self->first) push(self, 0);
     return (PyObject *)message;
 }
 

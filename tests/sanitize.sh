@@ -17,4 +17,4 @@ LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so
     "${PYTHON:-python}" -m pytest -q -k "not 2_gib" \
     tests/unit/values tests/integration/{collectives,values,test_chaos.py} \
     tests/integration/runtime/test_{futures,operators,point_to_point,interruptions}.py \
-    tests/integration/transport/test_routes.py
+    tests/integration/transport/test_{routes,tls}.py

@@ -37,7 +37,6 @@ from groupcomm.transport.handshake import (
     Credentials,
     Greeted,
     Refused,
-    make_credentials,
 )
 from groupcomm.transport.keys import SITE_ID_BYTES, site_id, site_link_key
 from groupcomm.transport.resources import start_thread
@@ -103,7 +102,7 @@ class CoordinatorSession(Participant):
             return own
         if site in self._revoked:
             raise Refused("its secret is revoked")
-        return make_credentials(site_link_key(own.key, site), bool(own.tls))
+        return own.with_key(site_link_key(own.key, site))
 
     # The round's thread
 

@@ -23,7 +23,6 @@ from groupcomm.transport.handshake import (
     Dial,
     Greeted,
     Refused,
-    make_credentials,
 )
 from groupcomm.transport.keys import derive
 from groupcomm.transport.listener import Endpoint
@@ -69,8 +68,7 @@ class Transfers:
 
     def begin(self, number: int, manifest: Manifest) -> Callable[[], Any]:
         """Make room for a push. Returns the function that gives its value once it is complete."""
-        is_encrypted = bool(self._endpoint().own.tls)
-        own = make_credentials(manifest.key, is_encrypted) if manifest.digests else None
+        own = self._endpoint().own.with_key(manifest.key) if manifest.digests else None
         transfer = _Transfer(number, Slices(manifest, is_passed_on=bool(own)), own)
         with self._changed:
             self._transfers[number] = transfer

@@ -18,6 +18,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.interruptions import CannotContinue
 from groupcomm.log import warn_once
 from groupcomm.protocol.messages import Contact, Member
+from groupcomm.transport import liveness
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.descriptors import Inherited, Wakeup
 from groupcomm.transport.handshake import (
@@ -37,6 +38,7 @@ from groupcomm.transport.resources import shortage, start_thread
 from groupcomm.transport.shared_memory import Arena
 
 _BACKLOG = 4096
+_LOOK_SECONDS = 0.5
 _ZEROMQ_START = b"\xff"
 _STARVED_SECONDS = 2.0  # a shorter lack of descriptors only delays a link
 
@@ -90,10 +92,10 @@ class Listener:
         self.tidy: Callable[[], bool] = (
             bool  # is called on the thread, and again soon if it says so
         )
-        self.refuses: Callable[[bytes, Connection], bool] = lambda _caller, _connection: False
         self.on_failure: Callable[[str], None] = warn_once
         self.starved: CannotContinue | None = None  # while it cannot accept a link
         self._starved_since: float | None = None
+        self._next_look = 0.0
         self._endpoint, self._on_link = endpoint, on_link
         self._inbound: dict[tuple[int, bytes], Connection] = {}
         # Oldest first, with each one's descriptor, steps and deadline.
@@ -180,6 +182,7 @@ class Listener:
                 elif key.data in self._unfinished:
                     self._hear(key.data)
             self._drop_the_slow()
+            self._drop_the_silent()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -204,8 +207,6 @@ class Listener:
 
     def _listen_on(self, connection: Connection) -> Steps:
         greeted = yield from hear(connection, self.contact.token, self._endpoint.own, self.arena)
-        if self.refuses(greeted.caller, connection):
-            return connection.close
         return partial(self.handlers.get(greeted.epoch, self._keep), greeted, connection)
 
     def _begin(self, connection: Connection, steps: Steps) -> None:
@@ -224,6 +225,14 @@ class Listener:
                 self._refuse(oldest, f"it made no handshake in {HANDSHAKE_SECONDS:g} s")
             else:
                 return
+
+    def _drop_the_silent(self) -> None:
+        """Only this end sees that its packets are lost. The dialler would take it for busy."""
+        if (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            for each in [c for c in self._unfinished if liveness.unanswered_seconds(c.socket)]:
+                self._forget(each)
+                each.close(reset=True)
 
     def _hear(self, connection: Connection) -> None:
         try:

@@ -52,6 +52,7 @@ class Peer:
         self.unanswered: Connection | None = None  # no receipt may overtake its handshake
         self.dial: Callable[[int], tuple[AnyDial, Arena | None]] | None = None
         self.waits: set[object] = set()
+        self.inbox.waits = self.waits
         self.is_remote = False  # it is on another machine, so a new link makes up for an old one
         self.gone_at = 0.0
         self.is_cut = False  # it did not say goodbye, so its link may never close

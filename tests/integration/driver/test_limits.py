@@ -156,7 +156,7 @@ def test_a_data_port_refuses_strangers_while_the_job_goes_on(cluster):
     with contextlib.ExitStack() as stack:
         assert b"does not speak" in call(b"GET / HTTP/1.1\r\n\r\n").recv(999)
         assert b"another version" in call(b"groupcm1" + struct.pack("<Q", 1 << 60)).recv(999)
-        silent = [call(data) for data in [b""] * 19 + [b"groupcm2cut off"]]
+        silent = [call(data) for data in [b""] * 19 + [b"groupcm3cut off"]]
         assert step(workers) == (2, 1)
         assert b"too many handshakes" in silent[0].recv(999)
         assert b"no handshake in 3 s" in silent[-1].recv(999)

@@ -282,7 +282,7 @@ def test_a_site_that_waits_for_its_own_name_is_revoked_too(federation, cluster):
 
 def test_a_site_that_comes_first_cannot_keep_the_coordinator_out(federation, cluster):
     cluster.start_daemon()
-    early = federation.site(secret_of("a"), environment={"GROUPCOMM_TLS": "1"})
+    early = federation.site(secret_of("a"), environment={"GROUPCOMM_TLS": "0"})
     cluster.await_state("a", "waiting")
     federation.start()
     assert "differ in GROUPCOMM_TLS" in str(caught(early.result))
