@@ -1,6 +1,7 @@
 """What the tests of the torch backend share."""
 
 import contextlib
+import functools
 import os
 from datetime import timedelta
 
@@ -8,17 +9,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from groupcomm.torch import group_of
+from groupcomm.torch import enable_healing, group_of
 
 
 @contextlib.contextmanager
-def world(driver, task, timeout, min_tasks=1):
+def world(driver, task, timeout, min_tasks=1, heals=True):
     """In place of `groupcomm.join`, for `Cluster.spawn`."""
     os.environ |= {"GROUPCOMM_DRIVER": driver, "GROUPCOMM_TASK": task}
     sizes = {"rank": 0, "world_size": min_tasks, "timeout": timedelta(seconds=timeout)}
+    if heals:
+        enable_healing()
     dist.init_process_group("groupcomm", store=dist.HashStore(), **sizes)
     yield group_of()
     dist.destroy_process_group()
+
+
+stock_world = functools.partial(world, heals=False)
 
 
 def network(seed=0, normalised=False):

@@ -44,6 +44,7 @@ class Dispatcher:
         self.on_new_view: Callable[[View], None] = lambda _: None  # it is given the old one
         self.before_close: list[Callable[[], object]] = []
         self._ranks_are_fixed = False
+        self._held: Fixed | None = None  # until `release_ranks`
         if membership.settings.restart_id:
             self.fix_ranks("its ranks are fixed, so the job will be restarted")
         self._reason: str | None = None  # once the task is out, why it failed, if it did
@@ -75,6 +76,15 @@ class Dispatcher:
         """As `fix_members`, and the user goes on seeing the ranks as they are now."""
         self._ranks_are_fixed = True
         self.fix_members(reason)
+
+    def hold_ranks(self, reason: str) -> None:
+        """As `fix_ranks`, until `release_ranks`."""
+        self._held, self._executor.reports_losses = Fixed(self.view, reason), False
+
+    def release_ranks(self) -> None:
+        """Undo `hold_ranks`, and no other fixing. The next call shows the members as they are."""
+        self._held, self._executor.reports_losses = None, not self._is_quiet
+        self._choose_path()
 
     def reach_safe_point(self, begin: Callable[[View], Requests]) -> Any:
         """Make the calls of a safe point, which `begin` starts from the view that the user sees."""
@@ -122,7 +132,7 @@ class Dispatcher:
     def show(self, view: View) -> None:
         """Make this the view that the user sees."""
         if view is not self.view and (
-            view.version == self.view.version or not self._ranks_are_fixed
+            view.version == self.view.version or not (self._ranks_are_fixed or self._held)
         ):
             old, self.view = self.view, view
             self.engine.shown = view
@@ -149,6 +159,8 @@ class Dispatcher:
 
     def _read_policy(self, operation: Operation) -> Policy:
         policy = self._policy
+        if self._held and not policy.fixed:
+            policy = replace(policy, fixed=self._held)
         try:
             if operation.timeout is not None:
                 policy = replace(policy, timeout=check_timeout(operation.timeout))
@@ -159,7 +171,7 @@ class Dispatcher:
         return policy
 
     def _choose_path(self) -> None:
-        fixed = self._policy.fixed
+        fixed = self._policy.fixed or self._held
         broken = fixed is not None and fixed.view.version != self._commit_state.view.version
         self.engine.detour = broken or self.safe_points.sees_next_call
 

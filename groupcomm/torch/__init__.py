@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from _groupcomm_torch import register as _register
 from groupcomm.torch.elastic import Elastic
+from groupcomm.torch.joining import enable_healing
 from groupcomm.torch.local_sgd import DiLoCo, LocalSGD
 from groupcomm.torch.process_group import group_of
 from groupcomm.torch.sampler import ElasticSampler
-from groupcomm.torch.stale_ranks import StaleRankWarning
 
 if TYPE_CHECKING:
     from groupcomm.torch.training.step import Step
@@ -21,9 +21,9 @@ __all__ = [
     "Elastic",
     "ElasticSampler",
     "LocalSGD",
-    "StaleRankWarning",
     "Step",
     "Training",
+    "enable_healing",
     "group_of",
 ]
 

@@ -83,18 +83,6 @@ class TorchCollectives:
         """The rank or the name of the call's root."""
         raise NotImplementedError
 
-    def _reduction(self, call: str, opts: Any, tensor: Tensor) -> _Reduction:
-        reduction = _Reduction(opts, tensor)
-        if reduction.is_sum:
-            self._notice_sum(call, tensor)
-        return reduction
-
-    def _notice_sum(self, call: str, tensor: Tensor) -> None:
-        raise NotImplementedError
-
-    def _notice_rank(self, call: str) -> None:
-        raise NotImplementedError
-
     def check_places(self, call: str, places: float) -> None:
         """Refuse a call whose buffers are for another number of ranks, if the group has changed."""
         raise NotImplementedError
@@ -104,7 +92,7 @@ class TorchCollectives:
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors = _listed(tensors)
-        reduction = self._reduction("all_reduce", opts, tensors[0])
+        reduction = _Reduction(opts, tensors[0])
         if tensors[0].is_sparse and len(tensors) == 1 and reduction.op in ("sum", "mean"):
 
             def add_up(gathered: list[sparse.Entries], _: int) -> None:
@@ -121,7 +109,7 @@ class TorchCollectives:
 
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors, stage, root = _listed(tensors), self._stage(), self._root("reduce", opts)
-        reduction = self._reduction("reduce", opts, tensors[0])
+        reduction = _Reduction(opts, tensors[0])
         values = [stage.update(tensor, reduction.dtype) for tensor in tensors]
         value, finish = _bare(values), reduction.finishing(stage, values)
         return self._call(
@@ -207,7 +195,7 @@ class TorchCollectives:
     ) -> Work:
         (output,), (tensors,), stage = outputs, inputs, self._stage()
         self.check_places("reduce_scatter", len(tensors))
-        reduction = self._reduction("reduce_scatter", opts, output)
+        reduction = _Reduction(opts, output)
         if len({tensor.numel() for tensor in tensors}) == 1:
             whole = torch.cat([stage.copy(tensor, reduction.dtype) for tensor in tensors])
             return self._reduce_scatter_flat(output, whole, stage, reduction, opts)
@@ -216,7 +204,7 @@ class TorchCollectives:
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         self._check_ratios("reduce_scatter_tensor", [tensor], [output])
-        stage, reduction = self._stage(), self._reduction("reduce_scatter_tensor", opts, tensor)
+        stage, reduction = self._stage(), _Reduction(opts, tensor)
         whole = stage.read(tensor, reduction.dtype)
         return self._reduce_scatter_flat(output, whole, stage, reduction, opts)
 
@@ -224,7 +212,7 @@ class TorchCollectives:
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         self._check_ratios("reduce_scatter_tensor", inputs, outputs)
-        stage, reduction = self._stage(), self._reduction("reduce_scatter_tensor", opts, inputs[0])
+        stage, reduction = self._stage(), _Reduction(opts, inputs[0])
         size = self.group.size
         rows = (stage.read(t, reduction.dtype).view(size, t.numel() // size) for t in inputs)
         return self._reduce_scatter_parts(outputs, dict(enumerate(rows)), stage, reduction, opts)
@@ -281,7 +269,6 @@ class TorchCollectives:
             parts = rows.split_with_sizes(sizes) if sizes else rows.tensor_split(size)
             return [part.view(-1) for part in parts]
 
-        self._notice_rank("all_to_all_single gives a share to each rank")
         stage = self._stage()
         values = cut(stage.read(tensor), tensor, input_sizes)
         out = cut(stage.write(output), output, output_sizes)

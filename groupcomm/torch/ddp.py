@@ -22,7 +22,7 @@ from groupcomm.torch.process_group import ProcessGroup
 from groupcomm.torch.scope import Scope
 from groupcomm.torch.staging import HostStaging, host_like, in_host_memory
 
-_REPLICAS = Scope(quiet=True, replicas=True)
+_REPLICAS = Scope(replicas=True)
 _averagers: weakref.WeakKeyDictionary[Any, "_Averager"] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -70,7 +70,7 @@ def _final_sync(usual: Callable[..., Any], ddp: Any, *arguments: Any, **keywords
     while True:
         version = ddp.process_group.group.version
         try:
-            with Scope(quiet=True, strict=True).entered():
+            with Scope(strict=True).entered():
                 usual(ddp, *arguments, **keywords)
         except MembershipChanged:
             if ddp.process_group.group.version == version:
@@ -118,7 +118,7 @@ class _Averager:
         gradients, index = given.buffer(), given.index()
         if index == 0:
             self._buckets = []  # an error may have cut the last step short
-        ddp.process_group.check_shards()
+        ddp.process_group.check_losses()
         promise: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=[gradients.device] if gradients.is_cuda else None
         )
@@ -155,4 +155,3 @@ class _Averager:
             kept *= results[-1].item()
         for bucket, result in zip(buckets, results, strict=True):
             bucket.deliver(result, kept or 1.0)
-        process_group.notices.announce()

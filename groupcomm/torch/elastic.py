@@ -59,9 +59,10 @@ class Elastic:
         if not dist.is_initialized():
             dist.init_process_group("groupcomm")
         self._world = backend_of()
+        self._world.start_healing()
         self.group = self._world.group
         synced_before = self._world.dispatcher.membership.has_safe_points
-        self._world.notices.elastic, self._accumulating = True, False
+        self._accumulating = False
         self._ranks_are_fixed = bool(self._world.dispatcher.membership.settings.restart_id)
         self._saved_here = False  # at the current safe point
         self._dropped = DroppedParameters(self.group)

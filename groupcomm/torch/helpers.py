@@ -28,7 +28,7 @@ def install() -> None:
     for function in (*per_rank, dist.gather, dist.scatter):
         private.intercept(function, _with_one_membership)
     private.intercept(dist.broadcast_object_list, _with_one_root)
-    private.intercept(dist.new_group, _blaming_stale_ranks)
+    private.intercept(dist.new_group, _new_group)
     private.around_rank_lookup(_blaming_stale_ranks)
     private.around_monitored_barrier(_monitored_barrier)
 
@@ -61,6 +61,13 @@ def _with_one_membership(usual: Callable[..., Any], *arguments: Any, **keywords:
             raise
         # torch found the list on the wrong rank. The other ranks are waiting in the call.
         group.refuse(f"{usual.__name__} was called as for the old ranks ({error})")
+
+
+def _new_group(usual: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A group of another backend would not know that the world lacks a task."""
+    if isinstance(dist.group.WORLD, ProcessGroup):
+        dist.group.WORLD.check_whole()
+    return _blaming_stale_ranks(usual, *arguments, **keywords)
 
 
 def _blaming_stale_ranks(usual: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -47,6 +47,21 @@ _meeting_point = ""  # of the world that is being made, unless the program gave 
 _found_at: dict[tuple[str, str], _Worlds] = {}  # by meeting point and WORLD_SIZE
 _stores: list[DriverStore] = []  # torch holds only their C++ halves
 _subgroups: Counter[str] = Counter()
+_heals = False
+
+
+def enable_healing() -> None:
+    """Let the survivors of a loss go on, with ranks that are renumbered from 0.
+
+    Call it before `init_process_group`, in a script that stores neither its rank nor the size.
+    """
+    global _heals
+    if isinstance(dist.group.WORLD, ProcessGroup) and not _heals:
+        raise ConfigError(
+            "enable_healing() was called after init_process_group, which has fixed the ranks: "
+            "call it before that"
+        )
+    _heals = True
 
 
 def find_driver(url: str, size: int) -> bool:
@@ -142,7 +157,22 @@ def _join_world(options: Any, policy: Policy) -> ProcessGroup:
         _worlds.ranks_hold &= dispatcher.view.ranks[settings.task] == rank
     if isinstance(store, DriverStore):
         store.dispatcher = dispatcher
-    return ProcessGroup(dispatcher, None, size)
+    world = ProcessGroup(dispatcher, None, size)
+    if not (_heals or settings.restart_id):
+        world.fix_ranks(_describe_wrong_start(world, rank if meant else _UNKNOWN, size))
+    return world
+
+
+def _describe_wrong_start(world: ProcessGroup, rank: int, size: int) -> str:
+    """Return how a new world differs from what the script was told, or nothing."""
+    group, welcome = world.group, world.dispatcher.membership.commit_state.welcome
+    if size not in (group.size, _UNKNOWN):
+        return f"the world was to have {size} tasks, but has {group.size}: {listing(group.members)}"
+    if rank not in (group.rank, _UNKNOWN):
+        return f"{group.task} was to be rank {rank}, but is rank {group.rank}"
+    if welcome and welcome.admitted_by != "founding":
+        return f"{group.task} has joined a job that is under way"
+    return ""
 
 
 def _name_part(store: Any, size: int) -> str:

@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 from groupcomm.config.names import check_count
 from groupcomm.errors import ConfigError
 from groupcomm.torch.private import UnscalingOptimizer
-from groupcomm.torch.process_group import backend_of
+from groupcomm.torch.process_group import ProcessGroup, backend_of
 
 
 class LocalSGD(UnscalingOptimizer):
@@ -40,6 +40,7 @@ class LocalSGD(UnscalingOptimizer):
         self._steps_alone = 0
         self._anchors_agree = False
         self._step_hooks: list[Callable[[], None]] = []
+        _start_healing()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -76,6 +77,7 @@ class LocalSGD(UnscalingOptimizer):
         return True
 
     def _set_out(self) -> None:
+        _start_healing()  # the world may be younger than this optimizer
         if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
             raise ConfigError("parameters were added to the optimizer: wrap it again")
         if not self._anchors_agree:  # weights that were loaded since are no progress
@@ -102,7 +104,6 @@ class LocalSGD(UnscalingOptimizer):
         for anchor, parameter in pairs:
             parameter.copy_(anchor)
         self._steps_alone = 0
-        backend.notices.announce()
 
     def state_dict(self) -> dict[str, Any]:
         """Return both optimizers' state, and the weights as of the last averaging."""
@@ -140,6 +141,11 @@ class DiLoCo(LocalSGD):
         super().__init__(
             optimizer, every, outer=outer, compress=compress, process_group=process_group
         )
+
+
+def _start_healing() -> None:
+    if isinstance(dist.group.WORLD, ProcessGroup):
+        dist.group.WORLD.start_healing()
 
 
 def _on_host(parameter: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""The process group that torch holds: its ranks follow the group's members."""
+"""The process group that torch holds: its ranks are fixed, or follow the group's members."""
 
+import multiprocessing.util
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from groupcomm.config.names import listing
-from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged
+from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged, PeerLost
 from groupcomm.group import Group
 from groupcomm.protocol.messages import View
 from groupcomm.runtime.dispatcher import Dispatcher
@@ -18,9 +19,14 @@ from groupcomm.torch import private, scope
 from groupcomm.torch.collectives import Finish, TorchCollectives
 from groupcomm.torch.point_to_point import PointToPoint
 from groupcomm.torch.staging import HostStaging
-from groupcomm.torch.stale_ranks import ADVICE, LossNotices
 from groupcomm.torch.work import Work
 
+_FIXED = (
+    "the script's ranks are fixed. To restart it from its own checkpoint, use `groupcomm run "
+    "--max-restarts N`. To go on with no restart, use groupcomm.torch.Training or groupcomm's "
+    "Trainers or, if it stores no rank and no size, call groupcomm.torch.enable_healing() before "
+    "init_process_group"
+)
 _SHARDED = (
     "this group is part of a DeviceMesh, whose shards cannot follow a change of members: "
     "restart from a checkpoint, as `groupcomm run --max-restarts N` does"
@@ -41,18 +47,21 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         self.averaged_by: tuple[str, ...] | None = None  # who was in the latest averaging
         # What each task's gradient was multiplied by. Their mean is 1 until one of them is lost.
         self.gradient_scales: dict[str, float] = {}
-        self.notices: LossNotices = (
-            world.notices if world else LossNotices(dispatcher.view, expected_size)
-        )
         self.sizes = {self.group.size, expected_size if expected_size > 0 else self.group.size}
         self._world, self._first_view = world, dispatcher.view
         assert dispatcher.membership.commit_state.welcome
         late = dispatcher.membership.commit_state.welcome.admitted_by != "founding"
         self._changed = late or len(self.sizes) > 1
-        self._messages = PointToPoint(dispatcher, self._stage)
+        self._messages = PointToPoint(dispatcher, self._stage, self._translate)
         self._unobserved: deque[Work] = deque()  # asynchronous calls that nobody has waited for
         self._moved_root: int | None = None
         self._losses_before_sharding: int | None = None
+        self.has_fixed_ranks = False  # of a world, until `start_healing`
+        self._wrong_start = ""
+        self._subgroups: list[Dispatcher] = []  # whose ranks are fixed with this world's
+        if world and world.has_fixed_ranks:
+            self._hold_ranks()
+            world._subgroups = [dispatcher, *(d for d in world._subgroups if not d.ended)]
         dispatcher.on_new_view = self._follow
         dispatcher.before_close.append(self._messages.finish_sending)
 
@@ -75,13 +84,16 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         self.dispatcher.close("its process group was aborted")
 
     def send(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
+        self.check_whole()
         return self._messages.send(tensors[0], self._peer("send", rank), tag)
 
     def recv(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
+        self.check_whole(sender=self.group.members[rank : rank + 1])
         return self._messages.receive(tensors[0], self._peer("recv", rank), tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
-        self.check_shards()
+        self._check_shards()
+        self.check_whole()
         return self._messages.receive(tensors[0], None, tag)
 
     # Calls
@@ -95,7 +107,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         *arguments: Any,
         **keywords: Any,
     ) -> Work:
-        self.check_shards()
+        self.check_losses()
         if self.skips_call and self.skips_call(name):
             return Work(results)
         if scope.current.get().strict:
@@ -130,7 +142,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             )
         if self._unobserved:
             self._raise_unobserved()
-        self.notices.announce()
         return Work(results)
 
     def _stage(self) -> HostStaging:
@@ -149,8 +160,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
     def _observe(self, work: Work) -> None:
         if work.error:
             self._unobserved.clear()
-        else:
-            self.notices.announce()
 
     def _raise_unobserved(self) -> None:
         """A program that relies on this call to complete earlier ones must hear of their errors."""
@@ -159,6 +168,73 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             if work.error:
                 raise work.error
             work.order.wait()
+
+    # A world that does not heal
+
+    def fix_ranks(self, wrong_start: str) -> None:
+        """Have a loss make every call raise, in this world and in its subgroups.
+
+        `wrong_start` says how the world differs from what the script was told, if it does. Only
+        its calls raise for that, as `Elastic` or `Training` may yet take the world over.
+        """
+        self.has_fixed_ranks, self._wrong_start = True, wrong_start
+        self._hold_ranks()
+        self.dispatcher.before_close.append(self._leave_as_failed_if_incomplete)
+        # A forked child of multiprocessing runs no atexit, so its ordinary end would be a loss.
+        if multiprocessing.parent_process():
+            finalizer = multiprocessing.util.Finalize(None, self._leave_if_fixed, exitpriority=0)
+            self.dispatcher.before_close.append(finalizer.cancel)
+
+    def _hold_ranks(self) -> None:
+        self.dispatcher.hold_ranks(_FIXED)
+        self.dispatcher.membership.on_departure = self._interrupt_receives
+
+    def _interrupt_receives(self) -> None:
+        """On the control thread. What a survivor was to send may depend on the lost task."""
+        lost = tuple(self.dispatcher.membership.lost)
+        if lost and (self._world or self).has_fixed_ranks:
+            self._messages.interrupt(MembershipChanged(f"{_loss_of(lost)}, and {_FIXED}", lost))
+
+    def start_healing(self) -> None:
+        """Undo `fix_ranks`. All ranks do this between the same two calls."""
+        if self.has_fixed_ranks:
+            self.has_fixed_ranks = False
+            for dispatcher in self.dispatcher, *self._subgroups:
+                dispatcher.release_ranks()
+
+    def check_whole(self, sender: tuple[str, ...] = ()) -> None:
+        """Raise if the ranks are fixed and a task is missing. A lost `sender`'s messages count."""
+        world = self._world or self
+        if not world.has_fixed_ranks:
+            return
+        lost = tuple(world.dispatcher.membership.lost)
+        if problem := world._wrong_start or (lost not in ((), sender) and _loss_of(lost)):
+            if self._world:  # leaving tells the ranks that are in a call already
+                self.dispatcher.close(problem)
+            raise MembershipChanged(f"{problem}, and {_FIXED}", lost)
+
+    def check_losses(self) -> None:
+        """Raise for what this group's own calls would not meet, such as a loss outside it."""
+        self._check_shards()
+        if self._world or self._wrong_start:
+            self.check_whole()
+
+    def _translate(self, lost: PeerLost) -> Exception:
+        if not (self._world or self).has_fixed_ranks:
+            return lost
+        return MembershipChanged(f"{lost}, and {_FIXED}", (lost.task,))
+
+    def _leave_as_failed_if_incomplete(self) -> None:
+        """The job has not finished, even if this task has made no call since the loss."""
+        try:
+            self.check_whole()
+        except MembershipChanged as error:
+            self.dispatcher.close(self._wrong_start or _loss_of(error.lost))
+
+    def _leave_if_fixed(self) -> None:
+        if self.has_fixed_ranks:
+            self.dispatcher.membership.exiting = True
+            self.dispatcher.close()
 
     # What a change of members does to the program's ranks and buffers
 
@@ -176,7 +252,8 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         """Add to a problem with stale ranks what to do about it."""
         return (
             f"{problem}, and there are now {self.group.size} ranks. Read dist.get_rank() and "
-            f"dist.get_world_size() again where they are used or, {ADVICE}"
+            "dist.get_world_size() again where they are used or, to keep ranks fixed, start the "
+            "job with `groupcomm run --max-restarts N`"
         )
 
     def refuse(self, problem: str) -> NoReturn:
@@ -189,6 +266,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
 
     def check_places(self, call: str, places: float) -> None:
         if self._changed and places != self.group.size:
+            self.check_losses()
             self.refuse(f"{call} was given room for {places:g} ranks")
 
     def _root(self, call: str, opts: Any) -> Any:
@@ -197,6 +275,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         if within.replicas:
             return root if root < self.group.size else 0
         if self.ranks_are_stale:
+            self.check_losses()
             if within.view and within.view is not self.dispatcher.view:
                 return within.view.names[root]
             if self._changed and root >= self.group.size:
@@ -204,32 +283,13 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             if root == self._moved_root:
                 # Helpers send a size and then the data, and read their rank only once.
                 self.refuse(f"{call} names rank {root} again, which the last call renumbered")
-            self._notice_rank(f"{call} names rank {root}")
         return root
 
     def _peer(self, call: str, rank: int) -> int:
-        self.check_shards()
+        self._check_shards()
         if self._changed and rank >= self.group.size:
             raise MembershipChanged(self.explain(f"{call} names rank {rank}"), self.lost)
-        self._notice_rank(f"{call} names rank {rank}")
         return rank
-
-    def _notice_rank(self, call: str) -> None:
-        if self.ranks_are_stale and not scope.current.get().quiet:
-            self.notices.warn_at_call(
-                f"{call}, but the ranks have been renumbered: a stored rank may now be another task"
-            )
-
-    def _notice_sum(self, call: str, tensor: Tensor) -> None:
-        # Each group meets a loss only in a call of its own, and this may be that call.
-        if not (self.ranks_are_stale or self.notices.any_lost) or scope.current.get().quiet:
-            return
-        # DDP's reducer sums a map of the parameters in use, and Elastic answers for its hooks.
-        if not (private.in_backward() and (tensor.dtype == torch.int32 or self.notices.elastic)):
-            self.notices.warn_at_call(
-                f"{call} sums over the ranks that are members now, so dividing by a stored world "
-                "size can give a wrong mean: use ReduceOp.AVG"
-            )
 
     def _follow(self, old: View) -> None:
         new = self.dispatcher.view
@@ -237,7 +297,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             return
         self._changed = True
         self.sizes.add(len(new.members))
-        self.notices.note(old, new)
         world = self._world or self
         if world is dist.group.WORLD:
             _renumber(old if world is self else world.dispatcher.view, world.dispatcher.view)
@@ -250,13 +309,17 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         if self._world and self._losses_before_sharding is None:
             self._losses_before_sharding = len(self._world.dispatcher.membership.lost)
 
-    def check_shards(self) -> None:
+    def _check_shards(self) -> None:
         """A loss elsewhere in a mesh breaks this part of it too. Leaving tells the other ranks."""
         if self._world and self._losses_before_sharding is not None:
             lost = tuple(self._world.dispatcher.membership.lost[self._losses_before_sharding :])
             if lost:
                 self.dispatcher.close(f"its mesh lost {listing(lost)}")
-                raise MembershipChanged(f"the job has lost {listing(lost)}, and {_SHARDED}", lost)
+                raise MembershipChanged(f"{_loss_of(lost)}, and {_SHARDED}", lost)
+
+
+def _loss_of(lost: tuple[str, ...]) -> str:
+    return f"the job has lost {listing(lost)}"
 
 
 def _renumber(old: View, new: View) -> None:

@@ -12,7 +12,6 @@ from groupcomm.protocol.messages import View
 class Scope:
     """How the calls in a block meet a loss. The default is for the program's own calls."""
 
-    quiet: bool = False  # the caller stores no rank and no size, so it needs no warning
     replicas: bool = False  # the calls only make replicas alike, so any root will do
     strict: bool = False  # a call that meets a loss raises
     view: View | None = None  # ranks mean what they meant in this view

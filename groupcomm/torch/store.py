@@ -72,7 +72,7 @@ class DriverStore(dist.Store):
             ):
                 raise MembershipChanged(
                     f"the store's key {key!r} may never be set, as {listing(lost)} was lost: "
-                    "call dist.barrier(), which renumbers the ranks, and then try again",
+                    "call dist.barrier(), which heals the group if it may, and then try again",
                     lost,
                 )
             waited = time.monotonic() - started

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupcomm.errors import CollectiveTimeout
+from groupcomm.errors import CollectiveTimeout, PeerLost
 from groupcomm.torch.overlap import overlaps
 from groupcomm.torch.private import WorkBase, in_backward
 from groupcomm.torch.staging import StreamOrder
@@ -28,6 +28,7 @@ class Work(WorkBase):
         call: Future[Any] | None = None,
         finish: Callable[[], object] = lambda: None,
         on_wait: Callable[["Work"], object] = lambda _: None,
+        translate: Callable[[PeerLost], Exception] = lambda lost: lost,
     ) -> None:
         super().__init__()
         self._tensors, self._call, self._on_wait = tensors, call, on_wait
@@ -45,6 +46,8 @@ class Work(WorkBase):
                 # Only in this mode may any tensor be written, whatever mode the caller is in.
                 with torch.inference_mode(), order.copying():
                     finish()
+            except PeerLost as lost:
+                finished.set_exception(translate(lost))
             except BaseException as error:
                 finished.set_exception(error)
             else:

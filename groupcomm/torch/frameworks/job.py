@@ -66,7 +66,6 @@ class Job:
             self._placeholder.remove()
             self._placeholder = None
         self.world = world = join_job()
-        world.notices.elastic = True
         welcome = world.dispatcher.membership.commit_state.welcome
         if welcome and welcome.admitted_by == "founding":
             self.fall_into_step()

@@ -113,7 +113,7 @@ class Run:
         self.is_behind = membership.commit_state.welcome.admitted_by != "founding" and not (
             membership.has_safe_points
         )
-        job.notices.elastic = membership.has_safe_points = True
+        membership.has_safe_points = True
 
     def close_generation(self) -> None:
         """Leave the process groups, which makes the other tasks give theirs up too."""
@@ -219,6 +219,7 @@ def join_job() -> ProcessGroup:
             f"{dist.get_backend()} one: drop init_process_group, and give Training a backend or "
             "import groupcomm's Trainer before anything else makes a group"
         )
+    dist.group.WORLD.start_healing()
     return dist.group.WORLD
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import groupcomm
-from tests.cluster import PATIENCE, caught, command, die, hear, tell, until
+from tests.cluster import PATIENCE, caught, die, hear, tell, until
 from tests.torch_tasks import data, gradient, network, weights, world
 
 
@@ -272,8 +272,6 @@ dist.init_process_group("groupcomm")
 assert dist.get_rank() == int(os.environ["RANK"])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
 for step in range(3):
-    if step == 1 and os.environ["RANK"] in sys.argv[1:]:
-        os.kill(os.getpid(), 9)
     model.zero_grad()
     model(torch.full([1], float(os.environ["RANK"]))).backward()
     print(f"step {step}: {model.module.weight.grad.item()} of {dist.get_world_size()}\\n", end="")
@@ -284,11 +282,6 @@ for step in range(3):
 def script(tmp_path):
     (tmp_path / "stock.py").write_text(STOCK_SCRIPT)
     return tmp_path / "stock.py"
-
-
-def test_a_stock_script_outlives_rank_0_under_groupcomm_run(script):
-    done = command("run", "-n", 3, script, 0)
-    assert done.returncode == 0 and done.stdout.count("step 1: 1.5 of 2") == 2
 
 
 def test_torchrun_needs_no_driver_and_leaves_none(script):
@@ -310,6 +303,7 @@ def test_torchrun_needs_no_driver_and_leaves_none(script):
 def test_the_driver_that_rank_0_starts_outlives_it(cluster, tmp_path):
     def alone(driver, task, timeout, min_tasks):
         store = f"file://{tmp_path}/store"
+        groupcomm.torch.enable_healing()
         dist.init_process_group("groupcomm", store, rank=int(task[1]), world_size=min_tasks)
         return groupcomm.torch.group_of()
 

@@ -16,7 +16,7 @@ import groupcomm
 from groupcomm.torch import DiLoCo, Elastic, ElasticSampler, LocalSGD
 from tests import ROOT
 from tests.cluster import COMMAND, caught, die, hear, tell, until
-from tests.torch_tasks import data, network, weights, world
+from tests.torch_tasks import data, network, stock_world, weights
 
 
 def trainer(seed=0):
@@ -61,11 +61,11 @@ def test_newcomers_take_over_from_the_founders(cluster):
     def newcomer(_):
         return run_steps(9, seed=7, min_tasks=2)
 
-    cluster.start(2, founder, join=world)
+    cluster.start(2, founder, join=stock_world)
     newcomers = []
     for lost, name in (("w0", "w2"), ("w1", "w3")):
         cluster.await_state(lost, "failed")
-        newcomers.append(cluster.spawn(name, newcomer, join=world))
+        newcomers.append(cluster.spawn(name, newcomer, join=stock_world))
     (first, one), (second, other) = (worker.result() for worker in newcomers)
     assert (first, second) == (3, 6) and np.array_equal(one, other)
     assert np.allclose(one, undisturbed(9))
@@ -75,26 +75,30 @@ def test_a_run_resumes_from_the_newest_checkpoint_that_any_member_has(cluster, t
     def task(group, last):
         return run_steps(last, checkpoints=tmp_path / group.task, checkpoint_every=2)
 
-    cluster.run(2, lambda group: task(group, 7), join=world)
+    cluster.run(2, lambda group: task(group, 7), join=stock_world)
     assert sorted(path.name for path in (tmp_path / "w1").glob("*.pt")) == [
         "step-000000004.pt",
         "step-000000006.pt",
     ]
     damaged = tmp_path / "w0" / "step-000000006.pt"
     damaged.write_bytes(damaged.read_bytes()[:-100])
-    for first, found in cluster.run(3, lambda group: task(group, 9), join=world):
+    for first, found in cluster.run(3, lambda group: task(group, 9), join=stock_world):
         assert first == 6 and np.allclose(found, undisturbed(9))
 
 
 def test_a_folder_of_damaged_checkpoints_is_no_fresh_start(cluster, tmp_path):
     (tmp_path / "step-000000002.pt").write_bytes(b"PK")
-    (error,) = cluster.run(1, lambda _: caught(run_steps, 3, checkpoints=tmp_path), join=world)
+    (error,) = cluster.run(
+        1, lambda _: caught(run_steps, 3, checkpoints=tmp_path), join=stock_world
+    )
     assert isinstance(error, groupcomm.ConfigError) and "damaged" in str(error)
 
 
 def test_a_checkpoint_of_format_1_opens(cluster, tmp_path):
     shutil.copy(ROOT / "tests" / "fixtures" / "checkpoint-1.pt", tmp_path / "step-4.pt")
-    ((first, found),) = cluster.run(1, lambda _: run_steps(9, checkpoints=tmp_path), join=world)
+    ((first, found),) = cluster.run(
+        1, lambda _: run_steps(9, checkpoints=tmp_path), join=stock_world
+    )
     assert first == 4 and np.allclose(found, undisturbed(9))
 
 
@@ -112,7 +116,7 @@ def test_state_that_could_not_be_sent_is_refused_at_once(cluster, tmp_path):
             notes["best"][0],
         )
 
-    ((at_first, later, step),) = cluster.run(1, task, join=world)
+    ((at_first, later, step),) = cluster.run(1, task, join=stock_world)
     assert "notes['path'] is a pathlib" in at_first and "PosixPath" in at_first
     assert "notes['best'][1] cannot be saved" in later and step == 2
 
@@ -131,7 +135,7 @@ def test_a_second_elastic_starts_alike_and_what_is_unfrozen_is_averaged(cluster)
             optimizer.step()
         return weights(model)
 
-    assert np.array_equal(*cluster.run(2, task, join=world))
+    assert np.array_equal(*cluster.run(2, task, join=stock_world))
 
 
 def test_a_save_inside_a_step_counts_it_and_outlives_its_writer(cluster, tmp_path):
@@ -148,8 +152,10 @@ def test_a_save_inside_a_step_counts_it_and_outlives_its_writer(cluster, tmp_pat
                 elastic.save()
         return elastic.step
 
-    assert cluster.run(2, task, without=[0], join=world) == [9]
-    ((first, found),) = cluster.run(1, lambda _: run_steps(9, checkpoints=tmp_path), join=world)
+    assert cluster.run(2, task, without=[0], join=stock_world) == [9]
+    ((first, found),) = cluster.run(
+        1, lambda _: run_steps(9, checkpoints=tmp_path), join=stock_world
+    )
     assert first == 5 and np.allclose(found, undisturbed(9))
 
 
@@ -163,7 +169,7 @@ def test_what_would_not_be_averaged_is_refused(cluster):
     def task(_):
         return caught(bypass), caught(Elastic, network(), optimizer=trainer()[1])
 
-    ((bypassed, foreign),) = cluster.run(1, task, join=world)
+    ((bypassed, foreign),) = cluster.run(1, task, join=stock_world)
     assert "never called" in str(bypassed) and "not the model's" in str(foreign)
 
 
@@ -183,9 +189,9 @@ def test_no_newcomer_enters_while_gradients_accumulate(cluster):
                 optimizer.zero_grad()
         return found
 
-    founder = cluster.spawn("w0", task, join=world)
+    founder = cluster.spawn("w0", task, join=stock_world)
     founder.event()
-    assert (cluster.spawn("w1", task, join=world).result(), founder.result()) == ([4], [4, 4])
+    assert (cluster.spawn("w1", task, join=stock_world).result(), founder.result()) == ([4], [4, 4])
 
 
 @pytest.mark.parametrize(("drop_last", "sizes"), [(False, [4, 4, 1]), (True, [4, 4])])
@@ -196,7 +202,7 @@ def test_a_loaders_length_is_the_steps_of_an_epoch(cluster, drop_last, sizes):
         batches = Elastic(Tally(18), sampler=sampler).batches(loader)
         return [(len(batch), len(loader)) for batch in batches]
 
-    assert cluster.run(2, task, join=world) == [[(size, len(sizes)) for size in sizes]] * 2
+    assert cluster.run(2, task, join=stock_world) == [[(size, len(sizes)) for size in sizes]] * 2
 
 
 def test_diloco_takes_loaded_weights_as_its_start_and_ends_averaged(cluster):
@@ -211,7 +217,7 @@ def test_diloco_takes_loaded_weights_as_its_start_and_ends_averaged(cluster):
             optimizer.step()
         return weights(model)
 
-    one, other = cluster.run(2, lambda group: [task(group, 0), task(group, 0.1)], join=world)
+    one, other = cluster.run(2, lambda group: [task(group, 0), task(group, 0.1)], join=stock_world)
     assert np.array_equal(one, other) and np.allclose(one[0], weights(network(5)))
 
 
@@ -256,11 +262,11 @@ def test_each_example_counts_once_and_alike_while_members_come_and_go(cluster, l
                 record["steps"].append((epoch, model.seen.grad.clone()))
         return [(epoch, grad.numpy()) for epoch, grad in record["steps"]]
 
-    cluster.start(3, task, join=world)
+    cluster.start(3, task, join=stock_world)
     newcomers = []
     for lost, state in (("w0", "failed"), ("w2", "failed"), ("w1", "finished")):
         cluster.await_state(lost, state)
-        newcomers.append(cluster.spawn(f"new-{lost}", task, join=world))
+        newcomers.append(cluster.spawn(f"new-{lost}", task, join=stock_world))
     steps = newcomers[-1].result()
     counted = Counter((epoch, i) for epoch, grad in steps for i in np.flatnonzero(grad))
     assert counted == Counter((epoch, i) for epoch in range(2) for i in range(examples))
@@ -280,7 +286,7 @@ def test_a_death_in_the_last_step_of_an_epoch_loses_no_example(cluster):
             found.append(model.seen.grad.tolist())
         return found
 
-    for found in cluster.run(3, task, without=[2], join=world):
+    for found in cluster.run(3, task, without=[2], join=stock_world):
         assert np.allclose(found, [[0.2] * 5 + [0] * 2, [0] * 5 + [0.5] * 2])
 
 
@@ -298,7 +304,7 @@ def test_accumulated_batches_of_a_lost_task_are_dealt_again(cluster):
             elastic(batch).sum().backward()
         return model.seen.grad.tolist()
 
-    assert cluster.run(2, task, without=[1], join=world) == [[1] * 12]
+    assert cluster.run(2, task, without=[1], join=stock_world) == [[1] * 12]
 
 
 @pytest.mark.parametrize("kind", [LocalSGD, DiLoCo])
@@ -324,7 +330,7 @@ def test_local_steps_match_the_method_done_by_hand(cluster, kind):
         change = anchor - np.mean([weights(model) for model in models], axis=0)
         momentum = 0.9 * momentum + change
         anchor = anchor - (change if kind is LocalSGD else 0.7 * (change + 0.9 * momentum))
-    one, other = cluster.run(2, task, join=world)
+    one, other = cluster.run(2, task, join=stock_world)
     assert np.array_equal(one, other) and np.allclose(one, anchor)
 
 
@@ -344,9 +350,9 @@ def test_diloco_admits_a_newcomer_between_averagings(cluster):
             optimizer.step()
         return first, weights(model).tolist()
 
-    founder = cluster.spawn("w0", task, join=world)
+    founder = cluster.spawn("w0", task, join=stock_world)
     founder.event()
-    newcomer = cluster.spawn("w1", task, join=world)
+    newcomer = cluster.spawn("w1", task, join=stock_world)
     founder.say()
     assert newcomer.result() == (3, founder.result()[1])
 
@@ -383,9 +389,9 @@ def test_replicas_stay_equal_when_parts_are_frozen_in_turn(cluster, accumulate):
             model, lambda x: made[0](x), steps, lambda _: [group.rank], lambda: made[0].no_sync()
         )
 
-    founder = cluster.spawn("w0", task, join=world)
+    founder = cluster.spawn("w0", task, join=stock_world)
     founder.event()
-    newcomer, alone = cluster.spawn("w1", task, join=world), network()
+    newcomer, alone = cluster.spawn("w1", task, join=stock_world), network()
     right = train(alone, alone, lambda _: range(4), lambda step: range(1 + (step > 1)))
     assert np.array_equal(found := newcomer.result(), founder.result()) and np.allclose(
         found, right
@@ -424,7 +430,7 @@ def test_gradients_are_averaged_when_parts_are_frozen_within_a_step(cluster, way
 
     alone = embedding_network()
     right = train(alone, alone, range(3), torch.optim.SGD(alone.parameters(), lr=0.1), [0, 1])
-    one, other = cluster.run(2, task, join=world)
+    one, other = cluster.run(2, task, join=stock_world)
     assert np.array_equal(one, other) and np.allclose(one, right)
 
 
@@ -444,7 +450,7 @@ def test_a_resumed_run_remembers_what_is_frozen(cluster, tmp_path):
         return weights(model)
 
     ((_, resumed, right),) = cluster.run(
-        1, lambda _: (task(3, "broken"), task(6, "broken"), task(6, "whole")), join=world
+        1, lambda _: (task(3, "broken"), task(6, "broken"), task(6, "whole")), join=stock_world
     )
     assert np.array_equal(resumed, right)
 
@@ -468,7 +474,9 @@ def test_a_step_that_gradscaler_skips_on_one_task_still_counts(cluster, elastic,
             scaler.update()
         return weights(model)
 
-    one, other = cluster.run(2, lambda group: [task(group, True), task(group, False)], join=world)
+    one, other = cluster.run(
+        2, lambda group: [task(group, True), task(group, False)], join=stock_world
+    )
     assert np.array_equal(one, other) and np.allclose(*one)
 
 
@@ -497,11 +505,11 @@ def test_numpy_values_and_named_tuples_reach_a_newcomer_and_a_checkpoint(cluster
         wait = lambda step: step or (tell(), until(group.topology_changes))  # noqa: E731
         return task(group, varied_state(), at_step=wait)
 
-    first, right = cluster.spawn("w0", founder, join=world), (repr(varied_state()), True)
+    first, right = cluster.spawn("w0", founder, join=stock_world), (repr(varied_state()), True)
     first.event()
-    assert cluster.spawn("w1", lambda group: task(group, {}), join=world).result() == right
+    assert cluster.spawn("w1", lambda group: task(group, {}), join=stock_world).result() == right
     assert first.result() == right
-    assert cluster.run(1, lambda group: task(group, {}), join=world) == [right]
+    assert cluster.run(1, lambda group: task(group, {}), join=stock_world) == [right]
     assert torch.load(tmp_path / "step-000000002.pt")["format"] == 2
 
 
@@ -538,7 +546,7 @@ def test_whatever_is_accepted_loads_and_a_refusal_names_the_culprit(cluster, tmp
         bad = Record([tmp_path]), defaultdict(dict), marked, loop
         return resume({}), [str(caught(Elastic, network(), notes={0: each})) for each in bad]
 
-    ((found, (inner, factory, attribute, loop)),) = cluster.run(1, task, join=world)
+    ((found, (inner, factory, attribute, loop)),) = cluster.run(1, task, join=stock_world)
     assert found == (repr(state()), Counter([3, 5]))
     assert "notes[0].value[0] is a pathlib" in inner and "is builtins.dict" in factory
     assert "notes[0] could not be loaded" in attribute and "contains itself" in loop
@@ -550,7 +558,7 @@ def test_a_checkpoint_of_format_2_opens(cluster, tmp_path):
         return *run_steps(9, notes=notes, checkpoints=tmp_path), repr(notes)
 
     shutil.copy(ROOT / "tests" / "fixtures" / "checkpoint-2.pt", tmp_path / "step-4.pt")
-    ((first, found, notes),) = cluster.run(1, task, join=world)
+    ((first, found, notes),) = cluster.run(1, task, join=stock_world)
     assert (first, notes) == (4, repr(varied_state())) and np.allclose(found, undisturbed(9))
 
 
@@ -567,9 +575,11 @@ def test_the_last_members_write_a_checkpoint_before_they_retire(
 
         return caught(run_steps, 9, at_step=notice, checkpoints=tmp_path, min_tasks=floor).code
 
-    assert cluster.run(2, task, join=world) == [75, 75]
+    assert cluster.run(2, task, join=stock_world) == [75, 75]
     assert [path.name for path in tmp_path.glob("*.pt")] == [f"step-{last:09}.pt"]
-    ((first, found),) = cluster.run(1, lambda _: run_steps(9, checkpoints=tmp_path), join=world)
+    ((first, found),) = cluster.run(
+        1, lambda _: run_steps(9, checkpoints=tmp_path), join=stock_world
+    )
     assert first == last and np.allclose(found, undisturbed(9))
 
 
@@ -586,7 +596,10 @@ def test_with_fixed_ranks_the_first_notice_brings_a_checkpoint(cluster, tmp_path
         return type(caught(run_steps, 9, at_step=notice, checkpoints=tmp_path / group.task))
 
     cluster.environment["GROUPCOMM_RESTART_ID"] = "launcher"
-    assert cluster.run(2, task, join=world) == [groupcomm.Retired, groupcomm.MembershipChanged]
+    assert cluster.run(2, task, join=stock_world) == [
+        groupcomm.Retired,
+        groupcomm.MembershipChanged,
+    ]
     writers = sorted(path.parent.name for path in tmp_path.glob("*/step-000000004.pt"))
     assert writers == (["w0"] if late else ["w0", "w1"])
 
@@ -604,7 +617,7 @@ def test_a_notice_ends_in_a_checkpoint_even_if(cluster, tmp_path, trouble):
 
     cluster.start_daemon()
     cluster.environment["GROUPCOMM_PREEMPTION_CODE"] = "75"
-    workers = cluster.start(2, task, join=world)
+    workers = cluster.start(2, task, join=stock_world)
     workers[0].event(), workers[1].event()
     if trouble == "the driver is gone":
         cluster.kill_daemon()
@@ -630,7 +643,7 @@ def test_a_task_that_retires_alone_can_still_save(cluster, tmp_path):
         except groupcomm.Retired:
             elastic.save()
 
-    cluster.run(2, task, join=world)
+    cluster.run(2, task, join=stock_world)
     assert [path.name for path in tmp_path.glob("*.pt")] == ["step-000000002.pt"]
 
 

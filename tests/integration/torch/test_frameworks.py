@@ -21,7 +21,7 @@ def test_a_stock_script_ends_with_gloos_weights(tmp_path, framework):
         folder.mkdir()
         script = "-m", f"tests.programs.with_{framework}", backend, fatal_step
         done = command("run", "-n", 2, *flags, *script, cwd=folder, env=os.environ | ENVIRONMENT)
-        assert done.returncode == 0 and "StaleRankWarning" not in done.stderr, done.stderr
+        assert done.returncode == 0, done.stderr
         assert ("restart 1 of 1" in done.stderr) == bool(flags)
         saved = torch.load(folder / "final.pt")
         assert saved["backend"] == backend

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import groupcomm
+from groupcomm.torch import enable_healing
 from tests.cluster import PATIENCE, caught, die, hear, tell, until
 
 
@@ -96,6 +97,7 @@ show()
 @pytest.mark.filterwarnings("ignore")
 def test_gloo_subgroups_and_the_store_need_no_master_and_outlive_rank_0(cluster):
     def task(rank):
+        enable_healing()
         dist.init_process_group("groupcomm")
         first, ends = dist.new_group(backend="gloo"), dist.new_group([1, 2], backend="gloo")
         store = dist.distributed_c10d._get_default_store()
@@ -151,6 +153,7 @@ def test_init_and_destroy_at_any_pace(cluster, joining):
 @pytest.mark.parametrize("moment", ["before a call", "after the last call"])
 def test_the_survivors_of_a_loss_make_the_next_world(cluster, joining, moment):
     def task(rank):
+        enable_healing()
         totals = []
         for fold in range(3):
             dist.init_process_group("groupcomm")
