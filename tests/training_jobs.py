@@ -33,6 +33,17 @@ def named(driver, task, timeout, min_tasks=0):
         dist.destroy_process_group()
 
 
+def start_impatient_drivers(cluster):
+    """A list of drivers, which soon take frozen tasks for silent hosts."""
+    cluster.start_drivers("--heartbeat-timeout", 2)
+
+
+def end_the_job(cluster):
+    """Kill its tasks and drivers, so that the next tasks start a new job."""
+    cluster.close()
+    cluster.__init__(cluster.folder)
+
+
 def hold():
     """Wait for the test's word, and then until this task has heard of the newcomers too."""
     tell()

@@ -12,12 +12,13 @@ import lightning
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loops import evaluation_loop, fit_loop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.loops.utilities import _select_data_fetcher
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.trainer.connectors import data_connector
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -259,6 +260,7 @@ class StockLoop:
         )
         self._optimization = self._epoch.automatic_optimization
         self._make_closure = self._optimization._make_closure
+        self._swapped: set[Any] = set()  # the callbacks whose average is in the model now
 
     @contextlib.contextmanager
     def run_by(self, run: Any) -> Iterator[None]:
@@ -281,8 +283,37 @@ class StockLoop:
             shadowed(self._epoch, run=run_epoch),
             shadowed(self._optimization, _make_closure=make_closure),
             shadowed(self._trainer, **skipped),
+            contextlib.ExitStack() as watched,
         ):
+            for each in self._trainer.callbacks:
+                if isinstance(each, WeightAveraging):
+                    swap = functools.partial(self._swap, each)
+                    watched.enter_context(shadowed(each, _swap_models=swap))
             yield
+
+    def _swap(self, averaging: Any, module: Any) -> None:
+        type(averaging)._swap_models(averaging, module)
+        self._swapped ^= {averaging}
+
+    def progress(self) -> Any:
+        """Return the loops' counters, as a checkpoint has them."""
+        return self._fit.state_dict()
+
+    def save_alone(self, path: str, progress: Any) -> None:
+        """Write a checkpoint and tell nobody. It resumes from `progress`, if that is given."""
+        trainer, swapped = self._trainer, list(self._swapped)
+        writer = trainer.strategy.checkpoint_io
+        writer = writer.checkpoint_io if isinstance(writer, AsyncCheckpointIO) else writer
+        for each in swapped:
+            self._swap(each, trainer.lightning_module)
+        try:
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+            if progress:
+                checkpoint["loops"]["fit_loop"] = progress
+            writer.save_checkpoint(checkpoint, path)
+        finally:
+            for each in swapped:
+                self._swap(each, trainer.lightning_module)
 
     def loaders(self) -> list[Any]:
         """Return the training loaders."""

@@ -5,15 +5,19 @@ hooks in between. If a task is lost, the survivors make all the step's batches a
 """
 
 import functools
+import os
+import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from groupcomm.errors import ConfigError
 from groupcomm.lightning import logs, metrics, private
 from groupcomm.log import log
+from groupcomm.torch.checkpoints import rescuing_name
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.loop import Loop
@@ -47,6 +51,7 @@ class FitRun(private.Fetcher):
         self._transaction: _Transaction | None = None
         self._mean_loss: torch.Tensor | None = None
         self._arrival: dict[str, Any] = {}
+        self._step_start: tuple[int, float, Any] = -1, 0.0, None  # its number, time and progress
         self.before_step: Callable[[], None] = lambda: None
         device = trainer.strategy.root_device
         self.loop = Loop(
@@ -93,6 +98,7 @@ class FitRun(private.Fetcher):
         self.done = number + 1 >= trainer.num_training_batches
         if number not in self._numbers:
             self.end_epoch()
+            self._step_start = trainer.global_step, time.time(), self.stock.progress()
             self.loop.before_step(trainer.global_step)
             self.before_step()
             self._numbers = self._step_from(number)
@@ -200,12 +206,42 @@ class FitRun(private.Fetcher):
         trainer, callback = self._trainer, self._trainer.checkpoint_callback
         if self._arrival:
             self.stock.arrive(self._arrival)
-        folder = getattr(callback, "dirpath", None) or trainer.default_root_dir
-        last = getattr(callback, "last_model_path", "") or f"{folder}/last.ckpt"
+        last = getattr(callback, "last_model_path", "") or f"{self._folder()}/last.ckpt"
         if Path(last).is_symlink():  # to a checkpoint that must stay as it is
             Path(last).unlink()
         trainer.save_checkpoint(last)
         log.warning(f"the tasks retire at step {trainer.global_step}, which is saved in {last}")
+
+    def _folder(self) -> Any:
+        callback = self._trainer.checkpoint_callback
+        return getattr(callback, "dirpath", None) or self._trainer.default_root_dir
+
+    def count_steps(self) -> int:
+        """Return the number of steps that are done."""
+        return int(self._trainer.global_step)
+
+    def write_rescue(self) -> str | None:
+        """Write `last-rescue-N.ckpt`, which `ckpt_path="last"` takes if it is the newest."""
+        callback, folder, step = (
+            self._trainer.checkpoint_callback,
+            self._folder(),
+            self.count_steps(),
+        )
+        stem = getattr(callback, "CHECKPOINT_NAME_LAST", "last")
+        path = f"{folder}/{stem}-rescue-{step}{getattr(callback, 'FILE_EXTENSION', '.ckpt')}"
+        files, unfinished = get_filesystem(path), f"{folder}/{rescuing_name(step)}"
+        if files.exists(path):
+            return None
+        number, began, progress = self._step_start
+        try:
+            self.stock.save_alone(unfinished, progress if number == step else None)
+            if os.path.exists(unfinished):  # what a majority has saved since then is newer
+                os.utime(unfinished, (began, began))
+            files.mv(unfinished, path)
+        finally:
+            if files.exists(unfinished):
+                files.rm(unfinished)
+        return path
 
 
 def _sendable(loss: torch.Tensor | None, entries: list[logs.Entry]) -> tuple[Any, Any]:

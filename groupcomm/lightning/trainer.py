@@ -70,9 +70,12 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
         if not the_job().is_in_step:
             self.fit_loop.setup_data()  # before the members have to wait for it
         run.loop.start()
-        with run.stock.run_by(run):
-            super()._run_stage()
-        return run.loop.end()
+        try:
+            with run.stock.run_by(run):
+                super()._run_stage()
+            return run.loop.end()
+        finally:
+            run.loop.release()
 
     def _show_progress(self) -> None:
         """A new main task's bar starts between two steps, where it would not miss a beginning."""

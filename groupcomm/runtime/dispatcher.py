@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,8 @@ class Dispatcher:
         self.safe_points = SafePoints(commit_state)
         self.view = self.engine.shown = commit_state.view  # what the user sees
         self.on_new_view: Callable[[View], None] = lambda _: None  # it is given the old one
+        # It surrounds the slow path of a blocking call, and so any long wait in one.
+        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
         self.before_close: list[Callable[[], object]] = []
         self._ranks_are_fixed = False
         self._held: Fixed | None = None  # until `release_ranks`
@@ -151,11 +154,12 @@ class Dispatcher:
 
     def _execute(self, operation: Operation) -> Any:
         steps = self._executor.execute(operation, self._read_policy(operation))
-        try:
-            while True:
-                next(steps)
-        except StopIteration as stop:
-            return stop.value
+        with self.waiting() if operation.is_blocking else nullcontext():
+            try:
+                while True:
+                    next(steps)
+            except StopIteration as stop:
+                return stop.value
 
     def _read_policy(self, operation: Operation) -> Policy:
         policy = self._policy

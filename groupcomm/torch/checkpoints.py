@@ -5,8 +5,8 @@ import re
 import secrets
 import shutil
 import zipfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from groupcomm.errors import ArgumentError, ConfigError
@@ -18,7 +18,7 @@ _KEPT = 2
 
 
 class Checkpoints:
-    """A folder that holds the last two checkpoints, named by their steps. Tasks may share it."""
+    """A folder that holds the last two checkpoints and any rescues, by step. Tasks may share it."""
 
     _suffix = ".pt"
 
@@ -34,11 +34,15 @@ class Checkpoints:
         except OSError as error:
             raise ConfigError(f"cannot keep checkpoints in {folder}: {error.strerror}") from error
 
-    def by_step(self) -> list[tuple[int, Path]]:
+    def by_step(self, kinds: str = "step|rescue") -> list[tuple[int, Path]]:
         """Return the step and the path of each checkpoint, the newest first."""
-        name = re.compile(rf"step-(\d+){re.escape(self._suffix)}")
+        name = re.compile(rf"(?:{kinds})-(\d+){re.escape(self._suffix)}")
         matches = ((name.fullmatch(path.name), path) for path in self._folder.iterdir())
         return sorted(((int(found[1]), path) for found, path in matches if found), reverse=True)
+
+    def has(self, step: int) -> bool:
+        """Return whether the folder has a checkpoint of this step."""
+        return any(step == found for found, _ in self.by_step())
 
     def newest(self) -> tuple[int, Path] | None:
         """Return the step and the path of the newest undamaged checkpoint, if there is one."""
@@ -89,14 +93,29 @@ class Checkpoints:
                 return f"could not save the checkpoint of step {step}: {error}"
         return ""
 
+    def rescue(self, step: int, state: Array) -> Path:
+        """Write a rescue checkpoint, which touches no file of tasks that may go on elsewhere."""
+        path = self._path("rescue", step)
+        with self._written(state.data, rescuing_name(step)) as unfinished:
+            self._rename(unfinished, path)
+        return path
+
+    def _path(self, kind: str, step: int) -> Path:
+        return self._folder / f"{kind}-{step:09}{self._suffix}"
+
     def _save(self, step: int, data: memoryview) -> None:
-        unfinished = self._folder / unfinished_name()
+        with self._written(data, unfinished_name()) as unfinished:
+            self._publish(unfinished, step)
+
+    @contextmanager
+    def _written(self, data: memoryview, name: str) -> Iterator[Path]:
+        unfinished = self._folder / name
         try:
             with unfinished.open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            self._publish(unfinished, step)
+            yield unfinished
         finally:
             unfinished.unlink(missing_ok=True)
 
@@ -105,23 +124,35 @@ class Checkpoints:
             self._remove(leftover)
 
     def _publish(self, unfinished: Path, step: int) -> None:
-        path = self._folder / f"step-{step:09}{self._suffix}"
+        path = self._path("step", step)
         if path.is_dir():  # a damaged one, which a rename cannot replace
             self._remove(path)
+        self._rename(unfinished, path)
+        for _, path in [entry for entry in self.by_step("step") if entry[0] <= step][_KEPT:]:
+            self._remove(path)
+        for leftover in self._folder.glob(".rescuing-*"):
+            if leftover.name < rescuing_name(step, ""):
+                with suppress(FileNotFoundError):  # its writer has just finished
+                    self._remove(leftover)
+
+    def _rename(self, unfinished: Path, path: Path) -> None:
         unfinished.replace(path)
         folder = os.open(self._folder, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
-        for _, path in [entry for entry in self.by_step() if entry[0] <= step][_KEPT:]:
-            self._remove(path)
 
     def _remove(self, path: Path) -> None:
         if not path.is_dir():
             return path.unlink(missing_ok=True)
         # The rename comes first, so that no half of a checkpoint is left under its name.
         return shutil.rmtree(path.replace(self._folder / unfinished_name()), ignore_errors=True)
+
+
+def rescuing_name(step: int, mark: str | None = None) -> str:
+    """Return a hidden name for a part of a rescue, which only a later step's checkpoint clears."""
+    return f".rescuing-{step:09}-{secrets.token_hex(8) if mark is None else mark}"
 
 
 def unfinished_name() -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from groupcomm.errors import MembershipChanged
 from groupcomm.runtime.api import Collectives
-from groupcomm.torch import private, sparse
+from groupcomm.torch import private, rescue, sparse
 from groupcomm.torch.process_group import ProcessGroup
 from groupcomm.torch.scope import Scope
 from groupcomm.torch.staging import HostStaging, host_like, in_host_memory
@@ -142,7 +142,8 @@ class _Averager:
         if counts_inputs:  # its mean is the share of the ranks that have inputs
             flag = torch.tensor([float(self.has_inputs)], dtype=torch.float64, device="cpu")
             buckets.append(_Bucket(flag, flag, None))
-        results = [bucket.call and bucket.call.result() for bucket in buckets]
+        with rescue.waiting():
+            results = [bucket.call and bucket.call.result() for bucket in buckets]
         for bucket in buckets:
             bucket.members = bucket.call.members if bucket.call else ()
         while stale := [i for i, bucket in enumerate(buckets) if bucket.members != group.members]:

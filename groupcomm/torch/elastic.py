@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from groupcomm.collectives.safe_point import Terms
 from groupcomm.config.names import check_count
 from groupcomm.errors import ArgumentError, ConfigError, Retired, RootLost
 from groupcomm.log import log
+from groupcomm.torch import rescue
 from groupcomm.torch.checkpoints import Checkpoints
 from groupcomm.torch.freezing import DroppedParameters
 from groupcomm.torch.local_sgd import LocalSGD
 from groupcomm.torch.process_group import backend_of
 from groupcomm.torch.sampler import ElasticSampler
-from groupcomm.torch.training_state import TrainingState
+from groupcomm.torch.step_start import StepStart
+from groupcomm.torch.training_state import TrainingState, pack
 
 
 class Elastic:
@@ -79,6 +82,8 @@ class Elastic:
             optimizer.register_step_post_hook(self._note_optimizer_step)
         for local in self._local:
             local._step_hooks.append(self._note_optimizer_step)
+        self._start: StepStart | None = None  # until the step, or its accumulation, is averaged
+        rescue.watch(self._world.dispatcher, self._write_rescue)
 
     @property
     def step(self) -> int:
@@ -181,6 +186,8 @@ class Elastic:
         return hooks
 
     def _begin_step(self) -> None:
+        if self._checkpoints and not self._start:
+            self._start = StepStart(self._state.parts)
         self._in_step = self._uncounted = True
         self._called = self._stepped = self._averaged = self._dealt_again = False
 
@@ -220,6 +227,26 @@ class Elastic:
             self._reach_safe_point()
         return self._dealt_again
 
+    def _write_rescue(self) -> Path | None:
+        """A step counts once it is averaged and applied. Until then the state is the last one's."""
+        if not self._checkpoints:
+            raise rescue.CannotRescue("Elastic has no `checkpoints`")
+        state, contributors, start = self._state, self._world.averaged_by, self._start
+        is_applied = self._stepped or not self._optimizers
+        if is_applied and (self._averaged or contributors is not None):
+            start = None
+        step = state.settled if start else self.step + self._uncounted
+        if not step or self._checkpoints.has(step):
+            return None
+        collected = state.collect() | {"step": step}
+        if start:
+            start.take_back(collected)
+        elif contributors is not None:
+            for name, part in state.parts.items():
+                if isinstance(part, ElasticSampler):
+                    collected["state"][name] = part._state_after(contributors)
+        return self._checkpoints.rescue(step, pack(collected))
+
     def _save_once(self) -> str:
         """Write this safe point's checkpoint, unless that is done. Returns what went wrong."""
         if not self._checkpoints or self._saved_here:
@@ -234,7 +261,7 @@ class Elastic:
         )
 
     def _reach_safe_point(self) -> None:
-        state, self._saved_here = self._state, False
+        state, self._saved_here, self._start = self._state, False, None
         self._dropped.clear()
         due = self.step // self._every > state.settled // self._every
         # With fixed ranks, the first task that retires ends the attempt for all.

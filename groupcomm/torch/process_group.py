@@ -15,7 +15,7 @@ from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged, Pee
 from groupcomm.group import Group
 from groupcomm.protocol.messages import View
 from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.torch import private, scope
+from groupcomm.torch import private, rescue, scope
 from groupcomm.torch.collectives import Finish, TorchCollectives
 from groupcomm.torch.point_to_point import PointToPoint
 from groupcomm.torch.staging import HostStaging
@@ -62,7 +62,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         if world and world.has_fixed_ranks:
             self._hold_ranks()
             world._subgroups = [dispatcher, *(d for d in world._subgroups if not d.ended)]
-        dispatcher.on_new_view = self._follow
+        dispatcher.on_new_view, dispatcher.waiting = self._follow, rescue.waiting
         dispatcher.before_close.append(self._messages.finish_sending)
 
     def getBackendName(self) -> str:
@@ -108,9 +108,10 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         **keywords: Any,
     ) -> Work:
         self.check_losses()
-        if self.skips_call and self.skips_call(name):
+        within = scope.current.get()
+        if skip_barriers_alone(name) if within.alone else self.skips_call and self.skips_call(name):
             return Work(results)
-        if scope.current.get().strict:
+        if within.strict:
             keywords["on_failure"] = "raise"
         timeout = getattr(opts, "timeout", None)
         if timeout and timeout.total_seconds() > 0:
@@ -131,7 +132,9 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
                 self._remember(work)
                 return work
             try:
-                result = getattr(self.group, name)(*arguments, **keywords)
+                # Behind an asynchronous call, this one waits before it has begun.
+                with rescue.waiting() if self._unobserved else nullcontext():
+                    result = getattr(self.group, name)(*arguments, **keywords)
             except GroupCommError:
                 self._unobserved.clear()
                 raise
@@ -316,6 +319,15 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             if lost:
                 self.dispatcher.close(f"its mesh lost {listing(lost)}")
                 raise MembershipChanged(f"{_loss_of(lost)}, and {_SHARDED}", lost)
+
+
+def skip_barriers_alone(name: str) -> bool:
+    """Pass over a barrier in code that one task runs by itself, and refuse any other call."""
+    if name != "barrier":
+        raise ConfigError(
+            f"a task saves, or predicts a batch, by itself: nobody would answer its {name}"
+        )
+    return True
 
 
 def _loss_of(lost: tuple[str, ...]) -> str:

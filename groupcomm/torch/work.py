@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from groupcomm.errors import CollectiveTimeout, PeerLost
+from groupcomm.torch import rescue
 from groupcomm.torch.overlap import overlaps
 from groupcomm.torch.private import WorkBase, in_backward
 from groupcomm.torch.staging import StreamOrder
@@ -57,12 +58,13 @@ class Work(WorkBase):
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._call is not None:
-            if timeout and not wait([self._finished], timeout.total_seconds()).done:
-                raise CollectiveTimeout(f"the call was not done within {timeout}; it goes on")
-            self._finished.exception()
-            self._call.exception()  # the group's ranks catch up with the call
-            self._on_wait(self)
-            self._finished.result()
+            with rescue.waiting():
+                if timeout and not wait([self._finished], timeout.total_seconds()).done:
+                    raise CollectiveTimeout(f"the call was not done within {timeout}; it goes on")
+                self._finished.exception()
+                self._call.exception()  # the group's ranks catch up with the call
+                self._on_wait(self)
+                self._finished.result()
         self.order.wait()
         return True
 

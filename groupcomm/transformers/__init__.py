@@ -2,9 +2,11 @@
 is called, in place of `transformers.Trainer`.
 """
 
+from groupcomm.transformers import private as _private
 from groupcomm.transformers import processes as _processes
 from groupcomm.transformers.trainer import Trainer
 
 _processes.install()
+_private.find_rescues_too()
 
 __all__ = ["Trainer"]

@@ -1,11 +1,15 @@
 """All that `Trainer` needs of the private parts of transformers and Accelerate."""
 
 import contextlib
+import copy
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers.trainer
+import transformers.trainer_utils
 
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
@@ -97,6 +101,28 @@ def tokens_in(trainer: Any, inputs: Any) -> int:
 def save_checkpoint(trainer: Any) -> None:
     """Write a checkpoint of the current step."""
     trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None))
+
+
+def checkpoint_folder(trainer: Any) -> Path:
+    """Return the folder of the run's checkpoints."""
+    return Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
+
+
+def save_checkpoint_in(trainer: Any, folder: Path) -> Path:
+    """Write a checkpoint in a folder of its own, leave the trainer as it was, and give the path."""
+    state = copy.deepcopy(trainer.state)
+    aside = {"_get_output_dir": lambda trial: str(folder), "_push_from_checkpoint": lambda _: None}
+    with shadowed(trainer, state=state, current_flos=trainer.current_flos, **aside):
+        trainer._save_checkpoint(trainer.model_wrapped, None)
+    path = folder / f"checkpoint-{state.global_step}"
+    state.best_model_checkpoint = trainer.state.best_model_checkpoint
+    state.save_to_json(str(path / vars(transformers.trainer)["TRAINER_STATE_NAME"]))
+    return path
+
+
+def find_rescues_too() -> None:
+    """Have `get_last_checkpoint`, and so `resume_from_checkpoint=True`, consider `rescue-N`."""
+    transformers.trainer_utils._re_checkpoint = re.compile(r"^(?:checkpoint|rescue)-(\d+)$")
 
 
 def counters_of(trainer: Any) -> dict[str, Any]:

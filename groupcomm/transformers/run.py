@@ -6,8 +6,10 @@ real ones runs as one transaction.
 
 import contextlib
 import dataclasses
+import shutil
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from accelerate.utils import send_to_device
 from transformers.trainer_callback import ExportableState
 
 from groupcomm.errors import ConfigError
+from groupcomm.torch.checkpoints import rescuing_name
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.loop import Loop
@@ -61,8 +64,12 @@ class TrainingRun:
             "floating_point_ops": lambda _: 0,
         }
         with shadowed(self._trainer, **hooks), private.logging_without_gather(self._trainer):
-            yield
-        self.loop.end()
+            try:
+                yield
+                self.loop.end()
+            finally:
+                if hasattr(self, "loop"):
+                    self.loop.release()
 
     def _make_loader(self) -> Any:
         size = self._job.starting_size
@@ -223,3 +230,22 @@ class TrainingRun:
         private.save_checkpoint(trainer)
         with believing_in(1):
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def count_steps(self) -> int:
+        """Return the number of steps that are done."""
+        return int(self._trainer.state.global_step)
+
+    def write_rescue(self) -> Path | None:
+        """Write `rescue-N`, which the rotation of `checkpoint-N` neither counts nor deletes."""
+        folder, step = private.checkpoint_folder(self._trainer), self.count_steps()
+        path, unfinished = folder / f"rescue-{step}", folder / rescuing_name(step)
+        if path.exists():
+            return None
+        try:
+            private.save_checkpoint_in(self._trainer, unfinished).rename(path)
+        except OSError:
+            if not path.exists():  # or another survivor was quicker
+                raise
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        return path

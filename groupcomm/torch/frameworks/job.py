@@ -17,7 +17,7 @@ from groupcomm.runtime.schedulers import read_placement
 from groupcomm.runtime.settings import read_count
 from groupcomm.torch.frameworks.placeholder import Placeholder, skip_barriers
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.process_group import ProcessGroup
+from groupcomm.torch.process_group import ProcessGroup, skip_barriers_alone
 from groupcomm.torch.store import DriverStore
 from groupcomm.torch.training.run import join_job
 from groupcomm.transport.addresses import parse_drivers
@@ -126,7 +126,7 @@ class Job:
         was_in_step, self.is_in_step = self.is_in_step, False
         hook = self.world.skips_call if self.world else None
         if self.world:
-            self.world.skips_call = _skip_barriers_alone
+            self.world.skips_call = skip_barriers_alone
         try:
             yield
         finally:
@@ -193,14 +193,6 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def _skip_barriers_alone(name: str) -> bool:
-    if name != "barrier":
-        raise ConfigError(
-            f"a task saves, or predicts a batch, by itself: nobody would answer its {name}"
-        )
-    return True
 
 
 def is_under_way() -> bool:

@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from groupcomm.errors import CollectiveMismatch, GroupShutdown, Retired
 from groupcomm.log import log
+from groupcomm.torch import rescue
 from groupcomm.torch.frameworks.arrival import Arrival
 from groupcomm.torch.frameworks.job import Job
 from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch, get_draws
+from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.training.coordination import Coordinator
@@ -35,6 +38,12 @@ class Framework(Protocol):
 
     def save_for_preemption(self) -> None:
         """Write a checkpoint. This is called on the main task only."""
+
+    def count_steps(self) -> int:
+        """Return the number of steps that are done."""
+
+    def write_rescue(self) -> Path | str | None:
+        """Write a rescue checkpoint of those steps, unless there is one, and return its path."""
 
 
 class _Coordinator(Coordinator):
@@ -82,7 +91,11 @@ class Loop:
         replica = Replica(lambda _: entries, None, settings.seed % 2**32, BufferRollback)
         self._run = Run(settings, replica, device)
         self._coordinator = _Coordinator(self._run, job, framework)
-        self._parts = parts
+        self._parts, self._framework = parts, framework
+        self._number = self._transactions = 0  # the latest step, and how often it was begun
+        self._has_stepped = False
+        optimizers = (part for part in parts.values() if isinstance(part, torch.optim.Optimizer))
+        self._hooks = [each.register_step_post_hook(self._note_step) for each in optimizers]
         self._arrival: Arrival | None = None
         self.is_newcomer = self.has_begun = False  # each changes at this task's first step
 
@@ -112,6 +125,9 @@ class Loop:
     def before_step(self, number: int) -> None:
         """Let tasks come and go. The framework's state must be that between two steps."""
         progress, has_begun, self.has_begun = self._run.progress, self.has_begun, True
+        self._number, self._transactions, self._has_stepped = number, 0, False
+        if not has_begun:
+            rescue.watch(self._run.job.dispatcher, self._write_rescue)
         if self._arrival:
             self._arrival.restore()
             self.is_newcomer, self._arrival = False, None
@@ -141,6 +157,7 @@ class Loop:
 
     def attempts(self, places: list[Place], *, spread: bool) -> Iterator[FrameworkStep]:
         """Yield the step until it has committed. Then the gradients are alike on all tasks."""
+        self._transactions += 1
         while True:
             step = FrameworkStep(self._run, places, self.share(places, spread=spread), self.ranks)
             yield step
@@ -164,3 +181,28 @@ class Loop:
         """Give up the process groups, and find out who is left to log and to save."""
         self.job.gather(None)
         self._run.close_generation()
+
+    def release(self) -> None:
+        """Let go of the script's objects, however the run has ended."""
+        rescue.stop_watching()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note_step(self, *_: object) -> None:
+        self._has_stepped = True
+
+    def _write_rescue(self) -> Path | str | None:
+        if not (steps := self._framework.count_steps()):
+            return None
+        is_in_step = steps == self._number and self._transactions > 0
+        if is_in_step and (self._has_stepped or self._transactions > 1):
+            raise rescue.CannotRescue(f"its optimizer is in the middle of step {steps + 1}")
+        state, rollback = self._run.replica.built()[0], self._run.replica.rollback
+        marked = {path: buffer.clone() for path, buffer in state.buffers().items()}
+        try:
+            if is_in_step and rollback:
+                rollback.restore()
+            with self.job.alone(), shadowed(self.job, rank=0, local_rank=0, step=None):
+                return self._framework.write_rescue()
+        finally:
+            state.set_buffers(marked)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from groupcomm.errors import MembershipChanged
 from groupcomm.interruptions import is_interruption
-from groupcomm.torch import private
+from groupcomm.torch import private, rescue
 from groupcomm.transport.resources import start_thread
 
 DEPARTURE = "one of its tasks has left"
@@ -131,11 +131,12 @@ class AbortableGroup(private.ProcessGroupBase):
         return _Work(functools.partial(self._await, self.attempt(start)))
 
     def _await(self, work: Any) -> None:
-        while self._backend == "gloo" and not work.is_completed():
-            self.check()
-            with contextlib.suppress(RuntimeError):  # the last wait raises any real one
-                work.wait(_LOOK)
-        self.attempt(work.wait if work is not None else lambda: None)
+        with rescue.waiting():
+            while self._backend == "gloo" and not work.is_completed():
+                self.check()
+                with contextlib.suppress(RuntimeError):  # the last wait raises any real one
+                    work.wait(_LOOK)
+            self.attempt(work.wait if work is not None else lambda: None)
         self._unfinished.pop(id(work), None)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> "_Work":  # type: ignore[override]

@@ -16,6 +16,7 @@ from groupcomm.collectives.safe_point import transfer_request
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError, StateLost
 from groupcomm.log import log
+from groupcomm.torch import rescue
 from groupcomm.torch.checkpoints import Checkpoints
 from groupcomm.torch.training import shards
 from groupcomm.torch.training.generation import Generation
@@ -64,7 +65,8 @@ class Rebuild:
         with run.noting_loss() as trouble:
             if self._is_active:
                 run.generation = Generation(run.job, layout, run.settings.backend, run.device)
-                run.generation.connect(two_dimensions=run.settings.shard_size is not None)
+                with rescue.waiting():
+                    run.generation.connect(two_dimensions=run.settings.shard_size is not None)
                 replica.build(run.generation)
         own = replica.outline, bool(replica.state and replica.state.is_sharded)
         if (builds := run.vote(own, trouble=bool(trouble), tasks=layout.tasks)) is None:

@@ -23,7 +23,7 @@ class Rollback:
         self._state = state
         self._copies_all = False
         self._copies: dict[Any, Tensor] = {}  # used again in the next step, to spare page faults
-        self._saved: Collected = {}
+        self.saved: Collected = {}  # the state at `save`, while that `is_possible`
         self._watched: tuple[list[Tensor], list[Tensor]] = [], []
         self._fingerprint = Fingerprint([], [])
 
@@ -49,7 +49,7 @@ class Rollback:
                 self._copies[key] = values.clone() if room is None else room.copy_(values)
             return self._copies[key]
 
-        self._saved = map_tensors(self._state.collect(), keep)
+        self.saved = map_tensors(self._state.collect(), keep)
         self._fingerprint = Fingerprint(*self._watched)
 
     def is_possible(self) -> bool:
@@ -62,11 +62,11 @@ class Rollback:
 
     def restore(self) -> None:
         """Go back to the state at `save`."""
-        self._state.apply(self._saved)
+        self._state.apply(self.saved)
         for part in self._state.parts.values():
             if isinstance(part, GradScaler):
                 private.forget_unscaling(part)
-        self._saved, self._copies = {}, {}  # dicts and optimizers have adopted the copies
+        self.saved, self._copies = {}, {}  # dicts and optimizers have adopted the copies
 
 
 class BufferRollback(Rollback):

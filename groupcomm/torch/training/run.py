@@ -24,7 +24,7 @@ from groupcomm.interruptions import is_interruption
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.schedulers import read_placement
-from groupcomm.torch import private
+from groupcomm.torch import private, rescue
 from groupcomm.torch.process_group import ProcessGroup
 from groupcomm.torch.store import DriverStore
 from groupcomm.torch.training.backends import DEPARTURE
@@ -63,6 +63,7 @@ class Run:
         self.progress = Progress.at_start(settings)
         self.generation: Generation | None = None
         self.in_step = False
+        self.committing: Progress | None = None  # a replicated step is done, and not yet counted
         self.is_behind = False  # a newcomer, whose program has yet to reach the members' step
         self.ended: BaseException | None = None
         self._failures: list[int] = []  # the job's version at each attempt that failed in a row
@@ -87,6 +88,7 @@ class Run:
 
     def join(self) -> None:
         """Join the job, unless the program has done that with `init_process_group`."""
+        rescue.stop_watching()
         while _latest:
             _latest.pop().close_generation()
         self._take_place(join_job())
@@ -199,10 +201,14 @@ class Run:
         """The process groups have carried some real work."""
         self._failures = []
 
+    def after_step(self, weight: float) -> Progress:
+        """Return the progress after one more step, with this sum of weights."""
+        unit = _power_of_two(weight) if weight else self.progress.weight_unit
+        return self.progress._replace(step=self.progress.step + 1, weight_unit=unit)
+
     def count_step(self, weight: float) -> None:
         """Note that a step has committed, with this sum of weights."""
-        unit = _power_of_two(weight) if weight else self.progress.weight_unit
-        self.progress = self.progress._replace(step=self.progress.step + 1, weight_unit=unit)
+        self.progress = self.after_step(weight)
         self.note_success()
 
 

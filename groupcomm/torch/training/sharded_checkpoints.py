@@ -1,7 +1,12 @@
 """Keeps a sharded model's checkpoints, as folders that `torch.distributed.checkpoint` reads."""
 
+import contextlib
+import math
+import os
 import pickle
+import shutil
 import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +16,13 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
+from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
-from groupcomm.torch.checkpoints import Checkpoints, unfinished_name
+from groupcomm.torch.checkpoints import Checkpoints, rescuing_name, unfinished_name
+from groupcomm.torch.rescue import CannotRescue
 from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.shards import Capture, Entry, distribute, entries_of
+from groupcomm.torch.training.shards import Capture, Entry, Packed, distribute, entries_of
 from groupcomm.torch.training.state import RunState
 from groupcomm.torch.training_state import Collected, pack
 
@@ -54,6 +61,48 @@ class ShardedCheckpoints(Checkpoints):
             trouble = f"could not save the checkpoint of step {step}: {_cause(error)}"
         return str(max(world.group.allgather(trouble)))
 
+    def rescue_shards(
+        self, generation: str, skeleton: Collected, held: Mapping[int, Packed]
+    ) -> Path | None:
+        """Leave these shards in the folder and, if all are there then, make a checkpoint of them.
+
+        The survivors can make no call, so the folder is where their shards meet. `generation`
+        keeps them apart from those of another run or layout.
+        """
+        step, entries, count = (
+            skeleton["step"],
+            entries_of(skeleton),
+            next(iter(held.values())).count,
+        )
+        marks = (f"{generation}.{index}-of-{count}" for index in range(count))
+        files = [self._folder / rescuing_name(step, mark) for mark in marks]
+        for index, shard in held.items():
+            if not files[index].exists():
+                with self._written(shard.flat.numpy().data, rescuing_name(step)) as unfinished:
+                    self._rename(unfinished, files[index])
+        path, unfinished = self._path("rescue", step), self._folder / rescuing_name(step)
+        try:
+            if missing := [str(index) for index, file in enumerate(files) if not file.exists()]:
+                raise CannotRescue(
+                    f"it has left its shards of step {step} in {self._folder}, where shard "
+                    f"{listing(missing)} of {count} is missing until another survivor brings it"
+                )
+            tensors = _join(entries, files, unfinished / "joined")
+            tensors[_SKELETON] = torch.from_numpy(pack(skeleton))
+            plain = _plain_tensors(skeleton)
+            with _alone():
+                dcp.save(plain | tensors, checkpoint_id=unfinished / "whole", no_dist=True)  # type: ignore[attr-defined]
+            self._rename(unfinished / "whole", path)
+        except (CannotRescue, CheckpointException, OSError) as error:
+            if path.exists():  # another survivor was quicker
+                return None
+            raise CannotRescue(_cause(error)) from error
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        for file in files:
+            file.unlink(missing_ok=True)
+        return path
+
     def load(
         self, path: Path, state: RunState, generation: Generation
     ) -> tuple[Collected, list[Tensor]]:
@@ -79,10 +128,40 @@ def _named(entries: list[Entry], parts: list[Tensor], generation: Generation) ->
     }
 
 
+def _join(entries: list[Entry], files: list[Path], scratch: Path) -> dict[str, Any]:
+    """Return the whole tensors. Files back them, as they may not fit in one host's memory."""
+    scratch.mkdir(parents=True)
+    wholes = []
+    for number, entry in enumerate(entries):
+        file, length = scratch / str(number), math.prod(entry.shape)
+        with file.open("wb") as room:  # or a full disk would be a SIGBUS
+            os.posix_fallocate(room.fileno(), 0, length * entry.dtype.itemsize + 1)
+        wholes.append(torch.from_file(str(file), True, length, dtype=entry.dtype).view(entry.shape))
+    for index, file in enumerate(files):
+        shard = Packed(entries, len(files), index)
+        with file.open("rb") as source:
+            source.readinto(shard.flat.numpy().data)
+        shard.copy_into(wholes)
+    return {e.path.removeprefix("state."): whole for e, whole in zip(entries, wholes, strict=True)}
+
+
+def _plain_tensors(skeleton: Collected) -> dict[str, Any]:
+    """Return the modules' tensors that are not sharded, which complete them for torch's tools."""
+    states = ((name, skeleton["state"][name]) for name in skeleton["requires_grad"])
+    named = ((f"{name}.{key}", value) for name, state in states for key, value in state.items())
+    return {path: value for path, value in named if isinstance(value, Tensor)}
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
+
+
 def _read(path: Path, tensors: dict[str, Any]) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        with _alone():
             dcp.load(tensors, checkpoint_id=path, no_dist=True)  # type: ignore[attr-defined]
     except CheckpointException as error:
         raise ConfigError(f"the checkpoint {path} cannot be read: {_cause(error)}") from error

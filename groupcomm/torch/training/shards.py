@@ -136,6 +136,12 @@ class Packed:
             for entry, span in zip(entries, self.spans, strict=True)
         ]
 
+    def copy_into(self, wholes: list[Tensor]) -> None:
+        """Copy each part to its place in the whole tensor, as far as those are given."""
+        for entry, whole, part in zip(self.entries, wholes, self.parts, strict=False):
+            rows = entry.rows(self.count, self.index)
+            whole.narrow(entry.axis, rows.start, len(rows)).copy_(part)
+
     def overlap(self, count: int, index: int) -> Iterator[Tensor]:
         """Yield views of what this shard has in common with one of another cut."""
         for entry, part in zip(self.entries, self.parts, strict=True):
@@ -283,7 +289,5 @@ def gather(
     for index, (holder, *_) in enumerate(holders):
         shard = held[index] if holder == group.task else Packed(entries, len(holders), index)
         group.broadcast(shard.flat, root=holder, out=shard.flat)
-        for entry, whole, part in zip(entries, wholes, shard.parts, strict=False):
-            rows = entry.rows(len(holders), index)
-            whole.narrow(entry.axis, rows.start, len(rows)).copy_(part)
+        shard.copy_into(wholes)
     return wholes

@@ -176,7 +176,11 @@ class Step:
         steps = dict(accumulation.optimizer_steps)
         assert replica.rollback
         can_repeat = error is not None and not steps and replica.rollback.is_possible()
-        outcomes = run.gather((error is None, can_repeat, (steps, state.learning_rates())))
+        run.committing = None if error else run.after_step(self._weight)
+        try:
+            outcomes = run.gather((error is None, can_repeat, (steps, state.learning_rates())))
+        finally:
+            run.committing = None
         finished = {task: steps for task, (is_done, _, steps) in outcomes.items() if is_done}
         if finished:
             _check_optimizers(finished)

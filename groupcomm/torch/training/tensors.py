@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from groupcomm.torch import private
+from groupcomm.torch import private, rescue
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
 _SAMPLES = 8
@@ -39,7 +39,8 @@ def local(tensor: Tensor) -> Tensor:
 def await_device(device: torch.device) -> None:
     """Wait for the device's queued work, such as its copies to host memory."""
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        with rescue.waiting():
+            torch.accelerator.synchronize(device)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

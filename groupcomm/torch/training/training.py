@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -10,12 +11,14 @@ import torch
 from groupcomm.config.names import check_count
 from groupcomm.errors import ArgumentError, ConfigError, Evicted, GroupShutdown, Retired
 from groupcomm.log import log
+from groupcomm.torch import rescue
 from groupcomm.torch.training import batches
 from groupcomm.torch.training.coordination import Coordinator
 from groupcomm.torch.training.evaluation import Evaluation
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.rebuilding import Folder
 from groupcomm.torch.training.replica import Build, Replica
+from groupcomm.torch.training.rescuing import write_rescue
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.settings import Settings, choose_backend, choose_device
 from groupcomm.torch.training.standing import Intent
@@ -73,7 +76,8 @@ class Training:
         )
         self._options = loader_options
         self._run = run = Run(settings, Replica(build, init, seed), device)
-        self._coordinator = Coordinator(run, None if checkpoints is None else Folder(checkpoints))
+        self._folder = None if checkpoints is None else Folder(checkpoints)
+        self._coordinator = Coordinator(run, self._folder)
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
@@ -82,6 +86,7 @@ class Training:
         except GroupShutdown as error:
             self._too_late = str(error)
             return
+        rescue.watch(run.job.dispatcher, self._write_rescue)
         with run.leaving_on_error():
             self._meet_even_if_evicted(Intent.START)
         self._use_job_group()
@@ -151,6 +156,9 @@ class Training:
         self._run.job.skips_call = self._coordinator.before_own_collective
         make_default(self._run.job)
 
+    def _write_rescue(self) -> Path | None:
+        return write_rescue(self._run, self._folder)
+
     def _check_usable(self, call: str) -> None:
         if self._too_late:
             self._exit_as_latecomer(self._too_late)
@@ -174,6 +182,7 @@ class Training:
                 self._run.rejoin()
             except GroupShutdown as error:
                 self._exit_as_latecomer(str(error))
+            rescue.watch(self._run.job.dispatcher, self._write_rescue)
 
     def _go_on(self, until: int) -> Iterator[Step]:
         run, loaded, position = self._run, iter(()), None

@@ -48,7 +48,7 @@ def test_after_a_loss_every_call_raises_and_no_rank_changes(cluster, victim):
             lambda: dist.new_group(survivors, backend="gloo"),
         ]
         for number, error in enumerate(map(caught, calls)):
-            assert type(error) is MembershipChanged and error.lost == (f"w{victim}",), number
+            assert type(error) is MembershipChanged and f"w{victim}" in error.lost, number
             assert all(word in str(error) for word in ("--max-restarts", "Training", "Trainers"))
         return dist.get_rank() - rank, dist.get_world_size(), dist.get_world_size(everyone)
 
@@ -85,7 +85,7 @@ def test_a_second_world_after_a_loss_works_only_at_the_size_that_it_is_told(clus
         assert isinstance(caught(count), MembershipChanged)
         dist.destroy_process_group()
         dist.init_process_group("groupcomm")
-        for call in count, dist.new_group, lambda: dist.send(torch.ones(1), 0):
+        for call in count, dist.new_group, lambda: dist.send(torch.ones(1), 2 - rank):
             assert "was to have 3 tasks, but has 2" in str(caught(call))
         dist.destroy_process_group()
         dist.init_process_group("groupcomm", rank=rank - 1, world_size=2)

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from groupcomm.torch.frameworks.job import the_job
-from tests.cluster import Cluster, die, hear, tell, until
-from tests.training_jobs import named
+from tests.cluster import Cluster, die, freeze, hear, tell, until
+from tests.training_jobs import end_the_job, named, start_impatient_drivers
 
 TASKS = 3
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 40}
@@ -96,6 +96,15 @@ def apart(script, tasks=TASKS, folder=None):
         contextlib.closing(Cluster(Path(folder or own))) as job,
     ):
         return run(job, script, tasks=tasks)[0]
+
+
+def lose_the_majority(cluster, job, point, step, rescue, **settings):
+    """Freeze all tasks but the last, and end the job once that has written the rescue."""
+    start_impatient_drivers(cluster)
+    faults = {f"w{rank}": [(point, step, freeze)] for rank in range(TASKS - 1)}
+    start(cluster, job(faults=faults, **settings))
+    until((cluster.folder / rescue).exists)
+    end_the_job(cluster)
 
 
 def as_arrays(state):

@@ -21,6 +21,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from groupcomm import ConfigError, Retired
+from tests import slow
 from tests.cluster import caught, hear, tell
 from tests.integration.trainers import jobs
 from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed, strike
@@ -95,7 +96,7 @@ class Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def script(module=OURS, faults=(), kind=Module, resume=None, callbacks=list, **settings):
+def script(module=OURS, faults=(), kind=Module, resume=None, callbacks=list, to=None, **settings):
     lightning.seed_everything(3)
     Trainer, model = importlib.import_module(module).Trainer, kind(dict(faults))
 
@@ -111,7 +112,7 @@ def script(module=OURS, faults=(), kind=Module, resume=None, callbacks=list, **s
         strategy="ddp",
         logger=CSVLogger("."),
         log_every_n_steps=1,
-        callbacks=[ModelCheckpoint(save_top_k=-1), *callbacks()],
+        callbacks=[ModelCheckpoint(to, save_top_k=-1, save_last=bool(to)), *callbacks()],
         plugins=[Saving(), *[LightningEnvironment()] * (module == STOCK)],
         enable_model_summary=False,
         **defaults | settings,
@@ -220,6 +221,25 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
     assert resumed["ends"][-1] == STEPS
     if module == OURS:
         assert_same_weights(resumed["weights"], stock()["weights"])
+
+
+@pytest.mark.parametrize(
+    ("point", "step", "callbacks"),
+    [
+        ("forward", 5, list),
+        slow("forward", 4, list),
+        slow("end", 5, list),
+        slow("end", 4, list),
+        slow("eval", 4, lambda: [EMAWeightAveraging(decay=0.5)]),
+    ],
+)
+def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step, callbacks):
+    settings = {"to": "saved", "callbacks": callbacks}
+    jobs.lose_the_majority(cluster, job, point, step, f"saved/last-rescue-{step}.ckpt", **settings)
+    resumed = jobs.apart(job(resume="last", **settings), folder=cluster.folder)
+    assert resumed["ends"][-1] == STEPS and resumed["ends"][0] >= step
+    right = stock() if callbacks is list else stock(callbacks=callbacks)
+    assert_same_weights(resumed["weights"], right["weights"])
 
 
 class WithLora(Module):

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from groupcomm import ConfigError, Retired
-from tests import ROOT
+from tests import ROOT, slow
 from tests.cluster import caught, command, hear, tell
 from tests.integration.trainers import jobs
 from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed, strike
@@ -183,6 +183,15 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
     resumed = jobs.apart(job(module=module, resume=True), folder=cluster.folder)
     assert_same_weights(resumed["weights"], stock()["weights"])
     assert resumed["ends"] == [6, 7, 8]
+
+
+@pytest.mark.parametrize(("point", "step"), [("forward", 5), slow("end", 4), slow("eval", 6)])
+def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step):
+    jobs.lose_the_majority(cluster, job, point, step, f"run/rescue-{step}", save_total_limit=1)
+    assert sorted(os.listdir(cluster.folder / "run")) == ["checkpoint-3", f"rescue-{step}"]
+    resumed = jobs.apart(job(resume=True), folder=cluster.folder)
+    assert_same_weights(resumed["weights"], stock()["weights"])
+    assert resumed["ends"] == list(range(step + 1, STEPS + 1))
 
 
 def with_lora(_, parts):

@@ -1,0 +1,119 @@
+"""Survivors with no majority save the last committed state, and go on waiting."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, TensorDataset
+
+from groupcomm import DriverUnavailable
+from groupcomm.torch import Elastic, ElasticSampler, LocalSGD
+from tests import slow
+from tests.cluster import caught, command, die, freeze, until
+from tests.torch_tasks import data, network, stock_world, weights
+from tests.training_jobs import STEPS, end_the_job, job, named, start_impatient_drivers
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != ".folder-id")
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "point", "step"),
+    [
+        ("replicated", "groupcomm", "stepped", 4),
+        slow("replicated", "groupcomm", "backward", 3),
+        slow("replicated", "groupcomm", "between", 4),
+        slow("replicated", "garbage", "forward", 3),
+        ("fsdp", "gloo", "backward", 3),
+        slow("hsdp", "groupcomm", "stepped", 3),
+    ],
+)
+def test_training_saves_and_both_the_survivors_and_a_resumed_run_end_right(
+    cluster, tmp_path, kind, backend, point, step
+):
+    """Under FSDP each of the two survivors has half of the shards, with its mirror."""
+    folder, aside = tmp_path / "checkpoints", tmp_path / "aside"
+    rescue = folder / f"rescue-{step:09}{'.pt' * (kind == 'replicated')}"
+    gone = ("w1", "w3") if kind == "fsdp" else ("w2", "w3")
+    faults = {(task, point, 3): freeze for task in gone}
+    start_impatient_drivers(cluster)
+    train = job(kind, faults, backend=backend, checkpoints=folder, checkpoint_every=2)
+    workers = [w for i, w in enumerate(cluster.start(4, train, join=named)) if f"w{i}" not in gone]
+    until(rescue.exists)
+    assert command("evict", *gone, "--driver", cluster.address).returncode == 0
+    found = [worker.result()[0] for worker in workers]
+    assert names(folder) == [rescue.name, *(f"step-{n:09}{rescue.suffix}" for n in (4, 6))]
+    end_the_job(cluster)
+    aside.mkdir()
+    rescue.rename(aside / rescue.name)
+    ((resumed, attempts, _),) = cluster.run(
+        1, job("replicated" if rescue.suffix else "fsdp", checkpoints=aside), join=named
+    )
+    assert list(attempts) == list(range(step, STEPS))
+    ((right, *_),) = cluster.run(1, job("replicated"), join=named)
+    for each in *found, resumed:
+        assert np.allclose(each, right, rtol=0, atol=1e-6 if kind != "replicated" else 1e-12)
+
+
+def elastic_job(folder, point=None, local=False):
+    def task(group):
+        def reach(here):
+            if (here, elastic.step) == (point, 3) and group.rank:
+                freeze()
+
+        model, log = network(normalised=True), {"begun": 0}
+        inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.0 if local else 0.5)
+        optimizer = LocalSGD(inner, 2) if local else inner
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(inner, 0.5)
+        sampler = ElasticSampler(examples := TensorDataset(torch.arange(6 * 3)), 1)
+        parts = {"optimizer": optimizer, "scheduler": scheduler, "log": log, "sampler": sampler}
+        elastic = Elastic(model, checkpoints=folder, **parts)
+        first = elastic.step
+        for _ in elastic.batches(DataLoader(examples, batch_sampler=sampler)):
+            log["begun"] += 1
+            optimizer.zero_grad()
+            loss = elastic(data(elastic.step, group.rank)).square().mean()
+            reach("forward")
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            reach("stepped")
+            if not local:
+                dist.all_reduce(loss.detach(), async_op=True).wait()
+        return first, log["begun"], [*weights(model), *model[1].running_mean.tolist()]
+
+    return task
+
+
+@pytest.mark.parametrize(
+    ("point", "local", "step"),
+    [("forward", False, 3), slow("stepped", False, 4), slow("forward", True, 2)],
+)
+def test_elastic_saves_the_state_between_two_steps(cluster, tmp_path, point, local, step):
+    folder = tmp_path / "checkpoints"
+    start_impatient_drivers(cluster)
+    cluster.start(3, elastic_job(folder, point, local), join=stock_world)
+    until((folder / f"rescue-{step:09}.pt").exists)
+    end_the_job(cluster)
+    resumed, *_ = cluster.run(3, elastic_job(folder, local=local), join=stock_world)
+    right, *_ = cluster.run(3, elastic_job(tmp_path / "other", local=local), join=stock_world)
+    assert resumed[:2] == (step, 6) and np.allclose(resumed[2], right[2], rtol=0, atol=1e-12)
+
+
+def test_the_wait_ends_at_the_timeout_and_a_lone_dead_driver_costs_no_step(cluster, tmp_path):
+    def task(group):
+        model = network()
+        elastic = Elastic(model, checkpoints=tmp_path / "checkpoints")
+        for step in elastic.steps(5):
+            if (step, group.rank) == (3, 1):
+                os.kill(driver, 9), die()
+            elastic(data(step)).sum().backward()
+
+    cluster.start_daemon()
+    driver = cluster.daemon.pid
+    survivor, _ = cluster.start(2, task, join=stock_world, timeout=2.5)
+    assert isinstance(caught(survivor.result), DriverUnavailable)
+    assert names(tmp_path / "checkpoints") == ["rescue-000000003.pt"]
