@@ -25,6 +25,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils._pytree import tree_unflatten
 
 from groupcomm.errors import ConfigError
+from groupcomm.lightning.strategy import LOGGED
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.orders import fit_to_size
 from groupcomm.torch.frameworks.shadowing import shadowed
@@ -269,6 +270,9 @@ class StockLoop:
 
         def run_epoch(_: Any) -> None:
             run.begin_epoch()
+            logged, self._trainer.strategy.logged = self._trainer.strategy.logged, []
+            if logged and not run.loop.is_newcomer:
+                self._log_again(logged)
             first = self.next_batch()
             usual(run)
             if self.next_batch() > first:  # or a resumed epoch would not step a plateau scheduler
@@ -296,8 +300,8 @@ class StockLoop:
         self._swapped ^= {averaging}
 
     def progress(self) -> Any:
-        """Return the loops' counters, as a checkpoint has them."""
-        return self._fit.state_dict()
+        """Return the loops' counters, as a checkpoint has them, and the epoch's sums."""
+        return self._fit.state_dict(), self._logged()
 
     def save_alone(self, path: str, progress: Any) -> None:
         """Write a checkpoint and tell nobody. It resumes from `progress`, if that is given."""
@@ -308,8 +312,7 @@ class StockLoop:
             self._swap(each, trainer.lightning_module)
         try:
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
-            if progress:
-                checkpoint["loops"]["fit_loop"] = progress
+            checkpoint["loops"]["fit_loop"], checkpoint[LOGGED] = progress or self.progress()
             writer.save_checkpoint(checkpoint, path)
         finally:
             for each in swapped:
@@ -372,26 +375,10 @@ class StockLoop:
 
     def state(self) -> dict[str, Any]:
         """Return a checkpoint without its weights, and what a checkpoint leaves out."""
-        trainer, results, validation = self._trainer, results_of(self._epoch), self._epoch.val_loop
+        trainer, validation = self._trainer, self._epoch.val_loop
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         if _LIVE_WEIGHTS not in checkpoint:
             del checkpoint["state_dict"]
-        logged = [
-            (
-                each.meta.fx,
-                each.meta.name,
-                each.meta.sync.fn == trainer.strategy.reduce,
-                each.meta.sync.should,
-                {name: getattr(each.meta, name) for name in _OPTIONS}
-                | {
-                    "reduce_fx": each.meta.reduce_fx.__name__,
-                    "rank_zero_only": each.meta.sync.rank_zero_only,
-                },
-                sums_of(results, key),
-            )
-            for key, each in results.items()
-            if each.is_tensor
-        ]
         return {
             "checkpoint": {key: part for key, part in checkpoint.items() if key not in _NOT_SENT},
             "checkpointing": [
@@ -399,7 +386,7 @@ class StockLoop:
                 for each in self._checkpointing()
             ],
             "versions": [logger.version for logger in numbered_loggers(trainer)],
-            "logged": logged,
+            "logged": self._logged(),
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "should_stop": trainer.should_stop,
             "is_restarting": self._fit.restarting,
@@ -431,11 +418,9 @@ class StockLoop:
 
     def arrive(self, state: dict[str, Any]) -> None:
         """Move on to the members' batch."""
-        trainer, results, validation = self._trainer, results_of(self._epoch), self._epoch.val_loop
+        trainer, validation = self._trainer, self._epoch.val_loop
         self._set_progress(state)
         self._fit._restarting, trainer.should_stop = state["is_restarting"], state["should_stop"]
-        if self.next_batch():  # or the first `self.log` would clear the epoch's sums
-            trainer._logger_connector._first_loop_iter = False
         # Making a loader involves collective calls, so all tasks must do it at the same time.
         if state["has_validation_data"]:
             stage, trainer.validating = trainer.state.stage, True
@@ -446,8 +431,34 @@ class StockLoop:
         self._fit._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch = state[
             "loaded"
         ]
+        self._log_again(state["logged"])
+
+    def _logged(self) -> list[Any]:
+        """Return what `self.log` has added up in this epoch."""
+        trainer, results = self._trainer, results_of(self._epoch)
+        return [
+            (
+                each.meta.fx,
+                each.meta.name,
+                each.meta.sync.fn == trainer.strategy.reduce,
+                each.meta.sync.should,
+                {name: getattr(each.meta, name) for name in _OPTIONS}
+                | {
+                    "reduce_fx": each.meta.reduce_fx.__name__,
+                    "rank_zero_only": each.meta.sync.rank_zero_only,
+                },
+                sums_of(results, key),
+            )
+            for key, each in results.items()
+            if each.is_tensor
+        ]
+
+    def _log_again(self, logged: list[Any]) -> None:
+        trainer, results = self._trainer, results_of(self._epoch)
+        if self.next_batch():  # or the first `self.log` would clear the epoch's sums
+            trainer._logger_connector._first_loop_iter = False
         device = trainer.strategy.root_device
-        for hook, name, has_function, is_synced, options, sums in state["logged"]:
+        for hook, name, has_function, is_synced, options, sums in logged:
             if (key := f"{hook}.{name}") not in results:
                 function = {"sync_dist_fn": trainer.strategy.reduce} if has_function else {}
                 zero = torch.zeros((), device=device)

@@ -26,6 +26,8 @@ _REDUCTIONS: dict[str, Any] = {
     "min": torch.amin,
     "product": torch.prod,
 }
+# In a rescue, the epoch's sums: its closing hooks may need them, with no batch left to log any.
+LOGGED = "groupcomm_logged_1"
 _broadcasts = [0]  # of this process, before its first training
 
 
@@ -42,6 +44,7 @@ class HealingStrategy(ParallelStrategy):
     def __init__(self, backend: str | None, **parts: Any) -> None:
         super().__init__(cluster_environment=_Environment(), **parts)
         self.backend, self.num_nodes, self.has_gathered = backend, 1, False
+        self.logged: list[Any] = []  # from the checkpoint that was loaded last
         self.has_only_stand_ins = False  # so far, in the current evaluation
         self.evaluators: set[str] = set()  # whose own sums hold a part of the current evaluation
 
@@ -155,6 +158,12 @@ class HealingStrategy(ParallelStrategy):
         """Save on the main task or, if that is lost meanwhile, on its successor."""
         save = self.checkpoint_io.save_checkpoint
         the_job().by_main(lambda: save(checkpoint, filepath, storage_options=storage_options))
+
+    def load_checkpoint(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """Load as the stock class does, and keep what only a rescue has."""
+        checkpoint = super().load_checkpoint(*arguments, **keywords)
+        self.logged = checkpoint.get(LOGGED, [])
+        return checkpoint
 
     def on_predict_start(self) -> None:
         """Note who shares the predictions."""

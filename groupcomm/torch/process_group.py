@@ -70,7 +70,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
 
     def getRank(self) -> int:
         self._moved_root = None  # the program knows the new ranks
-        return self.group.rank
+        return 0 if scope.current.get().alone else self.group.rank
 
     def getSize(self) -> int:
         return self.group.size

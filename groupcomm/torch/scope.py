@@ -13,7 +13,7 @@ class Scope:
     """How the calls in a block meet a loss. The default is for the program's own calls."""
 
     replicas: bool = False  # the calls only make replicas alike, so any root will do
-    alone: bool = False  # no other task makes these calls, so barriers are passed over
+    alone: bool = False  # the task saves by itself: it is rank 0, and passes over barriers
     strict: bool = False  # a call that meets a loss raises
     view: View | None = None  # ranks mean what they meant in this view
 

@@ -113,6 +113,16 @@ def test_the_launcher_fails_and_no_wrong_mean_is_seen(tmp_path, fault, flags):
     assert done.returncode and not done.stdout and "MembershipChanged" in done.stderr, done.stderr
 
 
+def test_the_launcher_fails_though_no_survivor_makes_a_call(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, sys\n"
+        "if os.environ['RANK'] == '0': sys.exit(3)\n"
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('groupcomm')\n"
+    )
+    assert command("run", "-n", 2, "train.py", cwd=tmp_path).returncode == 3
+
+
 def test_healing_cannot_be_enabled_late(cluster):
     (error,) = cluster.run(1, lambda _: caught(enable_healing), join=stock_world)
     assert isinstance(error, ConfigError) and "after init_process_group" in str(error)

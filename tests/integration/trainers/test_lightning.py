@@ -240,6 +240,7 @@ def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, poin
     assert resumed["ends"][-1] == STEPS and resumed["ends"][0] >= step
     right = stock() if callbacks is list else stock(callbacks=callbacks)
     assert_same_weights(resumed["weights"], right["weights"])
+    assert resumed["epochs"][-1] == pytest.approx(right["epochs"][-1], abs=1e-5)
 
 
 class WithLora(Module):
