@@ -306,8 +306,8 @@ class StockLoop:
     def save_alone(self, path: str, progress: Any) -> None:
         """Write a checkpoint and tell nobody. It resumes from `progress`, if that is given."""
         trainer, swapped = self._trainer, list(self._swapped)
-        writer = trainer.strategy.checkpoint_io
-        writer = writer.checkpoint_io if isinstance(writer, AsyncCheckpointIO) else writer
+        usual = trainer.strategy.checkpoint_io
+        writer: Any = usual.checkpoint_io if isinstance(usual, AsyncCheckpointIO) else usual
         for each in swapped:
             self._swap(each, trainer.lightning_module)
         try:

@@ -238,7 +238,8 @@ class Elastic:
         step = state.settled if start else self.step + self._uncounted
         if not step or self._checkpoints.has(step):
             return None
-        collected = state.collect() | {"step": step}
+        collected = state.collect()
+        collected["step"] = step
         if start:
             start.take_back(collected)
         elif contributors is not None:

@@ -39,7 +39,7 @@ class CannotRescue(Exception):
 class _Watch:
     def __init__(self, job: Dispatcher, save: Save) -> None:
         self._job, self._save = job, weakref.WeakMethod(save)
-        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         self._saving = threading.Lock()
         self.thread = threading.get_ident()
         self.waiting_since = math.inf

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from groupcomm.transformers.run import TrainingRun
 
 _stock: Any = transformers.Trainer
+_STATE_FILE = "trainer_state.json"  # a checkpoint's last
 _COUNTERS = (
     *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos"),
     *("_initial_global_step", "_initial_num_input_tokens_seen"),
@@ -116,13 +117,23 @@ def save_checkpoint_in(trainer: Any, folder: Path) -> Path:
         trainer._save_checkpoint(trainer.model_wrapped, None)
     path = folder / f"checkpoint-{state.global_step}"
     state.best_model_checkpoint = trainer.state.best_model_checkpoint
-    state.save_to_json(str(path / vars(transformers.trainer)["TRAINER_STATE_NAME"]))
+    state.save_to_json(str(path / _STATE_FILE))
     return path
 
 
 def find_rescues_too() -> None:
     """Have `get_last_checkpoint`, and so `resume_from_checkpoint=True`, consider `rescue-N`."""
     transformers.trainer_utils._re_checkpoint = re.compile(r"^(?:checkpoint|rescue)-(\d+)$")
+
+
+def prefer_rescue(asked: Any, output_dir: str) -> Any:
+    """Return what to resume from. A host that vanishes as it saves leaves half a checkpoint."""
+    find: Any = transformers.trainer_utils.get_last_checkpoint
+    if found := find(output_dir) if asked is True else asked:
+        rescue = Path(found).parent / Path(found).name.replace("checkpoint-", "rescue-")
+        if not Path(found, _STATE_FILE).exists() and (rescue / _STATE_FILE).exists():
+            return str(rescue)
+    return asked
 
 
 def counters_of(trainer: Any) -> dict[str, Any]:

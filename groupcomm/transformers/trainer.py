@@ -39,11 +39,12 @@ class Trainer(private.PrivateHooks):
         _trainers.add(self)
         the_job().on_new_rank = _follow_rank
 
-    def train(self, *arguments: Any, **keywords: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Train as the stock class does. A newcomer that comes too late exits in here."""
         self._training_run = run = TrainingRun(self)
         with run.in_charge():
-            return super().train(*arguments, **keywords)
+            source = private.prefer_rescue(resume_from_checkpoint, self.args.output_dir)
+            return super().train(source, *arguments, **keywords)
 
     def evaluation_loop(
         self,

@@ -189,7 +189,12 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
 def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step):
     jobs.lose_the_majority(cluster, job, point, step, f"run/rescue-{step}", save_total_limit=1)
     assert sorted(os.listdir(cluster.folder / "run")) == ["checkpoint-3", f"rescue-{step}"]
-    resumed = jobs.apart(job(resume=True), folder=cluster.folder)
+    half_written = cluster.folder / f"run/checkpoint-{step}"
+    if point == "end":
+        half_written.mkdir()
+    resumed = jobs.apart(
+        job(resume=str(half_written) if point == "end" else True), folder=cluster.folder
+    )
     assert_same_weights(resumed["weights"], stock()["weights"])
     assert resumed["ends"] == list(range(step + 1, STEPS + 1))
 
