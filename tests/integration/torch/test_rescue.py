@@ -1,6 +1,7 @@
 """Survivors with no majority save the last committed state, and go on waiting."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -117,3 +118,20 @@ def test_the_wait_ends_at_the_timeout_and_a_lone_dead_driver_costs_no_step(clust
     survivor, _ = cluster.start(2, task, join=stock_world, timeout=2.5)
     assert isinstance(caught(survivor.result), DriverUnavailable)
     assert names(tmp_path / "checkpoints") == ["rescue-000000003.pt"]
+
+
+@pytest.mark.slow
+def test_a_survivor_saves_when_the_leading_driver_goes_too_and_fails_later(cluster, tmp_path):
+    def task(group):
+        elastic = Elastic(network(), checkpoints=tmp_path / "checkpoints")
+        for step in elastic.steps(5):
+            if step == 3 and group.rank:
+                os.kill(leader, signal.SIGSTOP), freeze()
+            elastic(data(step)).sum().backward()
+
+    start_impatient_drivers(cluster)
+    leader = cluster.drivers[0].pid
+    survivor, *_ = cluster.start(3, task, join=stock_world, timeout=20)
+    until((tmp_path / "checkpoints/rescue-000000003.pt").exists)
+    assert not survivor.pipe.poll(1)  # it is still waiting
+    assert isinstance(caught(survivor.result), DriverUnavailable)
