@@ -17,12 +17,12 @@ from torch import Tensor
 
 from groupcomm.errors import MembershipChanged
 from groupcomm.runtime.api import Collectives
-from groupcomm.torch import private, sparse
+from groupcomm.torch import private, rescue, sparse
 from groupcomm.torch.process_group import ProcessGroup
 from groupcomm.torch.scope import Scope
 from groupcomm.torch.staging import HostStaging, host_like, in_host_memory
 
-_REPLICAS = Scope(quiet=True, replicas=True)
+_REPLICAS = Scope(replicas=True)
 _averagers: weakref.WeakKeyDictionary[Any, "_Averager"] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -70,7 +70,7 @@ def _final_sync(usual: Callable[..., Any], ddp: Any, *arguments: Any, **keywords
     while True:
         version = ddp.process_group.group.version
         try:
-            with Scope(quiet=True, strict=True).entered():
+            with Scope(strict=True).entered():
                 usual(ddp, *arguments, **keywords)
         except MembershipChanged:
             if ddp.process_group.group.version == version:
@@ -118,7 +118,7 @@ class _Averager:
         gradients, index = given.buffer(), given.index()
         if index == 0:
             self._buckets = []  # an error may have cut the last step short
-        ddp.process_group.check_shards()
+        ddp.process_group.check_losses()
         promise: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=[gradients.device] if gradients.is_cuda else None
         )
@@ -142,7 +142,8 @@ class _Averager:
         if counts_inputs:  # its mean is the share of the ranks that have inputs
             flag = torch.tensor([float(self.has_inputs)], dtype=torch.float64, device="cpu")
             buckets.append(_Bucket(flag, flag, None))
-        results = [bucket.call and bucket.call.result() for bucket in buckets]
+        with rescue.waiting():
+            results = [bucket.call and bucket.call.result() for bucket in buckets]
         for bucket in buckets:
             bucket.members = bucket.call.members if bucket.call else ()
         while stale := [i for i, bucket in enumerate(buckets) if bucket.members != group.members]:
@@ -155,4 +156,3 @@ class _Averager:
             kept *= results[-1].item()
         for bucket, result in zip(buckets, results, strict=True):
             bucket.deliver(result, kept or 1.0)
-        process_group.notices.announce()

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupcomm.errors import CollectiveTimeout
+from groupcomm.errors import CollectiveTimeout, PeerLost
+from groupcomm.torch import rescue
 from groupcomm.torch.overlap import overlaps
 from groupcomm.torch.private import WorkBase, in_backward
 from groupcomm.torch.staging import StreamOrder
@@ -28,6 +29,7 @@ class Work(WorkBase):
         call: Future[Any] | None = None,
         finish: Callable[[], object] = lambda: None,
         on_wait: Callable[["Work"], object] = lambda _: None,
+        translate: Callable[[PeerLost], Exception] = lambda lost: lost,
     ) -> None:
         super().__init__()
         self._tensors, self._call, self._on_wait = tensors, call, on_wait
@@ -45,6 +47,8 @@ class Work(WorkBase):
                 # Only in this mode may any tensor be written, whatever mode the caller is in.
                 with torch.inference_mode(), order.copying():
                     finish()
+            except PeerLost as lost:
+                finished.set_exception(translate(lost))
             except BaseException as error:
                 finished.set_exception(error)
             else:
@@ -54,12 +58,13 @@ class Work(WorkBase):
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._call is not None:
-            if timeout and not wait([self._finished], timeout.total_seconds()).done:
-                raise CollectiveTimeout(f"the call was not done within {timeout}; it goes on")
-            self._finished.exception()
-            self._call.exception()  # the group's ranks catch up with the call
-            self._on_wait(self)
-            self._finished.result()
+            with rescue.waiting():
+                if timeout and not wait([self._finished], timeout.total_seconds()).done:
+                    raise CollectiveTimeout(f"the call was not done within {timeout}; it goes on")
+                self._finished.exception()
+                self._call.exception()  # the group's ranks catch up with the call
+                self._on_wait(self)
+                self._finished.result()
         self.order.wait()
         return True
 
