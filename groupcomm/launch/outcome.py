@@ -76,7 +76,11 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
     """Return the code of the first failed task that no clean task went on without, or else 0."""
 
     def outlasted(survivor: Launched, lost: Launched) -> bool:
-        calls = [[_last_call(group, task.name) for task in (survivor, lost)] for group in groups]
+        # A group that the lost task was never in tells something only if it began after the loss.
+        lost_at = _left_at(groups, lost.name, -math.inf)
+        own = [group for group in groups if _last_call(group, lost.name) >= 0]
+        telling = own + [group for group in groups if not own or _began_at(group) > lost_at]
+        calls = [[_last_call(group, task.name) for task in (survivor, lost)] for group in telling]
         if any(mine > theirs for mine, theirs in calls):
             return True
         # A task that merely ends later does not make up for another's final save. Only in rounds,
@@ -92,7 +96,7 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
         later = ends[0] > ends[1] + _SAME_MOMENT_SECONDS
         return later and all(mine == theirs for mine, theirs in calls)
 
-    clean = [task for task in tasks if not task.code]
+    clean = [task for task in tasks if not (task.code or _gave_up(groups, task.name))]
     failed = (task for task in tasks if task.code)
     return next((lost.code for lost in failed if not any(outlasted(t, lost) for t in clean)), 0)
 
@@ -100,20 +104,35 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
 def last_peers(clean: Collection[str], groups: Mapping[str, Any]) -> set[str]:
     """Return the tasks that ended the work together with these, which have finished cleanly.
 
-    There are none if the work has gone on without these, or if they made no collective calls.
+    There are none if the work has gone on without these, or if they made no collective calls. If these
+    gave up at a loss, they went on without nobody.
     """
     peers, dropped = set[str](), set[str]()
+    has_given_up = all(_gave_up(list(groups.values()), task) for task in clean)
     for name, group in groups.items():
         tasks = group["tasks"]
         own = max((_last_call(group, task) for task in clean), default=-1)
         if own < 0 or name.startswith(SUBGROUP_PREFIX) or any(t["role"] for t in tasks.values()):
             continue
+        if has_given_up:
+            return {*tasks}
         if any(max(each["latest_call"], each["last_call"] or 0) > own for each in tasks.values()):
             continue
         for task in tasks:
             was_last = _last_call(group, task) >= own or task in group["members"]
             (peers if was_last else dropped).add(task)
     return peers - dropped
+
+
+def _gave_up(groups: list[Any], name: str) -> bool:
+    """Whether a task left its last group as failed, as one with fixed ranks does after a loss."""
+    own = [group for group in groups if name in group["tasks"]]
+    last = max(own, key=lambda group: _left_at([group], name, -math.inf), default=None)
+    return bool(last and last["tasks"][name]["state"] == "failed")
+
+
+def _began_at(group: Any) -> float:
+    return min((event["time"] for event in group["timeline"]), default=-math.inf)
 
 
 def _left_at(groups: list[Any], name: str, unknown: float) -> float:

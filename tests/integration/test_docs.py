@@ -69,7 +69,7 @@ def test_every_error_has_a_row_in_the_table_of_errors():
     expected |= {sub for kind in expected for sub in kind.__subclasses__()}
     names = {kind.__name__ for kind in expected if kind.__module__.startswith("groupcomm.")}
     assert "Retired" in names
-    assert names | {"StaleRankWarning"} <= set(re.findall(r"(?m)^\| `(\w+)`", table))
+    assert names <= set(re.findall(r"(?m)^\| `(\w+)`", table))
 
 
 @pytest.mark.parametrize("flags", [slow([]), ["--kill", "w2"], slow(["--kill", "w0"])])

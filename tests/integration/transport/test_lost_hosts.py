@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from groupcomm.torch import enable_healing
 from tests import namespaces, slow
 from tests.cluster import COMMAND, PATIENCE, caught, hear, tell, until
 from tests.integration.test_docs import ROOT, blocks
@@ -186,6 +187,7 @@ def test_training_outlives_every_original_host(cluster, kind):
 def as_under_torchrun(task, **_):
     place = {"RANK": task[1:], "WORLD_SIZE": "3", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
     os.environ |= place | {"GROUPCOMM_STANDBYS": "1"}
+    enable_healing()
     dist.init_process_group("groupcomm")
     yield
     dist.destroy_process_group()
