@@ -104,8 +104,8 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
 def last_peers(clean: Collection[str], groups: Mapping[str, Any]) -> set[str]:
     """Return the tasks that ended the work together with these, which have finished cleanly.
 
-    There are none if the work has gone on without these, or if they made no collective calls. If these
-    gave up at a loss, they went on without nobody.
+    There are none if the work has gone on without these, or if they made no collective calls. If
+    they gave up at a loss, then every task of their group counts.
     """
     peers, dropped = set[str](), set[str]()
     has_given_up = all(_gave_up(list(groups.values()), task) for task in clean)
