@@ -79,7 +79,8 @@ def run(
         if nodes:
             others = _start_standbys(stack, nodes, driver, settings)
             shared["GROUPCOMM_DRIVER"] = ",".join([driver.address, *others])
-        plan = Launch(start, tasks, driver, respawn=respawn, environment=shared)
+        # An actor that retires is neither a failure nor replaced. It is missing from the results.
+        plan = Launch(start, tasks, driver, respawn=respawn, preemption_code=0, environment=shared)
         if HealingLauncher(plan).run(pass_signals=False):
             failed = sorted((task for task in started if task.code), key=lambda task: task.ended)
             lost = next((task for task in failed if not task.killed), failed[-1])

@@ -76,8 +76,7 @@ class HealingLauncher(Launcher):
         next_notice = informed_at + _NOTICE_SECONDS
         while True:
             reported, now = self._report("finished"), time.monotonic()
-            peers = last_peers(clean, self._last_known) - self._names.keys()
-            outcomes = {name: self._outcomes.get(name, "finished") for name in sorted(peers)}
+            outcomes = self._outcomes_of_peers(clean)
             if failed := [name for name, outcome in outcomes.items() if outcome == "failed"]:
                 say(f"the tasks here have finished, but {listing(failed)} did not")
                 return 1
@@ -94,6 +93,17 @@ class HealingLauncher(Launcher):
                 say(f"the tasks here have finished: waiting for {listing(awaited)}")
             self._next_exit(_LOOK_SECONDS)
             self._status()
+
+    def _outcomes_of_peers(self, clean: list[str]) -> dict[str, str]:
+        """Of a task that none of the job's launchers has started, only its group knows anything."""
+        groups, assignment = self._last_known, self._assignment
+        is_part = max(assignment.ranks) < assignment.size > len(self._names)
+        peers = last_peers(clean, groups) if groups or not is_part else self._outcomes.keys()
+        outcomes = {}
+        for name in sorted(peers - self._names.keys()):
+            has_failed = any(state in ("failed", "evicted") for state, _ in _standing(name, groups))
+            outcomes[name] = self._outcomes.get(name, "failed" if has_failed else "finished")
+        return outcomes
 
     def _say_after_preemption(self, groups: dict[str, Any]) -> None:
         super()._say_after_preemption(groups)

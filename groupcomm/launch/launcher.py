@@ -41,7 +41,7 @@ class Launch:
     min_tasks: int | None = None
     name_prefix: str | None = None
     respawn: bool = False
-    preemption_code: int = 0
+    preemption_code: int = PREEMPTED_CODE
     preemption_seconds: float = PREEMPTION_SECONDS
     environment: Mapping[str, str] = field(default_factory=dict)
     max_restarts: int = -1
@@ -110,6 +110,11 @@ class Launcher:
             say(
                 f"another launcher has RANK {listing(map(str, former))}, which this host had in "
                 f"the job's last run, so tasks here get RANK {listing(map(str, ranks))}"
+            )
+        elif self._driver.may_get_any and 0 in ranks and not self._assignment.is_filled:
+            say(
+                "the job's other launchers have not all come, so this host gets RANK 0 for being "
+                "early. It asks for the same ranks in the next run"
             )
         elif self._assignment.shares_driver and 0 in ranks:
             say(

@@ -104,15 +104,16 @@ def exit_code(tasks: Collection[Launched], groups: list[Any]) -> int:
 def last_peers(clean: Collection[str], groups: Mapping[str, Any]) -> set[str]:
     """Return the tasks that ended the work together with these, which have finished cleanly.
 
-    There are none if the work has gone on without these, or if they made no collective calls. If
-    they gave up at a loss, then every task of their group counts.
+    There are none if the work has gone on without these, and none in rounds. If these
+    gave up at a loss, then every task of their group counts.
     """
     peers, dropped = set[str](), set[str]()
     has_given_up = all(_gave_up(list(groups.values()), task) for task in clean)
-    for name, group in groups.items():
-        tasks = group["tasks"]
+    for group_name, group in groups.items():
+        tasks = {name: each for name, each in group["tasks"].items() if not each["earlier_run"]}
         own = max((_last_call(group, task) for task in clean), default=-1)
-        if own < 0 or name.startswith(SUBGROUP_PREFIX) or any(t["role"] for t in tasks.values()):
+        is_rounds = any(each["role"] for each in tasks.values())
+        if own < 0 or is_rounds or group_name.startswith(SUBGROUP_PREFIX):
             continue
         if has_given_up:
             return {*tasks}
@@ -143,7 +144,7 @@ def _left_at(groups: list[Any], name: str, unknown: float) -> float:
 def _last_call(group: Any, name: str) -> float:
     """A member that the group never went on without counts as its very last."""
     task = group["tasks"].get(name)
-    if task is None:
+    if task is None or task["earlier_run"]:
         return -1
     if task["last_call"] is None and not task["acknowledged"]:  # it never got in
         return -1 if task["earlier_call"] is None or task["role"] else float(task["earlier_call"])

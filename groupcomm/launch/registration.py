@@ -9,12 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from groupcomm.config.limits import MAX_TASKS
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.driver.server import Driver
 from groupcomm.errors import AuthenticationError, ConfigError, DriverUnavailable
 from groupcomm.launch.former_ranks import FormerRanks
 from groupcomm.protocol.launches import Assignment
 from groupcomm.protocol.messages import Command, LauncherReport
+from groupcomm.runtime.schedulers import read_placement
 from groupcomm.transport.addresses import nearest_driver, own_hosts, parse_drivers
 from groupcomm.transport.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
@@ -44,6 +46,7 @@ class Registration:
         self._script, self._label = script, label
         self._memory: FormerRanks | None = None
         self.former_ranks: tuple[int, ...] = ()
+        self.may_get_any = False  # it is one of several hosts, and has no claim to any ranks
         self._command: Callable[..., Any]
         if isinstance(driver, Driver):
             self.drivers, self.secret = parse_drivers(driver), driver._secret
@@ -70,7 +73,7 @@ class Registration:
             return None
         if ranks := tuple(answer.ranks):
             self._report = replace(report, ranks=ranks, size=answer.size)
-            if self._memory and not report.ranks and max(ranks) < answer.size:
+            if self._memory and not report.ranks and max(ranks) < answer.size > len(ranks):
                 self._memory.write(ranks)
         return answer
 
@@ -106,11 +109,16 @@ class Registration:
         with socket.create_server((host, 0), family=resolved.family) as spare:
             report = replace(report, host=host, port=spare.getsockname()[1])
         is_local = bool(host) and resolved.is_loopback  # so the whole job is on this host
-        if report.size == len(report.tasks) or (is_local and not self._label):
+        if is_local and not self._label:
             return report
         place = f"{socket.gethostname()} {host} {self._label}"
         # Elsewhere than on loopback, the label may well differ from run to run.
         job = os.getcwd(), self._script, report.size, len(report.tasks)
         self._memory = FormerRanks(job, socket.gethostname(), self._label if is_local else host)
         self.former_ranks = self._memory.read()
-        return replace(report, place=place, former_ranks=self.former_ranks)
+        # A scheduler that starts one launcher on each host numbers them alike in every run.
+        number, count = read_placement().number, len(report.tasks)
+        numbered = range(0) if number is None else range(number * count, (number + 1) * count)
+        wanted = self.former_ranks or tuple(rank for rank in numbered if rank < MAX_TASKS)
+        self.may_get_any = not wanted
+        return replace(report, place=place, former_ranks=wanted)

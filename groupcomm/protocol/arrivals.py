@@ -7,24 +7,26 @@ from groupcomm.config.names import natural_key
 from groupcomm.protocol.messages import LauncherReport
 
 _GATHER_SECONDS = 10.0  # after the latest arrival, those that are there go ahead without the rest
-_SILENCE_SECONDS = 3.0
 
 
 class Arrivals:
-    """The launchers of one job that wait for their first ranks."""
+    """The launchers of one job that wait for their first ranks, until `patience` of silence."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
         self._waiting: dict[str, tuple[LauncherReport, float]] = {}  # and when each was heard
         self._latest = 0.0
 
     def __contains__(self, launcher: str) -> bool:
         return launcher in self._waiting
 
-    def any_waiting(self, now: float) -> bool:
-        """Forget those that have fallen silent, and return whether any is left."""
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def forget_the_silent(self, now: float) -> None:
+        """Stop holding launchers that seem to have ended."""
         waiting = self._waiting.items()
-        self._waiting = {key: each for key, each in waiting if now < each[1] + _SILENCE_SECONDS}
-        return bool(self._waiting)
+        self._waiting = {key: each for key, each in waiting if now < each[1] + self._patience}
 
     def forget(self, report: LauncherReport) -> None:
         """Stop holding a launcher that has got its ranks in another way."""
@@ -37,7 +39,6 @@ class Arrivals:
 
         `unclaimed` counts the ranks that nobody has had. With `is_patient`, all must be asked for.
         """
-        self.any_waiting(now)
         self._latest = self._latest if report.id in self._waiting else now
         self._waiting[report.id] = report, now
         reports = [each for each, _ in self._waiting.values()]

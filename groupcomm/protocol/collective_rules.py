@@ -105,15 +105,13 @@ class CollectiveRules(GroupRules):
             retries.forget()
         if is_excused:
             return
-        broken, relayed = (
-            broken_links(reports),
-            {
-                frozenset((name, link.peer))
-                for name, task in group.roster.members.items()
-                for link in task.vitals.links
-                if link.relay
-            },
-        )
+        broken = broken_links(reports)
+        relayed = {
+            frozenset((name, link.peer))
+            for name, task in group.roster.members.items()
+            for link in task.vitals.links
+            if link.relay
+        }
         if choice := retries.choose_eviction(broken, stalls, group.view.ranks, now, relayed):
             name, reason = choice
             if not (task := group.roster.members[name]).dismissal:

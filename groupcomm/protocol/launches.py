@@ -43,8 +43,9 @@ class Assignment(NamedTuple):
     shares_driver: bool = False  # another job is at this driver too
     heartbeat_timeout: float = 0.0
     attempt_id: str = ""  # which the attempt's tasks carry in their hellos
-    # Where survivors heal: whether each launcher's task is running, or has finished or failed.
+    # Where survivors heal: whether each task of the job is running, or has finished or failed.
     outcomes: dict[str, str] | None = None
+    is_filled: bool = True  # launchers have come for all ranks
     doubted: tuple[str, ...] = ()  # processes of members that a majority lacks
 
 
@@ -69,7 +70,8 @@ class _Launch:
     given: set[int] = field(default_factory=set)  # the ranks that anyone has had
     ran: set[int] = field(default_factory=set)  # the ranks that may have run this attempt
     finished: set[int] = field(default_factory=set)  # the ranks that have finished this attempt
-    arrivals: Arrivals = field(default_factory=Arrivals)
+    outcomes: dict[str, str] = field(default_factory=dict)  # by task, oldest first
+    arrivals: Arrivals = field(default_factory=lambda: Arrivals(SILENCE_SECONDS))
     master: tuple[str, int] = ("", 0)
     heard: float = 0.0
     attempt: int = 0
@@ -116,6 +118,16 @@ class _Launch:
         self.attempt, self.attempt_id, self.failing = attempt, attempt_id, False
         self.ran, self.finished = set(), set()
 
+    def note_outcomes(self, report: LauncherReport, unended: str) -> None:
+        if self.max_restarts >= 0:
+            return
+        known = dict.fromkeys(report.ended, "finished") | dict.fromkeys(report.failed, "failed")
+        for task in report.tasks:
+            self.outcomes.pop(task, None)
+            self.outcomes[task] = known.get(task, unended)
+        while len(self.outcomes) > MAX_TASKS:
+            del self.outcomes[next(iter(self.outcomes))]
+
     def fail(self, failure: str, lost: tuple[str, ...]) -> None:
         if self.max_restarts >= 0 and not (self.failing or self.done):
             self.failing, self.failure, self.lost = True, failure[:MAX_TEXT], lost
@@ -134,7 +146,6 @@ class Launches:
     ) -> None:
         self._groups, self._patience = groups, heartbeat_timeout + SILENCE_SECONDS
         self._heartbeat_timeout, self._new_id = heartbeat_timeout, new_id
-        self._outcomes: dict[tuple[str, str], str] = {}  # by group and task, oldest first
         self._launches: list[_Launch] = []
         self._asking_since: dict[str, float] = {}
         self._lost: dict[str, _Launch] = {}  # the launchers that were taken for dead
@@ -208,7 +219,8 @@ class Launches:
             any(each is not launch and each.group == group for each in self._launches),
             self._heartbeat_timeout,
             launch.attempt_id,
-            {task: outcome for (job, task), outcome in self._outcomes.items() if job == group},
+            launch.outcomes,
+            launch.filled,
         )
 
     def _give_ranks(self, launch: _Launch, report: LauncherReport, now: float) -> None:
@@ -326,23 +338,13 @@ class Launches:
             launch.ending |= launch.max_restarts < 0
         if launch.max_restarts >= 0 and not launch.attempt_id:
             launch.attempt_id = report.attempt_id or self._next_attempt_id(launch, now)
-        self._note_outcomes(launch, report, unended="running")
+        launch.note_outcomes(report, unended="running")
         if 0 in launch.launchers[report.id].ranks():
             launch.master = report.host, report.port
         if report.failure and report.attempt == launch.attempt:
             launch.fail(report.failure, report.ended)
         if report.state in ("done", "left"):
             self._remove(launch, report.id, "was stopped")
-
-    def _note_outcomes(self, launch: _Launch, report: LauncherReport, unended: str) -> None:
-        if launch.max_restarts >= 0:
-            return
-        known = dict.fromkeys(report.ended, "finished") | dict.fromkeys(report.failed, "failed")
-        for task in report.tasks:
-            self._outcomes.pop((launch.group, task), None)
-            self._outcomes[launch.group, task] = known.get(task, unended)
-        while len(self._outcomes) > MAX_TASKS:
-            del self._outcomes[next(iter(self._outcomes))]
 
     def _remove(self, launch: _Launch, key: str, how: str) -> None:
         report = launch.launchers[key].report
@@ -351,11 +353,13 @@ class Launches:
         self._stop_tasks(launch)
         del launch.launchers[key]
         unreplaced = tuple({*report.tasks} - launch.tasks())
-        self._note_outcomes(launch, replace(report, tasks=unreplaced), unended="failed")
+        launch.note_outcomes(replace(report, tasks=unreplaced), unended="failed")
         if report.state == "done":
             launch.ending = True
         elif not launch.filled:
             launch.given -= set(report.ranks)  # the job never began, so a rerun starts afresh
+            for task in unreplaced:
+                launch.outcomes.pop(task, None)
 
     def _advance(self, launch: _Launch, now: float) -> None:
         self._stop_tasks(launch)
@@ -372,6 +376,7 @@ class Launches:
 
     def _forget_the_silent(self, speaker: str, now: float) -> None:
         for launch in self._launches:
+            launch.arrivals.forget_the_silent(now)
             for key, launcher in list(launch.launchers.items()):
                 if key != speaker and self._is_dead(launcher, now):
                     self._remove(launch, key, "was lost")
@@ -383,7 +388,7 @@ class Launches:
             for launch in self._launches
             # Tasks that finish quickly may do so before the job's other launchers have come.
             if launch.launchers
-            or launch.arrivals.any_waiting(now)
+            or launch.arrivals
             or (launch.ending and not launch.filled and now < launch.heard + self._patience)
         ]
         asking = self._asking_since.items()

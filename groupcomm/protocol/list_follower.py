@@ -26,7 +26,8 @@ class ListFollower(Follower):
     """With a `parent`, the group is wherever that one is.
 
     With `founds_at`, a start gate already ensures that there can be only one such group. It is then
-    founded at the first driver that answers, counting from that place.
+    founded at the first driver that answers, counting from that place. `is_local` says that all
+    the drivers are on this host.
     """
 
     _SEQUEL = "Calls go on while it looks for another"
@@ -40,10 +41,11 @@ class ListFollower(Follower):
         clock: Callable[[], float],
         parent: Follower | None = None,
         founds_at: int | None = None,
+        is_local: bool = False,
     ) -> None:
         super().__init__(state, names, send, warn)
         self._clock, self._parent, self._founds_at = clock, parent, founds_at
-        self.lingers = parent is None
+        self.lingers, self._is_local = parent is None, is_local
         self._stored: dict[str, m.StoreEntry] = {}
         self._up: set[int] = set()
         self._absent: set[int] = set()
@@ -338,6 +340,12 @@ class ListFollower(Follower):
             self._reason = (
                 f"nothing is heard from {listing([names[place] for place in unknown])}, which may "
                 "be serving the group: take a host that is gone off the list"
+            )
+        elif 2 * len(self._services) <= len(names) and not self._is_local:
+            refusing = listing([names[place] for place in places if place not in self._services])
+            self._reason = (
+                f"no driver answers at {refusing}, and a group starts only when most of those "
+                "listed do, as a firewall may be hiding a running job"
             )
         else:
             return 0

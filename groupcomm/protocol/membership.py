@@ -210,6 +210,8 @@ class GroupMembership:
         if hello and hello.presence:
             parent = hello.presence.parent
             self.quorum = Quorum(self.roster, self.outbox, parent, new_term(), is_leading=True)
+        for task in self.roster.former.values():
+            task.is_of_earlier_run = True
         topologies = self.empty_topologies()
         self.view = m.View(group_id, self.view.epoch, self.view.version, (), topologies)
         self.furthest_leave = m.Leave()
@@ -333,7 +335,11 @@ class GroupMembership:
         # A name's last incarnation may never have got in, and its count must not start anew.
         turned_away = (task for task in self.roster.former.values() if task.last_call is None)
         forgotten = max([forgotten, *(task.member.incarnation - 1 for task in turned_away)])
-        return m.History(verdict, tuple(task.departure(0) for task in former), forgotten)
+        departed = (
+            replace(task.departure(0), last_call=0) if task.is_of_earlier_run else task.departure(0)
+            for task in former
+        )
+        return m.History(verdict, tuple(departed), forgotten)
 
     def announce_pending(self) -> None:
         """Tell the members who waits to join or to retire, if that has changed."""

@@ -32,6 +32,7 @@ class Task:
     acknowledged: int = 0  # the last version that it confirmed
     last_call: int | None = None  # the last call that it took part in, once it is out
     earlier_call: int | None = None  # `last_call` of the latest earlier member of this name
+    is_of_earlier_run: bool = False  # the group has been founded anew, and counts its calls anew
     waiting: Waiting | None = None
     hello: Hello | None = None
     met_members: bool = False  # the group was alive when this task began to wait
@@ -89,7 +90,7 @@ class Task:
 
     def succeed(self, earlier: "Task | None") -> None:
         """Keep how far an earlier incarnation came, by which launchers judge the job's end."""
-        if earlier:
+        if earlier and not earlier.is_of_earlier_run:
             was_member = earlier.last_call is not None
             self.earlier_call = earlier.last_call if was_member else earlier.earlier_call
 

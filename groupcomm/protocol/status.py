@@ -143,6 +143,7 @@ def _describe_task(task: Task, now: float, idle_after: float) -> dict[str, Any]:
         "acknowledged": task.acknowledged,
         "last_call": task.last_call,
         "earlier_call": task.earlier_call,
+        "earlier_run": task.is_of_earlier_run,
         "latest_call": vitals.last_call,
         "waiting_in": vitals.waiting_in if fresh and vitals.waiting_in else None,
         "waiting_for": vitals.waiting_for if fresh else (),

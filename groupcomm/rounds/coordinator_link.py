@@ -235,6 +235,8 @@ class CoordinatorLink(Participant):
     def _patience(self, coordinator: m.Member, link: socket.socket | None) -> None:
         """Raise, to end a wait on the socket, if the coordinator or the link is gone."""
         dismissed = self.commit_state.dismissed
+        if link and dismissed and dismissed.kind == "closed" and framing.readable(link, 0):
+            return  # the driver's word has overtaken the coordinator's last messages
         if (
             dismissed
             or self.commit_state.newest.coordinator != coordinator

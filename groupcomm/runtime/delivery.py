@@ -24,7 +24,8 @@ _AFTER_ALL_FINALIZERS = -1000
 class Delivery:
     """One task's wait for its last receipts, which the messenger sees as a `Wait`."""
 
-    call, tag = "close()", None
+    call = "close()"
+    tag: int | None = None
     names: tuple[str, ...] = ()
     peers: tuple[Peer, ...] = ()
     since = 0.0

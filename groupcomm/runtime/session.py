@@ -145,7 +145,8 @@ class DriverSession:
         common = self.commit_state, names, self._control.send, warn
         if len(names) == 1:
             return Follower(*common)
-        return ListFollower(*common, time.monotonic, settings.parent, settings.founds_at)
+        place = settings.parent, settings.founds_at, self._driver_address.is_loopback
+        return ListFollower(*common, time.monotonic, *place)
 
     def _listen(self) -> m.Contact:
         """Open whatever other tasks will connect to."""

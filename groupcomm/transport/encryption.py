@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from groupcomm.interruptions import ignoring_socket_errors
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.shared_memory import BOOT_ID
+from groupcomm.transport.processes import BOOT_ID
 
 if TYPE_CHECKING:
     from groupcomm.transport.tls import TlsContext

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import socket
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,8 @@ def has_ended(process: str) -> bool:
 def _own_host() -> str:
     """Containers count as hosts of their own, as they number their processes apart."""
     with contextlib.suppress(OSError):
-        facts = BOOT_ID.read_text(), *(os.readlink(f"/proc/self/ns/{n}") for n in ("pid", "net"))
+        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+        # Machines that were restored from one snapshot differ in nothing but their names.
+        facts = BOOT_ID.read_text(), socket.gethostname(), namespaces
         return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
     return ""

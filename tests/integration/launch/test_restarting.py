@@ -131,7 +131,8 @@ def test_a_rank_beyond_the_worlds_size_is_announced(launch):
 def test_the_next_job_takes_nothing_from_one_that_is_ending(launch, size):
     script = "print(rank, size); rank or signal.pause()"
     assert places(launch(script, "-n", 1, "--min-tasks", 3), 1) == ["0 3"]
-    assert finish(launch(script, "-n", 2, "--min-tasks", 3))[:2] == ([0], ["1 3", "2 3"])
+    ended = launch(script, "-n", 2, "--min-tasks", 3)
+    assert places(ended, 2) == ["1 3", "2 3"] and "have finished" in ended.stderr.readline()
     assert places(launch(script, "-n", 1, "--min-tasks", size), 1) == [f"0 {size}"]
 
 
@@ -391,6 +392,19 @@ def test_a_task_that_ends_later_does_not_make_up_for_a_last_save(tmp_path, flags
         time.sleep(1.5)  # more than counts as the same moment
     """
     assert run(tmp_path, script, "-n", 2, *flags).returncode
+
+
+def test_earlier_runs_at_a_driver_do_not_decide_the_exit_code(launch):
+    script = """
+        calls, fails = map(int, sys.argv[1:])
+        with groupcomm.join() as group:
+            for _ in range(calls):
+                group.barrier()
+        sys.exit(fails * 7 * (not rank))
+    """
+    for arguments, codes in ((["5", "1"], [1, 7]), (["5", "0"], [0, 0]), (["3", "1"], [1, 7])):
+        hosts = [launch(script, "-n", 1, "--min-tasks", 2, arguments=arguments) for _ in range(2)]
+        assert sorted(finish(*hosts)[0]) == codes
 
 
 def test_a_host_whose_tasks_the_others_go_on_without_does_not_wait_for_them(launch):

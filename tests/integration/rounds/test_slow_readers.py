@@ -1,5 +1,6 @@
 """Pushes of many names: a slow reader gets them all in order, or else both ends learn of it."""
 
+import ctypes
 import threading
 
 import numpy as np
@@ -195,3 +196,21 @@ def test_a_reader_that_is_cut_off_does_not_end_as_if_all_were_well(cluster):
     trainer = lead(cluster, lambda c: push(c, [0]) or c.close(), 1, seconds=1)
     assert trainer.result() == ("r",)
     assert isinstance(caught(reader.result), rounds.PushMissed)
+
+
+def test_readers_that_hold_the_gil_as_the_run_ends_have_missed_nothing(cluster):
+    def train(coordinator):
+        push(coordinator, [0])
+        tell(coordinator.flush()), hear()
+
+    def read_and_hold(site):
+        for _ in site:
+            tell()
+            ctypes.PyDLL(None).sleep(4)
+        return "ended"
+
+    trainer = cluster.spawn("w0", train, join=rounds.coordinate, min_tasks=5)
+    readers = [cluster.spawn(f"w{i}", read_and_hold, join=rounds.serve) for i in range(1, 5)]
+    assert trainer.event() == () and [reader.event() for reader in readers]
+    trainer.say()
+    assert [reader.result() for reader in readers] == ["ended"] * 4

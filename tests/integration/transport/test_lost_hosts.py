@@ -121,7 +121,7 @@ def test_in_a_partition_only_the_majority_goes_on_and_the_others_come_back(clust
     folder, launchers = cluster.folder, []
     (folder / "train.py").write_text(COUNT)
     (folder / "job.secret").write_text("the job's secret")
-    (line,) = [b for b in blocks(ROOT / "docs" / "standbys.md", "sh") if "--with-driver" in b]
+    line = blocks(ROOT / "docs" / "standbys.md", "sh")[0]
     words = line.replace("\\\n", " ").replace("-n 2 --min-tasks 6", "-n 1 --min-tasks 5").split()
 
     def steps(host):

@@ -49,3 +49,14 @@ def test_a_standbys_revocation_goes_to_the_leader_and_an_older_one_does_not_undo
     assert follower.receive(1, m.Revocations((newer,)))
     assert not follower.receive(0, m.Revocations((m.Revocation("a", 5),)))
     assert dict(sent)[0].revoked == (newer,) and follower.state.revoked == {"a": newer}
+
+
+def test_refusals_from_most_drivers_do_not_let_a_group_start():
+    sent = {}
+    state = CommitState(m.Hello("g", "w0", m.Contact()), lambda _: None, nullcontext())
+    follower = ListFollower(state, "abc", sent.__setitem__, str, lambda: 0.0)
+    follower.disconnected(1, is_absent=True), follower.disconnected(2, is_absent=True)
+    follower.connected(0), follower.receive(0, m.Service())
+    assert not follower._may_found and "no driver answers at b, c" in follower.reason_to_wait()
+    follower.connected(1), follower.receive(1, m.Service())
+    assert follower._may_found
