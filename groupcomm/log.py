@@ -5,8 +5,6 @@ from collections.abc import MutableMapping
 from functools import cache
 from typing import Any
 
-import structlog
-
 
 class Entry(dict[str, Any]):
     """An event that reads as a sentence, and keeps its fields for a formatter that wants them."""
@@ -16,15 +14,14 @@ class Entry(dict[str, Any]):
         return f"groupcomm: {self['event']}{fields}"
 
 
-def _as_record(_: Any, __: str, event: MutableMapping[str, Any]) -> Any:
-    return (Entry(event),), {}
+class _Log(logging.LoggerAdapter[logging.Logger]):
+    """Takes an event's fields as keywords. structlog would add a sixth to each task's start-up."""
+
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return Entry(event=msg, **kwargs), {}
 
 
-log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
-    logging.getLogger("groupcomm"),
-    processors=[structlog.stdlib.filter_by_level, _as_record],
-    wrapper_class=structlog.stdlib.BoundLogger,
-)
+log = _Log(logging.getLogger("groupcomm"))
 
 
 @cache

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import structlog
 
 from groupcomm.cli.common import (
     address_file_option,
@@ -111,6 +110,8 @@ def _wait_for_retirements(daemon: Driver) -> None:
 
 
 def _log_to_stderr(log_format: str, level: str) -> None:
+    import structlog  # slow to import
+
     def own_fields(_: Any, __: str, event: Any) -> Any:
         return event | event["_record"].msg if isinstance(event["_record"].msg, dict) else event
 
