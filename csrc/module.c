@@ -55,10 +55,24 @@ static PyObject *anonymous_file(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
+#ifdef __GLIBC__
+static void fail_unless_failed(int status, void *Py_UNUSED(argument)) {
+    if (!(status & 0xff)) fflush(NULL), _exit(1);
+}
+
+/* fail_at_exit() turns an exit code of 0 into 1, and keeps any other. */
+static PyObject *fail_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return on_exit(fail_unless_failed, NULL) ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+#endif
+
 static PyMethodDef functions[] = {
     METHOD("set_hooks", set_hooks, METH_FASTCALL), METHOD("memfd_create", anonymous_file, METH_NOARGS),
     METHOD("tree_map", tree_map, METH_VARARGS),    METHOD("describe", tree_describe, METH_O),
     METHOD("read", tree_read, METH_VARARGS),       METHOD("array_at", array_at, METH_FASTCALL),
+#ifdef __GLIBC__
+    METHOD("fail_at_exit", fail_at_exit, METH_NOARGS),
+#endif
     {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "groupcomm._native", .m_size = -1, .m_methods = functions};

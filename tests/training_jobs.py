@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
+from groupcomm import MembershipChanged
 from groupcomm.torch import Training
 from groupcomm.torch.training import run as runs
 from groupcomm.torch.training import shards
@@ -84,7 +85,7 @@ def flat(state):
     return torch.cat([tensor.flatten().double() for tensor in state["model"].values()])
 
 
-def job(kind, faults=None, steps=STEPS, **options):
+def job(kind, faults=None, steps=STEPS, schedules_late=False, logs=False, **options):
     """`faults` maps a task, a point and a step to what happens there, the first time only.
 
     The job returns its weights, and the steps that were attempted and that it was main for.
@@ -121,6 +122,13 @@ def job(kind, faults=None, steps=STEPS, **options):
                 nn.utils.clip_grad_norm_(step.model.parameters(), 0.5)
                 step.optimizer.step()
                 reach("stepped")
+                if not schedules_late:
+                    step.state["scheduler"].step()
+            if step.committed and logs:
+                reach("logging")
+                with contextlib.suppress(MembershipChanged):
+                    dist.all_reduce(torch.ones(1))
+            if step.committed and schedules_late:
                 step.state["scheduler"].step()
             if step.committed and step.is_main:
                 led.append((step.number, step.loss))

@@ -24,6 +24,7 @@ from groupcomm.torch.frameworks.loop import Loop
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
+from groupcomm.torch.rescue import sole_writer
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 
 # Is sent the stock loop's batch, or None to give the step up, and yields that batch's result.
@@ -230,14 +231,16 @@ class FitRun(private.Fetcher):
         stem = getattr(callback, "CHECKPOINT_NAME_LAST", "last")
         path = f"{folder}/{stem}-rescue-{step}{getattr(callback, 'FILE_EXTENSION', '.ckpt')}"
         files, unfinished = get_filesystem(path), f"{folder}/{rescuing_name(step)}"
-        if files.exists(path):
-            return None
+        files.makedirs(folder, exist_ok=True)
         number, began, progress = self._step_start
         try:
-            self.stock.save_alone(unfinished, progress if number == step else None)
-            if os.path.exists(unfinished):  # what a majority has saved since then is newer
-                os.utime(unfinished, (began, began))
-            files.mv(unfinished, path)
+            with sole_writer(folder):
+                if files.exists(path):
+                    return None
+                self.stock.save_alone(unfinished, progress if number == step else None)
+                if os.path.exists(unfinished):  # what a majority has saved since then is newer
+                    os.utime(unfinished, (began, began))
+                files.mv(unfinished, path)
         finally:
             if files.exists(unfinished):
                 files.rm(unfinished)

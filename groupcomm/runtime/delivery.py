@@ -1,9 +1,5 @@
 """Keeps a task from leaving before the messages that it has sent have arrived."""
 
-import atexit
-import ctypes
-import multiprocessing.util
-import sys
 import time
 
 from groupcomm.collectives.watchdog import WARNING_SECONDS
@@ -12,13 +8,12 @@ from groupcomm.errors import PeerLost
 from groupcomm.log import log
 from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.task_state import Dismissal
+from groupcomm.runtime import exits
 from groupcomm.transport.messenger import Messenger
 from groupcomm.transport.peer import Peer
 
 _LOOK_SECONDS = 0.005
 _FAILING_SECONDS = 1.0  # a task that has failed must not hold up the others' healing
-_EXIT_CODE = 1
-_AFTER_ALL_FINALIZERS = -1000
 
 
 class Delivery:
@@ -37,9 +32,6 @@ class Delivery:
         self._timeout, self._patience = timeout, patience
         self._has_waited = False
         self._loss: PeerLost | None = None  # until it has been raised
-        self._finalizer = multiprocessing.util.Finalize(
-            None, self._at_end_of_child, exitpriority=_AFTER_ALL_FINALIZERS
-        )
 
     def step(self) -> bool:
         """It is never posted."""
@@ -49,7 +41,6 @@ class Delivery:
         """Wait for the receipts, once, and log which messages have none."""
         if not self._has_waited:
             self._has_waited = True
-            self._finalizer.cancel()
             self._name_missing(self._await_receipts(has_failed), has_failed)
 
     def raise_loss(self) -> None:
@@ -63,7 +54,7 @@ class Delivery:
         if is_exiting:
             self._set_exit_code()
         elif self._loss:
-            atexit.register(self._set_exit_code)
+            exits.register(self._set_exit_code)
 
     def _await_receipts(self, has_failed: bool) -> dict[Peer, int]:
         """Return how many messages each receiver lacks."""
@@ -120,18 +111,5 @@ class Delivery:
         return bool(dismissed and dismissed.kind != Dismissal.RETIRED)
 
     def _set_exit_code(self) -> None:
-        """An `atexit` function cannot set it. C's own run once Python has cleaned up."""
         if self._loss:
-            libc = ctypes.CDLL(None)
-            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_EXIT_CODE), None)
-
-    def _at_end_of_child(self) -> None:
-        """A process that `multiprocessing` has forked ends without running `atexit` functions."""
-        if multiprocessing.get_start_method(allow_none=True) != "spawn" and (
-            multiprocessing.parent_process()
-        ):
-            error = sys.exception()
-            is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-            self.wait(has_failed=not is_clean)
-            if self._loss:
-                raise SystemExit(_EXIT_CODE)
+            exits.fail()

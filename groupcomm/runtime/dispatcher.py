@@ -1,7 +1,5 @@
 """Does for the engine what it cannot do alone: sees calls through faults, and leaves the group."""
 
-import atexit
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +16,7 @@ from groupcomm.errors import ArgumentError, GroupCommError, GroupShutdown, OutOf
 from groupcomm.interruptions import is_interruption, is_shared
 from groupcomm.log import log
 from groupcomm.protocol.messages import View
+from groupcomm.runtime import exits
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_on_failure, check_timeout
@@ -49,7 +48,7 @@ class Dispatcher:
         self._ranks_are_fixed = False
         self._held: Fixed | None = None  # until `release_ranks`
         if membership.settings.restart_id:
-            self.fix_ranks("its ranks are fixed, so the job will be restarted")
+            self.fix_members("its ranks are fixed, so the job will be restarted")
         self._reason: str | None = None  # once the task is out, why it failed, if it did
         self._leaving = threading.RLock()
         self._cut_short: list[Operation] = []  # calls whose futures are still to be told so
@@ -57,7 +56,7 @@ class Dispatcher:
         self.engine.dispatcher, membership.on_tick = self, self._watch_callbacks
         self._choose_path()
         self._after_fork = AfterFork(self._disown)
-        atexit.register(self._at_exit)
+        exits.register(self._at_exit)
 
     @property
     def ended(self) -> BaseException | None:
@@ -70,18 +69,17 @@ class Dispatcher:
         if ended := self.engine.ended:
             raise ended.with_traceback(None)
 
-    def fix_members(self, reason: str) -> None:
-        """From now on, any change of members makes every call raise `MembershipChanged`."""
+    def fix_members(self, reason: str, *, keeps_ranks: bool = True) -> None:
+        """From now on, any change of members makes every call raise `MembershipChanged`.
+
+        With `keeps_ranks`, the user goes on seeing the ranks as they are now.
+        """
+        self._ranks_are_fixed |= keeps_ranks
         if not self._policy.fixed:
             self._policy = replace(self._policy, fixed=Fixed(self.view, reason))
 
-    def fix_ranks(self, reason: str) -> None:
-        """As `fix_members`, and the user goes on seeing the ranks as they are now."""
-        self._ranks_are_fixed = True
-        self.fix_members(reason)
-
     def hold_ranks(self, reason: str) -> None:
-        """As `fix_ranks`, until `release_ranks`."""
+        """As `fix_members`, until `release_ranks`."""
         self._held, self._executor.reports_losses = Fixed(self.view, reason), False
 
     def release_ranks(self) -> None:
@@ -233,7 +231,7 @@ class Dispatcher:
             if self._reason is not None:
                 self.membership.leave(self._reason)
                 self._reason = None
-        atexit.unregister(self._at_exit)
+        exits.unregister(self._at_exit)
         while cut_short := self._cut_short[:1]:
             del self._cut_short[:1]
             cut_short[0].watcher()
@@ -244,8 +242,8 @@ class Dispatcher:
         )
         self._reason, self._leaving = None, threading.RLock()
         self.membership.messenger.forget_routes()
-        atexit.unregister(self._at_exit)
+        exits.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         self.membership.exiting = True
-        self.close(describe(getattr(sys, "last_value", None)))
+        self.close(describe(exits.uncaught_error()))

@@ -23,6 +23,11 @@ class _Lock(type(_attaching)):  # type: ignore[misc]
         pass
 
 
+def runs_callback(engine: Engine) -> bool:
+    """Return whether this thread is in the callback of one of the engine's futures."""
+    return bool(engine.in_callback and engine.owner == threading.get_ident())
+
+
 class Starter:
     """Starts a group's futures, and makes sure that timing does not decide their order.
 
@@ -96,12 +101,27 @@ class Future(concurrent.futures.Future[Any]):
         operation = self._operation
         if not operation.wait(timeout):
             raise CollectiveTimeout(f"the call was not done within {timeout} s; it goes on")
-        engine, view = operation.engine, operation.view
-        is_newer = view is not engine.shown and view.epoch > engine.shown.epoch
-        if is_newer and engine.server != threading.get_ident():
-            engine.dispatcher.show(view)
+        if operation.view is not operation.engine.shown and (
+            operation.engine.server != threading.get_ident()
+        ):
+            self._catch_up()
         error: BaseException | None = operation.error
         return error
+
+    def _catch_up(self) -> None:
+        engine, view = self._operation.engine, self._operation.view
+        if view.epoch > engine.shown.epoch:
+            engine.dispatcher.show(view)
+
+    def _then(self, function: Callable[[], object]) -> None:
+        """Add a callback that takes its place now, and sees the members that the call had."""
+
+        def run(_: object) -> None:
+            self._catch_up()
+            function()
+
+        self._place = ()
+        self.add_done_callback(run)
 
     def done(self) -> bool:
         """Return whether the call has ended."""

@@ -210,10 +210,13 @@ class _Sending(_Wait):
     def _look_in_time(self) -> Any:
         try:
             return super()._look_in_time()
-        except CollectiveTimeout:
-            if self.message.was_written:  # it cannot be called back, and a retry would double it
-                return None
-            raise
+        except CollectiveTimeout as error:
+            if not self.message.was_written:
+                raise
+            raise CollectiveTimeout(
+                f"{error}. The message has gone whole and may yet arrive: do not send it again",
+                self.names,
+            ) from None
 
 
 class _Receiving(_Wait):

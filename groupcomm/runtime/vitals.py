@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from groupcomm.protocol.messages import LinkVitals, Resources, Vitals
-from groupcomm.transport.processes import BOOT_ID
+from groupcomm.transport.processes import digest_network_stack
 
 _WINDOW = 3  # readings over which the rates are taken
 _SETTLING_SECONDS = 4.0  # the calls at the end of one long step may take this long
@@ -43,10 +43,9 @@ def usable_cpus() -> float:
 
 def identify_machine() -> str:
     """Return what tells this network stack from others, even with the same name and address."""
-    facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
-        facts = [BOOT_ID.read_text(), os.readlink("/proc/self/ns/net")]
-    return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+        return digest_network_stack().hex()
+    return hashlib.blake2b(socket.gethostname().encode(), digest_size=8).hexdigest()
 
 
 def measure_resources() -> Resources:

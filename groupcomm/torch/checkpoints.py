@@ -12,6 +12,7 @@ from pathlib import Path
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.group import Group
 from groupcomm.log import log
+from groupcomm.torch.rescue import sole_writer
 from groupcomm.values.leaves import Array
 
 _KEPT = 2
@@ -41,8 +42,8 @@ class Checkpoints:
         return sorted(((int(found[1]), path) for found, path in matches if found), reverse=True)
 
     def has(self, step: int) -> bool:
-        """Return whether the folder has a checkpoint of this step."""
-        return any(step == found for found, _ in self.by_step())
+        """Return whether the folder has an undamaged checkpoint of this step."""
+        return any(step == found and self._is_whole(path) for found, path in self.by_step())
 
     def newest(self) -> tuple[int, Path] | None:
         """Return the step and the path of the newest undamaged checkpoint, if there is one."""
@@ -93,11 +94,13 @@ class Checkpoints:
                 return f"could not save the checkpoint of step {step}: {error}"
         return ""
 
-    def rescue(self, step: int, state: Array) -> Path:
-        """Write a rescue checkpoint, which touches no file of tasks that may go on elsewhere."""
-        path = self._path("rescue", step)
-        with self._written(state.data, rescuing_name(step)) as unfinished:
-            self._rename(unfinished, path)
+    def rescue(self, step: int, state: Callable[[], Array]) -> Path | None:
+        """Write a rescue checkpoint unless the step has one, and touch no other task's file."""
+        with sole_writer(self._folder):
+            if self.has(step):
+                return None
+            with self._written(state().data, rescuing_name(step)) as unfinished:
+                self._rename(unfinished, path := self._path("rescue", step))
         return path
 
     def _path(self, kind: str, step: int) -> Path:

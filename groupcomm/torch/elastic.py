@@ -27,6 +27,7 @@ from groupcomm.torch.process_group import backend_of
 from groupcomm.torch.sampler import ElasticSampler
 from groupcomm.torch.step_start import StepStart
 from groupcomm.torch.training_state import TrainingState, pack
+from groupcomm.values.leaves import Array
 
 
 class Elastic:
@@ -82,7 +83,11 @@ class Elastic:
             optimizer.register_step_post_hook(self._note_optimizer_step)
         for local in self._local:
             local._step_hooks.append(self._note_optimizer_step)
-        self._start: StepStart | None = None  # until the step, or its accumulation, is averaged
+        for optimizer in set(self._optimizers) - {local.optimizer for local in self._local}:
+            optimizer.register_step_post_hook(self._note_change)
+        self._start: StepStart | None = None  # None while the state is that of a safe point
+        self._has_changed = self._waits_late = False
+        self._remember_start()
         rescue.watch(self._world.dispatcher, self._write_rescue)
 
     @property
@@ -157,10 +162,17 @@ class Elastic:
             raise ConfigError("Elastic was given no folder for checkpoints")
         if self._stepped or self._world.averaged_by is not None:
             self._count_step()
-        if isinstance(self._world.dispatcher.ended, Retired):
-            problem = self._checkpoints.save_alone(self.step, self._state.state_dict())
-        else:
-            problem = self._checkpoints.save_together(self.group, self.step, self._state.state_dict)
+        checkpoints, start, state = self._checkpoints, self._start, self._state
+        if self._stepped and self._averaged:  # the script says that the step is whole
+            self._start = None
+        late = rescue.take_late_calls()
+        try:
+            if isinstance(self._world.dispatcher.ended, Retired):
+                problem = checkpoints.save_alone(self.step, state.state_dict())
+            else:
+                problem = checkpoints.save_together(self.group, self.step, state.state_dict)
+        finally:
+            self._start, self._waits_late = start, self._waits_late or late
         if problem:
             raise ConfigError(problem)
 
@@ -186,8 +198,6 @@ class Elastic:
         return hooks
 
     def _begin_step(self) -> None:
-        if self._checkpoints and not self._start:
-            self._start = StepStart(self._state.parts)
         self._in_step = self._uncounted = True
         self._called = self._stepped = self._averaged = self._dealt_again = False
 
@@ -204,6 +214,16 @@ class Elastic:
 
     def _note_optimizer_step(self, *_: object) -> None:
         self._stepped = True
+
+    def _note_change(self, *_: object) -> None:
+        self._has_changed = True
+        rescue.note_change()
+
+    def _remember_start(self) -> None:
+        self._has_changed = False
+        if self._checkpoints:
+            watched = [] if self._local else self._parameters
+            self._start = StepStart(self._state, watched, self._waits_late)
 
     def _count_step(self) -> None:
         self._state.step += self._uncounted
@@ -228,25 +248,20 @@ class Elastic:
         return self._dealt_again
 
     def _write_rescue(self) -> Path | None:
-        """A step counts once it is averaged and applied. Until then the state is the last one's."""
+        """Save what a checkpoint at the last safe point would have held."""
         if not self._checkpoints:
             raise rescue.CannotRescue("Elastic has no `checkpoints`")
-        state, contributors, start = self._state, self._world.averaged_by, self._start
-        is_applied = self._stepped or not self._optimizers
-        if is_applied and (self._averaged or contributors is not None):
-            start = None
-        step = state.settled if start else self.step + self._uncounted
-        if not step or self._checkpoints.has(step):
-            return None
-        collected = state.collect()
-        collected["step"] = step
-        if start:
-            start.take_back(collected)
-        elif contributors is not None:
-            for name, part in state.parts.items():
-                if isinstance(part, ElasticSampler):
-                    collected["state"][name] = part._state_after(contributors)
-        return self._checkpoints.rescue(step, pack(collected))
+        state, start = self._state, self._start
+        is_averaged = (self._in_step and self._averaged) or self._world.averaged_by is not None
+        has_stepped = self._has_changed or (
+            is_averaged and bool(self._local or not self._optimizers)
+        )
+
+        def recall() -> Array:
+            return pack(start.recall(has_stepped=has_stepped) if start else state.collect())
+
+        step = state.settled if start else self.step
+        return self._checkpoints.rescue(step, recall) if step else None
 
     def _save_once(self) -> str:
         """Write this safe point's checkpoint, unless that is done. Returns what went wrong."""
@@ -263,6 +278,7 @@ class Elastic:
 
     def _reach_safe_point(self) -> None:
         state, self._saved_here, self._start = self._state, False, None
+        self._waits_late |= rescue.take_late_calls()
         self._dropped.clear()
         due = self.step // self._every > state.settled // self._every
         # With fixed ranks, the first task that retires ends the attempt for all.
@@ -280,6 +296,7 @@ class Elastic:
         if self.group.version != version:
             # A wrapper rearranges its buckets as it ages, so all must be as new as a newcomer's.
             self._wrap_anew()
+        self._remember_start()
 
     def _sync(self) -> None:
         """Admit and release tasks. If all are retiring, write a checkpoint before they go."""

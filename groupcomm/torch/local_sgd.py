@@ -11,6 +11,7 @@ from torch.optim import SGD, Optimizer
 
 from groupcomm.config.names import check_count
 from groupcomm.errors import ConfigError
+from groupcomm.torch import rescue
 from groupcomm.torch.private import UnscalingOptimizer
 from groupcomm.torch.process_group import ProcessGroup, backend_of
 
@@ -97,6 +98,7 @@ class LocalSGD(UnscalingOptimizer):
             self._anchors_agree = True
         means = backend.group.allreduce(changes, "mean", compress=self._compress)
         backend.averaged_by = backend.group.members
+        rescue.note_change()
         for anchor, mean in zip(self._anchors, means, strict=True):
             anchor.grad = mean
         self._outer.step()

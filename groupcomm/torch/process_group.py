@@ -1,6 +1,5 @@
 """The process group that torch holds: its ranks are fixed, or follow the group's members."""
 
-import multiprocessing.util
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged, Pee
 from groupcomm.group import Group
 from groupcomm.protocol.messages import View
 from groupcomm.runtime.dispatcher import Dispatcher
+from groupcomm.runtime.futures import runs_callback
 from groupcomm.torch import private, rescue, scope
 from groupcomm.torch.collectives import Finish, TorchCollectives
 from groupcomm.torch.point_to_point import PointToPoint
@@ -108,6 +108,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         **keywords: Any,
     ) -> Work:
         self.check_losses()
+        rescue.note_call()
         within = scope.current.get()
         if skip_barriers_alone(name) if within.alone else self.skips_call and self.skips_call(name):
             return Work(results)
@@ -126,10 +127,13 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         self._moved_root, before = None, self.dispatcher.view
         profiled = private.is_profiling()
         with torch.profiler.record_function(f"groupcomm:{name}") if profiled else nullcontext():
-            if getattr(opts, "asyncOp", False):
+            is_async = getattr(opts, "asyncOp", False)
+            if is_async or runs_callback(self.dispatcher.engine):  # which cannot call and block
                 future = getattr(self.group.nonblocking, name)(*arguments, **keywords)
                 work = Work(results, future, lambda: complete(*future._peek()), self._observe)
                 self._remember(work)
+                if not is_async:
+                    work.wait()
                 return work
             try:
                 # Behind an asynchronous call, this one waits before it has begun.
@@ -183,10 +187,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         self.has_fixed_ranks, self._wrong_start = True, wrong_start
         self._hold_ranks()
         self.dispatcher.before_close.append(self._leave_as_failed_if_incomplete)
-        # A forked child of multiprocessing runs no atexit, so its ordinary end would be a loss.
-        if multiprocessing.parent_process():
-            finalizer = multiprocessing.util.Finalize(None, self._leave_if_fixed, exitpriority=0)
-            self.dispatcher.before_close.append(finalizer.cancel)
 
     def _hold_ranks(self) -> None:
         self.dispatcher.hold_ranks(_FIXED)
@@ -233,11 +233,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             self.check_whole()
         except MembershipChanged as error:
             self.dispatcher.close(self._wrong_start or _loss_of(error.lost))
-
-    def _leave_if_fixed(self) -> None:
-        if self.has_fixed_ranks:
-            self.dispatcher.membership.exiting = True
-            self.dispatcher.close()
 
     # What a change of members does to the program's ranks and buffers
 
@@ -308,7 +303,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
 
     def hold_shards(self) -> None:
         """The group is part of a DeviceMesh: from now on, any loss makes every call raise."""
-        self.dispatcher.fix_members(_SHARDED)
+        self.dispatcher.fix_members(_SHARDED, keeps_ranks=False)
         if self._world and self._losses_before_sharding is None:
             self._losses_before_sharding = len(self._world.dispatcher.membership.lost)
 

@@ -6,7 +6,9 @@ saves. It does so only inside `waiting`, which the training thread cannot leave 
 """
 
 import contextlib
+import fcntl
 import math
+import os
 import threading
 import time
 import weakref
@@ -24,7 +26,9 @@ from groupcomm.transport.resources import start_thread
 
 # A takeover, or a launcher's report of a death, ends a shortage sooner than this.
 RESCUE_SECONDS = 3.0
-_LOOK_SECONDS = 0.25
+LOOK_SECONDS = 0.25
+# A script that waits after it has changed the weights needs a copy of each step's starting state.
+MOST_COPIED_BYTES = 256 << 20
 _GAP_SECONDS = 1.0  # a shortage may lapse this long while the task asks another driver
 _NOT_WAITING = contextlib.nullcontext()
 
@@ -36,13 +40,32 @@ class CannotRescue(Exception):
     """Says why the state cannot be saved at this point."""
 
 
+class MidStep(CannotRescue):
+    """The state is that of no step's start, and cannot be taken back."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"it waits in a call of the script's after step {step} has changed the weights, and "
+            "has no copy from that step's start. Make such calls before optimizer.step()"
+        )
+
+
+class _Busy(Exception):
+    """Another task is writing to the folder."""
+
+
 class _Watch:
     def __init__(self, job: Dispatcher, save: Save) -> None:
         self._job, self._save = job, weakref.WeakMethod(save)
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         self._saving = threading.Lock()
         self.thread = threading.get_ident()
-        self.waiting_since = math.inf
+        self.waiting_since = self.short_since = math.inf
+        self.calls = 0
+        self.calls_at_change: int | None = None
+
+    def count_calls(self) -> int:
+        return int(self.calls + self._job.engine.begun)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -50,8 +73,10 @@ class _Watch:
             self.waiting_since = time.monotonic()
             yield
         except DriverUnavailable:
+            deadline = time.monotonic() + self._job.membership.settings.policy.timeout
             with self._saving:
-                self._rescue()
+                while not self._rescue() and time.monotonic() < deadline:
+                    time.sleep(LOOK_SECONDS)
             raise
         finally:
             self.waiting_since = math.inf
@@ -61,21 +86,22 @@ class _Watch:
     def watch(self) -> None:
         membership = self._job.membership
         state, has_list = membership.commit_state, len(membership.settings.drivers) > 1
-        began, seen, patience = math.inf, -math.inf, RESCUE_SECONDS
+        seen, patience = -math.inf, RESCUE_SECONDS
         while self in _current and self._save() and not self._job.ended:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(LOOK_SECONDS)
+            if (now := time.monotonic()) > seen + _GAP_SECONDS:
+                self.short_since, patience = math.inf, RESCUE_SECONDS
             if not (state.shortage if has_list else not state.connected):
                 continue
-            if (now := time.monotonic()) > seen + _GAP_SECONDS:
-                began, patience = now, RESCUE_SECONDS
+            self.short_since = min(self.short_since, now)
             with self._saving:
-                if now - began >= RESCUE_SECONDS and now - self.waiting_since >= patience:
+                if is_due() and now - self.waiting_since >= patience and self._rescue():
                     # Calls go on with no driver, so a job with slow steps must not save in each.
                     patience *= 2
-                    self._rescue()
             seen = time.monotonic()
 
-    def _rescue(self) -> None:
+    def _rescue(self) -> bool:
+        """Return False if it has to be tried again."""
         task, save = self._job.membership.commit_state.task, self._save()
         try:
             # The usual stream may be stuck behind a collective.
@@ -83,12 +109,15 @@ class _Watch:
             on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
             with Scope(alone=True).entered(), on_stream:
                 path = save() if save else None
+        except _Busy:
+            return False
         except Exception as error:  # the wait may yet end well, so nothing here may end the task
             reason = str(error) if isinstance(error, CannotRescue) else repr(error)
             log.warning(f"{task} has written no rescue checkpoint: {reason}")
         else:
             if path:
                 log.warning(f"{task} has written the rescue checkpoint {path}")
+        return True
 
 
 _current: list[_Watch] = []  # a process trains one run at a time
@@ -107,8 +136,50 @@ def stop_watching() -> None:
 
 def waiting() -> contextlib.AbstractContextManager[None]:
     """Surround a wait for other tasks. The block must leave the run's state alone."""
+    note_call()
     for each in _current:
         is_training = threading.get_ident() == each.thread or private.in_backward()
         if is_training and each.waiting_since == math.inf:
             return each.waiting()
     return _NOT_WAITING
+
+
+def is_due() -> bool:
+    """Return whether the job has been unable to heal for long enough to save."""
+    return any(time.monotonic() - each.short_since >= RESCUE_SECONDS for each in _current)
+
+
+def note_call() -> None:
+    """Count a call in which this task may have to wait for others."""
+    for each in _current:
+        each.calls += 1
+
+
+def note_change() -> None:
+    """From here on, the step may have changed the weights."""
+    for each in _current:
+        if each.calls_at_change is None:
+            each.calls_at_change = each.count_calls()
+
+
+def take_late_calls() -> bool:
+    """Return whether a call has come after `note_change`, and forget that change."""
+    for each in _current:
+        before, each.calls_at_change = each.calls_at_change, None
+        return before not in (None, each.count_calls())
+    return False
+
+
+@contextlib.contextmanager
+def sole_writer(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Surround the packing and writing, which take memory. The lock ends with its process."""
+    with contextlib.ExitStack() as held:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _Busy from None
+        except OSError:  # where there are no locks, several writers are better than none
+            pass
+        yield

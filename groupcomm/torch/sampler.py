@@ -4,7 +4,6 @@ Every task keeps the same books, so no message is needed: a batch is dealt to ea
 back on the pile if its member was not among those whose gradients were averaged.
 """
 
-import copy
 from collections.abc import Collection, Iterator, Sequence, Sized
 from itertools import chain
 from typing import Any
@@ -101,13 +100,6 @@ class ElasticSampler:
         self._returned += lost
         self._dealt = {}
         return bool(lost)
-
-    def _state_after(self, contributors: Collection[str]) -> dict[str, Any]:
-        """Return the state that `_settle` would leave."""
-        settled = copy.copy(self)
-        settled._returned = list(self._returned)
-        settled._settle(contributors)
-        return settled.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place in the epoch. Examples that are not yet averaged count as unread."""

@@ -17,7 +17,7 @@ def start_drivers(store: Any, rank: int, size: int) -> tuple[str, str | None, Si
     """Return the drivers' addresses, the secret, and the driver that this rank has started.
 
     Rank 0 starts one, and with standbys so do the first ranks of two more hosts. With no secret
-    set, rank 0 makes one, and passes it through the store.
+    set, rank 0 makes one, and encrypts it for a fresh public key of each other rank.
     """
     secret, sidecar = read_secret(), None
     # torchrun keeps its store across restarts, and a program may make one world after another.
@@ -28,20 +28,48 @@ def start_drivers(store: Any, rank: int, size: int) -> tuple[str, str | None, Si
         firsts = {store.get(f"{turn}/{other}"): other for other in reversed(range(size))}
         wanted = HOSTS_FOR_STANDBYS if read_switch(STANDBYS) else 1
         ranks = ",".join(map(str, sorted(firsts.values())[:wanted]))
-        store.set(
-            f"{turn}/plan", f"{ranks} {wanted} {len(firsts)} {'' if secret else new_secret()}"
-        )
+        store.set(f"{turn}/plan", f"{ranks} {wanted} {len(firsts)} {'' if secret else 'made'}")
     ranks, needed, hosts, made = store.get(f"{turn}/plan").decode().split(" ")
     if int(hosts) < int(needed):
         raise ConfigError(f"{STANDBYS} needs tasks on {needed} hosts, and these are on {hosts}")
     if not (made or secret):
         raise AuthenticationError("rank 0 has a secret, and this rank has no GROUPCOMM_SECRET")
+    if made:
+        made = _fetch_secret(store, turn, rank) if rank else _deal_secret(store, turn, size)
     if str(rank) in ranks.split(","):
         host = "127.0.0.1" if hosts == "1" else _own_host(store, rank)
         sidecar = Sidecar(host if hosts == "1" else "[::]" if ":" in host else "*", secret or made)
         store.set(f"{turn}/driver/{rank}", str(Address(host, sidecar.port)))
     drivers = (store.get(f"{turn}/driver/{each}").decode() for each in ranks.split(","))
     return ",".join(drivers), secret or made, sidecar
+
+
+def _deal_secret(store: Any, turn: str, size: int) -> str:
+    from cryptography.hazmat.primitives.serialization import load_der_public_key
+
+    secret = new_secret()
+    for rank in range(1, size):
+        key: Any = load_der_public_key(store.get(f"{turn}/key/{rank}"))
+        store.set(f"{turn}/secret/{rank}", key.encrypt(secret.encode(), _oaep()))
+    return secret
+
+
+def _fetch_secret(store: Any, turn: str, rank: int) -> str:
+    from cryptography.hazmat.primitives.asymmetric import rsa
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    key = rsa.generate_private_key(public_exponent=65537, key_size=2048)
+    public = key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    store.set(f"{turn}/key/{rank}", public)
+    return key.decrypt(store.get(f"{turn}/secret/{rank}"), _oaep()).decode()
+
+
+def _oaep() -> Any:
+    """`cryptography` is imported late, as most jobs never come here."""
+    from cryptography.hazmat.primitives.asymmetric.padding import MGF1, OAEP
+    from cryptography.hazmat.primitives.hashes import SHA256
+
+    return OAEP(MGF1(SHA256()), SHA256(), label=None)
 
 
 def _own_host(store: Any, rank: int) -> str:

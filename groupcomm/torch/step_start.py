@@ -1,32 +1,42 @@
-"""Remembers the small parts of `Elastic`'s state, which a step may change before it commits."""
+"""Remembers `Elastic`'s state at a safe point, so that a rescue holds no part of the next step."""
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import GradScaler, Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from groupcomm.torch import private, rescue
 from groupcomm.torch.local_sgd import LocalSGD
-from groupcomm.torch.training_state import Collected
+from groupcomm.torch.sampler import ElasticSampler
+from groupcomm.torch.training_state import Collected, TrainingState
 
 
 class StepStart:
-    """Has the buffers, the schedules and the dicts' entries as of the last averaging."""
+    """Has the buffers, the schedules and the dicts' entries, or with `copies_all` everything."""
 
-    def __init__(self, parts: dict[str, Any]) -> None:
-        self._parts = parts
+    def __init__(self, state: TrainingState, watched: list[nn.Parameter], copies_all: bool) -> None:
+        self._state, self._parts, self._watched = state, state.parts, watched
+        self._writes = list(map(private.write_count, watched))
         self._saved: dict[str, Any] = {}
-        for name, part in parts.items():
+        self._whole = _copy_if_small(state.collect()) if copies_all else None
+        for name, part in state.parts.items():
             if isinstance(part, nn.Module):
                 buffers = part.named_buffers(remove_duplicate=False)
                 self._saved[name] = {key: buffer.detach().clone() for key, buffer in buffers}
             elif isinstance(part, Optimizer | LocalSGD):
                 self._saved[name] = [_options(group) for group in part.param_groups]
-            elif isinstance(part, LRScheduler | dict):
+            elif isinstance(part, LRScheduler | ElasticSampler | GradScaler | dict):
                 self._saved[name] = dict(part) if isinstance(part, dict) else part.state_dict()
 
-    def take_back(self, collected: Collected) -> None:
-        """Put those into a collected state, and for local SGD the last averaged weights too."""
+    def recall(self, *, has_stepped: bool) -> Collected:
+        """Return the state as it was, with local SGD's last averaged weights."""
+        if self._whole:
+            return self._whole
+        if has_stepped or self._writes != list(map(private.write_count, self._watched)):
+            raise rescue.MidStep(self._state.settled)
+        collected = self._state.collect()
+        collected["step"] = self._state.settled
         states, anchors = collected["state"], dict[Tensor, Tensor]()
         for part in self._parts.values():
             if isinstance(part, LocalSGD) and part._anchors_agree:
@@ -44,6 +54,14 @@ class StepStart:
                     group.update(options)
             else:
                 states[name] = saved
+        return collected
+
+
+def _copy_if_small(state: Collected) -> Collected | None:
+    from groupcomm.torch.training.tensors import count_bytes, map_tensors  # DTensor loads slowly
+
+    is_small = count_bytes(state) <= rescue.MOST_COPIED_BYTES
+    return map_tensors(state, lambda tensor, _: tensor.detach().clone()) if is_small else None
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from groupcomm.errors import CollectiveTimeout, PeerLost
-from groupcomm.torch import rescue
+from groupcomm.runtime import futures
+from groupcomm.torch import rescue, scope
 from groupcomm.torch.overlap import overlaps
 from groupcomm.torch.private import WorkBase, in_backward
 from groupcomm.torch.staging import StreamOrder
@@ -59,6 +60,7 @@ class Work(WorkBase):
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._call is not None:
             with rescue.waiting():
+                self._advance_in_callback(timeout.total_seconds() if timeout else None)
                 if timeout and not wait([self._finished], timeout.total_seconds()).done:
                     raise CollectiveTimeout(f"the call was not done within {timeout}; it goes on")
                 self._finished.exception()
@@ -71,8 +73,17 @@ class Work(WorkBase):
     def await_write(self, tensor: Tensor) -> None:
         """Wait for the call if it writes to the tensor's memory, but leave its error to `wait`."""
         if any(overlaps(written, tensor) for written in self._tensors):
+            self._advance_in_callback()
             self._finished.exception()
             self.order.wait()
+
+    def _is_in_callback(self) -> bool:
+        return isinstance(self._call, futures.Future) and futures.runs_callback(self._call._engine)
+
+    def _advance_in_callback(self, timeout: float | None = None) -> None:
+        """A callback holds up the thread that would advance the call."""
+        if self._call and self._is_in_callback():
+            self._call.exception(timeout)
 
     @property
     def done(self) -> bool:
@@ -112,8 +123,11 @@ class Work(WorkBase):
         # An error must be raised in a callback: DDP crashes on a future that was given one.
         outcome = ready.then(lambda _: self.result())
         # DDP's hooks chain further calls in callbacks, and all tasks must make those in one order.
-        if self._call is None or in_backward():
+        in_hook = in_backward() or scope.current.get().replicas
+        if self._call is None or in_hook or self._is_in_callback():
             ready.set_result(None)
+        elif isinstance(self._call, futures.Future):  # whose callbacks' calls are checked for order
+            self._call._then(lambda: ready.set_result(None))
         else:
             threading.Thread(target=ready.set_result, args=(None,), daemon=True).start()
         return outcome

@@ -24,6 +24,7 @@ from groupcomm.torch.frameworks.loop import Loop
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
 from groupcomm.torch.frameworks.step import FrameworkStep
+from groupcomm.torch.rescue import sole_writer
 from groupcomm.torch.training.seeds import derive_seed
 from groupcomm.transformers import private
 from groupcomm.transformers.loaders import set_epoch, unprepared
@@ -239,10 +240,12 @@ class TrainingRun:
         """Write `rescue-N`, which the rotation of `checkpoint-N` neither counts nor deletes."""
         folder, step = private.checkpoint_folder(self._trainer), self.count_steps()
         path, unfinished = folder / f"rescue-{step}", folder / rescuing_name(step)
-        if path.exists():
-            return None
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            private.save_checkpoint_in(self._trainer, unfinished).rename(path)
+            with sole_writer(folder):
+                if path.exists():
+                    return None
+                private.save_checkpoint_in(self._trainer, unfinished).rename(path)
         except OSError:
             if not path.exists():  # or another survivor was quicker
                 raise

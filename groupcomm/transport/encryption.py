@@ -1,13 +1,11 @@
 """Decides which TCP links need TLS, and loads it only for those, since it is slow to import."""
 
-import hashlib
-import os
 import socket
 from typing import TYPE_CHECKING
 
 from groupcomm.interruptions import ignoring_socket_errors
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.processes import BOOT_ID
+from groupcomm.transport.processes import digest_network_stack
 
 if TYPE_CHECKING:
     from groupcomm.transport.tls import TlsContext
@@ -40,6 +38,5 @@ class Encryption:
             with ignoring_socket_errors():
                 ends = sorted(Address(*end[:2]) for end in (link.getsockname(), link.getpeername()))
                 if ends[0].host == ends[1].host or all(end.is_loopback for end in ends):
-                    facts = BOOT_ID.read_text(), os.readlink("/proc/thread-self/ns/net"), ends
-                    return hashlib.blake2b(repr(facts).encode(), digest_size=len(NO_PATH)).digest()
+                    return digest_network_stack(ends, size=len(NO_PATH))
         return NO_PATH

@@ -8,7 +8,13 @@ from pathlib import Path
 
 import psutil
 
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def digest_network_stack(*more: object, size: int = 8) -> bytes:
+    """Return a digest of the running kernel, the network namespace and `more`, or raise OSError."""
+    facts = _BOOT_ID.read_text(), os.readlink("/proc/thread-self/ns/net"), more
+    return hashlib.blake2b(repr(facts).encode(), digest_size=size).digest()
 
 
 def own_process() -> str:
@@ -34,8 +40,6 @@ def has_ended(process: str) -> bool:
 def _own_host() -> str:
     """Containers count as hosts of their own, as they number their processes apart."""
     with contextlib.suppress(OSError):
-        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
         # Machines that were restored from one snapshot differ in nothing but their names.
-        facts = BOOT_ID.read_text(), socket.gethostname(), namespaces
-        return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+        return digest_network_stack(socket.gethostname(), os.readlink("/proc/self/ns/pid")).hex()
     return ""

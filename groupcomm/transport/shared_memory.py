@@ -10,7 +10,7 @@ import os
 from groupcomm.collectives.planner import ARENA_BYTES
 from groupcomm.log import warn_once
 from groupcomm.native import IS_COMPILED, native
-from groupcomm.transport.processes import BOOT_ID
+from groupcomm.transport.processes import digest_network_stack
 
 _MESSAGE_ARENA_BYTES = 512 << 10
 _PAGE_BYTES, _MESSAGE_PAGE_BYTES = 4 << 10, 36 << 10  # for 16 and for 256 messages each way
@@ -60,8 +60,8 @@ def open_arena(host_label: str) -> Arena | None:
         return None
     try:
         # Containers that were kept apart, by network or by /dev/shm, count as separate hosts.
-        network, shm = os.stat("/proc/self/ns/net").st_ino, os.stat("/dev/shm").st_dev
-        domain = f"{BOOT_ID.read_text()[:18]}/{network:x}/{shm:x}/{os.geteuid()}/{host_label}"
+        stack = digest_network_stack(os.stat("/dev/shm").st_dev, os.geteuid())
+        domain = f"{stack.hex()}/{host_label}"
         return Arena(ARENA_BYTES, _PAGE_BYTES, domain)
     except OSError as error:
         warn_once(f"there is no shared memory here ({error}), so data goes over sockets")

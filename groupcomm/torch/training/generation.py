@@ -153,7 +153,7 @@ class Generation:
         except OutOfGroup as error:  # such as after a freeze
             self._gave_up = str(error)
             raise
-        dispatcher.fix_ranks(_FIXED)
+        dispatcher.fix_members(_FIXED)
         group = ProcessGroup(dispatcher, None, len(ranks))
         group.is_transient = True
         self._own.append(group)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import GradScaler, Tensor
 
-from groupcomm.torch import private
+from groupcomm.torch import private, rescue
 from groupcomm.torch.training.state import RunState
-from groupcomm.torch.training.tensors import Fingerprint, map_tensors
+from groupcomm.torch.training.tensors import Fingerprint, count_bytes, map_tensors
 from groupcomm.torch.training_state import Collected
 
 _LARGE_BYTES = 1 << 20
@@ -59,6 +59,12 @@ class Rollback:
     def learn(self) -> None:
         """Note, when a step's gradients are agreed, whether it could have been repeated."""
         self._copies_all = self._copies_all or not self.is_possible()
+
+    def expect_late_calls(self) -> None:
+        """Copy all from now on if that is cheap, for a rescue after the optimizer's step."""
+        self._copies_all = self._copies_all or (
+            count_bytes(self._state.collect()) <= rescue.MOST_COPIED_BYTES
+        )
 
     def restore(self) -> None:
         """Go back to the state at `save`."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,7 +63,9 @@ class Run:
         self.progress = Progress.at_start(settings)
         self.generation: Generation | None = None
         self.in_step = False
-        self.committing: Progress | None = None  # a replicated step is done, and not yet counted
+        self.rescues = False  # `Training` has a folder for them
+        self.step_start: Progress | None = None  # while the program is in the body of its loop
+        self.unfinished_commit: Callable[[], object] | None = None  # the next `gather` waits for it
         self.is_behind = False  # a newcomer, whose program has yet to reach the members' step
         self.ended: BaseException | None = None
         self._failures: list[int] = []  # the job's version at each attempt that failed in a row
@@ -98,6 +100,7 @@ class Run:
         """After an eviction, come back as a newcomer."""
         self.close_generation()
         self.replica.forget()
+        self.unfinished_commit = None
         evicted = self.job
         settings = replace(evicted.dispatcher.membership.settings, replacement=True, rank=-1)
         job = ProcessGroup(Dispatcher(Membership(settings)), None, -1)
@@ -167,6 +170,9 @@ class Run:
 
     def gather(self, own: Any) -> dict[str, Any]:
         """Return each member's value."""
+        if finish := self.unfinished_commit:
+            self.unfinished_commit = None
+            finish()
         values = self.group.allgather(own)
         return dict(zip(self.group.members, values, strict=True))
 
@@ -201,14 +207,10 @@ class Run:
         """The process groups have carried some real work."""
         self._failures = []
 
-    def after_step(self, weight: float) -> Progress:
-        """Return the progress after one more step, with this sum of weights."""
-        unit = _power_of_two(weight) if weight else self.progress.weight_unit
-        return self.progress._replace(step=self.progress.step + 1, weight_unit=unit)
-
     def count_step(self, weight: float) -> None:
         """Note that a step has committed, with this sum of weights."""
-        self.progress = self.after_step(weight)
+        unit = _power_of_two(weight) if weight else self.progress.weight_unit
+        self.progress = self.progress._replace(step=self.progress.step + 1, weight_unit=unit)
         self.note_success()
 
 

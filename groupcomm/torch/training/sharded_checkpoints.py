@@ -20,7 +20,7 @@ from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.checkpoints import Checkpoints, rescuing_name, unfinished_name
-from groupcomm.torch.rescue import CannotRescue
+from groupcomm.torch.rescue import CannotRescue, sole_writer
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.shards import Capture, Entry, Packed, distribute, entries_of
 from groupcomm.torch.training.state import RunState
@@ -87,14 +87,19 @@ class ShardedCheckpoints(Checkpoints):
                     f"it has left its shards of step {step} in {self._folder}, where shard "
                     f"{listing(missing)} of {count} is missing until another survivor brings it"
                 )
-            tensors = _join(entries, files, unfinished / "joined")
-            tensors[_SKELETON] = torch.from_numpy(pack(skeleton))
-            plain = _plain_tensors(skeleton)
-            with _alone():
-                dcp.save(plain | tensors, checkpoint_id=unfinished / "whole", no_dist=True)  # type: ignore[attr-defined]
-            self._rename(unfinished / "whole", path)
+            with sole_writer(self._folder):
+                if self.has(step):
+                    return None
+                tensors = _join(entries, files, unfinished / "joined")
+                tensors[_SKELETON] = torch.from_numpy(pack(skeleton))
+                tensors = _plain_tensors(skeleton) | tensors
+                with _alone():
+                    dcp.save(tensors, checkpoint_id=unfinished / "whole", no_dist=True)  # type: ignore[attr-defined]
+                if path.exists() and not self._is_whole(path):
+                    self._remove(path)
+                self._rename(unfinished / "whole", path)
         except (CannotRescue, CheckpointException, OSError) as error:
-            if path.exists():  # another survivor was quicker
+            if self.has(step):  # another survivor was quicker
                 return None
             raise CannotRescue(_cause(error)) from error
         finally:

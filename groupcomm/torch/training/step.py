@@ -1,5 +1,6 @@
 """`Step`: one attempt at one step, as a transaction."""
 
+import time
 from collections.abc import Generator, Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
@@ -7,7 +8,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from groupcomm.errors import CollectiveMismatch, ConfigError, Evicted
+from groupcomm.errors import (
+    CollectiveMismatch,
+    CollectiveTimeout,
+    ConfigError,
+    DriverUnavailable,
+    Evicted,
+)
+from groupcomm.runtime.futures import Future
+from groupcomm.torch import rescue
 from groupcomm.torch.training.batches import Turn
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
@@ -128,6 +137,7 @@ class Step:
                 self._is_given_up = True
                 raise _Repeat
             run.replica.rollback.learn()
+            rescue.note_change()
         self._seed("after")
         self._phase = "after"
         return votes or {}
@@ -176,12 +186,18 @@ class Step:
         steps = dict(accumulation.optimizer_steps)
         assert replica.rollback
         can_repeat = error is not None and not steps and replica.rollback.is_possible()
-        run.committing = None if error else run.after_step(self._weight)
-        try:
-            outcomes = run.gather((error is None, can_repeat, (steps, state.learning_rates())))
-        finally:
-            run.committing = None
-        finished = {task: steps for task, (is_done, _, steps) in outcomes.items() if is_done}
+        own = error is None, can_repeat, (steps, state.learning_rates())
+        self._learn_of_late_calls()
+        if error or not run.rescues:
+            outcomes = run.gather(own)
+        elif _comes_in_time(future := run.group.nonblocking.allgather(own)):
+            outcomes = _outcomes_of(future)
+        else:
+            # A rescue needs what the program changes after the block, so the wait moves there.
+            run.unfinished_commit = lambda: _check_optimizers(_finished(_outcomes_of(future)))
+            self._commit(main="")
+            return
+        finished = _finished(outcomes)
         if finished:
             _check_optimizers(finished)
             self._commit(main=next(task for task in run.progress.layout.tasks if task in finished))
@@ -190,6 +206,10 @@ class Step:
                 replica.forget()
         elif error and not all(can_repeat for _, can_repeat, _ in outcomes.values()):
             raise error
+
+    def _learn_of_late_calls(self) -> None:
+        if rescue.take_late_calls() and self._run.rescues and self._run.replica.rollback:
+            self._run.replica.rollback.expect_late_calls()
 
     def _commit_sharded(self, error: BaseException | None) -> None:
         """The step stands only once every new shard has reached its mirror."""
@@ -215,6 +235,28 @@ class Step:
         self.committed, self.is_main = True, main == self._run.group.task
         self._run.replica.is_spoilt = False
         self._run.count_step(self._weight)
+        rescue.note_change()
+
+
+def _comes_in_time(future: Future) -> bool:
+    """Wait for the call, but return False as soon as a rescue is due."""
+    began = time.monotonic()
+    while True:
+        try:
+            return not isinstance(future.exception(rescue.LOOK_SECONDS), DriverUnavailable)
+        except CollectiveTimeout:
+            if rescue.is_due() and time.monotonic() - began >= rescue.RESCUE_SECONDS:
+                return False
+
+
+def _outcomes_of(future: Future) -> dict[str, Any]:
+    with rescue.waiting():
+        values = future.result()
+    return dict(zip(future.members, values, strict=True))
+
+
+def _finished(outcomes: dict[str, Any]) -> dict[str, Any]:
+    return {task: steps for task, (is_done, _, steps) in outcomes.items() if is_done}
 
 
 def _check_optimizers(reports: dict[str, tuple[dict[str, int], str]]) -> None:

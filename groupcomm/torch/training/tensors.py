@@ -31,6 +31,14 @@ def map_tensors(value: Any, replace: Callable[[Any, str], Any], path: str = "") 
     return copy.deepcopy(value)
 
 
+def count_bytes(value: Any) -> int:
+    """Return the size of the dense tensors in a value."""
+    if isinstance(value, Tensor):
+        return value.nbytes if value.layout == torch.strided else 0
+    parts = value.values() if isinstance(value, dict) else value
+    return sum(map(count_bytes, parts)) if isinstance(value, dict | list | tuple) else 0
+
+
 def local(tensor: Tensor) -> Tensor:
     """Return this task's part of a tensor, which is all of it unless it is sharded."""
     return private.local_part(tensor) if isinstance(tensor, DTensor) else tensor

@@ -77,6 +77,7 @@ class Training:
         self._options = loader_options
         self._run = run = Run(settings, Replica(build, init, seed), device)
         self._folder = None if checkpoints is None else Folder(checkpoints)
+        run.rescues = checkpoints is not None
         self._coordinator = Coordinator(run, self._folder)
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
@@ -174,7 +175,8 @@ class Training:
     def _meet_even_if_evicted(self, intent: Intent) -> Any:
         while True:
             try:
-                self._run.job.dispatcher.check_open()
+                with rescue.waiting():  # the last commit may have ended with `DriverUnavailable`
+                    self._run.job.dispatcher.check_open()
                 return self._coordinator.meet(intent)
             except Evicted as eviction:
                 log.warning(f"{eviction}; it joins again as a newcomer")
@@ -194,7 +196,12 @@ class Training:
                 loaded = batches.load(self._source, turns, seed, run.device, self._options)
             step = Step(run, self._share(first), loaded)
             generation.make_default()
-            yield step
+            run.step_start = run.progress
+            try:
+                yield step
+            finally:
+                run.step_start = None
+            step._learn_of_late_calls()
             self._check_usable("steps")
             step._require_over()
             position = (step.number + 1, generation.number) if step.committed else None

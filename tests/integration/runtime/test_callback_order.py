@@ -1,7 +1,11 @@
 """Timing must not decide which calls are paired when callbacks start calls."""
 
+import torch
+import torch.distributed as dist
+
 from groupcomm import GroupShutdown
 from tests.cluster import caught, hear, tell
+from tests.torch_tasks import world
 
 
 def test_a_task_whose_callback_is_overtaken_leaves_before_it_pairs_the_wrong_calls(cluster):
@@ -22,3 +26,35 @@ def test_a_task_whose_callback_is_overtaken_leaves_before_it_pairs_the_wrong_cal
     error = late.result()
     assert isinstance(error, GroupShutdown) and "callback" in str(error)
     assert early.result() == (1, 100)
+
+
+def test_torchs_callbacks_may_chain_calls_and_are_held_to_the_same_order(cluster):
+    def work(group):
+        def start(tensor):
+            return dist.all_reduce(tensor, async_op=True)
+
+        def chain(_):
+            dist.all_reduce(small)
+            return start(small).get_future().wait()[0].item()
+
+        def begin():
+            if rank:
+                hear()
+            first = start(torch.ones(1))
+            if rank:
+                first.wait()
+            return first.get_future().then(chain)
+
+        rank = group.rank
+        small, large = torch.ones(1), torch.full((1,), 100.0)
+        chained = begin()
+        tell()
+        assert chained.wait() == 4
+        chained, second = begin(), start(large)
+        tell()
+        return (chained.wait(), second.wait() and large.item()) if rank else caught(second.wait)
+
+    late, early = cluster.start(2, work, join=world)
+    for _ in range(2):
+        late.event(), early.say()
+    assert "callback" in str(late.result()) and early.result() == (4, 100)

@@ -11,6 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from groupcomm import DriverUnavailable
 from groupcomm.torch import Elastic, ElasticSampler, LocalSGD
+from groupcomm.torch.checkpoints import Checkpoints
+from groupcomm.torch.rescue import MidStep, _Busy, sole_writer
+from groupcomm.torch.step_start import StepStart
+from groupcomm.torch.training_state import TrainingState
 from tests import slow
 from tests.cluster import caught, command, die, freeze, until
 from tests.torch_tasks import data, network, stock_world, weights
@@ -27,6 +31,7 @@ def names(folder):
         ("replicated", "groupcomm", "stepped", 4),
         slow("replicated", "groupcomm", "backward", 3),
         slow("replicated", "groupcomm", "between", 4),
+        slow("replicated", "groupcomm", "logging", 3),
         slow("replicated", "garbage", "forward", 3),
         ("fsdp", "gloo", "backward", 3),
         slow("hsdp", "groupcomm", "stepped", 3),
@@ -39,9 +44,10 @@ def test_training_saves_and_both_the_survivors_and_a_resumed_run_end_right(
     folder, aside = tmp_path / "checkpoints", tmp_path / "aside"
     rescue = folder / f"rescue-{step:09}{'.pt' * (kind == 'replicated')}"
     gone = ("w1", "w3") if kind == "fsdp" else ("w2", "w3")
+    late = {"schedules_late": True, "logs": point == "logging"} if kind == "replicated" else {}
     faults = {(task, point, 3): freeze for task in gone}
     start_impatient_drivers(cluster)
-    train = job(kind, faults, backend=backend, checkpoints=folder, checkpoint_every=2)
+    train = job(kind, faults, backend=backend, checkpoints=folder, checkpoint_every=2, **late)
     workers = [w for i, w in enumerate(cluster.start(4, train, join=named)) if f"w{i}" not in gone]
     until(rescue.exists)
     assert command("evict", *gone, "--driver", cluster.address).returncode == 0
@@ -59,7 +65,7 @@ def test_training_saves_and_both_the_survivors_and_a_resumed_run_end_right(
         assert np.allclose(each, right, rtol=0, atol=1e-6 if kind != "replicated" else 1e-12)
 
 
-def elastic_job(folder, point=None, local=False):
+def elastic_job(folder, point=None, local=False, logs=False):
     def task(group):
         def reach(here):
             if (here, elastic.step) == (point, 3) and group.rank:
@@ -80,10 +86,10 @@ def elastic_job(folder, point=None, local=False):
             reach("forward")
             loss.backward()
             optimizer.step()
-            scheduler.step()
             reach("stepped")
-            if not local:
-                dist.all_reduce(loss.detach(), async_op=True).wait()
+            if logs:
+                dist.all_reduce(loss.detach())
+            scheduler.step()
         return first, log["begun"], [*weights(model), *model[1].running_mean.tolist()]
 
     return task
@@ -91,17 +97,32 @@ def elastic_job(folder, point=None, local=False):
 
 @pytest.mark.parametrize(
     ("point", "local", "step"),
-    [("forward", False, 3), slow("stepped", False, 4), slow("forward", True, 2)],
+    [slow("forward", False, 3), ("stepped", False, 3), slow("forward", True, 2)],
 )
 def test_elastic_saves_the_state_between_two_steps(cluster, tmp_path, point, local, step):
     folder = tmp_path / "checkpoints"
     start_impatient_drivers(cluster)
-    cluster.start(3, elastic_job(folder, point, local), join=stock_world)
+    workers = cluster.start(
+        3, elastic_job(folder, point, local, point == "stepped"), join=stock_world
+    )
+    workers[1]._await_stop()
+    (folder / f"step-{step:09}.pt").write_text("damaged")
     until((folder / f"rescue-{step:09}.pt").exists)
     end_the_job(cluster)
     resumed, *_ = cluster.run(3, elastic_job(folder, local=local), join=stock_world)
     right, *_ = cluster.run(3, elastic_job(tmp_path / "other", local=local), join=stock_world)
     assert resumed[:2] == (step, 6) and np.allclose(resumed[2], right[2], rtol=0, atol=1e-12)
+
+
+def test_a_rescue_is_packed_by_one_task_and_never_from_half_a_step(tmp_path):
+    folder, model = Checkpoints(tmp_path), network()
+    state = TrainingState({"model": model})
+    start = StepStart(state, list(model.parameters()), copies_all=False)
+    with sole_writer(tmp_path), pytest.raises(_Busy):
+        folder.rescue(1, pytest.fail)
+    assert folder.rescue(1, state.state_dict) and not folder.rescue(1, pytest.fail)
+    torch.nn.init.zeros_(model[0].weight)
+    assert isinstance(caught(start.recall, has_stepped=False), MidStep)
 
 
 def test_the_wait_ends_at_the_timeout_and_a_lone_dead_driver_costs_no_step(cluster, tmp_path):

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import groupcomm
-from groupcomm.torch import enable_healing
+from groupcomm.torch import enable_healing, sidecars
 from tests.cluster import PATIENCE, caught, die, hear, tell, until
 
 
@@ -41,6 +42,16 @@ def test_the_schedulers_count_and_every_spelling_make_one_world(cluster, backend
         return dist.get_rank(), count(), count(dist.new_group())
 
     assert cluster.run(2, task, join=scheduled) == [(0, 2, 2), (1, 2, 2)]
+
+
+def test_a_made_secret_reaches_every_rank_and_never_lies_in_the_store(tmp_path):
+    def start(rank):
+        return sidecars.start_drivers(dist.FileStore(str(tmp_path / "store"), -1), rank, 3)[1]
+
+    with mock.patch.object(sidecars, "Sidecar") as sidecar, ThreadPoolExecutor(3) as ranks:
+        sidecar.return_value.port = 1
+        (secret,) = set(ranks.map(start, range(3)))
+    assert len(secret) == 64 and secret.encode() not in (tmp_path / "store").read_bytes()
 
 
 def test_device_id_is_taken(cluster):
