@@ -139,7 +139,8 @@ class HealingLauncher(Launcher):
         self._start(name, GROUPCOMM_REPLACEMENT="" if is_founder else "1")
 
     def _bury(self, task: Launched) -> None:
-        self._ended[task.name] = task
+        if task.code or not self._came_too_late(task.name):
+            self._ended[task.name] = task
         self._next_look = 0.0  # the others may need word of it for their majority
         again = task.code and self._plan.respawn and self._worth_respawning(task)
         pause = self._pause_before_respawn(task) if again else 0
@@ -155,6 +156,11 @@ class HealingLauncher(Launcher):
             self._replace(task.name)
         elif self._embedded:
             self._driver.excuse(task.name)
+
+    def _came_too_late(self, name: str) -> bool:
+        """A replacement that was never admitted does not make up for its predecessor's failure."""
+        groups = self._status(STATUS_TRIES).values() if name in self._ended else ()
+        return any(group["tasks"].get(name, {}).get("predecessor") for group in groups)
 
     def _pause_before_respawn(self, task: Launched) -> float:
         """Each eviction for a fault stalls the others, so a task that keeps causing one waits."""

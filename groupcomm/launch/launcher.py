@@ -111,7 +111,7 @@ class Launcher:
                 f"another launcher has RANK {listing(map(str, former))}, which this host had in "
                 f"the job's last run, so tasks here get RANK {listing(map(str, ranks))}"
             )
-        elif self._driver.may_get_any and 0 in ranks and not self._assignment.is_filled:
+        elif self._driver.may_get_any and 0 in ranks and self._assignment.is_early:
             say(
                 "the job's other launchers have not all come, so this host gets RANK 0 for being "
                 "early. It asks for the same ranks in the next run"

@@ -147,7 +147,9 @@ def _last_call(group: Any, name: str) -> float:
     if task is None or task["earlier_run"]:
         return -1
     if task["last_call"] is None and not task["acknowledged"]:  # it never got in
-        return -1 if task["earlier_call"] is None or task["role"] else float(task["earlier_call"])
+        if task["role"] or not task["predecessor"]:
+            return -1
+        task = task | task["predecessor"]
     if task["role"]:  # rounds have no calls, and their coordinator decides how the run ends
         return float("inf" if task["role"] == COORDINATOR else 0)
     return float("inf" if task["last_call"] is None else task["last_call"])

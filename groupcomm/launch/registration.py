@@ -54,9 +54,9 @@ class Registration:
         else:
             self.drivers, self.secret = parse_drivers(driver), read_secret()
             self._command = partial(ask, self.drivers, keys=Keys.read())
-        own_id, has_list = secrets.token_hex(12), len(self.drivers) > 1
+        self.id, has_list = secrets.token_hex(12), len(self.drivers) > 1
         self._report = LauncherReport(
-            own_id, program, tuple(tasks), size, max_restarts, has_list=has_list
+            self.id, program, tuple(tasks), size, max_restarts, has_list=has_list
         )
 
     def report(self, state: str, **news: Any) -> Assignment | None:

@@ -57,13 +57,12 @@ class RestartingLauncher(Launcher):
         if self._notice_failure(self._driver.report("running", **news)):
             return  # as for a replacement, whose tasks would only be stopped again
         variables = {
-            RESTART_ID: attempt_id,
             "GROUPCOMM_MIN_TASKS": str(self._assignment.size),
             "TORCHELASTIC_RESTART_COUNT": str(attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(self._plan.max_restarts),
         }
-        for name in self._names:
-            self._start(name, **variables)
+        for name, rank in zip(self._names, self._assignment.ranks, strict=True):
+            self._start(name, **variables, **{RESTART_ID: f"{attempt_id} {rank} {self._driver.id}"})
 
     def _watch(self) -> None:
         """Return when the tasks have all finished, or the attempt has failed on any host."""

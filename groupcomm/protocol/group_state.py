@@ -216,7 +216,7 @@ class GroupState:
         for task in [*self.roster.members.values(), *self.roster.queue.values()]:
             if task.dismissal or not task.attempt:
                 continue
-            has_its_rank = task.hello and task.hello.rank == hello.rank >= 0 and task.reachable
+            has_its_rank = task.hello and task.hello.has_rank_of(hello) and task.reachable
             if task.attempt > hello.attempt or (task.attempt == hello.attempt and has_its_rank):
                 return False
             if task.attempt < hello.attempt and task.state is TaskState.WAITING:

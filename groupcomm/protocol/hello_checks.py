@@ -24,7 +24,8 @@ def check_hello(hello: m.Hello) -> None:
     check_choice("a task's role", hello.role, ("", m.COORDINATOR, m.SITE))
     contact = hello.contact
     texts: tuple[str, ...] = contact.host, contact.domain, contact.token, hello.resources.hostname
-    texts += contact.machine, contact.region, contact.process, hello.relay, hello.attempt
+    texts += contact.machine, contact.region, contact.process, hello.relay
+    texts += hello.attempt, hello.launched_as
     if max(map(len, texts)) > MAX_TEXT or contact.port > 65535:
         raise ConfigError("its address is too long, or its port too high")
     if max(hello.min_tasks, hello.launched) > MAX_TASKS:

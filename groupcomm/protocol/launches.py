@@ -45,7 +45,7 @@ class Assignment(NamedTuple):
     attempt_id: str = ""  # which the attempt's tasks carry in their hellos
     # Where survivors heal: whether each task of the job is running, or has finished or failed.
     outcomes: dict[str, str] | None = None
-    is_filled: bool = True  # launchers have come for all ranks
+    is_early: bool = False  # nothing runs yet, and launchers have not come for all ranks
     doubted: tuple[str, ...] = ()  # processes of members that a majority lacks
 
 
@@ -220,7 +220,7 @@ class Launches:
             self._heartbeat_timeout,
             launch.attempt_id,
             launch.outcomes,
-            launch.filled,
+            not (launch.filled or launch.ran),
         )
 
     def _give_ranks(self, launch: _Launch, report: LauncherReport, now: float) -> None:

@@ -153,6 +153,12 @@ class Hello:
     presence: Presence | None = None  # if it has a list of drivers
     serial: int = 0  # of the site's own secret, if it has one
     revoked: tuple[Revocation, ...] = ()
+    launched_as: str = field(default="", repr=False)  # with an attempt: "RANK LAUNCHER"
+
+    def has_rank_of(self, other: "Hello") -> bool:
+        """Whether two launchers have given these tasks the same rank."""
+        own, theirs = self.launched_as.split(), other.launched_as.split()
+        return own != theirs and own[:1] == theirs[:1]
 
     @property
     def replaces_a_member(self) -> bool:

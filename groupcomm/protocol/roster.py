@@ -31,7 +31,7 @@ class Task:
     link: LinkState = LinkState.UP
     acknowledged: int = 0  # the last version that it confirmed
     last_call: int | None = None  # the last call that it took part in, once it is out
-    earlier_call: int | None = None  # `last_call` of the latest earlier member of this name
+    predecessor: "Task | None" = None  # the last member of this name, until this one is admitted
     is_of_earlier_run: bool = False  # the group has been founded anew, and counts its calls anew
     waiting: Waiting | None = None
     hello: Hello | None = None
@@ -89,10 +89,11 @@ class Task:
         self.relay, self.has_list = hello.relay, bool(hello.presence)
 
     def succeed(self, earlier: "Task | None") -> None:
-        """Keep how far an earlier incarnation came, by which launchers judge the job's end."""
+        """Keep the member that this one was to replace, by which launchers judge the job's end."""
         if earlier and not earlier.is_of_earlier_run:
-            was_member = earlier.last_call is not None
-            self.earlier_call = earlier.last_call if was_member else earlier.earlier_call
+            was_member = earlier.last_call is not None or earlier.acknowledged
+            is_member = self.last_call is not None or self.acknowledged
+            self.predecessor = None if is_member else earlier if was_member else earlier.predecessor
 
     def departure(self, committed: int) -> Departure:
         """Return what the members are told of this ended task. `committed` is as for `remove`."""
@@ -165,7 +166,8 @@ class Roster:
         else:
             task = Task(member, "", link=LinkState.SILENT)
         task.move_to(TaskState.RUNNING)
-        task.member, task.hello, self.members[member.name] = member, None, task
+        task.member, task.hello, task.predecessor = member, None, None
+        self.members[member.name] = task
         return task
 
     def bind(self, task: Task, session: str) -> None:

@@ -142,7 +142,7 @@ def _describe_task(task: Task, now: float, idle_after: float) -> dict[str, Any]:
         "has_reported": bool(task.reported_at),
         "acknowledged": task.acknowledged,
         "last_call": task.last_call,
-        "earlier_call": task.earlier_call,
+        "predecessor": task.predecessor and {"last_call": task.predecessor.last_call},
         "earlier_run": task.is_of_earlier_run,
         "latest_call": vitals.last_call,
         "waiting_in": vitals.waiting_in if fresh and vitals.waiting_in else None,

@@ -100,6 +100,7 @@ class DriverSession:
         place = "" if serial else identify_machine(), settings.region
         self.endpoint = Endpoint(bind, settings.ports, advertise, resolved.host, own, *place)
         self._driver_address = resolved
+        attempt, _, launched_as = settings.restart_id.partition(" ")
         hello = m.Hello(
             settings.group,
             settings.task,
@@ -114,7 +115,8 @@ class DriverSession:
             rank=settings.rank,
             follows=settings.follows,
             awaited=settings.awaited,
-            attempt=settings.restart_id,
+            attempt=attempt,
+            launched_as=launched_as,
             serial=serial,
             revoked=settings.revoked,
         )

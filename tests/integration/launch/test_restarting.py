@@ -384,14 +384,17 @@ def test_no_host_succeeds_when_another_dies_in_its_last_save(
 def test_a_task_that_ends_later_does_not_make_up_for_a_last_save(tmp_path, flags):
     script = """
         import time
-        group = groupcomm.join()
+        try:
+            group = groupcomm.join()
+        except groupcomm.GroupShutdown:  # a replacement finds nothing left to do
+            sys.exit(0)
         group.barrier()
         rank or os.kill(os.getpid(), 9)
         while not group.topology_changes().left:
             time.sleep(0.01)
         time.sleep(1.5)  # more than counts as the same moment
     """
-    assert run(tmp_path, script, "-n", 2, *flags).returncode
+    assert run(tmp_path, script, "-n", 2, *flags).returncode == 137
 
 
 def test_earlier_runs_at_a_driver_do_not_decide_the_exit_code(launch):
