@@ -208,10 +208,12 @@ def _check_rank(dispatcher: Dispatcher, rank: int, size: int, *, of_all: bool) -
 def _after(earlier: Dispatcher, settings: Settings) -> Settings:
     """Return the settings of a later world of all the tasks that are left.
 
-    It needs a group of its own, as the earlier one may still have members.
+    It needs a group of its own, as the earlier one may still have members. The task keeps its
+    name, by which the others await it, even if it passes another rank.
     """
     membership = earlier.membership
-    settings = replace(settings, group=f"default.{_worlds.counts['']}")
+    group, task = f"default.{_worlds.counts['']}", membership.settings.task
+    settings = replace(settings, group=group, task=task)
     if settings.restart_id:
         return settings
     names = {

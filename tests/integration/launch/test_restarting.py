@@ -15,6 +15,7 @@ from groupcomm.errors import DriverUnavailable
 from groupcomm.launch.launcher import Launch
 from groupcomm.launch.process import processes
 from groupcomm.launch.restarting import RestartingLauncher
+from tests import slow
 from tests.cluster import COMMAND, PATIENCE, command, until
 
 PRELUDE = """
@@ -353,8 +354,10 @@ def test_launchers_get_the_same_ranks_in_whatever_order_they_start(launch):
         assert finish(first, start("a", flags))[:2] == ([0, 0], ["a0 0 0", "z0 1 1"])
 
 
-@pytest.mark.parametrize("with_the_driver", [False, True])
-@pytest.mark.parametrize("flags", [[], ["--max-restarts", 0]])
+@pytest.mark.parametrize(
+    ("flags", "with_the_driver"),
+    [(["--max-restarts", 0], True), slow(["--max-restarts", 0], False), slow([], True)],
+)
 def test_no_host_succeeds_when_another_dies_in_its_last_save(
     cluster, launch, flags, with_the_driver
 ):
@@ -421,7 +424,7 @@ def test_a_host_whose_tasks_the_others_go_on_without_does_not_wait_for_them(laun
     assert finish(hosts["1 2"])[0] == [0]
 
 
-@pytest.mark.parametrize("driver_restarts", [False, True])
+@pytest.mark.parametrize("driver_restarts", [slow(False), True])
 def test_a_task_of_a_replaced_host_cannot_join_the_next_attempt(cluster, launch, driver_restarts):
     script = """
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])

@@ -246,6 +246,8 @@ def on_ray(program, tmp_path, run):
     # Without this file, Ray asks the clouds' metadata services where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     settings = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
+    if "Cluster(" not in program:  # or it would look for the cluster of a run that was killed
+        settings["RAY_ADDRESS"] = "local"
     settings["RAY_worker_niceness"] = "0"  # at the default of 15, actors starve beside other tests
     with namespaces.Hosts(1) as hosts:
         hosts.run(0, f"ip route add default via {namespaces.DRIVER_HOST}")

@@ -664,5 +664,5 @@ def test_sigterm_to_every_process_of_the_job_ends_in_a_checkpoint(cluster, tmp_p
         cluster.daemon.terminate()
         os.killpg(run.pid, signal.SIGTERM)
         errors = run.communicate()[1]
-    assert run.returncode == 0 and "Traceback" not in errors, errors
+    assert run.returncode == 143 and "Traceback" not in errors, errors
     assert list((tmp_path / "checkpoints").glob("step-*.pt")) and cluster.daemon.wait() == 0

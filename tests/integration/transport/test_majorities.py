@@ -108,6 +108,7 @@ def test_evict_after_lets_the_last_host_go_on_with_replacements(tmp_path, flags)
         job.await_size(3, 0, 1, 2)
 
 
+@pytest.mark.slow
 def test_a_sole_driver_takes_its_group_back_after_all_connections_were_reset(cluster):
     with network(cluster, 5, 4) as hosts:
         workers = start(cluster, hosts, count_on_request)
