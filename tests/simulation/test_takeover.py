@@ -5,6 +5,7 @@ import pytest
 from groupcomm.protocol import quorum
 from groupcomm.protocol.messages import Term
 from groupcomm.protocol.takeover import Takeover
+from tests.simulation import world
 from tests.simulation.world import check, first_failure
 
 
@@ -47,20 +48,24 @@ def leavers_are_dismissed_at_once(patch):
     patch.setattr(Takeover, "_is_applied", lambda _: True)
 
 
-# The search starts at a seed that is known to fail, as some faults take 1,000 schedules to find.
+# The search starts at a seed that is known to fail. Where the usual faults would take thousands of
+# schedules to find one, it draws from only a few.
 @pytest.mark.parametrize(
-    ("mutate", "failure", "seed"),
+    ("mutate", "failure", "faults", "seed"),
     [
-        (lower_terms_are_followed, "two sides go on", 1094),
-        (all_the_dead_are_left_out, "two sides go on", 198),
-        (a_reset_counts_as_a_death, "two sides go on", 0),
-        (a_verdict_is_applied_at_once, "two sides go on", 677),
-        (no_offer_is_repeated, "two sides go on", 166),
-        (leavers_are_dismissed_at_once, "a majority is stuck", 882),
+        (lower_terms_are_followed, "two sides go on", ("restart_driver", "respawn"), 24),
+        (all_the_dead_are_left_out, "two sides go on", (), 15),
+        (a_reset_counts_as_a_death, "two sides go on", (), 88),
+        (a_verdict_is_applied_at_once, "two sides go on", (), 19),
+        (no_offer_is_repeated, "two sides go on", (), 322),
+        (leavers_are_dismissed_at_once, "a majority is stuck", ("retire_most", "kill_driver"), 59),
     ],
 )
-def test_a_broken_rule_is_caught(mutate, failure, seed, monkeypatch):
-    mutate(monkeypatch)
-    found = first_failure([failure], range(seed, seed + 3000), drivers=3)
-    monkeypatch.undo()
+def test_a_broken_rule_is_caught(mutate, failure, faults, seed, monkeypatch):
+    if faults:
+        monkeypatch.setattr(world, "FAULTS", ())
+        monkeypatch.setattr(world, "DRIVER_FAULTS", faults)
+    with monkeypatch.context() as patch:
+        mutate(patch)
+        found = first_failure([failure], range(seed, seed + 3000), drivers=3)
     assert found is not None and check(found, drivers=3)
