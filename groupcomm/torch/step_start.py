@@ -1,23 +1,27 @@
 """Remembers `Elastic`'s state at a safe point, so that a rescue holds no part of the next step."""
 
+import copy
 from typing import Any
 
-from torch import GradScaler, Tensor, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from groupcomm.torch import private, rescue
 from groupcomm.torch.local_sgd import LocalSGD
-from groupcomm.torch.sampler import ElasticSampler
 from groupcomm.torch.training_state import Collected, TrainingState
+
+_SMALL_BYTES = 1 << 20
+_SHORT = 200  # a longer container is a history, which grows, but whose entries stay as they are
 
 
 class StepStart:
-    """Has the buffers, the schedules and the dicts' entries, or with `copies_all` everything."""
+    """Has all but the weights, the moments and other large tensors, which it only watches.
+
+    With `copies_all`, it has everything.
+    """
 
     def __init__(self, state: TrainingState, watched: list[nn.Parameter], copies_all: bool) -> None:
-        self._state, self._parts, self._watched = state, state.parts, watched
-        self._writes = list(map(private.write_count, watched))
+        self._state, self._parts, self._watched = state, state.parts, list[Tensor](watched)
         self._saved: dict[str, Any] = {}
         self._whole = _copy_if_small(state.collect()) if copies_all else None
         for name, part in state.parts.items():
@@ -26,8 +30,23 @@ class StepStart:
                 self._saved[name] = {key: buffer.detach().clone() for key, buffer in buffers}
             elif isinstance(part, Optimizer | LocalSGD):
                 self._saved[name] = [_options(group) for group in part.param_groups]
-            elif isinstance(part, LRScheduler | ElasticSampler | GradScaler | dict):
-                self._saved[name] = dict(part) if isinstance(part, dict) else part.state_dict()
+            else:
+                self._saved[name] = self._copy(
+                    part if isinstance(part, dict) else part.state_dict()
+                )
+        self._writes = list(map(private.write_count, self._watched))
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.numel() * value.element_size() > _SMALL_BYTES:
+            self._watched.append(value)
+            return value
+        if isinstance(value, Tensor):
+            return value.detach().clone()
+        copied = copy.copy(value)
+        if isinstance(value, dict | list) and len(value) <= _SHORT:
+            for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+                copied[key] = self._copy(part)
+        return tuple(map(self._copy, value)) if type(value) is tuple else copied
 
     def recall(self, *, has_stepped: bool) -> Collected:
         """Return the state as it was, with local SGD's last averaged weights."""

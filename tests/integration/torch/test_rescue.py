@@ -125,6 +125,27 @@ def test_a_rescue_is_packed_by_one_task_and_never_from_half_a_step(tmp_path):
     assert isinstance(caught(start.recall, has_stepped=False), MidStep)
 
 
+def test_what_a_step_changes_in_place_before_its_wait_is_taken_back_or_refused():
+    class Counter:
+        def __init__(self):
+            self.seen = torch.zeros(1)
+
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        load_state_dict = None
+
+    counter, extra = Counter(), {"losses": [0.5] * 1000, "by": {"a": [1]}, "big": torch.ones(10**6)}
+    state = TrainingState({"model": network(), "counter": counter, "extra": extra})
+    start = StepStart(state, [], copies_all=False)
+    counter.seen.add_(8), extra["losses"].append(0.1), extra["by"]["a"].append(2)
+    saved = start.recall(has_stepped=False)["state"]
+    assert saved["counter"]["seen"] == 0 and saved["extra"]["by"] == {"a": [1]}
+    assert len(saved["extra"]["losses"]) == 1000
+    extra["big"].add_(1)
+    assert isinstance(caught(start.recall, has_stepped=False), MidStep)
+
+
 def test_the_wait_ends_at_the_timeout_and_a_lone_dead_driver_costs_no_step(cluster, tmp_path):
     def task(group):
         model = network()
