@@ -137,7 +137,7 @@ class GroupMembership:
 
     def enqueue(self, session: str, hello: m.Hello) -> None:
         """Put a newcomer in the queue, unless it is a replacement for a group that has ended."""
-        if self.roster.members and self.roster.all_gone():
+        if self.roster.members and self._seems_dead():
             self.dissolve()
         task = self.roster.enqueue(session, hello)
         task.met_members = self.roster.any_reachable()
@@ -363,9 +363,23 @@ class GroupMembership:
         all_dismissed = all(task.dismissal for task in self.roster.members.values())
         # Those that leave would otherwise wait for a silent minority, which can never go on.
         is_given_up = self.quorum and self.may_decide and not self.roster.any_reachable()
-        is_dead = self.roster.all_gone() and self.outage.too_late_to_reconnect(now)
+        is_dead = self._seems_dead() and self.outage.too_late_to_reconnect(now)
         if all_dismissed or is_dead or (is_given_up and not self.roster.all_gone()):
             self.dissolve()
+
+    def _seems_dead(self) -> bool:
+        """Whether every member has gone or hung up, and nobody is needed in case one is alive.
+
+        The end would release those that are leaving, whose answers a takeover may need.
+        """
+        roster, members = self.roster, self.roster.members.values()
+        if not roster.all_gone():
+            return False
+        if not self.quorum or all(task.dismissal or task.is_dead for task in members):
+            return True
+        held = filter(None, map(roster.by_session.get, self.quorum.notices))
+        leaving = (*held, *(task for task in members if task.dismissal and self.must_stay(task)))
+        return not any(task.link is LinkState.UP for task in leaving)
 
     def dissolve(self) -> None:
         """End the group, and reject the tasks that were waiting to join its members."""
