@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -31,6 +32,12 @@ with groupcomm.join() as group:
             print(group.allreduce(1), file=log)
         time.sleep(0.02)
 """
+
+
+def kill_session(launcher):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(launcher.pid, signal.SIGKILL)
+    launcher.wait()
 
 
 class Job:
@@ -68,10 +75,7 @@ class Job:
         until(lambda: words in (self.folder / f"log-{host}").read_text())
 
     def kill(self, host):
-        launcher = self.launchers.pop(host)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(launcher.pid, signal.SIGKILL)
-        launcher.wait()
+        kill_session(self.launchers.pop(host))
 
     def close(self):
         for host in list(self.launchers):
@@ -95,6 +99,25 @@ def test_neither_half_takes_a_reset_for_a_death_but_a_launchers_word_counts(tmp_
         assert {*job.sizes(0), *job.sizes(1)} == {"2"}
         psutil.Process(job.launchers[1].pid).children()[0].kill()
         job.await_size(1, 0)
+
+
+def test_a_launcher_tells_remote_drivers_of_a_death_behind_a_wrapper(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(COUNT)
+    with namespaces.Hosts(2) as hosts, contextlib.ExitStack() as stack:
+        binds = [f"{namespaces.DRIVER_HOST}:{port}" for port in (7570, 7571, 7572)]
+        cluster.start_drivers("--insecure", binds=binds, prefixes=[hosts.prefix("hub")] * 3)
+        words = [*COMMAND, "run", "-n", "1", "--min-tasks", "2", "--driver", cluster.address]
+        words += "sh", "-c", f"{sys.executable} train.py; exit $?"
+        for host in range(2):
+            settings = {"cwd": tmp_path, "env": os.environ | {"HOST": str(host)}}
+            command = [*hosts.prefix(host), *words]
+            launcher = subprocess.Popen(command, start_new_session=True, **settings)
+            stack.enter_context(launcher)
+            stack.callback(kill_session, launcher)
+        steps = tmp_path / "steps-0"
+        until(lambda: steps.exists() and "2" in steps.read_text())
+        psutil.Process(launcher.pid).children(recursive=True)[-1].kill()
+        until(lambda: "1" in steps.read_text())
 
 
 @pytest.mark.parametrize("flags", [["--respawn"], slow(["--max-restarts", "1"])])
