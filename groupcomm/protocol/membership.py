@@ -377,6 +377,8 @@ class GroupMembership:
             return False
         if not self.quorum or all(task.dismissal or task.is_dead for task in members):
             return True
+        if self.may_decide:  # those that are leaving are a majority, so the rest cannot go on
+            return True
         held = filter(None, map(roster.by_session.get, self.quorum.notices))
         leaving = (*held, *(task for task in members if task.dismissal and self.must_stay(task)))
         return not any(task.link is LinkState.UP for task in leaving)
