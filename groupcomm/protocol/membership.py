@@ -379,9 +379,8 @@ class GroupMembership:
             return True
         if self.may_decide:  # those that are leaving are a majority, so the rest cannot go on
             return True
-        held = filter(None, map(roster.by_session.get, self.quorum.notices))
-        leaving = (*held, *(task for task in members if task.dismissal and self.must_stay(task)))
-        return not any(task.link is LinkState.UP for task in leaving)
+        leaving = (task for task in members if task.dismissal and self.must_stay(task))
+        return not (self.quorum.notices or any(task.link is LinkState.UP for task in leaving))
 
     def dissolve(self) -> None:
         """End the group, and reject the tasks that were waiting to join its members."""

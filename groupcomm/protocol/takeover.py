@@ -61,6 +61,8 @@ class Takeover:
     def advance(self, parent: GroupState | None, now: float) -> None:
         """Act on the answers so far."""
         quorum = self.quorum
+        # One that has lost its connection is turned away anew if it comes back.
+        quorum.notices = {s: each for s, each in quorum.notices.items() if s in self.presences.up}
         if quorum.parent and not quorum.may_decide:
             self._follow(parent, now)
         if not (quorum.changed and self._members):
