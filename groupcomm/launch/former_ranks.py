@@ -2,8 +2,11 @@
 
 import contextlib
 import hashlib
+import json
 
 import platformdirs
+
+RANKS_FORMAT = 1
 
 
 class FormerRanks:
@@ -15,12 +18,13 @@ class FormerRanks:
 
     def read(self) -> tuple[int, ...]:
         """Return the ranks, or none if the job is new to this host."""
-        with contextlib.suppress(OSError, ValueError):
-            return tuple(int(rank) % 2**32 for rank in self._file.read_text().split())
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            if (stored := json.loads(self._file.read_bytes()))["format"] == RANKS_FORMAT:
+                return tuple(int(rank) % 2**32 for rank in stored["ranks"])
         return ()
 
     def write(self, ranks: tuple[int, ...]) -> None:
         """Keep the ranks if possible. Without them, the order of the hosts' names still applies."""
         with contextlib.suppress(OSError):
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.write_text(" ".join(map(str, ranks)))
+            self._file.write_text(json.dumps({"format": RANKS_FORMAT, "ranks": ranks}))

@@ -10,9 +10,11 @@ import pytest
 import zmq
 
 import groupcomm
+from groupcomm.driver.store import RevocationStore
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from tests import namespaces
+from groupcomm.transport.keys import Keys
+from tests import ROOT, namespaces
 from tests.cluster import until
 
 
@@ -66,3 +68,10 @@ def test_on_a_full_disk_the_driver_stops_with_the_cause_and_loses_nothing(cluste
     last_words = (tmp_path / "log").read_text().splitlines()[-1]
     assert cluster.daemon.returncode == 1 and "disk is full" in last_words
     assert welcomed and stored_versions(kept).items() >= dict.fromkeys(welcomed, 1).items()
+
+
+def test_the_users_file_of_revocations_opens_in_format_2():
+    store = RevocationStore(Keys("a secret"))
+    store.path.parent.mkdir(parents=True)
+    store.path.write_bytes((ROOT / "tests" / "fixtures" / "driver-state-2.sqlite").read_bytes())
+    assert [each.revocation.site for each in store.read()] == ["a"]
