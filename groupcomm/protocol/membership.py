@@ -385,8 +385,8 @@ class GroupMembership:
     def dissolve(self) -> None:
         """End the group, and reject the tasks that were waiting to join its members."""
         members = self.roster.members
-        doubtful = (task for task in members.values() if not (task.dismissal or task.is_dead))
-        self._presumed_dead = {task.member.contact for task in doubtful if self.roster.all_gone()}
+        gone = members.values() if self.roster.all_gone() else ()
+        self._presumed_dead = {t.member.contact for t in gone if not (t.dismissal or t.is_dead)}
         self._before_end = self.record() if self._presumed_dead else None
         self.evict_unreachable()
         finished = any(task.state is TaskState.FINISHED for task in members.values())
