@@ -28,7 +28,7 @@ def register() -> None:
     def init_process_group(backend: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if NAME not in str(backend).lower():
             return usual_init(backend, *arguments, **keywords)
-        from groupcomm.torch import registration
+        from groupcomm.torch.backend import registration
 
         return registration.init_process_group(usual_init, backend, *arguments, **keywords)
 
@@ -36,7 +36,7 @@ def register() -> None:
     def configure(self: Any, backend: Any) -> None:
         usual_config(self, backend)
         if NAME in self.device_backend_map.values():
-            from groupcomm.torch import registration
+            from groupcomm.torch.backend import registration
 
             registration.prepare(backend, self.device_backend_map)
 

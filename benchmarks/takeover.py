@@ -17,8 +17,8 @@ import zmq
 
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.commit_state import CommitState
-from groupcomm.protocol.list_follower import ListFollower
+from groupcomm.protocol.task.commit_state import CommitState
+from groupcomm.protocol.task.list_follower import ListFollower
 from tests import namespaces
 from tests.cluster import Cluster, hear, tell
 from tests.integration.transport.hosts import count, count_on_request, enter

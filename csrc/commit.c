@@ -1,5 +1,5 @@
 /* The task's half of the commit rule. Every call that meets no fault returns through here.
- * docs/protocol.md gives the rule, and protocol/commit_state.py the reports that rest on it. */
+ * docs/protocol.md gives the rule, and protocol/task/commit_state.py the reports that rest on it. */
 #include "engine.h"
 
 /* From here on the control thread leaves a fence to this thread. One that came earlier may have

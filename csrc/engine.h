@@ -10,7 +10,7 @@
 /* As `Kind` in groupcomm/collectives/engine.py. */
 enum Kind { ALLREDUCE, REDUCE, REDUCE_SCATTER, VOTE, BROADCAST, SCATTER, GATHER, ALLGATHER, ALLTOALL, BARRIER, CUSTOM };
 
-/* A task's position in the sequence of calls. protocol/commit_state.py adds the driver's side. */
+/* A task's position in the sequence of calls. protocol/task/commit_state.py adds the driver's side. */
 typedef struct {
     PyObject_HEAD
     unsigned long long returned, kept_call;

@@ -1,6 +1,6 @@
 /* TlsStream: passes bytes between a socket and OpenSSL, several records to a system call.
  *
- * The session is pyOpenSSL's, which has made the handshake. groupcomm/transport/tls.py gives the
+ * The session is pyOpenSSL's, which has made the handshake. groupcomm/transport/links/tls.py gives the
  * addresses of that OpenSSL's functions, so the extension is not linked with any. */
 #include "tls.h"
 

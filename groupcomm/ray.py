@@ -24,7 +24,7 @@ from groupcomm.launch.sidecar import HOSTS_FOR_STANDBYS, outlast_the_tasks
 from groupcomm.protocol.messages import Command
 from groupcomm.runtime.session import describe
 from groupcomm.transport.addresses import Address, parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import SECRET, Keys
 
 __all__ = ["run"]

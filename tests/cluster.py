@@ -16,7 +16,7 @@ import psutil
 import groupcomm
 from groupcomm.protocol.messages import Command
 from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
 
 PATIENCE = 180
 COMMAND = [sys.executable, "-m", "groupcomm"]

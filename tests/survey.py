@@ -3,7 +3,7 @@
 from groupcomm.config.job import Job
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import SendMessage
-from groupcomm.protocol.registry import Registry
+from groupcomm.protocol.driver.registry import Registry
 
 
 class MadeUpNetwork:

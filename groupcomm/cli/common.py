@@ -14,7 +14,7 @@ from groupcomm.driver.server import HEARTBEAT_TIMEOUT
 from groupcomm.errors import ConfigError
 from groupcomm.protocol.messages import Command
 from groupcomm.transport.addresses import DEFAULT_ADDRESS, parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import ADMIN_SECRET, SECRET, Keys, admin_credential, read_secret
 
 Decorator = Callable[[Any], Any]

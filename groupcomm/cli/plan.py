@@ -15,7 +15,7 @@ from groupcomm.config.units import show_bytes, show_seconds
 from groupcomm.driver.job_file import load_job
 from groupcomm.driver.layouts import read_layouts
 from groupcomm.errors import ConfigError
-from groupcomm.protocol.needs import needs_of
+from groupcomm.protocol.driver.needs import needs_of
 
 _MIB = 1 << 20
 

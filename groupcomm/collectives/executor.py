@@ -25,8 +25,8 @@ from groupcomm.collectives.watchdog import Watchdog
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, DriverUnavailable
 from groupcomm.interruptions import ends_membership
-from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.messages import Admission, Failure, Verdict, View
+from groupcomm.protocol.task.commit_state import CommitState
 
 Steps = Generator[None, None, Any]
 

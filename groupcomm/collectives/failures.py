@@ -4,8 +4,8 @@ import os
 
 from groupcomm import errors
 from groupcomm.config.names import listing
-from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.messages import Failure
+from groupcomm.protocol.task.commit_state import CommitState
 
 _SHOWN = 160
 _VERBS = {"refused": "was refused", "unauthenticated": "was refused"}

@@ -10,8 +10,8 @@ from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 from groupcomm.collectives.engine import Engine, Kind, Operation
 from groupcomm.collectives.program import NEVER, Program, compile_schedule
+from groupcomm.protocol.driver.network.regions import by_host
 from groupcomm.protocol.messages import View
-from groupcomm.protocol.regions import by_host
 
 T = TypeVar("T")
 

@@ -27,8 +27,8 @@ from groupcomm.config.limits import MAX_TASKS
 from groupcomm.config.names import check_count, check_name, listing
 from groupcomm.errors import ArgumentError, RootLost, StateLost
 from groupcomm.interruptions import CannotContinue, ends_membership, is_interruption
-from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.messages import Admission, View
+from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.values.state import digest_state, export_state, import_state
 
 # What a task's own state is worth.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from groupcomm.collectives.failures import shorten
 from groupcomm.collectives.links import Links
 from groupcomm.config.names import listing
-from groupcomm.protocol.commit_state import CommitState
 from groupcomm.protocol.messages import Waiting
+from groupcomm.protocol.task.commit_state import CommitState
 
 NOTICE_SECONDS = 1.0
 WARNING_SECONDS = 5.0

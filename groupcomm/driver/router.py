@@ -25,7 +25,7 @@ from groupcomm.log import log
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.transport.addresses import Address, parse_address
-from groupcomm.transport.dealer import identity_in
+from groupcomm.transport.control.dealer import identity_in
 from groupcomm.transport.descriptors import Port, close_on_fork
 from groupcomm.transport.keys import Keys
 

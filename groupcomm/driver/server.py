@@ -23,12 +23,12 @@ from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable
 from groupcomm.log import log
 from groupcomm.protocol import codec
 from groupcomm.protocol.actions import Action, Forget, Log, SendMessage, Store, StoreRevocation
+from groupcomm.protocol.driver.group.roster import Task
+from groupcomm.protocol.driver.registry import Registry
 from groupcomm.protocol.messages import Answer, Command
-from groupcomm.protocol.registry import Registry
-from groupcomm.protocol.roster import Task
 from groupcomm.protocol.task_state import LinkState
 from groupcomm.transport.addresses import Address, listening_address
-from groupcomm.transport.commands import read_answer
+from groupcomm.transport.control.commands import read_answer
 from groupcomm.transport.descriptors import Wakeup
 from groupcomm.transport.keys import ADMIN_SECRET, Keys, read_secret
 from groupcomm.transport.processes import has_ended

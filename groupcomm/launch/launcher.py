@@ -16,7 +16,7 @@ from groupcomm.errors import DriverUnavailable
 from groupcomm.launch.outcome import Exits, Launched, say, say_if_unfinished
 from groupcomm.launch.process import TaskProcess
 from groupcomm.launch.registration import Registration
-from groupcomm.protocol.launches import REPORT_SECONDS, Assignment
+from groupcomm.protocol.driver.launches import REPORT_SECONDS, Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import PREEMPTION_CODE, RESTART_ID, read_count
 from groupcomm.transport.addresses import show_drivers

@@ -14,11 +14,11 @@ from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.driver.server import Driver
 from groupcomm.errors import AuthenticationError, ConfigError, DriverUnavailable
 from groupcomm.launch.former_ranks import FormerRanks
-from groupcomm.protocol.launches import Assignment
+from groupcomm.protocol.driver.launches import Assignment
 from groupcomm.protocol.messages import Command, LauncherReport
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.transport.addresses import nearest_driver, own_hosts, parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
 from groupcomm.transport.processes import has_ended
 

@@ -17,7 +17,6 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from groupcomm.errors import ConfigError
 from groupcomm.lightning import logs, metrics, private
 from groupcomm.log import log
-from groupcomm.torch.checkpoints import rescuing_name
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.loop import Loop
@@ -25,6 +24,7 @@ from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.rescue import sole_writer
+from groupcomm.torch.state.checkpoints import rescuing_name
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 
 # Is sent the stock loop's batch, or None to give the step up, and yields that batch's result.

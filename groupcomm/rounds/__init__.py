@@ -2,13 +2,13 @@
 
 from groupcomm.errors import RoundAborted, TooFewReplies
 from groupcomm.rounds.aggregation import Result
-from groupcomm.rounds.coordinator import Coordinator, coordinate
+from groupcomm.rounds.coordinator.api import Coordinator, coordinate
+from groupcomm.rounds.coordinator.kinds import register
+from groupcomm.rounds.coordinator.round import Round
 from groupcomm.rounds.hubs import hub
-from groupcomm.rounds.inbox import PushMissed
-from groupcomm.rounds.kinds import register
-from groupcomm.rounds.request import Request
-from groupcomm.rounds.round import Round
-from groupcomm.rounds.site import Site, serve
+from groupcomm.rounds.site.api import Site, serve
+from groupcomm.rounds.site.inbox import PushMissed
+from groupcomm.rounds.site.request import Request
 
 __all__ = [
     "Coordinator",

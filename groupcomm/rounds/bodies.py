@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from groupcomm.transport import framing
-from groupcomm.transport.framing import Head
+from groupcomm.transport.messages import framing
+from groupcomm.transport.messages.framing import Head
 from groupcomm.values.leaves import Array, raw
 from groupcomm.values.packing import Segment
 from groupcomm.values.serialization import build

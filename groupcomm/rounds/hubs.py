@@ -13,14 +13,14 @@ from groupcomm.errors import (
     RoundAborted,
     TooFewReplies,
 )
-from groupcomm.rounds.coordinator import Coordinator
-from groupcomm.rounds.kinds import BUILT_IN
+from groupcomm.rounds.coordinator.api import Coordinator
+from groupcomm.rounds.coordinator.kinds import BUILT_IN
+from groupcomm.rounds.coordinator.round import ZeroWeight
 from groupcomm.rounds.plan import RoundPlan, make_plan
 from groupcomm.rounds.remote_functions import Pickled
-from groupcomm.rounds.request import Request
-from groupcomm.rounds.round import ZeroWeight
-from groupcomm.rounds.site import Site
-from groupcomm.transport.framing import TICK_SECONDS
+from groupcomm.rounds.site.api import Site
+from groupcomm.rounds.site.request import Request
+from groupcomm.transport.messages.framing import TICK_SECONDS
 
 _SHARE_OF_THE_TIME = 0.9  # the rest is for sending the result to the upper group
 _PROGRESS_SECONDS = 0.5

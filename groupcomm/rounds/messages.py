@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from groupcomm.protocol.messages import Member, View
 from groupcomm.transport.keys import SITE_ID_BYTES, site_id
-from groupcomm.transport.listener import identity
+from groupcomm.transport.links.listener import identity
 
 MAX_MISSED_NAMES = 1024  # that are remembered for one site
 OTHER_NAMES = "and others"  # stands for the rest, and is no valid name

@@ -13,10 +13,10 @@ from groupcomm.runtime.session import DriverSession, describe
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
 from groupcomm.transport.descriptors import AfterFork
-from groupcomm.transport.framing import Patience
-from groupcomm.transport.handshake import PROBE, Credentials
-from groupcomm.transport.listener import Endpoint, Listener
-from groupcomm.transport.probes import answer_probe, start_probe
+from groupcomm.transport.links.handshake import PROBE, Credentials
+from groupcomm.transport.links.listener import Endpoint, Listener
+from groupcomm.transport.messages.framing import Patience
+from groupcomm.transport.routing.probes import answer_probe, start_probe
 
 
 class Participant(DriverSession):

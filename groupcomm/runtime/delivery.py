@@ -6,11 +6,11 @@ from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import PeerLost
 from groupcomm.log import log
-from groupcomm.protocol.commit_state import CommitState
+from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task_state import Dismissal
 from groupcomm.runtime import exits
-from groupcomm.transport.messenger import Messenger
-from groupcomm.transport.peer import Peer
+from groupcomm.transport.messages.messenger import Messenger
+from groupcomm.transport.messages.peer import Peer
 
 _LOOK_SECONDS = 0.005
 _FAILING_SECONDS = 1.0  # a task that has failed must not hold up the others' healing

@@ -6,23 +6,23 @@ from collections.abc import Callable
 
 from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.status import LISTED_LATE
+from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.runtime.delivery import Delivery
 from groupcomm.runtime.session import DriverSession
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
 from groupcomm.transport.addresses import Address
+from groupcomm.transport.control.driver_relay import DriverRelay
 from groupcomm.transport.descriptors import Wakeup
-from groupcomm.transport.driver_relay import DriverRelay
 from groupcomm.transport.epoch_links import EpochLinks
-from groupcomm.transport.framing import Patience
-from groupcomm.transport.handshake import PROBE
-from groupcomm.transport.listener import Listener
-from groupcomm.transport.meetings import Meetings
-from groupcomm.transport.messenger import Messenger
-from groupcomm.transport.probes import answer_probe, start_probe
-from groupcomm.transport.routes import Routes
-from groupcomm.transport.shared_memory import open_arena
+from groupcomm.transport.links.handshake import PROBE
+from groupcomm.transport.links.listener import Listener
+from groupcomm.transport.links.shared_memory import open_arena
+from groupcomm.transport.messages.framing import Patience
+from groupcomm.transport.messages.messenger import Messenger
+from groupcomm.transport.routing.meetings import Meetings
+from groupcomm.transport.routing.probes import answer_probe, start_probe
+from groupcomm.transport.routing.routes import Routes
 
 _HANDOVER_SECONDS = 2.0  # how long a task that leaves goes on relaying to the driver
 

@@ -18,8 +18,8 @@ from groupcomm.log import log
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout
-from groupcomm.transport.framing import TICK_SECONDS
-from groupcomm.transport.peer import Peer
+from groupcomm.transport.messages.framing import TICK_SECONDS
+from groupcomm.transport.messages.peer import Peer
 
 MISSING: Any = object()
 TAG_LIMIT = 2**63

@@ -24,9 +24,9 @@ from groupcomm.log import log
 from groupcomm.native import native
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.commit_state import CommitState
-from groupcomm.protocol.follower import Follower
-from groupcomm.protocol.list_follower import ListFollower
+from groupcomm.protocol.task.commit_state import CommitState
+from groupcomm.protocol.task.follower import Follower
+from groupcomm.protocol.task.list_follower import ListFollower
 from groupcomm.runtime import preemption
 from groupcomm.runtime.settings import Settings, check_exit_code, has_joined
 from groupcomm.runtime.vitals import Figures, Gauge, identify_machine, measure_resources
@@ -37,12 +37,12 @@ from groupcomm.transport.addresses import (
     parse_drivers,
     show_drivers,
 )
-from groupcomm.transport.commands import ask_one
-from groupcomm.transport.control import ControlLink
-from groupcomm.transport.framing import TICK_SECONDS, Patience
-from groupcomm.transport.handshake import make_credentials
+from groupcomm.transport.control.client import ControlLink
+from groupcomm.transport.control.commands import ask_one
 from groupcomm.transport.keys import Keys, new_secret
-from groupcomm.transport.listener import Endpoint
+from groupcomm.transport.links.handshake import make_credentials
+from groupcomm.transport.links.listener import Endpoint
+from groupcomm.transport.messages.framing import TICK_SECONDS, Patience
 from groupcomm.transport.processes import own_process
 from groupcomm.transport.resources import check_headroom
 

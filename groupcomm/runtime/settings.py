@@ -12,8 +12,8 @@ from groupcomm.collectives.planner import Tuning
 from groupcomm.config.names import check_choice, check_count, check_name, check_seconds
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.log import warn_once
-from groupcomm.protocol.follower import Follower
 from groupcomm.protocol.messages import Revocation
+from groupcomm.protocol.task.follower import Follower
 from groupcomm.runtime.schedulers import SchedulerInfo, read_number, read_placement
 from groupcomm.transport.addresses import Address, parse_drivers, read_ports
 from groupcomm.transport.keys import Keys, read_secret

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from _groupcomm_torch import register as _register
-from groupcomm.torch.elastic import Elastic
-from groupcomm.torch.joining import enable_healing
-from groupcomm.torch.local_sgd import DiLoCo, LocalSGD
-from groupcomm.torch.process_group import group_of
-from groupcomm.torch.sampler import ElasticSampler
+from groupcomm.torch.backend.joining import enable_healing
+from groupcomm.torch.backend.process_group import group_of
+from groupcomm.torch.elastic.api import Elastic
+from groupcomm.torch.elastic.local_sgd import DiLoCo, LocalSGD
+from groupcomm.torch.elastic.sampler import ElasticSampler
 
 if TYPE_CHECKING:
     from groupcomm.torch.training.step import Step

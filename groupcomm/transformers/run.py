@@ -17,7 +17,6 @@ from accelerate.utils import send_to_device
 from transformers.trainer_callback import ExportableState
 
 from groupcomm.errors import ConfigError
-from groupcomm.torch.checkpoints import rescuing_name
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.loop import Loop
@@ -25,6 +24,7 @@ from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.rescue import sole_writer
+from groupcomm.torch.state.checkpoints import rescuing_name
 from groupcomm.torch.training.seeds import derive_seed
 from groupcomm.transformers import private
 from groupcomm.transformers.loaders import set_epoch, unprepared

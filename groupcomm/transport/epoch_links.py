@@ -11,17 +11,17 @@ from groupcomm.collectives.links import LinkFault, LinkStalled
 from groupcomm.errors import GroupShutdown
 from groupcomm.interruptions import is_socket_error
 from groupcomm.native import native
-from groupcomm.protocol.commit_state import CommitState
+from groupcomm.protocol.driver.group.roster import REMEMBERED_TASKS
 from groupcomm.protocol.messages import LinkVitals, View
-from groupcomm.protocol.roster import REMEMBERED_TASKS
+from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.transport import liveness
 from groupcomm.transport.descriptors import Wakeup
-from groupcomm.transport.framing import TICK_SECONDS
-from groupcomm.transport.handshake import Connection
-from groupcomm.transport.listener import Listener, identity
-from groupcomm.transport.probes import TrafficMeter
+from groupcomm.transport.links.handshake import Connection
+from groupcomm.transport.links.listener import Listener, identity
+from groupcomm.transport.messages.framing import TICK_SECONDS
 from groupcomm.transport.resources import shortage
-from groupcomm.transport.routes import DIRECT, AnyDial, Routes
+from groupcomm.transport.routing.probes import TrafficMeter
+from groupcomm.transport.routing.routes import DIRECT, AnyDial, Routes
 
 _REPORTED_LINKS = 32
 _SUSPECT_SECONDS = 1.0  # links that fell silent together are found out in one repair

@@ -19,11 +19,11 @@ from groupcomm.native import native
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import SendMessage, Store
-from groupcomm.protocol.registry import Registry
+from groupcomm.protocol.driver.registry import Registry
 from groupcomm.rounds.aggregation import Aggregation, Reply
 from groupcomm.rounds.plan import RoundPlan
-from groupcomm.transport import framing
-from groupcomm.transport.handshake import Connection, Credentials, hear
+from groupcomm.transport.links.handshake import Connection, Credentials, hear
+from groupcomm.transport.messages import framing
 from groupcomm.values.serialization import SerializedValue, build, segments_of
 from groupcomm.values.tree import BadValue
 from tests.engines import begin, lone_engine

@@ -4,7 +4,7 @@ from collections import deque
 
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import SendMessage, Store
-from groupcomm.protocol.registry import Registry
+from groupcomm.protocol.driver.registry import Registry
 from tests.simulation import workload
 
 HEARTBEAT = 2.0

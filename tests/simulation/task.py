@@ -9,9 +9,9 @@ from groupcomm.collectives.executor import Executor
 from groupcomm.collectives.safe_point import SafePoints, Terms
 from groupcomm.errors import GroupCommError, OutOfGroup, Retired
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.commit_state import CommitState
-from groupcomm.protocol.follower import Follower
-from groupcomm.protocol.list_follower import ListFollower
+from groupcomm.protocol.task.commit_state import CommitState
+from groupcomm.protocol.task.follower import Follower
+from groupcomm.protocol.task.list_follower import ListFollower
 from tests.simulation import workload
 from tests.simulation.control import Channel
 from tests.simulation.network import Links

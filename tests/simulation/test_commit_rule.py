@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from groupcomm.protocol import recovery
+from groupcomm.protocol.driver.group import recovery
 from tests.simulation.world import check, first_wrong_outcome
 
 ROOT = Path(__file__).parents[2]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from groupcomm.protocol import quorum
+from groupcomm.protocol.driver.standby import quorum
+from groupcomm.protocol.driver.standby.takeover import Takeover
 from groupcomm.protocol.messages import Term
-from groupcomm.protocol.takeover import Takeover
 from tests.simulation import world
 from tests.simulation.world import check, first_failure
 

@@ -15,13 +15,13 @@ from groupcomm.log import log
 from groupcomm.protocol.messages import Command
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.runtime.settings import read_count
+from groupcomm.torch.backend.process_group import ProcessGroup, skip_barriers_alone
+from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.frameworks.placeholder import Placeholder, skip_barriers
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.process_group import ProcessGroup, skip_barriers_alone
-from groupcomm.torch.store import DriverStore
 from groupcomm.torch.training.run import join_job
 from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
 
 T = TypeVar("T")

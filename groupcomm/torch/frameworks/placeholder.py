@@ -8,7 +8,7 @@ import torch.distributed as dist
 from _groupcomm_torch import NAME
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
-from groupcomm.torch.work import Work
+from groupcomm.torch.backend.work import Work
 
 
 def skip_barriers(name: str) -> bool:

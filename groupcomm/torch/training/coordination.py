@@ -23,7 +23,7 @@ from groupcomm.errors import (
 )
 from groupcomm.log import log
 from groupcomm.protocol.messages import Admission
-from groupcomm.torch.sidecars import network_name
+from groupcomm.torch.backend.sidecars import network_name
 from groupcomm.torch.training import shards
 from groupcomm.torch.training.layout import lay_out
 from groupcomm.torch.training.rebuilding import Folder, Rebuild, share_skeleton

@@ -18,8 +18,8 @@ from groupcomm.errors import MembershipChanged, OutOfGroup
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.membership import Membership
 from groupcomm.torch import private
-from groupcomm.torch.process_group import ProcessGroup
-from groupcomm.torch.store import DriverStore
+from groupcomm.torch.backend.process_group import ProcessGroup
+from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.training.backends import DEPARTURE, AbortableGroup, free_finished_groups
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.tensors import await_device

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from groupcomm.torch import sparse
+from groupcomm.torch.backend import sparse
 from groupcomm.torch.training.generation import Generation
 
 _BUCKET_BYTES = 16 << 20

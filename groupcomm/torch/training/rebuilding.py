@@ -17,15 +17,15 @@ from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError, StateLost
 from groupcomm.log import log
 from groupcomm.torch import rescue
-from groupcomm.torch.checkpoints import Checkpoints
+from groupcomm.torch.state.checkpoints import Checkpoints
+from groupcomm.torch.state.entries import Collected, pack, unpack
+from groupcomm.torch.state.sharded_checkpoints import ShardedCheckpoints
 from groupcomm.torch.training import shards
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout, assign_mirrors
 from groupcomm.torch.training.run import Progress, Run
-from groupcomm.torch.training.sharded_checkpoints import ShardedCheckpoints
 from groupcomm.torch.training.standing import Standings, holders_of_shards, turn_away_misfits
 from groupcomm.torch.training.tensors import as_bytes, await_device
-from groupcomm.torch.training_state import Collected, pack, unpack
 
 
 class Folder:

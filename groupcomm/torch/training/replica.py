@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from groupcomm.errors import ConfigError
+from groupcomm.torch.state.entries import Collected
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.old_entries import OldEntries
 from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.seeds import seed_generators
 from groupcomm.torch.training.shards import Capture, Shards, distribute, entries_of, fill_in
+from groupcomm.torch.training.stale_references import OldEntries
 from groupcomm.torch.training.state import RunState
-from groupcomm.torch.training_state import Collected
 
 Build = Callable[[DeviceMesh], Mapping[str, Any]]
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from groupcomm.torch.rescue import CannotRescue, MidStep
+from groupcomm.torch.state.entries import pack
 from groupcomm.torch.training.rebuilding import Folder
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training_state import pack
 from groupcomm.values.leaves import Array
 
 

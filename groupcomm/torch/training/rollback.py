@@ -5,9 +5,9 @@ from typing import Any
 from torch import GradScaler, Tensor
 
 from groupcomm.torch import private, rescue
+from groupcomm.torch.state.entries import Collected
 from groupcomm.torch.training.state import RunState
 from groupcomm.torch.training.tensors import Fingerprint, count_bytes, map_tensors
-from groupcomm.torch.training_state import Collected
 
 _LARGE_BYTES = 1 << 20
 

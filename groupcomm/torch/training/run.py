@@ -25,8 +25,8 @@ from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.torch import private, rescue
-from groupcomm.torch.process_group import ProcessGroup
-from groupcomm.torch.store import DriverStore
+from groupcomm.torch.backend.process_group import ProcessGroup
+from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.training.backends import DEPARTURE
 from groupcomm.torch.training.generation import Generation, make_default
 from groupcomm.torch.training.layout import Layout

@@ -19,11 +19,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from groupcomm.config.names import listing
 from groupcomm.errors import MembershipChanged
 from groupcomm.group import Group
+from groupcomm.torch.state.entries import Collected
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.state import RunState, rows_of, sharded_axis
 from groupcomm.torch.training.tensors import Fingerprint, as_bytes, local, map_tensors
-from groupcomm.torch.training_state import Collected
 
 _MARK = "__dtensor__"  # holds an entry's number or, if every task has all of the tensor, its values
 _CHUNK_BYTES = 16 << 20

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.state.entries import Collected, TrainingState
 from groupcomm.torch.training.tensors import local, map_tensors
-from groupcomm.torch.training_state import Collected, TrainingState
 
 
 def sharded_axis(tensor: DTensor, mesh: DeviceMesh, path: str) -> int | None:

@@ -18,7 +18,7 @@ from groupcomm import (
     RootLost,
     StateLost,
 )
-from groupcomm.protocol import group_state
+from groupcomm.protocol.driver.group import state as group_state
 from tests.cluster import PATIENCE, caught, command, die, hear, tell, tell_warnings, until
 
 Best = namedtuple("Best", ["step", "loss"])

@@ -14,7 +14,7 @@ from groupcomm.dashboard.metrics import exposition
 from groupcomm.dashboard.server import Dashboard
 from groupcomm.protocol import messages as m
 from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
 from tests import browser
 from tests.cluster import PATIENCE, hear, tell, until
 from tests.survey import MadeUpNetwork

@@ -17,12 +17,13 @@ from hypothesis import strategies as st
 import groupcomm
 from groupcomm import Job
 from groupcomm.config import limits
-from groupcomm.protocol import hello_checks, key_value, registry
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import Forget, SendMessage
-from groupcomm.transport import listener
+from groupcomm.protocol.driver import hello_checks, registry
+from groupcomm.protocol.driver.group import key_value
 from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.commands import ask
+from groupcomm.transport.control.commands import ask
+from groupcomm.transport.links import listener
 from groupcomm.values.leaves import Node
 from groupcomm.values.serialization import (
     SerializedValue,

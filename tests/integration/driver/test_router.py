@@ -11,7 +11,7 @@ from groupcomm.driver.router import Received, Router
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.dealer import Dealer, encode, new_identity
+from groupcomm.transport.control.dealer import Dealer, encode, new_identity
 from tests.cluster import until
 
 IDENTITY = new_identity()

@@ -18,7 +18,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 import groupcomm
 from groupcomm import ConfigError, DriverUnavailable
 from groupcomm.protocol import codec, messages
-from groupcomm.protocol.group_state import GroupState
+from groupcomm.protocol.driver.group.state import GroupState
 from tests import ROOT
 from tests.cluster import caught, command, die, hear, tell, tell_warnings, until
 

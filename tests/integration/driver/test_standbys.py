@@ -12,8 +12,8 @@ import pytest
 import groupcomm
 from groupcomm import ConfigError, DriverUnavailable, Evicted, GroupShutdown, rounds
 from groupcomm.protocol.messages import StoreRequest
-from groupcomm.transport import commands
 from groupcomm.transport.addresses import parse_drivers
+from groupcomm.transport.control import commands
 from tests.cluster import COMMAND, PATIENCE, caught, command, hear, tell, tell_warnings, until
 
 

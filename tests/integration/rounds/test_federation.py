@@ -17,11 +17,12 @@ from groupcomm.driver.store import StateStore
 from groupcomm.protocol import messages as m
 from groupcomm.rounds.messages import link_key
 from groupcomm.runtime.session import DriverSession
-from groupcomm.transport import framing, keys
+from groupcomm.transport import keys
 from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.commands import ask
-from groupcomm.transport.handshake import MESSAGES, SITE, Dial, Refused
+from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys
+from groupcomm.transport.links.handshake import MESSAGES, SITE, Dial, Refused
+from groupcomm.transport.messages import framing
 from tests import ROOT
 from tests.cluster import PATIENCE, caught, command, freeze, hear, tell, tell_warnings, until
 

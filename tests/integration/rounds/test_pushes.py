@@ -11,8 +11,8 @@ import torch
 
 from groupcomm import rounds
 from groupcomm.errors import ArgumentError
-from groupcomm.rounds import pushes, slices, transfers
-from groupcomm.transport import framing
+from groupcomm.rounds.push import pushes, slices, transfers
+from groupcomm.transport.messages import framing
 from tests.cluster import caught, die, freeze, hear, tell, tell_warnings, until
 
 MIB = 1 << 20

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from groupcomm import rounds
-from groupcomm.rounds import backlog, pushes, transfers
-from groupcomm.transport import framing
+from groupcomm.rounds.push import backlog, pushes, transfers
+from groupcomm.transport.messages import framing
 from tests.cluster import caught, hear, tell, until
 
 MIB = 1 << 20

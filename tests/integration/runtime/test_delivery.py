@@ -13,7 +13,7 @@ import pytest
 
 import groupcomm
 from groupcomm import CollectiveTimeout, PeerLost
-from groupcomm.transport.peer import UNCLAIMED_BYTES
+from groupcomm.transport.messages.peer import UNCLAIMED_BYTES
 from tests import slow
 from tests.cluster import PATIENCE, caught, freeze, hear, tell, until
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from groupcomm.torch.training_state import TrainingState
-from groupcomm.torch.work import Work
+from groupcomm.torch.backend.work import Work
+from groupcomm.torch.state.entries import TrainingState
 from tests.torch_tasks import world
 
 

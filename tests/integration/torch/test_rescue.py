@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from groupcomm import DriverUnavailable
 from groupcomm.torch import Elastic, ElasticSampler, LocalSGD
-from groupcomm.torch.checkpoints import Checkpoints
+from groupcomm.torch.elastic.step_start import StepStart
 from groupcomm.torch.rescue import MidStep, _Busy, sole_writer
-from groupcomm.torch.step_start import StepStart
-from groupcomm.torch.training_state import TrainingState
+from groupcomm.torch.state.checkpoints import Checkpoints
+from groupcomm.torch.state.entries import TrainingState
 from tests import slow
 from tests.cluster import caught, command, die, freeze, until
 from tests.torch_tasks import data, network, stock_world, weights

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 import groupcomm
-from groupcomm.torch import enable_healing, sidecars
+from groupcomm.torch import enable_healing
+from groupcomm.torch.backend import sidecars
 from tests.cluster import PATIENCE, caught, die, hear, tell, until
 
 

@@ -15,11 +15,11 @@ import pytest
 import groupcomm
 from groupcomm import AuthenticationError, ConfigError, GroupSpec, Job, OperatorSpec, rounds
 from groupcomm.protocol.messages import Command
-from groupcomm.transport import framing
 from groupcomm.transport.addresses import Address, parse_drivers
-from groupcomm.transport.commands import ask
-from groupcomm.transport.handshake import MESSAGES, Dial, make_credentials
+from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
+from groupcomm.transport.links.handshake import MESSAGES, Dial, make_credentials
+from groupcomm.transport.messages import framing
 from tests import namespaces
 from tests.cluster import caught, command, die, hear, tell, tell_warnings, until
 from tests.integration.driver.test_server import step, step_on_request

@@ -9,8 +9,9 @@ import pytest
 
 from groupcomm.collectives.executor import Policy
 from groupcomm.runtime.settings import read_settings
-from groupcomm.transport import framing, handshake, tls
-from groupcomm.transport.handshake import MESSAGES, Connection, make_credentials
+from groupcomm.transport.links import handshake, tls
+from groupcomm.transport.links.handshake import MESSAGES, Connection, make_credentials
+from groupcomm.transport.messages import framing
 from tests.cluster import caught, until
 
 DEFAULT = make_credentials(b"key", True, spares_host=True)

@@ -4,7 +4,7 @@ import pytest
 
 from groupcomm.config.job import Job
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.registry import Registry
+from groupcomm.protocol.driver.registry import Registry
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from groupcomm.protocol.launches import Launches
+from groupcomm.protocol.driver.launches import Launches
 from groupcomm.protocol.messages import LauncherReport
 
 

@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.commit_state import CommitState
-from groupcomm.protocol.list_follower import ListFollower
+from groupcomm.protocol.task.commit_state import CommitState
+from groupcomm.protocol.task.list_follower import ListFollower
 
 TERM = m.Term(1, "first")
 LEADING = m.Service(m.Role.LEADER, TERM)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from groupcomm.config.job import Job
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.registry import Registry
+from groupcomm.protocol.driver.registry import Registry
 
 
 def test_a_group_that_seemed_dead_goes_on_when_its_members_come_back():

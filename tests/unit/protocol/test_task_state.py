@@ -7,7 +7,7 @@ import pytest
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import GroupRecord
-from groupcomm.protocol.roster import Roster, Task
+from groupcomm.protocol.driver.group.roster import Roster, Task
 from groupcomm.protocol.task_state import TRANSITIONS, Dismissal, TaskState
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from groupcomm.rounds.chains import DIRECT, Chains
+from groupcomm.rounds.push.chains import DIRECT, Chains
 
 SLICES, RATE, TICK = 800, 200, 0.02  # one transfer takes 4 s
 

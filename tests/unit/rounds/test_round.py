@@ -13,10 +13,10 @@ from scipy.stats import trim_mean
 
 from groupcomm import ConfigError, RoundAborted, TooFewReplies
 from groupcomm.rounds.aggregation import Reply
-from groupcomm.rounds.kinds import find_kind, register
-from groupcomm.rounds.late_replies import LateReplies
+from groupcomm.rounds.coordinator.kinds import find_kind, register
+from groupcomm.rounds.coordinator.late_replies import LateReplies
+from groupcomm.rounds.coordinator.round import HOPELESS_SECONDS, Loss, Round
 from groupcomm.rounds.plan import make_plan
-from groupcomm.rounds.round import HOPELESS_SECONDS, Loss, Round
 
 NEVER = math.inf
 

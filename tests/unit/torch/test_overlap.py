@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from groupcomm.torch.overlap import overlaps
+from groupcomm.torch.backend.overlap import overlaps
 
 
 def test_views_overlap_exactly_when_a_write_to_one_shows_in_the_other():

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-from groupcomm.transport import driver_routes
 from groupcomm.transport.addresses import Address
+from groupcomm.transport.control import driver_routes
 
 
 def test_the_last_relay_is_tried_in_every_turn_and_the_others_in_some(monkeypatch):

@@ -1,6 +1,6 @@
 """When the driver gives up on a link, and which of its ends goes."""
 
-from groupcomm.protocol.link_retries import LinkRetries
+from groupcomm.protocol.driver.group.link_retries import LinkRetries
 from groupcomm.protocol.messages import Stall
 
 RANKS = {"a": 0, "b": 1, "relay": 2}

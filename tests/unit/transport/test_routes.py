@@ -5,9 +5,9 @@ from contextlib import closing
 from types import SimpleNamespace
 
 from groupcomm.protocol.messages import Contact, Meet, Member, View
-from groupcomm.transport import routes
-from groupcomm.transport.listener import Endpoint
-from groupcomm.transport.meetings import Meetings
+from groupcomm.transport.links.listener import Endpoint
+from groupcomm.transport.routing import routes
+from groupcomm.transport.routing.meetings import Meetings
 
 
 def test_a_peer_that_answers_late_has_a_whole_turn_to_dial_back(monkeypatch):

@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 import groupcomm
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import Retired
-from groupcomm.torch.checkpoints import Checkpoints
-from groupcomm.torch.store import DriverStore
+from groupcomm.torch.backend.store import DriverStore
+from groupcomm.torch.state.checkpoints import Checkpoints
 from tests import ROOT, slow
 from tests.cluster import Cluster, caught, die, freeze, hear, tell, tell_warnings, until
 from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, training

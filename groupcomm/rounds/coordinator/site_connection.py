@@ -1,0 +1,170 @@
+"""The coordinator's end of its link to one site."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from groupcomm.rounds.messages import Tag
+from groupcomm.rounds.push.backlog import Backlog, QueuedMessage
+from groupcomm.rounds.push.slices import Slices
+from groupcomm.transport import liveness
+from groupcomm.transport.messages import framing
+from groupcomm.transport.messages.framing import Head
+from groupcomm.values.serialization import SerializedValue
+
+
+class SiteConnection:
+    """Writes to one site and reads from it on threads of its own, so no site holds up another.
+
+    It outlives the socket, so a site that reconnects gets the messages that were queued meanwhile.
+    """
+
+    def __init__(
+        self,
+        on_message: Callable[["SiteConnection", socket.socket, Head], None],
+        on_loss: Callable[["SiteConnection", str], None],
+    ) -> None:
+        self.site = ""  # unknown until the driver tells of it
+        self.link: socket.socket | None = None
+        self.lost = ""  # why its link ended, until it dials again
+        self.forwards = False  # it passes large pushes on
+        self.has_left = False
+        self.sent = self.received = 0
+        self._on_message, self._on_loss = on_message, on_loss
+        self._backlog = Backlog()
+        self._feeds: dict[int, tuple[Slices, int]] = {}  # by push, with the next slice to send
+        self._writing = False
+        self._changed = threading.Condition()
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a push waits for the site's program to take earlier ones."""
+        with self._changed:
+            return bool(self.link) and self._backlog.is_blocked
+
+    def post(self, message: QueuedMessage) -> None:
+        """Queue a message. A request replaces an unsent one with the same `queue_key`."""
+        with self.backlog() as backlog:
+            backlog.add(message)
+
+    @contextlib.contextmanager
+    def backlog(self) -> Iterator[Backlog]:
+        """Lock the unsent messages, and wake their writer afterwards."""
+        with self._changed:
+            yield self._backlog
+            self._changed.notify_all()
+
+    def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
+        """Send a push's slices from this one on, whenever no message waits. None ends that."""
+        with self._changed:
+            self._feeds.pop(request_id, None)
+            if rest and rest[1] < rest[0].count:
+                self._feeds[request_id] = rest
+            self._changed.notify_all()
+
+    def delivered(self) -> int:
+        """Return a count that changes whenever bytes reach the site's host."""
+        with contextlib.suppress(OSError):
+            return ((link := self.link) and liveness.progress(link)[0]) or self.sent
+        return self.sent
+
+    def attach(self, link: socket.socket) -> None:
+        """Start to use a newly accepted socket, in place of any earlier one."""
+        with self._changed:
+            self.hang_up()
+            self.link, self.lost = link, ""
+            self._backlog.start_link()
+        threading.Thread(
+            target=self._serve, args=(link,), name="groupcomm-replies", daemon=True
+        ).start()
+
+    def hang_up(self) -> None:
+        """Shut the socket down, which ends both threads."""
+        with self._changed:
+            if self.link:
+                framing.hang_up(self.link)
+            self.link, self._feeds = None, {}
+            self._changed.notify_all()
+
+    def abandon(self) -> None:
+        """Drop the unsent messages of a site that has left. Its last reply can still be read."""
+        with self._changed:
+            self.has_left = True
+            self._backlog, self._feeds = Backlog(), {}
+            self._changed.notify_all()
+
+    def await_delivery(self, deadline: float, *, even_unlinked: bool) -> None:
+        """Wait until the queued requests are written, or the site is known to be gone."""
+
+        def done() -> bool:
+            backlog = self._backlog
+            waiting = backlog.has_requests or (backlog and (self.link or even_unlinked))
+            return not (self._writing or waiting)
+
+        with self._changed:
+            self._changed.wait_for(done, deadline - time.monotonic())
+
+    def await_hang_up(self, deadline: float) -> None:
+        """Wait until the site has closed its end."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.link, deadline - time.monotonic())
+
+    def _serve(self, link: socket.socket) -> None:
+        writer = threading.Thread(
+            target=self._write, args=(link,), name="groupcomm-requests", daemon=True
+        )
+        writer.start()
+        try:
+            while True:
+                head = framing.read_head(link)
+                self._on_message(self, link, head)
+                self.received += head.message_bytes
+        except ConnectionError:
+            reason = "its connection closed"
+        except Exception as error:
+            reason = f"its reply could not be received ({error!r})"
+        with self._changed:
+            if current := self.link is link:
+                self.hang_up()
+                self.lost = reason
+        if current:
+            self._on_loss(self, reason)
+        writer.join()
+        link.close()
+
+    def _write(self, link: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # the reader reports it
+            while self._write_next(link):
+                pass
+
+    def _next_slice(self) -> QueuedMessage:
+        """It is a copy, so that a site which has stopped reading holds on to no more than that."""
+        request_id, (slices, index) = next(iter(self._feeds.items()))
+        self._feeds[request_id] = slices, index + 1
+        if index + 1 == slices.count:
+            del self._feeds[request_id]
+        return QueuedMessage(request_id, Tag.SLICE, SerializedValue([index, slices[index].copy()]))
+
+    def _write_next(self, link: socket.socket) -> bool:
+        with self._changed:
+            while self.link is link and not (self._backlog.is_ready or self._feeds):
+                self._changed.wait()
+            if self.link is not link:
+                return False
+            message = self._backlog.pop() if self._backlog.is_ready else self._next_slice()
+            self._writing = True
+        try:
+            if message.header:
+                header: Any = [*message.header, message.deadline - time.monotonic(), message.nbytes]
+                self.sent += framing.write(
+                    link, message.request_id, Tag.HEADER, SerializedValue(header)
+                )
+            self.sent += framing.write(link, message.request_id, message.tag, message.serialized)
+        finally:
+            with self._changed:
+                self._writing = False
+                self._changed.notify_all()
+        return True

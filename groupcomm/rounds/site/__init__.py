@@ -1,0 +1,1 @@
+"""A task that answers the coordinator's requests."""

@@ -1,0 +1,1 @@
+"""The "groupcomm" backend of `torch.distributed`: its process group, collectives and store."""

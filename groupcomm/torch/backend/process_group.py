@@ -1,0 +1,354 @@
+"""The process group that torch holds: its ranks are fixed, or follow the group's members."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from groupcomm.config.names import listing
+from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged, PeerLost
+from groupcomm.group import Group
+from groupcomm.protocol.messages import View
+from groupcomm.runtime.dispatcher import Dispatcher
+from groupcomm.runtime.futures import runs_callback
+from groupcomm.torch import private, rescue, scope
+from groupcomm.torch.backend.collectives import Finish, TorchCollectives
+from groupcomm.torch.backend.point_to_point import PointToPoint
+from groupcomm.torch.backend.staging import HostStaging
+from groupcomm.torch.backend.work import Work
+
+_FIXED = (
+    "the script's ranks are fixed. To restart it from its own checkpoint, use `groupcomm run "
+    "--max-restarts N`. To go on with no restart, use groupcomm.torch.Training or groupcomm's "
+    "Trainers or, if it stores no rank and no size, call groupcomm.torch.enable_healing() before "
+    "init_process_group"
+)
+_SHARDED = (
+    "this group is part of a DeviceMesh, whose shards cannot follow a change of members: "
+    "restart from a checkpoint, as `groupcomm run --max-restarts N` does"
+)
+
+
+class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[misc]
+    """The world, or with `world` one of its subgroups. `expected_size` is what torch was told."""
+
+    is_transient = False  # it is replaced, and not renumbered, when the members change
+    skips_call: Callable[[str], bool] | None = None  # `Training` sees each call first
+
+    def __init__(
+        self, dispatcher: Dispatcher, world: "ProcessGroup | None", expected_size: int
+    ) -> None:
+        self.dispatcher, self.group = dispatcher, Group(dispatcher)
+        dist.ProcessGroup.__init__(self, self.group.rank, self.group.size)  # type: ignore[call-arg]
+        self.averaged_by: tuple[str, ...] | None = None  # who was in the latest averaging
+        # What each task's gradient was multiplied by. Their mean is 1 until one of them is lost.
+        self.gradient_scales: dict[str, float] = {}
+        self.sizes = {self.group.size, expected_size if expected_size > 0 else self.group.size}
+        self._world, self._first_view = world, dispatcher.view
+        assert dispatcher.membership.commit_state.welcome
+        late = dispatcher.membership.commit_state.welcome.admitted_by != "founding"
+        self._changed = late or len(self.sizes) > 1
+        self._messages = PointToPoint(dispatcher, self._stage, self._translate)
+        self._unobserved: deque[Work] = deque()  # asynchronous calls that nobody has waited for
+        self._moved_root: int | None = None
+        self._losses_before_sharding: int | None = None
+        self.has_fixed_ranks = False  # of a world, until `start_healing`
+        self._wrong_start = ""
+        self._subgroups: list[Dispatcher] = []  # whose ranks are fixed with this world's
+        if world and world.has_fixed_ranks:
+            self._hold_ranks()
+            world._subgroups = [dispatcher, *(d for d in world._subgroups if not d.ended)]
+        dispatcher.on_new_view, dispatcher.waiting = self._follow, rescue.waiting
+        dispatcher.before_close.append(self._messages.finish_sending)
+
+    def getBackendName(self) -> str:
+        return "groupcomm"
+
+    def getRank(self) -> int:
+        self._moved_root = None  # the program knows the new ranks
+        return 0 if scope.current.get().alone else self.group.rank
+
+    def getSize(self) -> int:
+        return self.group.size
+
+    rank, size, name = getRank, getSize, getBackendName
+
+    def shutdown(self) -> None:
+        self.group.close()
+
+    def abort(self) -> None:
+        self.dispatcher.close("its process group was aborted")
+
+    def send(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
+        self.check_whole()
+        return self._messages.send(tensors[0], self._peer("send", rank), tag)
+
+    def recv(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
+        self.check_whole(sender=self.group.members[rank : rank + 1])
+        return self._messages.receive(tensors[0], self._peer("recv", rank), tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        self._check_shards()
+        self.check_whole()
+        return self._messages.receive(tensors[0], None, tag)
+
+    # Calls
+
+    def _call(
+        self,
+        name: str,
+        opts: Any,
+        results: list[Tensor],
+        finish: Finish,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Work:
+        self.check_losses()
+        rescue.note_call()
+        within = scope.current.get()
+        if skip_barriers_alone(name) if within.alone else self.skips_call and self.skips_call(name):
+            return Work(results)
+        if within.strict:
+            keywords["on_failure"] = "raise"
+        timeout = getattr(opts, "timeout", None)
+        if timeout and timeout.total_seconds() > 0:
+            keywords["timeout"] = timeout.total_seconds()
+        of_gradients = name == "allreduce" and private.in_backward()
+
+        def complete(result: Any, members: tuple[str, ...]) -> None:
+            finish(result, len(members))
+            if of_gradients and results[0].is_floating_point():
+                self.averaged_by = members
+
+        self._moved_root, before = None, self.dispatcher.view
+        profiled = private.is_profiling()
+        with torch.profiler.record_function(f"groupcomm:{name}") if profiled else nullcontext():
+            is_async = getattr(opts, "asyncOp", False)
+            if is_async or runs_callback(self.dispatcher.engine):  # which cannot call and block
+                future = getattr(self.group.nonblocking, name)(*arguments, **keywords)
+                work = Work(results, future, lambda: complete(*future._peek()), self._observe)
+                self._remember(work)
+                if not is_async:
+                    work.wait()
+                return work
+            try:
+                # Behind an asynchronous call, this one waits before it has begun.
+                with rescue.waiting() if self._unobserved else nullcontext():
+                    result = getattr(self.group, name)(*arguments, **keywords)
+            except GroupCommError:
+                self._unobserved.clear()
+                raise
+        finish(result, self.group.size)
+        if self.dispatcher.view is not before and isinstance(root := keywords.get("root"), int):
+            self._moved_root = (
+                root if self.dispatcher.view.ranks[before.names[root]] != root else None
+            )
+        if self._unobserved:
+            self._raise_unobserved()
+        return Work(results)
+
+    def _stage(self) -> HostStaging:
+        return HostStaging(self._await_writes)
+
+    def _await_writes(self, tensor: Tensor) -> None:
+        for work in self._unobserved.copy():
+            work.await_write(tensor)
+
+    def _remember(self, work: Work) -> None:
+        unobserved = self._unobserved
+        while unobserved and unobserved[0].done and not unobserved[0].error:
+            unobserved.popleft()
+        unobserved.append(work)
+
+    def _observe(self, work: Work) -> None:
+        if work.error:
+            self._unobserved.clear()
+
+    def _raise_unobserved(self) -> None:
+        """A program that relies on this call to complete earlier ones must hear of their errors."""
+        works, self._unobserved = self._unobserved, deque()
+        for work in works:
+            if work.error:
+                raise work.error
+            work.order.wait()
+
+    # A world that does not heal
+
+    def fix_ranks(self, wrong_start: str) -> None:
+        """Have a loss make every call raise, in this world and in its subgroups.
+
+        `wrong_start` says how the world differs from what the script was told, if it does. Only
+        its calls raise for that, as `Elastic` or `Training` may yet take the world over.
+        """
+        self.has_fixed_ranks, self._wrong_start = True, wrong_start
+        self._hold_ranks()
+        self.dispatcher.before_close.append(self._leave_as_failed_if_incomplete)
+
+    def _hold_ranks(self) -> None:
+        self.dispatcher.hold_ranks(_FIXED)
+        self.dispatcher.membership.on_departure = self._interrupt_receives
+
+    def _interrupt_receives(self) -> None:
+        """On the control thread. What a survivor was to send may depend on the lost task."""
+        lost = tuple(self.dispatcher.membership.lost)
+        if lost and (self._world or self).has_fixed_ranks:
+            self._messages.interrupt(MembershipChanged(f"{_loss_of(lost)}, and {_FIXED}", lost))
+
+    def start_healing(self) -> None:
+        """Undo `fix_ranks`. All ranks do this between the same two calls."""
+        if self.has_fixed_ranks:
+            self.has_fixed_ranks = False
+            for dispatcher in self.dispatcher, *self._subgroups:
+                dispatcher.release_ranks()
+
+    def check_whole(self, sender: tuple[str, ...] = ()) -> None:
+        """Raise if the ranks are fixed and a task is missing. A lost `sender`'s messages count."""
+        world = self._world or self
+        if not world.has_fixed_ranks:
+            return
+        lost = tuple(world.dispatcher.membership.lost)
+        if problem := world._wrong_start or (lost not in ((), sender) and _loss_of(lost)):
+            if self._world:  # leaving tells the ranks that are in a call already
+                self.dispatcher.close(problem)
+            raise MembershipChanged(f"{problem}, and {_FIXED}", lost)
+
+    def check_losses(self) -> None:
+        """Raise for what this group's own calls would not meet, such as a loss outside it."""
+        self._check_shards()
+        if self._world or self._wrong_start:
+            self.check_whole()
+
+    def _translate(self, lost: PeerLost) -> Exception:
+        if not (self._world or self).has_fixed_ranks:
+            return lost
+        return MembershipChanged(f"{lost}, and {_FIXED}", (lost.task,))
+
+    def _leave_as_failed_if_incomplete(self) -> None:
+        """The job has not finished, even if this task has made no call since the loss."""
+        try:
+            self.check_whole()
+        except MembershipChanged as error:
+            self.dispatcher.close(self._wrong_start or _loss_of(error.lost))
+
+    # What a change of members does to the program's ranks and buffers
+
+    @property
+    def ranks_are_stale(self) -> bool:
+        return self._changed or bool(self._world and self._world.ranks_are_stale)
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        return tuple(
+            name for name in self._first_view.names if name not in self.dispatcher.view.ranks
+        )
+
+    def explain(self, problem: str) -> str:
+        """Add to a problem with stale ranks what to do about it."""
+        return (
+            f"{problem}, and there are now {self.group.size} ranks. Read dist.get_rank() and "
+            "dist.get_world_size() again where they are used or, to keep ranks fixed, start the "
+            "job with `groupcomm run --max-restarts N`"
+        )
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Make the current call raise `MembershipChanged`, here and on every other rank."""
+        self._moved_root = None
+        try:
+            self.group._refuse(self.lost, self.explain(problem))
+        finally:
+            self._unobserved.clear()
+
+    def check_places(self, call: str, places: float) -> None:
+        if self._changed and places != self.group.size:
+            self.check_losses()
+            self.refuse(f"{call} was given room for {places:g} ranks")
+
+    def _root(self, call: str, opts: Any) -> Any:
+        root: int = getattr(opts, "rootRank", opts or 0)
+        within = scope.current.get()
+        if within.replicas:
+            return root if root < self.group.size else 0
+        if self.ranks_are_stale:
+            self.check_losses()
+            if within.view and within.view is not self.dispatcher.view:
+                return within.view.names[root]
+            if self._changed and root >= self.group.size:
+                self.refuse(f"{call} names rank {root}")
+            if root == self._moved_root:
+                # Helpers send a size and then the data, and read their rank only once.
+                self.refuse(f"{call} names rank {root} again, which the last call renumbered")
+        return root
+
+    def _peer(self, call: str, rank: int) -> int:
+        self._check_shards()
+        if self._changed and rank >= self.group.size:
+            raise MembershipChanged(self.explain(f"{call} names rank {rank}"), self.lost)
+        return rank
+
+    def _follow(self, old: View) -> None:
+        new = self.dispatcher.view
+        if new.version == old.version:
+            return
+        self._changed = True
+        self.sizes.add(len(new.members))
+        world = self._world or self
+        if world is dist.group.WORLD:
+            _renumber(old if world is self else world.dispatcher.view, world.dispatcher.view)
+
+    # Shards
+
+    def hold_shards(self) -> None:
+        """The group is part of a DeviceMesh: from now on, any loss makes every call raise."""
+        self.dispatcher.fix_members(_SHARDED, keeps_ranks=False)
+        if self._world and self._losses_before_sharding is None:
+            self._losses_before_sharding = len(self._world.dispatcher.membership.lost)
+
+    def _check_shards(self) -> None:
+        """A loss elsewhere in a mesh breaks this part of it too. Leaving tells the other ranks."""
+        if self._world and self._losses_before_sharding is not None:
+            lost = tuple(self._world.dispatcher.membership.lost[self._losses_before_sharding :])
+            if lost:
+                self.dispatcher.close(f"its mesh lost {listing(lost)}")
+                raise MembershipChanged(f"{_loss_of(lost)}, and {_SHARDED}", lost)
+
+
+def skip_barriers_alone(name: str) -> bool:
+    """Pass over a barrier in code that one task runs by itself, and refuse any other call."""
+    if name != "barrier":
+        raise ConfigError(
+            f"a task saves, or predicts a batch, by itself: nobody would answer its {name}"
+        )
+    return True
+
+
+def _loss_of(lost: tuple[str, ...]) -> str:
+    return f"the job has lost {listing(lost)}"
+
+
+def _renumber(old: View, new: View) -> None:
+    """torch keeps its own table of each group's ranks in the world."""
+    tables = private.rank_tables()
+    for group, table in list(tables.items()):
+        if getattr(group, "is_transient", False):
+            continue
+        if isinstance(group, ProcessGroup):
+            ranks = group.dispatcher.view.ranks
+        else:
+            ranks = {old.names[outer]: inner for outer, inner in table.items()}
+        tables[group] = {new.ranks[name]: rank for name, rank in ranks.items() if name in new.ranks}
+
+
+def backend_of(process_group: dist.ProcessGroup | None = None) -> ProcessGroup:
+    found = process_group or dist.group.WORLD
+    if not isinstance(found, ProcessGroup):
+        raise ConfigError('call torch.distributed.init_process_group("groupcomm") first')
+    return found
+
+
+def group_of(process_group: dist.ProcessGroup | None = None) -> Group:
+    """The `Group` under a process group of this backend, by default the world."""
+    return backend_of(process_group).group

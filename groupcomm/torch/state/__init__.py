@@ -1,0 +1,1 @@
+"""A run's state as a snapshot, and the ways to keep, move and store one."""

@@ -1,0 +1,1 @@
+"""The ZeroMQ connections from tasks, launchers and commands to the driver."""

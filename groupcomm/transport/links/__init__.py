@@ -1,0 +1,1 @@
+"""One data link between two tasks, over TCP, TLS or shared memory."""

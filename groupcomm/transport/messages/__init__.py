@@ -1,0 +1,1 @@
+"""Carries single messages over data links, for `send`, `recv` and rounds."""

@@ -1,0 +1,122 @@
+"""A round's message on a socket: an envelope, a value's description, then its arrays' bytes."""
+
+import contextlib
+import select
+import socket
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from groupcomm.transport.links.handshake import Dial
+from groupcomm.values.leaves import raw
+from groupcomm.values.packing import Segment
+from groupcomm.values.serialization import SerializedValue, build, room_for_description, segments_of
+
+TICK_SECONDS = 0.1
+_ENVELOPE = struct.Struct("<QqQ")  # number, tag, length of the description
+
+# Called whenever a wait has lasted a tick. It raises to end the wait.
+Patience = Callable[[], None]
+
+
+class Head(NamedTuple):
+    number: int
+    tag: int
+    description: bytes
+    segments: list[Segment]
+
+    @property
+    def body_bytes(self) -> int:
+        return sum(segment.nbytes for segment in self.segments)
+
+    @property
+    def message_bytes(self) -> int:
+        return _ENVELOPE.size + len(self.description) + self.body_bytes
+
+
+def connect(dial: Dial, patience: Patience) -> socket.socket:
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(dial.connection.close)
+        while not dial.step():
+            _await(dial.connection.socket, dial.events, patience)
+        on_error.pop_all()
+    return dial.connection.socket
+
+
+def write(
+    link: socket.socket,
+    number: int,
+    tag: int,
+    serialized: SerializedValue,
+    patience: Patience | None = None,
+) -> int:
+    """Send one message, and return its size."""
+    head = Head(number, tag, serialized.description, serialized.segments)
+    write_bytes(
+        link, _ENVELOPE.pack(number, tag, len(head.description)) + head.description, patience
+    )
+    for segment in serialized.segments:
+        write_bytes(link, raw(segment.packed(serialized.arrays)), patience)
+    return head.message_bytes
+
+
+def read_head(link: socket.socket, patience: Patience | None = None) -> Head:
+    number, tag, length = _ENVELOPE.unpack(fill(link, bytearray(_ENVELOPE.size), patience))
+    description = fill(link, room_for_description(length), patience).tobytes()
+    return Head(number, tag, description, segments_of(description))
+
+
+def read_body(
+    link: socket.socket, head: Head, patience: Patience | None = None
+) -> Callable[[], Any]:
+    """A function that gives the value. It may import torch, so it is left to the user's thread."""
+    buffers = [segment.allocate() for segment in head.segments]
+    for buffer in buffers:
+        fill(link, raw(buffer), patience)
+    return partial(build, head.description, head.segments, buffers)
+
+
+def fill(link: socket.socket, buffer: Any, patience: Patience | None = None) -> Any:
+    rest = memoryview(buffer)
+    while rest:
+        try:
+            count = link.recv_into(rest)
+        except BlockingIOError:
+            _await(link, select.POLLIN, patience)
+            continue
+        if not count:
+            raise ConnectionResetError
+        rest = rest[count:]
+    return buffer
+
+
+def readable(link: socket.socket, seconds: float) -> bool:
+    decrypted = getattr(link, "pending", bool)()
+    return decrypted or _ready(link, select.POLLIN, seconds)
+
+
+def hang_up(link: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    """Wakes the threads that wait on the link, which closing it would not."""
+    with contextlib.suppress(OSError):
+        link.shutdown(how)
+
+
+def write_bytes(link: socket.socket, data: Any, patience: Patience | None) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[link.send(rest) :]
+        except BlockingIOError:
+            _await(link, select.POLLOUT, patience)
+
+
+def _await(link: socket.socket, events: int, patience: Patience | None) -> None:
+    if not _ready(link, events, TICK_SECONDS if patience else None) and patience:
+        patience()
+
+
+def _ready(link: socket.socket, events: int, seconds: float | None) -> bool:
+    poll = select.poll()
+    poll.register(link, events)
+    return bool(poll.poll(None if seconds is None else seconds * 1000))
