@@ -5,6 +5,8 @@ from collections.abc import MutableMapping
 from functools import cache
 from typing import Any
 
+FIRST_WARNING_SECONDS = 5.0
+
 
 class Entry(dict[str, Any]):
     """An event that reads as a sentence, and keeps its fields for a formatter that wants them."""
@@ -27,3 +29,18 @@ log = _Log(logging.getLogger("groupcomm"))
 @cache
 def warn_once(message: str) -> None:
     log.warning(message)
+
+
+class WarningSchedule:
+    """Spaces out the warnings about one long wait: after 5 s, 10 s, 20 s and so on."""
+
+    def __init__(self, first: float = FIRST_WARNING_SECONDS) -> None:
+        self.next = first  # the length of the wait at which the next warning is due
+
+    def is_due(self, waited: float) -> bool:
+        """Return whether to warn now that the wait has lasted this many seconds."""
+        if waited < self.next:
+            return False
+        while self.next <= waited:  # a process that was frozen warns once, not for each interval
+            self.next *= 2
+        return True

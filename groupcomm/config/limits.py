@@ -13,3 +13,4 @@ MAX_STORE_BYTES = 64 << 20  # a group's key-value store
 MAX_LAUNCHERS = 16_384  # at one driver
 MAX_DRIVERS = 16  # on a task's list
 MAX_REVOCATIONS = 4096  # names, in one group
+REMEMBERED_TASKS = 1000  # former members, in one group

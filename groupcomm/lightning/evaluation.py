@@ -19,7 +19,7 @@ _GATHERS = (
 )
 
 
-class SharedEvaluation(private.Fetcher):
+class SharedEvaluationLoop(private.Fetcher):
     """One run of an evaluation loop. Each example counts once, with none added as padding."""
 
     def __init__(self, trainer: Any, loop: Any, loaders: list[Any]) -> None:
@@ -103,13 +103,13 @@ def _without_padding(loader: Any, order: orders.Order, place: Place) -> Any:
 @contextlib.contextmanager
 def sharing(trainer: Any, loop: Any) -> Iterator[None]:
     """Take over one run of the loop, unless its loaders are of a kind that only it can read."""
-    size, made = the_job().starting_size, list[SharedEvaluation]()
+    size, made = the_job().starting_size, list[SharedEvaluationLoop]()
 
-    def make_fetcher(loaders: list[Any]) -> SharedEvaluation | None:
+    def make_fetcher(loaders: list[Any]) -> SharedEvaluationLoop | None:
         if not all(orders.any_task_can_load(loader, size) for loader in loaders):
             return None
         trainer.strategy.evaluators = set()  # as a loss costs nothing until the batches are agreed
-        made.append(SharedEvaluation(trainer, loop, loaders))
+        made.append(SharedEvaluationLoop(trainer, loop, loaders))
         return made[-1]
 
     def run_batch(step: Callable[..., None], *arguments: Any) -> None:

@@ -1,6 +1,5 @@
 """The strategy: the job's ranks as they are now, and collectives that go on after a loss."""
 
-import base64
 import contextlib
 import os
 import pickle
@@ -15,10 +14,10 @@ from torch import Tensor
 
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable, MembershipChanged
+from groupcomm.integration import is_job_under_way, read_job_store
 from groupcomm.log import log, warn_once
-from groupcomm.protocol.messages import Command, StoreRequest
-from groupcomm.torch.frameworks.job import ask_driver, is_under_way, the_job
-from groupcomm.torch.training.settings import choose_device
+from groupcomm.torch.devices import choose_device
+from groupcomm.torch.frameworks.job import the_job
 
 _REDUCTIONS: dict[str, Any] = {
     "sum": torch.sum,
@@ -181,13 +180,12 @@ class HealingStrategy(ParallelStrategy):
 def _through_driver(key: str, value: bytes) -> bytes:
     job = the_job()
     if job.is_in_step:
-        if job.is_main and job.world and job.world.dispatcher.membership.settings.drivers:
+        if job.is_main and job.world and job.world.handle.settings.drivers:
             with contextlib.suppress(DriverUnavailable, ConfigError):  # the newcomer will say so
-                job.world.dispatcher.membership.use_store(StoreRequest("set", key, value), 3.0)
+                job.world.handle.use_store("set", key, value, timeout=3.0)
         return value
-    found = ask_driver(Command("store", "default", store=StoreRequest("get", key)))
-    if found and found[0]:
-        return base64.b64decode(found[0])
-    if is_under_way():  # or else it has come too late, and is about to exit
+    if found := read_job_store(key):
+        return found
+    if is_job_under_way():  # or else it has come too late, and is about to exit
         log.warning("the driver has not kept the first tasks' broadcast, so this one uses its own")
     return value

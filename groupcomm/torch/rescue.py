@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 
 from groupcomm.errors import DriverUnavailable
+from groupcomm.integration import GroupHandle
 from groupcomm.log import log
-from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.torch import private
 from groupcomm.torch.scope import Scope
 from groupcomm.transport.resources import start_thread
@@ -55,7 +55,7 @@ class _Busy(Exception):
 
 
 class _Watch:
-    def __init__(self, job: Dispatcher, save: Save) -> None:
+    def __init__(self, job: GroupHandle, save: Save) -> None:
         self._job, self._save = job, weakref.WeakMethod(save)
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         self._saving = threading.Lock()
@@ -65,7 +65,7 @@ class _Watch:
         self.calls_at_change: int | None = None
 
     def count_calls(self) -> int:
-        return int(self.calls + self._job.engine.begun)
+        return self.calls + self._job.calls_begun
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -73,7 +73,7 @@ class _Watch:
             self.waiting_since = time.monotonic()
             yield
         except DriverUnavailable:
-            deadline = time.monotonic() + self._job.membership.settings.policy.timeout
+            deadline = time.monotonic() + self._job.settings.policy.timeout
             with self._saving:
                 while not self._rescue() and time.monotonic() < deadline:
                     time.sleep(LOOK_SECONDS)
@@ -84,14 +84,12 @@ class _Watch:
                 pass
 
     def watch(self) -> None:
-        membership = self._job.membership
-        state, has_list = membership.commit_state, len(membership.settings.drivers) > 1
         seen, patience = -math.inf, RESCUE_SECONDS
         while self in _current and self._save() and not self._job.ended:
             time.sleep(LOOK_SECONDS)
             if (now := time.monotonic()) > seen + _GAP_SECONDS:
                 self.short_since, patience = math.inf, RESCUE_SECONDS
-            if not (state.shortage if has_list else not state.connected):
+            if self._job.can_heal:
                 continue
             self.short_since = min(self.short_since, now)
             with self._saving:
@@ -102,7 +100,7 @@ class _Watch:
 
     def _rescue(self) -> bool:
         """Return False if it has to be tried again."""
-        task, save = self._job.membership.commit_state.task, self._save()
+        task, save = self._job.task, self._save()
         try:
             # The usual stream may be stuck behind a collective.
             stream = None if self._device is None else torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
@@ -123,7 +121,7 @@ class _Watch:
 _current: list[_Watch] = []  # a process trains one run at a time
 
 
-def watch(job: Dispatcher, save: Save) -> None:
+def watch(job: GroupHandle, save: Save) -> None:
     """From now on, call the method `save` when this thread waits and the job cannot heal."""
     _current[:] = [new := _Watch(job, save)]
     start_thread("groupcomm-rescue", new.watch)

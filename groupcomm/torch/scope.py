@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from groupcomm.protocol.messages import View
+from groupcomm.integration import View
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from groupcomm.transformers.loaders import unprepared
 from groupcomm.transformers.processes import believing_in
 
 
-class SharedEvaluation:
+class SharedEvaluationLoader:
     """Stands in for the loader. Each round gives every task one batch."""
 
     end_of_dataloader, remainder = False, -1

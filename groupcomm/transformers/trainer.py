@@ -10,7 +10,7 @@ import transformers
 from groupcomm.errors import ConfigError
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.transformers import private
-from groupcomm.transformers.evaluation import SharedEvaluation
+from groupcomm.transformers.evaluation import SharedEvaluationLoader
 from groupcomm.transformers.loaders import remember_loaders
 from groupcomm.transformers.run import TrainingRun
 
@@ -58,7 +58,7 @@ class Trainer(private.PrivateHooks):
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
         options = prediction_loss_only, ignore_keys
-        shared = SharedEvaluation(self, dataloader, *options)
+        shared = SharedEvaluationLoader(self, dataloader, *options)
         with shared.in_charge():
             return super().evaluation_loop(shared, description, *options, metric_key_prefix)
 

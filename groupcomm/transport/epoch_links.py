@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterable
 
 from groupcomm.collectives.engine import Operation, Status
 from groupcomm.collectives.links import LinkFault, LinkStalled
+from groupcomm.config.limits import REMEMBERED_TASKS
 from groupcomm.errors import GroupShutdown
 from groupcomm.interruptions import is_socket_error
 from groupcomm.native import native
-from groupcomm.protocol.driver.group.roster import REMEMBERED_TASKS
 from groupcomm.protocol.messages import LinkVitals, View
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.transport import liveness

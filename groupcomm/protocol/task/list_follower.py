@@ -9,9 +9,9 @@ the revocations of each driver to all the others.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from groupcomm.config.limits import REMEMBERED_TASKS
 from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.driver.group.roster import REMEMBERED_TASKS
 from groupcomm.protocol.outage import REDIAL_SECONDS
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task.follower import Follower, Send

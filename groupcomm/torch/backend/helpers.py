@@ -42,7 +42,7 @@ def _with_one_root(usual: Callable[..., Any], *arguments: Any, **keywords: Any) 
     group, _ = _read(usual, arguments, keywords)
     if not isinstance(group, ProcessGroup):
         return usual(*arguments, **keywords)
-    with Scope(view=group.dispatcher.view).entered():
+    with Scope(view=group.handle.view).entered():
         return usual(*arguments, **keywords)
 
 

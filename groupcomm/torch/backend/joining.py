@@ -11,18 +11,16 @@ from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
 
-from groupcomm.collectives.executor import Policy
 from groupcomm.config.names import SUBGROUP_PREFIX, listing
 from groupcomm.errors import ConfigError, MembershipChanged
+from groupcomm.integration import GroupHandle, Policy
 from groupcomm.launch.sidecar import Sidecar
-from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.schedulers import read_placement
-from groupcomm.runtime.settings import Settings, read_count, read_settings
+from groupcomm.runtime.settings import read_count, read_settings
 from groupcomm.torch.backend.process_group import ProcessGroup, backend_of
 from groupcomm.torch.backend.sidecars import innermost, network_name, start_drivers
 from groupcomm.torch.backend.store import DriverStore
-from groupcomm.transport.addresses import parse_drivers, show_drivers
+from groupcomm.transport.addresses import parse_drivers
 from groupcomm.transport.keys import read_secret
 
 _UNKNOWN = -1  # torch's mark for a rank or a size that was not given
@@ -37,7 +35,7 @@ class _Worlds:
     secret: str | None = None
     sidecar: Sidecar | None = None  # on the rank that started the driver
     size: int = _UNKNOWN  # of a world of all the tasks, as first asked for
-    latest: Dispatcher | None = None  # of the worlds that all the tasks took part in
+    latest: GroupHandle | None = None  # of the worlds that all the tasks took part in
     ranks_hold: bool = True  # in each of those, this task got the rank that it passed
     counts: Counter[str] = field(default_factory=Counter)  # with "" for those of all the tasks
 
@@ -76,7 +74,7 @@ def find_driver(url: str, size: int) -> bool:
         return bool(url)
     if size == _UNKNOWN:
         size = int(dict(parse_qsl(urlsplit(url).query)).get("world_size", read_placement().tasks))
-    lost = _worlds.latest and _worlds.latest.membership.lost
+    lost = _worlds.latest and _worlds.latest.lost
     known = _worlds if lost else _found_at.get(_where())
     if known is None or size > known.size:  # a larger world has ranks that do not know the driver
         return False
@@ -141,23 +139,26 @@ def _join_world(options: Any, policy: Policy) -> ProcessGroup:
     settings = read_settings(_worlds.driver, "default", task, gate, policy, _worlds.secret)
     earlier, part = _worlds.latest, ""
     if size in (_worlds.size, _UNKNOWN) or (earlier and size == len(earlier.view.members)):
-        settings = _after(earlier, settings) if earlier else settings
+        if earlier:
+            # The earlier group may still have members, so this world needs a group of its own.
+            # The others await the task by its earlier name, even if it passes another rank.
+            settings = replace(settings, group=f"default.{_worlds.counts['']}", task=earlier.task)
     else:
         part = f"of-{size}.{_name_part(options.store, size)}"
         group = f"default.{_worlds.counts[part]}.{part}"
         settings = replace(settings, group=group, min_tasks=size, launched=0)
     if earlier:  # the first driver may be long gone
-        settings = replace(settings, founds_at=earlier.membership.follower.current)
-    dispatcher = Dispatcher(Membership(replace(settings, rank=rank)))
+        settings = earlier.continue_in(settings, of_all=not part)
+    handle = GroupHandle(replace(settings, rank=rank))
     _worlds.counts[part] += 1
     if meant:
-        _check_rank(dispatcher, rank, size, of_all=not part)
+        _check_rank(handle, rank, size, of_all=not part)
     if not part:
-        _worlds.latest = dispatcher
-        _worlds.ranks_hold &= dispatcher.view.ranks[settings.task] == rank
+        _worlds.latest = handle
+        _worlds.ranks_hold &= handle.view.ranks[settings.task] == rank
     if isinstance(store, DriverStore):
-        store.dispatcher = dispatcher
-    world = ProcessGroup(dispatcher, None, size)
+        store.handle = handle
+    world = ProcessGroup(handle, None, size)
     if not (_heals or settings.restart_id):
         world.fix_ranks(_describe_wrong_start(world, rank if meant else _UNKNOWN, size))
     return world
@@ -165,12 +166,12 @@ def _join_world(options: Any, policy: Policy) -> ProcessGroup:
 
 def _describe_wrong_start(world: ProcessGroup, rank: int, size: int) -> str:
     """Return how a new world differs from what the script was told, or nothing."""
-    group, welcome = world.group, world.dispatcher.membership.commit_state.welcome
+    group = world.group
     if size not in (group.size, _UNKNOWN):
         return f"the world was to have {size} tasks, but has {group.size}: {listing(group.members)}"
     if rank not in (group.rank, _UNKNOWN):
         return f"{group.task} was to be rank {rank}, but is rank {group.rank}"
-    if welcome and welcome.admitted_by != "founding":
+    if not world.handle.is_founder:
         return f"{group.task} has joined a job that is under way"
     return ""
 
@@ -184,44 +185,24 @@ def _name_part(store: Any, size: int) -> str:
     return str(store.compare_set("groupcomm/world", "", secrets.token_hex(6)).decode())
 
 
-def _check_rank(dispatcher: Dispatcher, rank: int, size: int, *, of_all: bool) -> None:
+def _check_rank(handle: GroupHandle, rank: int, size: int, *, of_all: bool) -> None:
     """Raise if the task has not got the rank that it passed, and no change of members says why."""
-    view, membership, earlier = dispatcher.view, dispatcher.membership, _worlds.latest
-    got, welcome = view.ranks[membership.settings.task], membership.commit_state.welcome
-    if rank in (got, _UNKNOWN) or (welcome and welcome.admitted_by != "founding"):
+    view, earlier = handle.view, _worlds.latest
+    if rank in (got := view.ranks[handle.task], _UNKNOWN) or not handle.is_founder:
         return
     if of_all:
         # A launcher's own numbers have gaps if the start gate lets in only some of its tasks.
         launchers = not earlier and rank == read_placement().number
-        lost = earlier and earlier.membership.lost
+        lost = earlier and earlier.lost
         changed = lost or size != _worlds.size or not _worlds.ranks_hold
         if launchers or changed or len(view.names) != size or rank >= size:
             return
-    dispatcher.close("it did not get the rank that it asked for")
+    handle.close("it did not get the rank that it asked for")
     raise ConfigError(
         f"init_process_group was given rank {rank}, but this task would be rank {got} among "
         f"{listing(view.names)}: give each task of a world its own rank, and give worlds that "
         "exist side by side each an init_method or a store of its own"
     )
-
-
-def _after(earlier: Dispatcher, settings: Settings) -> Settings:
-    """Return the settings of a later world of all the tasks that are left.
-
-    It needs a group of its own, as the earlier one may still have members. The task keeps its
-    name, by which the others await it, even if it passes another rank.
-    """
-    membership = earlier.membership
-    group, task = f"default.{_worlds.counts['']}", membership.settings.task
-    settings = replace(settings, group=group, task=task)
-    if settings.restart_id:
-        return settings
-    names = {
-        *membership.commit_state.newest.names,
-        *(peer.name for peer in membership.messenger.departed.copy()),
-    }
-    follows = membership.settings.group
-    return replace(settings, min_tasks=0, launched=0, follows=follows, awaited=tuple(names))
 
 
 def _share_a_driver(store: Any, rank: int, size: int) -> _Worlds:
@@ -239,24 +220,19 @@ def _share_a_driver(store: Any, rank: int, size: int) -> _Worlds:
 
 
 def _join_subgroup(world: ProcessGroup, ranks: list[int], policy: Policy) -> ProcessGroup:
-    view, task = world.dispatcher.view, world.group.task
+    view = world.handle.view
     names = [view.names[rank] for rank in ranks]
     key = hashlib.blake2b(repr((view.group_id, view.version, names)).encode(), digest_size=6)
     _subgroups[key.hexdigest()] += 1
     name = f"{SUBGROUP_PREFIX}{key.hexdigest()}.{_subgroups[key.hexdigest()]}"
-    above = world.dispatcher.membership.settings
 
     def check_nobody_is_lost() -> None:
-        staying = world.dispatcher.membership.commit_state.newest.ranks
+        staying = world.handle.newest_view.ranks
         if lost := tuple(name for name in names if name not in staying):
             raise MembershipChanged(f"new_group cannot wait for {listing(lost)}: lost", lost)
 
-    settings = read_settings(
-        show_drivers(above.drivers) or None, name, task, len(names), policy, above.secret
-    )
-    parent = world.dispatcher.membership.follower
-    settings = replace(settings, rank=names.index(task), replacement=False, parent=parent)
-    return ProcessGroup(Dispatcher(Membership(settings, check_nobody_is_lost)), world, len(names))
+    handle = world.handle.join_subgroup(name, names, policy, check_nobody_is_lost)
+    return ProcessGroup(handle, world, len(names))
 
 
 def _after_fork() -> None:

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from groupcomm.errors import CollectiveMismatch, MembershipChanged, PeerLost
-from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.point_to_point import post_receive, post_send
+from groupcomm.integration import GroupHandle
 from groupcomm.torch.backend.staging import HostStaging
 from groupcomm.torch.backend.work import Work
 
@@ -22,26 +21,26 @@ class PointToPoint:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        handle: GroupHandle,
         stage: Callable[[], HostStaging],
         translate: Callable[[PeerLost], Exception],
     ) -> None:
-        self._dispatcher, self._stage, self._translate = dispatcher, stage, translate
+        self._handle, self._stage, self._translate = handle, stage, translate
         self._sends: set[Future[Any]] = set()
         self._receives: dict[Future[Any], str | None] = {}  # with the sender, if one is named
 
     def send(self, tensor: Tensor, rank: int, tag: int) -> Work:
         """Start to send the tensor."""
-        sent = self._post(post_send, self._stage().read(tensor), rank, tag)
+        sent = self._post(self._handle.post_send, self._stage().read(tensor), rank, tag)
         self._sends.add(sent)
         sent.add_done_callback(self._sends.discard)
         return Work([tensor], sent, translate=self._translate)
 
     def receive(self, tensor: Tensor, rank: int | None, tag: int) -> Work:
         """Start to receive into the tensor, with no `rank` from any other task."""
-        view, task = self._dispatcher.view, self._dispatcher.membership.commit_state.task
+        view, task = self._handle.view, self._handle.task
         sources = [name for name in view.names if name != task] if rank is None else [rank]
-        posted, message = self._post(post_receive, sources, tag), Future[Any]()
+        posted, message = self._post(self._handle.post_receive, sources, tag), Future[Any]()
         self._receives[message] = None if rank is None else view.names[rank]
         message.add_done_callback(self._receives.pop)
 
@@ -82,7 +81,7 @@ class PointToPoint:
 
     def _post(self, post: Callable[..., Future[Any]], *arguments: Any) -> Future[Any]:
         try:
-            return post(self._dispatcher, *arguments)
+            return post(*arguments)
         except PeerLost as lost:
             failed: Future[Any] = Future()
             failed.set_exception(lost)

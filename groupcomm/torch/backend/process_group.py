@@ -12,9 +12,7 @@ from torch import Tensor
 from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged, PeerLost
 from groupcomm.group import Group
-from groupcomm.protocol.messages import View
-from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.futures import runs_callback
+from groupcomm.integration import GroupHandle, View
 from groupcomm.torch import private, rescue, scope
 from groupcomm.torch.backend.collectives import Finish, TorchCollectives
 from groupcomm.torch.backend.point_to_point import PointToPoint
@@ -40,30 +38,29 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
     skips_call: Callable[[str], bool] | None = None  # `Training` sees each call first
 
     def __init__(
-        self, dispatcher: Dispatcher, world: "ProcessGroup | None", expected_size: int
+        self, handle: GroupHandle, world: "ProcessGroup | None", expected_size: int
     ) -> None:
-        self.dispatcher, self.group = dispatcher, Group(dispatcher)
+        self.handle, self.group = handle, handle.group
         dist.ProcessGroup.__init__(self, self.group.rank, self.group.size)  # type: ignore[call-arg]
         self.averaged_by: tuple[str, ...] | None = None  # who was in the latest averaging
         # What each task's gradient was multiplied by. Their mean is 1 until one of them is lost.
         self.gradient_scales: dict[str, float] = {}
         self.sizes = {self.group.size, expected_size if expected_size > 0 else self.group.size}
-        self._world, self._first_view = world, dispatcher.view
-        assert dispatcher.membership.commit_state.welcome
-        late = dispatcher.membership.commit_state.welcome.admitted_by != "founding"
-        self._changed = late or len(self.sizes) > 1
-        self._messages = PointToPoint(dispatcher, self._stage, self._translate)
+        self._world, self._first_view = world, handle.view
+        self._changed = not handle.is_founder or len(self.sizes) > 1
+        self._messages = PointToPoint(handle, self._stage, self._translate)
         self._unobserved: deque[Work] = deque()  # asynchronous calls that nobody has waited for
         self._moved_root: int | None = None
         self._losses_before_sharding: int | None = None
         self.has_fixed_ranks = False  # of a world, until `start_healing`
         self._wrong_start = ""
-        self._subgroups: list[Dispatcher] = []  # whose ranks are fixed with this world's
+        self._subgroups: list[GroupHandle] = []  # whose ranks are fixed with this world's
         if world and world.has_fixed_ranks:
             self._hold_ranks()
-            world._subgroups = [dispatcher, *(d for d in world._subgroups if not d.ended)]
-        dispatcher.on_new_view, dispatcher.waiting = self._follow, rescue.waiting
-        dispatcher.before_close.append(self._messages.finish_sending)
+            world._subgroups = [handle, *(d for d in world._subgroups if not d.ended)]
+        handle.on_new_view(self._follow)
+        handle.around_waits(rescue.waiting)
+        handle.before_close(self._messages.finish_sending)
 
     def getBackendName(self) -> str:
         return "groupcomm"
@@ -81,7 +78,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         self.group.close()
 
     def abort(self) -> None:
-        self.dispatcher.close("its process group was aborted")
+        self.handle.close("its process group was aborted")
 
     def send(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
         self.check_whole()
@@ -124,11 +121,11 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             if of_gradients and results[0].is_floating_point():
                 self.averaged_by = members
 
-        self._moved_root, before = None, self.dispatcher.view
+        self._moved_root, before = None, self.handle.view
         profiled = private.is_profiling()
         with torch.profiler.record_function(f"groupcomm:{name}") if profiled else nullcontext():
             is_async = getattr(opts, "asyncOp", False)
-            if is_async or runs_callback(self.dispatcher.engine):  # which cannot call and block
+            if is_async or self.handle.is_in_callback:  # which cannot call and block
                 future = getattr(self.group.nonblocking, name)(*arguments, **keywords)
                 work = Work(results, future, lambda: complete(*future._peek()), self._observe)
                 self._remember(work)
@@ -143,10 +140,8 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
                 self._unobserved.clear()
                 raise
         finish(result, self.group.size)
-        if self.dispatcher.view is not before and isinstance(root := keywords.get("root"), int):
-            self._moved_root = (
-                root if self.dispatcher.view.ranks[before.names[root]] != root else None
-            )
+        if self.handle.view is not before and isinstance(root := keywords.get("root"), int):
+            self._moved_root = root if self.handle.view.ranks[before.names[root]] != root else None
         if self._unobserved:
             self._raise_unobserved()
         return Work(results)
@@ -186,15 +181,15 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         """
         self.has_fixed_ranks, self._wrong_start = True, wrong_start
         self._hold_ranks()
-        self.dispatcher.before_close.append(self._leave_as_failed_if_incomplete)
+        self.handle.before_close(self._leave_as_failed_if_incomplete)
 
     def _hold_ranks(self) -> None:
-        self.dispatcher.hold_ranks(_FIXED)
-        self.dispatcher.membership.on_departure = self._interrupt_receives
+        self.handle.hold_ranks(_FIXED)
+        self.handle.on_departure(self._interrupt_receives)
 
     def _interrupt_receives(self) -> None:
         """On the control thread. What a survivor was to send may depend on the lost task."""
-        lost = tuple(self.dispatcher.membership.lost)
+        lost = self.handle.lost
         if lost and (self._world or self).has_fixed_ranks:
             self._messages.interrupt(MembershipChanged(f"{_loss_of(lost)}, and {_FIXED}", lost))
 
@@ -202,18 +197,18 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         """Undo `fix_ranks`. All ranks do this between the same two calls."""
         if self.has_fixed_ranks:
             self.has_fixed_ranks = False
-            for dispatcher in self.dispatcher, *self._subgroups:
-                dispatcher.release_ranks()
+            for handle in self.handle, *self._subgroups:
+                handle.release_ranks()
 
     def check_whole(self, sender: tuple[str, ...] = ()) -> None:
         """Raise if the ranks are fixed and a task is missing. A lost `sender`'s messages count."""
         world = self._world or self
         if not world.has_fixed_ranks:
             return
-        lost = tuple(world.dispatcher.membership.lost)
+        lost = world.handle.lost
         if problem := world._wrong_start or (lost not in ((), sender) and _loss_of(lost)):
             if self._world:  # leaving tells the ranks that are in a call already
-                self.dispatcher.close(problem)
+                self.handle.close(problem)
             raise MembershipChanged(f"{problem}, and {_FIXED}", lost)
 
     def check_losses(self) -> None:
@@ -232,7 +227,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         try:
             self.check_whole()
         except MembershipChanged as error:
-            self.dispatcher.close(self._wrong_start or _loss_of(error.lost))
+            self.handle.close(self._wrong_start or _loss_of(error.lost))
 
     # What a change of members does to the program's ranks and buffers
 
@@ -242,9 +237,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
 
     @property
     def lost(self) -> tuple[str, ...]:
-        return tuple(
-            name for name in self._first_view.names if name not in self.dispatcher.view.ranks
-        )
+        return tuple(name for name in self._first_view.names if name not in self.handle.view.ranks)
 
     def explain(self, problem: str) -> str:
         """Add to a problem with stale ranks what to do about it."""
@@ -258,7 +251,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         """Make the current call raise `MembershipChanged`, here and on every other rank."""
         self._moved_root = None
         try:
-            self.group._refuse(self.lost, self.explain(problem))
+            self.handle.refuse(self.lost, self.explain(problem))
         finally:
             self._unobserved.clear()
 
@@ -274,7 +267,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             return root if root < self.group.size else 0
         if self.ranks_are_stale:
             self.check_losses()
-            if within.view and within.view is not self.dispatcher.view:
+            if within.view and within.view is not self.handle.view:
                 return within.view.names[root]
             if self._changed and root >= self.group.size:
                 self.refuse(f"{call} names rank {root}")
@@ -290,29 +283,29 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         return rank
 
     def _follow(self, old: View) -> None:
-        new = self.dispatcher.view
+        new = self.handle.view
         if new.version == old.version:
             return
         self._changed = True
         self.sizes.add(len(new.members))
         world = self._world or self
         if world is dist.group.WORLD:
-            _renumber(old if world is self else world.dispatcher.view, world.dispatcher.view)
+            _renumber(old if world is self else world.handle.view, world.handle.view)
 
     # Shards
 
     def hold_shards(self) -> None:
         """The group is part of a DeviceMesh: from now on, any loss makes every call raise."""
-        self.dispatcher.fix_members(_SHARDED, keeps_ranks=False)
+        self.handle.fix_members(_SHARDED, keeps_ranks=False)
         if self._world and self._losses_before_sharding is None:
-            self._losses_before_sharding = len(self._world.dispatcher.membership.lost)
+            self._losses_before_sharding = len(self._world.handle.lost)
 
     def _check_shards(self) -> None:
         """A loss elsewhere in a mesh breaks this part of it too. Leaving tells the other ranks."""
         if self._world and self._losses_before_sharding is not None:
-            lost = tuple(self._world.dispatcher.membership.lost[self._losses_before_sharding :])
+            lost = self._world.handle.lost[self._losses_before_sharding :]
             if lost:
-                self.dispatcher.close(f"its mesh lost {listing(lost)}")
+                self.handle.close(f"its mesh lost {listing(lost)}")
                 raise MembershipChanged(f"{_loss_of(lost)}, and {_SHARDED}", lost)
 
 
@@ -336,7 +329,7 @@ def _renumber(old: View, new: View) -> None:
         if getattr(group, "is_transient", False):
             continue
         if isinstance(group, ProcessGroup):
-            ranks = group.dispatcher.view.ranks
+            ranks = group.handle.view.ranks
         else:
             ranks = {old.names[outer]: inner for outer, inner in table.items()}
         tables[group] = {new.ranks[name]: rank for name, rank in ranks.items() if name in new.ranks}

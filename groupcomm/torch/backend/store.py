@@ -7,20 +7,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import TRANSIENT_PREFIX, listing
 from groupcomm.errors import ConfigError, MembershipChanged
-from groupcomm.log import log
-from groupcomm.protocol.messages import StoreRequest
-from groupcomm.runtime.dispatcher import Dispatcher
+from groupcomm.integration import GroupHandle
+from groupcomm.log import WarningSchedule, log
 
 _LONGEST_PAUSE_SECONDS = 0.2
 
 
 class DriverStore(dist.Store):
-    """A `torch.distributed.Store` whose keys the driver holds. Joining sets `dispatcher`."""
+    """A `torch.distributed.Store` whose keys the driver holds. Joining sets `handle`."""
 
-    dispatcher: Dispatcher
+    handle: GroupHandle
     timeout: timedelta
 
     def set(self, key: str, value: str | bytes) -> None:
@@ -65,11 +63,9 @@ class DriverStore(dist.Store):
         return self
 
     def _await(self, operation: str, key: str, timeout: timedelta) -> Any:
-        dispatcher, started, next_warning = self.dispatcher, time.monotonic(), WARNING_SECONDS
+        handle, started, warnings = self.handle, time.monotonic(), WarningSchedule()
         while (answer := self._ask(operation, key)) in (None, False):
-            if lost := tuple(
-                name for name in dispatcher.membership.lost if name in self._missing()
-            ):
+            if lost := tuple(name for name in handle.lost if name in self._missing()):
                 raise MembershipChanged(
                     f"the store's key {key!r} may never be set, as {listing(lost)} was lost: "
                     "call dist.barrier(), which heals the group if it may, and then try again",
@@ -78,30 +74,23 @@ class DriverStore(dist.Store):
             waited = time.monotonic() - started
             if timeout and waited >= timeout.total_seconds():
                 raise dist.DistStoreError(f"nobody set the store's key {key!r} within {timeout}")
-            if waited >= next_warning:
-                next_warning *= 2
-                task = dispatcher.membership.commit_state.task
-                log.warning(f"{task} has waited {waited:.0f} s for the store's key {key!r}")
+            if warnings.is_due(waited):
+                log.warning(f"{handle.task} has waited {waited:.0f} s for the store's key {key!r}")
             time.sleep(min(waited / 4, _LONGEST_PAUSE_SECONDS))
         return answer
 
     def _missing(self) -> frozenset[str]:
         """The tasks that still have a rank in the program's eyes, but are gone."""
-        return frozenset(self.dispatcher.view.names) - {
-            *self.dispatcher.membership.commit_state.newest.names
-        }
+        return frozenset(self.handle.view.names) - {*self.handle.newest_view.names}
 
     def _ask(
         self, operation: str, key: str = "", value: str | bytes = b"", expected: str | bytes = b""
     ) -> Any:
-        membership = self.dispatcher.membership
-        settings = membership.settings
-        request = StoreRequest(operation, key, _as_bytes(value), _as_bytes(expected))
         try:
-            return membership.use_store(request, settings.policy.timeout)
+            return self.handle.use_store(operation, key, _as_bytes(value), _as_bytes(expected))
         except ConfigError as error:
             # The driver forgets such a group when the others give it up, as while this task froze.
-            if settings.group.startswith(TRANSIENT_PREFIX):
+            if self.handle.settings.group.startswith(TRANSIENT_PREFIX):
                 raise dist.DistStoreError(str(error)) from error
             raise
 

@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from groupcomm.collectives.safe_point import Terms
 from groupcomm.config.names import check_count
 from groupcomm.errors import ArgumentError, ConfigError, Retired, RootLost
 from groupcomm.log import log
@@ -65,9 +64,9 @@ class Elastic:
         self._world = backend_of()
         self._world.start_healing()
         self.group = self._world.group
-        synced_before = self._world.dispatcher.membership.has_safe_points
+        synced_before = self._world.handle.begin_safe_points()
         self._accumulating = False
-        self._ranks_are_fixed = bool(self._world.dispatcher.membership.settings.restart_id)
+        self._ranks_are_fixed = self._world.handle.is_restarted_on_loss
         self._saved_here = False  # at the current safe point
         self._dropped = DroppedParameters(self.group)
         self._unaveraged = False  # the latest forward pass was under `no_sync`
@@ -88,7 +87,7 @@ class Elastic:
         self._start: StepStart | None = None  # None while the state is that of a safe point
         self._has_changed = self._waits_late = False
         self._remember_start()
-        rescue.watch(self._world.dispatcher, self._write_rescue)
+        rescue.watch(self._world.handle, self._write_rescue)
 
     @property
     def step(self) -> int:
@@ -167,7 +166,7 @@ class Elastic:
             self._start = None
         late = rescue.take_late_calls()
         try:
-            if isinstance(self._world.dispatcher.ended, Retired):
+            if isinstance(self._world.handle.ended, Retired):
                 problem = checkpoints.save_alone(self.step, state.state_dict())
             else:
                 problem = checkpoints.save_together(self.group, self.step, state.state_dict)
@@ -300,22 +299,23 @@ class Elastic:
 
     def _sync(self) -> None:
         """Admit and release tasks. If all are retiring, write a checkpoint before they go."""
-        dispatcher, state = self._world.dispatcher, self._state
+        handle, state = self._world.handle, self._state
         shared = {"state": state, "trainable": self._read_trainable()}
-        trainable = self.group._sync(shared, Terms(self._floor, keep_last=True))["trainable"]
+        synced, all_retiring = handle.sync(shared, self._floor)
+        trainable = synced["trainable"]
         if trainable is not shared["trainable"] and state.under_way:
             # A newcomer must freeze what the members have frozen since they began.
             for parameter, flag in zip(self._parameters, trainable, strict=True):
                 parameter.requires_grad_(flag)
-        if not dispatcher.safe_points.all_retiring:
+        if not all_retiring:
             return
         if not self._checkpoints:
             log.warning(f"all tasks retire at step {self.step}, and Elastic has no `checkpoints`")
         elif state.under_way and (problem := self._save_once()):
             raise ConfigError(problem)
         self.group.sync(shared)
-        retired = Retired(dispatcher.membership.commit_state.exit_code)  # the driver is away
-        dispatcher.abandon(retired)
+        retired = Retired(handle.exit_code)  # the driver is away
+        handle.abandon(retired)
         raise retired
 
     def _wrap_anew(self) -> None:

@@ -5,14 +5,13 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
-from groupcomm.errors import ConfigError, DriverUnavailable, GroupCommError, GroupShutdown
-from groupcomm.log import log
-from groupcomm.protocol.messages import Command
+from groupcomm.errors import GroupCommError, GroupShutdown
+from groupcomm.integration import is_job_under_way
+from groupcomm.log import WarningSchedule, log
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.runtime.settings import read_count
 from groupcomm.torch.backend.process_group import ProcessGroup, skip_barriers_alone
@@ -20,16 +19,12 @@ from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.frameworks.placeholder import Placeholder, skip_barriers
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.training.run import join_job
-from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.control.commands import ask
-from groupcomm.transport.keys import Keys, read_secret
 
 T = TypeVar("T")
-_ASK_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 0.1
 
 
-class Job:
+class TrainerJob:
     """Ranks change only in this object's methods, so never in the middle of a callback.
 
     Until it `is_in_step` with the members, a newcomer makes each call as if it were alone.
@@ -46,7 +41,7 @@ class Job:
         self.step: FrameworkStep | None = None  # while one of its batches is computed
         self._placeholder: Placeholder | None = None
         self._errands = 0, 0  # the job's last call, and how many errands have followed it
-        if not dist.is_initialized() and is_under_way():
+        if not dist.is_initialized() and is_job_under_way():
             self._wait_outside()
             return
         try:
@@ -66,8 +61,7 @@ class Job:
             self._placeholder.remove()
             self._placeholder = None
         self.world = world = join_job()
-        welcome = world.dispatcher.membership.commit_state.welcome
-        if welcome and welcome.admitted_by == "founding":
+        if world.handle.is_founder:
             self.fall_into_step()
         else:
             self.fall_behind()
@@ -97,7 +91,7 @@ class Job:
         """Take this task's rank as of the latest call."""
         if not (self.world and self.is_in_step):
             return
-        view, was_main = self.world.dispatcher.view, self.is_main
+        view, was_main = self.world.handle.view, self.is_main
         before = self.rank, self.local_rank, self.size
         self.rank, self.size = view.ranks[self.world.group.task], len(view.members)
         hosts = [member.contact.host for member in view.members]
@@ -154,36 +148,35 @@ class Job:
             if self.is_main:
                 action()
             return
-        dispatcher, store = self.world.dispatcher, DriverStore()
-        store.dispatcher, commit_state = dispatcher, dispatcher.membership.commit_state
+        handle, store = self.world.handle, DriverStore()
+        store.handle = handle
         call, count = self._errands
-        self._errands = commit_state.returned, count + 1 if call == commit_state.returned else 1
+        self._errands = handle.calls_completed, count + 1 if call == handle.calls_completed else 1
         key, started = f"groupcomm/errand/{self._errands}", time.monotonic()
-        next_warning = WARNING_SECONDS
-        while not self.is_main and commit_state.connected:
-            dispatcher.check_open()
-            main = dispatcher.view.members[0]
-            is_gone = main not in commit_state.newest.members  # first, as it speaks before it goes
+        warnings = WarningSchedule()
+        while not self.is_main and handle.has_driver:
+            handle.check_open()
+            main = handle.view.members[0]
+            is_gone = main not in handle.newest_view.members  # first, as it speaks before it goes
             if store.check([key]):
                 return
             if is_gone:
                 self.gather(None)  # which all the others come to as well
-            if (waited := time.monotonic() - started) >= next_warning:
-                next_warning *= 2
+            if warnings.is_due(waited := time.monotonic() - started):
                 log.warning(f"it has waited {waited:.0f} s for {main.name} to save")
             time.sleep(min(waited / 4, _LONGEST_PAUSE_SECONDS))
         if self.is_main:
             with self.alone():
                 action()
-            if self.size > 1 and commit_state.connected:
+            if self.size > 1 and handle.has_driver:
                 with contextlib.suppress(GroupCommError):
                     store.set(key, "")
 
 
 @functools.cache
-def the_job() -> Job:
+def the_job() -> TrainerJob:
     """Return this process's job. The tasks that start it wait for each other in the first call."""
-    return Job()
+    return TrainerJob()
 
 
 def _after_fork() -> None:
@@ -193,20 +186,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def is_under_way() -> bool:
-    """Whether the job has members already, whom joining now would keep waiting."""
-    status = ask_driver(Command("status"))
-    return bool(status and status["groups"].get("default", {}).get("members"))
-
-
-def ask_driver(command: Command) -> Any:
-    """Return the answer of the driver that the environment names, or None if there is none."""
-    if not (address := os.environ.get("GROUPCOMM_DRIVER", "").strip()):
-        return None
-    keys = Keys(secret) if (secret := read_secret()) else None
-    try:
-        return ask(parse_drivers(address), command, _ASK_SECONDS, keys)
-    except (DriverUnavailable, ConfigError):  # joining waits for the driver, or says what is wrong
-        return None

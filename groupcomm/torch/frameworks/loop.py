@@ -10,8 +10,9 @@ import torch
 from groupcomm.errors import CollectiveMismatch, GroupShutdown, Retired
 from groupcomm.log import log
 from groupcomm.torch import rescue
+from groupcomm.torch.devices import choose_backend
 from groupcomm.torch.frameworks.arrival import Arrival
-from groupcomm.torch.frameworks.job import Job
+from groupcomm.torch.frameworks.job import TrainerJob
 from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch, get_draws
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
@@ -21,7 +22,7 @@ from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.rollback import BufferRollback
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.settings import Settings, choose_backend
+from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
 
 _ENDLESS = 2**31 - 1  # the framework decides when to stop, and when a checkpoint is due
@@ -47,7 +48,7 @@ class Framework(Protocol):
 
 
 class _Coordinator(Coordinator):
-    def __init__(self, run: Run, job: Job, framework: Framework) -> None:
+    def __init__(self, run: Run, job: TrainerJob, framework: Framework) -> None:
         super().__init__(run, None)
         self._job, self._framework, self.until = job, framework, _ENDLESS
         # A newcomer's script is at its first run, and cannot be moved on to a later one.
@@ -65,7 +66,7 @@ class Loop:
 
     def __init__(
         self,
-        job: Job,
+        job: TrainerJob,
         framework: Framework,
         parts: dict[str, Any],
         *,
@@ -86,7 +87,7 @@ class Loop:
         job.runs += 1
         backend = choose_backend(backend, device)
         shape = batches * self.ranks, 1, examples, False
-        settings = Settings(*shape, seed % 2**63, backend, None, None, _ENDLESS)
+        settings = TrainingSettings(*shape, seed % 2**63, backend, None, None, _ENDLESS)
         entries = parts | {"framework": framework, "draws": self._draws}
         replica = Replica(lambda _: entries, None, settings.seed % 2**32, BufferRollback)
         self._run = Run(settings, replica, device)
@@ -117,7 +118,7 @@ class Loop:
 
     def _meet(self, intent: Intent) -> None:
         with self._run.leaving_on_error():
-            self._run.job.dispatcher.check_open()
+            self._run.job.handle.check_open()
             self._coordinator.meet(intent)
         make_default(self._run.job)
         self.job.follow()
@@ -127,7 +128,7 @@ class Loop:
         progress, has_begun, self.has_begun = self._run.progress, self.has_begun, True
         self._number, self._transactions, self._has_stepped = number, 0, False
         if not has_begun:
-            rescue.watch(self._run.job.dispatcher, self._write_rescue)
+            rescue.watch(self._run.job.handle, self._write_rescue)
         if self._arrival:
             self._arrival.restore()
             self.is_newcomer, self._arrival = False, None

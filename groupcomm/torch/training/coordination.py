@@ -9,8 +9,6 @@ import dataclasses
 import time
 from typing import Any
 
-from groupcomm.collectives.safe_point import admission_request, transfer_request
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import (
     CollectiveMismatch,
@@ -22,8 +20,8 @@ from groupcomm.errors import (
     StateLost,
 )
 from groupcomm.log import log
-from groupcomm.protocol.messages import Admission
 from groupcomm.torch.backend.sidecars import network_name
+from groupcomm.torch.devices import await_device
 from groupcomm.torch.training import shards
 from groupcomm.torch.training.layout import lay_out
 from groupcomm.torch.training.rebuilding import Folder, Rebuild, share_skeleton
@@ -35,7 +33,7 @@ from groupcomm.torch.training.standing import (
     holders_of_shards,
     turn_away_misfits,
 )
-from groupcomm.torch.training.tensors import await_device, map_tensors
+from groupcomm.torch.training.tensors import map_tensors
 
 _PAUSE_SECONDS = 0.05
 _AGAIN = object()
@@ -91,12 +89,11 @@ class Coordinator:
 
     @property
     def _has_fixed_ranks(self) -> bool:
-        return bool(self._run.job.dispatcher.membership.settings.restart_id)
+        return self._run.job.handle.is_restarted_on_loss
 
     def _standing(self, intent: Intent) -> Standing:
         run, replica = self._run, self._run.replica
-        membership = run.job.dispatcher.membership
-        commit_state, generation, kept = membership.commit_state, run.generation, replica.shards
+        handle, generation, kept = run.job.handle, run.generation, replica.shards
         is_current = generation is not None and generation.number == run.progress.generation
         waited = time.monotonic() - self._paused_at if self._paused_at else 0.0
         return Standing(
@@ -108,11 +105,11 @@ class Coordinator:
             replica.has_state,
             (kept.index, *kept.held.keys() - {kept.index}) if kept else (),
             replica.has_stale_mirror,
-            commit_state.retiring,
-            bool(commit_state.pending.joining) or commit_state.pending.refit,
-            commit_state.connected,
-            waited >= membership.settings.policy.timeout,
-            f"{self._network} {membership.settings.host_label}",
+            handle.is_retiring,
+            handle.has_pending_admission,
+            handle.has_driver,
+            waited >= handle.settings.policy.timeout,
+            f"{self._network} {handle.settings.host_label}",
             self._settings,
         )
 
@@ -135,7 +132,7 @@ class Coordinator:
         leaders = {t: s for t, s in standings.items() if not s.is_behind and t not in followers}
         if leaders:
             intent, until = _agreed_intent(leaders)
-            self._known_losses = len(run.job.dispatcher.membership.lost)
+            self._known_losses = len(run.job.handle.lost)
         elif followers and self._have_leaders_finished():
             return None
         else:
@@ -179,9 +176,7 @@ class Coordinator:
     def _have_leaders_finished(self) -> bool:
         """Only spares are left. Unless the others were lost, they have ended the run."""
         run = self._run
-        lost = run.group.allreduce(
-            len(run.job.dispatcher.membership.lost) > self._known_losses, "or"
-        )
+        lost = run.group.allreduce(len(run.job.handle.lost) > self._known_losses, "or")
         self._is_over = not lost
         return self._is_over
 
@@ -192,9 +187,9 @@ class Coordinator:
         run, progress, everyone = self._run, self._run.progress, standings.values()
         may_change = intent is Intent.STEP and all(each.has_driver for each in everyone)
         if may_change and self._admits and any(each.sees_newcomers for each in everyone):
-            regions = run.job.dispatcher.view.regions
-            run.call(admission_request("Training", Admission(release=False)))
-            if run.job.dispatcher.view.regions != regions:
+            regions = run.job.handle.view.regions
+            run.job.handle.admit("Training")
+            if run.job.handle.view.regions != regions:
                 run.close_generation()  # its groups keep the regions that they began with
             return True
         retiring = [task for task, each in standings.items() if each.is_retiring]
@@ -229,7 +224,7 @@ class Coordinator:
         elif ends:
             self._end_all(has_driver=may_change)
         elif leaving:
-            run.call(admission_request("Training", Admission(admit=False, keep_last=True)))
+            run.job.handle.release("Training", keep_last=True)
         else:
             return False
         return True
@@ -262,7 +257,7 @@ class Coordinator:
                 return
             problem = max(problems.values())
         elif not all(run.gather(run.replica.has_state).values()):
-            run.call(admission_request("Training", Admission(admit=False, keep_last=True)))
+            run.job.handle.release("Training", keep_last=True)
             return  # a newcomer that retires before it has got the state must not be the writer
         else:
             problem = folder.whole.save_together(run.group, step, run.replica.built()[0].state_dict)
@@ -278,8 +273,8 @@ class Coordinator:
             step = run.progress.step
             log.warning(f"the tasks retire at step {step}, and Training has no `checkpoints`")
         if not has_driver:
-            raise Retired(run.job.dispatcher.membership.commit_state.exit_code)
-        run.call(admission_request("Training", Admission(admit=False)))
+            raise Retired(run.job.handle.exit_code)
+        run.job.handle.release("Training", keep_last=False)
 
     def _is_short(self, standings: Standings) -> bool:
         return len(standings) < self._floor
@@ -293,7 +288,7 @@ class Coordinator:
         if not self._is_short(standings):
             return False
         if not self._paused_at:
-            self._paused_at, self._next_warning = time.monotonic(), WARNING_SECONDS
+            self._paused_at, self._next_warning = time.monotonic(), 5.0
         waited = time.monotonic() - self._paused_at
         problem = (
             f"Training has waited {waited:.0f} s at step {self._run.progress.step} for "
@@ -310,13 +305,13 @@ class Coordinator:
     def _share_evaluations(self, standings: Standings, takers: list[str]) -> None:
         run = self._run
         if source := next((task for task in standings if task not in takers), None):
-            received = run.call(transfer_request(self.evaluations, source, takers))
+            received = run.job.handle.transfer(self.evaluations, source, takers)
             self.evaluations = received if run.group.task in takers else self.evaluations
 
     def _gather_state(self, standings: Standings, asking: list[str]) -> Any:
         run, kept = self._run, self._run.replica.shards
         wanted = run.group.task in asking
-        await_device(run.device)
+        await_device(run.device, run.job.handle.settings.policy.timeout)
         holders = [task for task, each in standings.items() if each.has_state]
         if not run.progress.is_sharded:
             whole = run.replica.built()[0].collect()["state"] if wanted else None

@@ -4,7 +4,6 @@
 members tell all the others to give up. Gradients and shards go over `data` and the mesh.
 """
 
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,14 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from _groupcomm_torch import NAME
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import MembershipChanged, OutOfGroup
-from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.membership import Membership
 from groupcomm.torch import private
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.backend.store import DriverStore
+from groupcomm.torch.devices import await_device
 from groupcomm.torch.training.backends import DEPARTURE, AbortableGroup, free_finished_groups
 from groupcomm.torch.training.layout import Layout
-from groupcomm.torch.training.tensors import await_device
 from groupcomm.transport.resources import start_thread
 
 _FIXED = (
@@ -41,19 +38,19 @@ class Generation:
     def __init__(self, job: ProcessGroup, layout: Layout, backend: str, device: Any) -> None:
         self.job, self.layout, self.device, self._backend = job, layout, device, backend
         self.rank, self.size = layout.tasks.index(job.group.task), len(layout.tasks)
-        self.number = job.dispatcher.membership.commit_state.returned
-        self._members = {m for m in job.dispatcher.view.members if m.name in layout.tasks}
+        self.number = job.handle.calls_completed
+        self._members = {m for m in job.handle.view.members if m.name in layout.tasks}
         self._own: list[ProcessGroup] = []
         self._foreign: list[AbortableGroup] = []
-        self._has_departure, self._checked = False, job.dispatcher.view
+        self._has_departure, self._checked = False, job.handle.view
         self._store, self._gave_up = DriverStore(), ""
 
     def connect(self, *, two_dimensions: bool) -> None:
         """Make the groups and the mesh. `close` must follow, even if this raises."""
         everyone, width = list(range(self.size)), self.layout.shard_size
         self.world = self._join("world", everyone)
-        self._store.dispatcher = self.world.dispatcher
-        self.world.dispatcher.membership.on_departure = self._on_departure
+        self._store.handle = self.world.handle
+        self.world.handle.on_departure(self._on_departure)
         self._has_departure |= _has_lost_anyone(self.world)
         self.make_default()
         self.data = self.world if self._backend == NAME else self._connect("data", everyone)
@@ -74,11 +71,11 @@ class Generation:
 
     def is_broken(self) -> bool:
         """Return whether any task is known to have left, the job or these groups."""
-        job = self.job.dispatcher.membership.commit_state
-        if (newest := job.newest) is not self._checked:
+        job = self.job.handle
+        if (newest := job.newest_view) is not self._checked:
             self._has_departure |= not self._members.issubset(newest.members)
             self._checked = newest
-        return self._has_departure or job.dismissed is not None
+        return self._has_departure or job.dismissal is not None
 
     @property
     def failure(self) -> str:
@@ -86,10 +83,9 @@ class Generation:
         if failures := [group.failure for group in self._foreign if group.failure]:
             return failures[0]
         for group in self._own:
-            commit_state = group.dispatcher.membership.commit_state
-            if commit_state.dismissed:
-                return commit_state.dismissed.reason
-            if commit_state.view.version != group.dispatcher.view.version:
+            if (reason := group.handle.dismissal) is not None:
+                return reason
+            if group.handle.has_met_change:
                 return DEPARTURE
         # A GPU's work is waited for by the GPU, so garbage may have reached the program unseen.
         if self.device.type != "cpu" and self._foreign and self.is_broken():
@@ -98,7 +94,7 @@ class Generation:
 
     def confirm(self) -> None:
         """Wait for the device, and raise unless what the groups have given can be trusted."""
-        await_device(self.device)
+        await_device(self.device, self.job.handle.settings.policy.timeout)
         for group in self._foreign:
             group.check()
 
@@ -106,7 +102,7 @@ class Generation:
         """Give up whatever is under way, which makes every other task give up too."""
         self._has_departure = True
         for group in self._own:
-            group.dispatcher.close(drain=False)
+            group.handle.close(drain=False)
         self._abort_foreign()
         free_finished_groups()
         if self._own and dist.group.WORLD is self._own[0]:
@@ -125,9 +121,7 @@ class Generation:
             group.abort()
 
     def _name(self, role: str, ranks: list[int]) -> str:
-        return (
-            f"{TRANSIENT_PREFIX}{self.job.dispatcher.view.group_id}.{self.number}.{role}{ranks[0]}"
-        )
+        return f"{TRANSIENT_PREFIX}{self.job.handle.view.group_id}.{self.number}.{role}{ranks[0]}"
 
     def _join(self, role: str, ranks: list[int]) -> ProcessGroup:
         def check() -> None:
@@ -135,26 +129,14 @@ class Generation:
                 self._gave_up = "a task was lost while the process groups were being made"
                 raise MembershipChanged(self._gave_up)
 
-        settings = replace(
-            self.job.dispatcher.membership.settings,
-            group=self._name(role, ranks),
-            min_tasks=len(ranks),
-            launched=0,
-            rank=ranks.index(self.rank),
-            replacement=False,
-            preemption_code=None,
-            restart_id="",
-            follows="",
-            awaited=(),
-            parent=self.job.dispatcher.membership.follower,
-        )
+        name = self._name(role, ranks)
         try:
-            dispatcher = Dispatcher(Membership(settings, check))
+            handle = self.job.handle.join_transient(name, ranks.index(self.rank), len(ranks), check)
         except OutOfGroup as error:  # such as after a freeze
             self._gave_up = str(error)
             raise
-        dispatcher.fix_members(_FIXED)
-        group = ProcessGroup(dispatcher, None, len(ranks))
+        handle.fix_members(_FIXED)
+        group = ProcessGroup(handle, None, len(ranks))
         group.is_transient = True
         self._own.append(group)
         self._list(group, role, NAME, ranks)
@@ -163,7 +145,7 @@ class Generation:
     def _connect(self, role: str, ranks: list[int]) -> AbortableGroup:
         group = AbortableGroup(self._backend, ranks.index(self.rank), len(ranks), self.is_broken)
         self._foreign.append(group)
-        timeout = self.job.dispatcher.membership.settings.policy.timeout
+        timeout = self.job.handle.settings.policy.timeout
         patience = timedelta(seconds=min(timeout, 1e9))
         group.connect(self._store, self._name(role, ranks), patience, self.device)
         self._list(group, role, self._backend, ranks)
@@ -175,8 +157,7 @@ class Generation:
 
 
 def _has_lost_anyone(group: ProcessGroup) -> bool:
-    commit_state = group.dispatcher.membership.commit_state
-    return commit_state.newest.version != group.dispatcher.view.version
+    return group.handle.newest_view.version != group.handle.view.version
 
 
 def make_default(job: ProcessGroup) -> None:

@@ -16,7 +16,7 @@ IN_BUCKET, LATE, LATE_AND_SPARSE = 1, 2, 4
 
 
 @dataclass
-class _Bucket:
+class _SumBucket:
     flat: Tensor
     views: dict[int, Tensor]  # by the parameter's number
     awaited: set[int] = field(default_factory=set)
@@ -54,12 +54,12 @@ class GradientSums:
             latest[kind] = bucket, nbytes + parameter.nbytes
         return cuts
 
-    def _make_bucket(self, numbers: list[int]) -> _Bucket:
+    def _make_bucket(self, numbers: list[int]) -> _SumBucket:
         like = [torch.empty_like(self._parameters[number], device="meta") for number in numbers]
         lengths = [each.numel() for each in like]
         flat = self._parameters[numbers[0]].new_empty(sum(lengths))
         parts = zip(numbers, flat.split_with_sizes(lengths), like, strict=True)
-        return _Bucket(flat, {n: part.as_strided(p.shape, p.stride()) for n, part, p in parts})
+        return _SumBucket(flat, {n: part.as_strided(p.shape, p.stride()) for n, part, p in parts})
 
     def begin(self) -> None:
         """Start a step."""

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from groupcomm.collectives.safe_point import transfer_request
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError, StateLost
 from groupcomm.log import log
 from groupcomm.torch import rescue
+from groupcomm.torch.devices import await_device
 from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.entries import Collected, pack, unpack
 from groupcomm.torch.state.sharded_checkpoints import ShardedCheckpoints
 from groupcomm.torch.training import shards
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout, assign_mirrors
-from groupcomm.torch.training.run import Progress, Run
+from groupcomm.torch.training.run import Run, RunProgress
 from groupcomm.torch.training.standing import Standings, holders_of_shards, turn_away_misfits
-from groupcomm.torch.training.tensors import as_bytes, await_device
+from groupcomm.torch.training.tensors import as_bytes
 
 
 class Folder:
@@ -57,10 +57,10 @@ class Rebuild:
     def attempt(self) -> None:
         """Change `run.progress` if it succeeds. Raises if a loss stops one of the job's calls."""
         run, replica, layout = self._run, self._replica, self._layout
-        number = run.job.dispatcher.membership.commit_state.returned
+        number = run.job.handle.calls_completed
         run.close_generation()
         run.generation = None
-        await_device(run.device)
+        await_device(run.device, run.job.handle.settings.policy.timeout)
         replica.drop_sharded_model()
         with run.noting_loss() as trouble:
             if self._is_active:
@@ -90,7 +90,7 @@ class Rebuild:
         if (outcomes := run.vote(own_outcome, trouble=bool(trouble), tasks=layout.tasks)) is None:
             return
         self._check_replicas_are_alike([checksum for _, checksum in outcomes.values()])
-        progress = Progress(*outcomes[layout.tasks[0]][0])
+        progress = RunProgress(*outcomes[layout.tasks[0]][0])
         run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
         self._commit(is_sharded)
 
@@ -138,7 +138,7 @@ class Rebuild:
             if source == run.group.task:
                 self._replica.initialize()
         if takers:
-            received = run.call(transfer_request(own, source, sorted(takers)))
+            received = run.job.handle.transfer(own, source, sorted(takers))
             if run.group.task in takers:
                 self._load(received)
 
@@ -237,7 +237,7 @@ class Rebuild:
             goal = f"the checkpoint of step {newest}" if newest >= 0 else "its start"
             self._notice = f"{problem}, so the run goes back from step {reached} to {goal}"
         if newest < 0:
-            self._progress = Progress.at_start(run.settings)
+            self._progress = RunProgress.at_start(run.settings)
             return None
         self._progress, self._is_resuming = self._progress._replace(step=newest, saved=newest), True
         return run.group.members[steps.index(newest)], path
@@ -276,7 +276,7 @@ def share_skeleton(run: Run, holders: list[str], tasks: tuple[str, ...]) -> Coll
     skeleton = kept.skeleton if kept else None
     if takers:
         own = pack(skeleton) if skeleton and run.group.task == holders[0] else None
-        received = run.call(transfer_request(own, holders[0], takers))
+        received = run.job.handle.transfer(own, holders[0], takers)
         if run.group.task in takers:
             state = run.replica.state
             return state.unpack(received) if state else unpack(received)

@@ -25,7 +25,7 @@ def write_rescue(run: Run, folder: Folder | None) -> Path | None:
         if replica.has_stale_mirror:
             raise CannotRescue("shards were changed outside `with step`, which no mirror has yet")
         skeleton, held = replica.shards.skeleton | header, replica.shards.held
-        generation = f"{run.job.dispatcher.view.group_id}.{progress.generation}"
+        generation = f"{run.job.handle.view.group_id}.{progress.generation}"
         return folder.sharded.rescue_shards(generation, skeleton, held)
 
     def recall() -> Array:

@@ -4,14 +4,12 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from _groupcomm_torch import NAME
-from groupcomm.collectives.safe_point import Request
 from groupcomm.errors import (
     CollectiveFailed,
     CollectiveMismatch,
@@ -21,8 +19,6 @@ from groupcomm.errors import (
 )
 from groupcomm.group import Group
 from groupcomm.interruptions import is_interruption
-from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.torch import private, rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
@@ -31,13 +27,13 @@ from groupcomm.torch.training.backends import DEPARTURE
 from groupcomm.torch.training.generation import Generation, make_default
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.replica import Replica
-from groupcomm.torch.training.settings import Settings
+from groupcomm.torch.training.settings import TrainingSettings
 
 _FUTILE_ATTEMPTS = 3
 _latest: list["Run"] = []  # a process has one set of process groups, so a later run takes them over
 
 
-class Progress(NamedTuple):
+class RunProgress(NamedTuple):
     """What all members know alike, spares too."""
 
     step: int = 0
@@ -48,7 +44,7 @@ class Progress(NamedTuple):
     is_sharded: bool = False
 
     @classmethod
-    def at_start(cls, settings: Settings) -> "Progress":
+    def at_start(cls, settings: TrainingSettings) -> "RunProgress":
         """Return the progress of a run that has made no step."""
         return cls(weight_unit=_power_of_two(settings.global_batch))
 
@@ -58,13 +54,13 @@ class Run:
 
     job: ProcessGroup
 
-    def __init__(self, settings: Settings, replica: Replica, device: torch.device) -> None:
+    def __init__(self, settings: TrainingSettings, replica: Replica, device: torch.device) -> None:
         self.settings, self.replica, self.device = settings, replica, device
-        self.progress = Progress.at_start(settings)
+        self.progress = RunProgress.at_start(settings)
         self.generation: Generation | None = None
         self.in_step = False
         self.rescues = False  # `Training` has a folder for them
-        self.step_start: Progress | None = None  # while the program is in the body of its loop
+        self.step_start: RunProgress | None = None  # while the program is in the body of its loop
         self.unfinished_commit: Callable[[], object] | None = None  # the next `gather` waits for it
         self.is_behind = False  # a newcomer, whose program has yet to reach the members' step
         self.ended: BaseException | None = None
@@ -78,7 +74,7 @@ class Run:
     @property
     def is_main(self) -> bool:
         """Whether this is the first task of the layout that is still a member."""
-        members = self.job.dispatcher.view.ranks
+        members = self.job.handle.view.ranks
         return self.group.task == next(
             t for t in (*self.progress.layout.tasks, *members) if t in members
         )
@@ -102,10 +98,9 @@ class Run:
         self.replica.forget()
         self.unfinished_commit = None
         evicted = self.job
-        settings = replace(evicted.dispatcher.membership.settings, replacement=True, rank=-1)
-        job = ProcessGroup(Dispatcher(Membership(settings)), None, -1)
+        job = ProcessGroup(evicted.handle.join_again(), None, -1)
         store = DriverStore()
-        store.dispatcher = job.dispatcher
+        store.handle = job.handle
         name = evicted.group_name
         private.unlist_process_group(evicted)
         private.list_process_group(job, name, NAME, store, [])
@@ -113,12 +108,8 @@ class Run:
         self._take_place(job)
 
     def _take_place(self, job: ProcessGroup) -> None:
-        self.job, membership = job, job.dispatcher.membership
-        assert membership.commit_state.welcome
-        self.is_behind = membership.commit_state.welcome.admitted_by != "founding" and not (
-            membership.has_safe_points
-        )
-        membership.has_safe_points = True
+        self.job, has_trained = job, job.handle.begin_safe_points()
+        self.is_behind = not (job.handle.is_founder or has_trained)
 
     def close_generation(self) -> None:
         """Leave the process groups, which makes the other tasks give theirs up too."""
@@ -142,7 +133,7 @@ class Run:
             return
         self.ended = GroupShutdown(f"this task has left the run, after {error!r}")
         if hasattr(self, "job"):
-            self.job.dispatcher.abandon(error)
+            self.job.handle.abandon(error)
             self.close_generation()
             if dist.group.WORLD is self.job:
                 dist.destroy_process_group()
@@ -163,10 +154,6 @@ class Run:
             if not self.is_loss(error):
                 raise
             noted.append(error.with_traceback(None))
-
-    def call(self, request: Request) -> Any:
-        """Make one of a safe point's calls."""
-        return self.group._call(*request)
 
     def gather(self, own: Any) -> dict[str, Any]:
         """Return each member's value."""

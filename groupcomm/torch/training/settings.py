@@ -1,18 +1,13 @@
 """`Training`'s arguments, checked."""
 
-import os
 from dataclasses import dataclass
 
-import torch
-import torch.distributed as dist
-
-from _groupcomm_torch import NAME
-from groupcomm.config.names import check_choice, check_count
+from groupcomm.config.names import check_count
 from groupcomm.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     """What must be the same on all tasks."""
 
     global_batch: int
@@ -49,29 +44,3 @@ class Settings:
         """All that decides which examples and which random draws a step gets."""
         names = "global_batch", "micro_batch", "examples", "shuffle", "seed"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
-
-
-def choose_device(backend: str | None, device: torch.device | str | None) -> torch.device:
-    """Return the task's device. On a host with GPUs, that is the one of its LOCAL_RANK."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() and backend in (None, "nccl") else "cpu"
-    device = torch.device(device)
-    if device.type != "cuda":
-        return device
-    if not torch.cuda.is_available():
-        raise ArgumentError(f"the device is {device}, but torch finds no GPU")
-    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-    usual = torch.cuda.current_device() or local_rank % torch.cuda.device_count()
-    torch.cuda.set_device(usual if device.index is None else device.index)
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def choose_backend(backend: str | None, device: torch.device) -> str:
-    """Return the name of the backend that carries gradients and shards."""
-    if backend is None:
-        return "nccl" if device.type == "cuda" else NAME
-    known = sorted({NAME, *dist.Backend.backend_list} - {"undefined"})
-    name = check_choice("backend", backend.lower() if isinstance(backend, str) else backend, known)
-    if name == "nccl" and not (device.type == "cuda" and dist.is_nccl_available()):
-        raise ArgumentError('backend="nccl" needs a GPU, and a build of torch with NCCL')
-    return name

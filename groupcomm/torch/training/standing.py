@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
 from groupcomm.torch.training.layout import Layout
-from groupcomm.torch.training.run import Progress
+from groupcomm.torch.training.run import RunProgress
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Standing(NamedTuple):
     intent: str
     until: int  # the end of the loop over steps that it is in, or -1
     is_behind: bool
-    progress: Progress
+    progress: RunProgress
     has_groups: bool  # those of the current generation, unbroken
     has_state: bool
     shards: tuple[int, ...]  # the one that it works on, and then its mirrors
@@ -43,7 +43,7 @@ class Standing(NamedTuple):
     def received(cls, fields: tuple) -> "Standing":  # type: ignore[type-arg]
         """Undo the way over the wire, where named tuples become plain ones."""
         standing = cls(*fields)
-        progress = Progress(*standing.progress)
+        progress = RunProgress(*standing.progress)
         return standing._replace(progress=progress._replace(layout=Layout(*progress.layout)))
 
 

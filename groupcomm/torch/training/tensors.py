@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from groupcomm.torch import private, rescue
+from groupcomm.torch import private
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
 _SAMPLES = 8
@@ -42,13 +42,6 @@ def count_bytes(value: Any) -> int:
 def local(tensor: Tensor) -> Tensor:
     """Return this task's part of a tensor, which is all of it unless it is sharded."""
     return private.local_part(tensor) if isinstance(tensor, DTensor) else tensor
-
-
-def await_device(device: torch.device) -> None:
-    """Wait for the device's queued work, such as its copies to host memory."""
-    if device.type != "cpu":
-        with rescue.waiting():
-            torch.accelerator.synchronize(device)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from groupcomm.config.names import check_count
 from groupcomm.errors import ArgumentError, ConfigError, Evicted, GroupShutdown, Retired
 from groupcomm.log import log
 from groupcomm.torch import rescue
+from groupcomm.torch.devices import choose_backend, choose_device
 from groupcomm.torch.training import batches
 from groupcomm.torch.training.coordination import Coordinator
 from groupcomm.torch.training.evaluation import Evaluation
@@ -20,7 +21,7 @@ from groupcomm.torch.training.rebuilding import Folder
 from groupcomm.torch.training.replica import Build, Replica
 from groupcomm.torch.training.rescuing import write_rescue
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.settings import Settings, choose_backend, choose_device
+from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
 from groupcomm.torch.training.step import Step
 
@@ -59,7 +60,7 @@ class Training:
         if is_function and loader_options.get("collate_fn"):
             raise ArgumentError("a function as the dataset returns whole batches: drop collate_fn")
         device = choose_device(backend, device)
-        settings = Settings(
+        settings = TrainingSettings(
             global_batch,
             micro_batch,
             0 if is_function else batches.length_of(dataset),
@@ -87,7 +88,7 @@ class Training:
         except GroupShutdown as error:
             self._too_late = str(error)
             return
-        rescue.watch(run.job.dispatcher, self._write_rescue)
+        rescue.watch(run.job.handle, self._write_rescue)
         with run.leaving_on_error():
             self._meet_even_if_evicted(Intent.START)
         self._use_job_group()
@@ -176,7 +177,7 @@ class Training:
         while True:
             try:
                 with rescue.waiting():  # the last commit may have ended with `DriverUnavailable`
-                    self._run.job.dispatcher.check_open()
+                    self._run.job.handle.check_open()
                 return self._coordinator.meet(intent)
             except Evicted as eviction:
                 log.warning(f"{eviction}; it joins again as a newcomer")
@@ -184,7 +185,7 @@ class Training:
                 self._run.rejoin()
             except GroupShutdown as error:
                 self._exit_as_latecomer(str(error))
-            rescue.watch(self._run.job.dispatcher, self._write_rescue)
+            rescue.watch(self._run.job.handle, self._write_rescue)
 
     def _go_on(self, until: int) -> Iterator[Step]:
         run, loaded, position = self._run, iter(()), None

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
+from groupcomm.config.limits import REMEMBERED_TASKS
 from groupcomm.native import native
-from groupcomm.protocol.driver.group.roster import REMEMBERED_TASKS
 from groupcomm.protocol.messages import Member, Stall, View
 from groupcomm.transport import liveness
 from groupcomm.transport.descriptors import Wakeup

@@ -22,7 +22,8 @@ from tests.torch_tasks import data, gradient, network, weights, world
 def stage_everything():
     """As if the tensors were on a GPU."""
     for module in ("staging", "ddp"):
-        importlib.import_module(f"groupcomm.torch.backend.{module}").in_host_memory = lambda _: False
+        name = f"groupcomm.torch.backend.{module}"
+        importlib.import_module(name).in_host_memory = lambda _: False
 
 
 @pytest.mark.parametrize("staged", [False, True])

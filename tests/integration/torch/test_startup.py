@@ -279,7 +279,7 @@ def test_a_world_grows_and_shrinks_at_one_address(cluster, named):
 
 def test_one_module_holds_torchs_private_names_and_no_frame_decides_anything():
     root = Path(groupcomm.__file__).parent
-    files = [root.parent / "_groupcomm_torch.py", *(root / "torch").glob("*.py")]
+    files = [root.parent / "_groupcomm_torch.py", *(root / "torch").rglob("*.py")]
     private = re.compile(r"\b(torch|dist|c10d|ddp|nn)(\.\w+)*\._[A-Za-z]|from torch\S* import _")
     assert [file.name for file in files if private.search(file.read_text())] == ["private.py"]
     assert [file.name for file in files if re.search("_getframe|f_back", file.read_text())] == []

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from groupcomm.config.limits import REMEMBERED_TASKS
 from groupcomm.protocol.actions import TaskRecord
 from groupcomm.protocol.messages import (
     Contact,
@@ -15,8 +16,6 @@ from groupcomm.protocol.messages import (
     Waiting,
 )
 from groupcomm.protocol.task_state import TRANSITIONS, Dismissal, LinkState, TaskState, state_after
-
-REMEMBERED_TASKS = 1000
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 import groupcomm
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import Retired
+from groupcomm.integration import GroupHandle
 from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.state.checkpoints import Checkpoints
 from tests import ROOT, slow
@@ -86,13 +88,17 @@ def test_a_holder_that_would_be_a_spare_dies_during_the_rebuild(cluster):
 
 
 def test_the_store_of_a_generation_that_was_given_up_fails_as_a_backend_does(cluster):
+    old = f"{TRANSIENT_PREFIX}old"
+
     def work(group):
         store = DriverStore()
-        store.dispatcher = group._dispatcher
-        group.close()
+        store.handle = handle = GroupHandle(
+            replace(group._dispatcher.membership.settings, group=old)
+        )
+        handle.close()
         return isinstance(caught(store.check, ["key"]), RuntimeError)
 
-    assert cluster.run(1, work, group=f"{TRANSIENT_PREFIX}old") == [True]
+    assert cluster.run(1, work) == [True]
 
 
 @each_backend
