@@ -1,0 +1,126 @@
+"""The device's queues. Work runs on a thread of its own, and only once something waits for it."""
+
+import threading
+import traceback
+from collections import Counter, deque
+from typing import NamedTuple
+
+import torch
+
+DEVICES = 8  # as in runtime.cpp
+_PLACES = 1 << 32
+
+counts = Counter()  # "waits", "bytes_to_host", "bytes_to_device" and "cache_flushes"
+changed = threading.Condition()  # guards all of this module, and whatever a kernel waits for
+_streams = {}
+_errors = []
+
+
+class Stream:
+    """A kernel is a function, which is called again later for as long as it returns False."""
+
+    def __init__(self, number):
+        self.number, self.kernels = number, deque()
+        self.queued = self.wanted = self.done = 0
+
+    def launch(self, kernel):
+        with changed:
+            self.kernels.append(kernel)
+            self.queued += 1
+            return self.record()
+
+    def record(self):
+        return Event(self, self.queued)
+
+    def wait_for(self, event):
+        self.launch(event.poll)
+
+
+class Event(NamedTuple):
+    stream: Stream
+    place: int
+
+    def poll(self):
+        """Have the work before the event run, and return whether it has."""
+        with changed:
+            if self.stream.wanted < self.place:
+                self.stream.wanted = self.place
+                changed.notify_all()
+            return self.stream.done >= self.place
+
+
+def numbered(number):
+    return _streams.get(number) or _streams.setdefault(number, Stream(number))
+
+
+def of(stream):
+    """Return the queue of a `torch.Stream`."""
+    return numbered(stream.stream_id * DEVICES + stream.device_index)
+
+
+def current(device):
+    return of(torch.accelerator.current_stream(device.index))
+
+
+def ends(index):
+    """Return an event for the end of each of a device's streams."""
+    return [each.record() for each in list(_streams.values()) if each.number % DEVICES == index]
+
+
+def wait(*events, is_counted=True):
+    """Block the host. As on a GPU, a kernel's error is raised by this and by every later wait."""
+    counts["waits"] += is_counted
+    with changed:
+        changed.wait_for(lambda: min([event.poll() for event in events], default=True) or _errors)
+    if _errors:
+        raise RuntimeError(f"pretend error: device-side assert triggered: {_errors[0]!r}")
+
+
+def answer(request, first, second):
+    """Serve runtime.cpp's requests, in which a number stands for each stream and event."""
+    if request == 0:
+        return (first + 1) * _PLACES + numbered(first).queued
+    try:
+        if request == 4:
+            wait(*ends(first))
+            return 0
+        event = Event(numbered(first // _PLACES - 1), first % _PLACES)
+        if request == 1:
+            numbered(second).wait_for(event)
+        elif request == 2:
+            counts["waits"] += event.stream.wanted < event.place
+            return -1 if _errors else int(event.poll())
+        else:
+            wait(event)
+    except RuntimeError:
+        return -1
+    return 0
+
+
+@torch.inference_mode()  # in which any tensor may be written
+def run_kernels():
+    with changed:
+        while True:
+            before = _progress()
+            for stream in list(_streams.values()):
+                while stream.done < stream.wanted and _run(stream.kernels[0]):
+                    stream.kernels.popleft()
+                    stream.done += 1
+            if _progress() == before:
+                changed.wait()
+            else:
+                changed.notify_all()
+
+
+def _progress():
+    return sum(stream.done + stream.wanted for stream in list(_streams.values()))
+
+
+def _run(kernel):
+    try:
+        return kernel() is not False
+    except Exception as error:
+        if not _errors:
+            traceback.print_exc()
+        _errors.append(error)
+        return True
