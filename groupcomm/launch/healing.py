@@ -19,14 +19,16 @@ from groupcomm.launch.outcome import (
     say_if_rank_0_was_lost,
     say_if_unfinished,
 )
+from groupcomm.log import WarningSchedule
 
 _QUICK_FAILURE_SECONDS = 10.0
 _FALSE_STARTS = 5
 _PLACING_SECONDS = 10.0
 _NOTICE_SECONDS = 10.0
 _LOOK_SECONDS = 0.2
+_PAUSE_AFTER_FAILURE_SECONDS, _PAUSE_AFTER_EVICTION_SECONDS = 1.0, 10.0
 _LONGEST_PAUSE_SECONDS = 300.0
-_SETTLED_SECONDS = 600.0  # a task that has run for this long starts its count of evictions anew
+_SETTLED_SECONDS = 600.0  # a task that has run for this long starts its count of failures anew
 
 
 class HealingLauncher(Launcher):
@@ -36,10 +38,10 @@ class HealingLauncher(Launcher):
         super().__init__(plan)
         self._ended: dict[str, Launched] = {}
         self._false_starts: Counter[str] = Counter()
-        self._evictions: Counter[str] = Counter()
+        self._failures: dict[str, list[bool]] = {}  # in a row: whether each was an eviction
         self._paused: dict[str, float] = {}  # the tasks to start again later, and when
-        self._next_notice = _PLACING_SECONDS
-        self._useless_since: dict[Launched, float] = {}
+        self._placing_notices = WarningSchedule(_PLACING_SECONDS)
+        self._stuck_since: dict[Launched, float] = {}
         self._frozen: set[Launched] = set()
         self._records: dict[str, list[Any]] = {}  # what the driver said of a name at its last exit
         self._has_started = False  # a group with tasks of this launcher has been seen to run
@@ -52,13 +54,13 @@ class HealingLauncher(Launcher):
             self._start(name)
         while self._running or self._paused:
             if task := self._next_exit():
-                self._bury(task)
+                self._handle_exit(task)
             else:
                 self._report()
-                self._resume_the_paused()
-                self._name_the_unplaced()
-                self._name_the_frozen()
-                self._end_the_useless()
+                self._start_paused_tasks()
+                self._report_unplaced_tasks()
+                self._report_frozen_tasks()
+                self._kill_stuck_tasks()
         self._status(STATUS_TRIES)
         groups, first = self._last_known, next(iter(self._names))
         code = exit_code(self._ended.values(), list(groups.values()))
@@ -95,7 +97,7 @@ class HealingLauncher(Launcher):
             self._status()
 
     def _outcomes_of_peers(self, clean: list[str]) -> dict[str, str]:
-        """Of a task that none of the job's launchers has started, only its group knows anything."""
+        """Return how the other hosts' tasks ended, by their launchers or else by their groups."""
         groups, assignment = self._last_known, self._assignment
         is_part = max(assignment.ranks) < assignment.size > len(self._names)
         peers = last_peers(clean, groups) if groups or not is_part else self._outcomes.keys()
@@ -134,11 +136,11 @@ class HealingLauncher(Launcher):
         return groups
 
     def _replace(self, name: str) -> None:
-        """With a list of drivers a replacement founds no group, so none may be due."""
+        """Start a task again. It counts as a replacement unless it must still found its group."""
         is_founder = len(self._driver.drivers) > 1 and not self._has_started
         self._start(name, GROUPCOMM_REPLACEMENT="" if is_founder else "1")
 
-    def _bury(self, task: Launched) -> None:
+    def _handle_exit(self, task: Launched) -> None:
         if task.code or not self._came_too_late(task.name):
             self._ended[task.name] = task
         self._next_look = 0.0  # the others may need word of it for their majority
@@ -147,8 +149,10 @@ class HealingLauncher(Launcher):
         if task.code:
             notes = ", as on preemption" * (task.code == self._plan.preemption_code)
             notes += "; starting it again" * bool(again)
-            count = self._evictions[task.name]
-            notes += f" in {pause:g} s, as it was evicted {count} times in a row" * bool(pause)
+            if pause:
+                row = self._failures[task.name]
+                how = "was evicted" if all(row) else "has failed"
+                notes += f" in {pause:g} s, as it {how} {len(row)} times in a row"
             say(f"lost {task.name}: it {task.ending}{notes}")
         if pause:
             self._paused[task.name] = time.monotonic() + pause
@@ -163,15 +167,22 @@ class HealingLauncher(Launcher):
         return any(group["tasks"].get(name, {}).get("predecessor") for group in groups)
 
     def _pause_before_respawn(self, task: Launched) -> float:
-        """Each eviction for a fault stalls the others, so a task that keeps causing one waits."""
-        records = self._records[task.name]
-        evicted = any(each["state"] == "evicted" and not each["by_operator"] for each in records)
-        lived = task.ended - task.started
-        earlier = self._evictions[task.name] * (lived < _SETTLED_SECONDS)
-        count = self._evictions[task.name] = (earlier + 1) * evicted
-        return min(5 * 2 ** (count - 1), _LONGEST_PAUSE_SECONDS) if count > 1 else 0
+        """Return the seconds to wait. Each loss stalls the others, so a repeated one backs off."""
+        evictions = [each for each in self._records[task.name] if each["state"] == "evicted"]
+        row = self._failures.setdefault(task.name, [])
+        is_ordered = any(each["by_operator"] for each in evictions)
+        is_blameless = is_ordered or task.code == self._plan.preemption_code
+        if is_blameless or task.ended - task.started >= _SETTLED_SECONDS:
+            row.clear()
+        if not is_blameless:
+            row.append(bool(evictions))
+        # A task that fails as it starts needs no pause, as the launcher soon gives up on it.
+        if len(row) < 2 or (self._false_starts[task.name] and not evictions):
+            return 0
+        first = _PAUSE_AFTER_EVICTION_SECONDS if evictions else _PAUSE_AFTER_FAILURE_SECONDS
+        return min(first * 2.0 ** min(len(row) - 2, 16), _LONGEST_PAUSE_SECONDS)
 
-    def _resume_the_paused(self) -> None:
+    def _start_paused_tasks(self) -> None:
         is_over = self._paused and ((self._embedded and not self._running) or _over(self._status()))
         for name, due in list(self._paused.items()):
             if is_over or time.monotonic() >= due:
@@ -192,24 +203,23 @@ class HealingLauncher(Launcher):
         alone = self._embedded and not self._running
         return not (alone or self._false_starts[name] >= _FALSE_STARTS or _over(groups))
 
-    def _name_the_unplaced(self) -> None:
+    def _report_unplaced_tasks(self) -> None:
         now = time.monotonic()
         waits = {t.name: now - t.started for t in self._running.values() if not t.placed}
-        if (longest := max(waits.values(), default=0)) >= self._next_notice:
-            self._next_notice *= 2
+        if self._placing_notices.is_due(longest := max(waits.values(), default=0)):
             say(f"in {longest:.0f} s the cluster has found no room for {listing(waits)}")
 
-    def _name_the_frozen(self) -> None:
-        """They are not killed for this alone, as somebody may have paused the whole job."""
+    def _report_frozen_tasks(self) -> None:
+        """Name tasks that a signal has stopped. Somebody may have paused the job, so none dies."""
         known, self._frozen = self._frozen, set(filter(self._is_frozen, self._running.values()))
         if names := sorted(task.name for task in self._frozen - known):
             say(f"a signal has stopped {listing(names)}, and the launcher waits: send SIGCONT")
 
-    def _end_the_useless(self) -> None:
-        """A frozen or hung task never exits by itself, nor one that its engine cannot place."""
+    def _kill_stuck_tasks(self) -> None:
+        """Kill evicted tasks that do not exit, and replacements that found no room in time."""
         groups, now = self._status(), time.monotonic()
 
-        def useless(task: Launched) -> bool:
+        def is_stuck(task: Launched) -> bool:
             states = _standing(task.name, groups)
             is_confirmed = not any(group.get("no_majority") for group in groups.values())
             evicted = is_confirmed and {state for state, _ in states} == {"evicted"}
@@ -217,12 +227,12 @@ class HealingLauncher(Launcher):
                 return task.name in self._inherited and _over(groups)
             return evicted and states != self._inherited.get(task.name)
 
-        self._useless_since = {
-            task: self._useless_since.get(task, now)
-            for task in filter(useless, self._running.values())
+        self._stuck_since = {
+            task: self._stuck_since.get(task, now)
+            for task in filter(is_stuck, self._running.values())
         }
-        if self._plan.respawn or len(self._useless_since) == len(self._running):
-            for task, since in self._useless_since.items():
+        if self._plan.respawn or len(self._stuck_since) == len(self._running):
+            for task, since in self._stuck_since.items():
                 if now - since >= STOP_SECONDS:
                     why = "was evicted but has not ended" if task.placed else "came too late"
                     say(f"{task.name} {why}, so it is killed")
@@ -230,7 +240,7 @@ class HealingLauncher(Launcher):
 
 
 def _over(groups: Mapping[str, Any]) -> bool:
-    """With no member left there is nobody to get the state from."""
+    """Return whether the job's groups have no member left to give a replacement the state."""
     founded = [group for group in groups.values() if group["version"] or group["outcome"]]
     return bool(founded) and not any(group["members"] for group in founded)
 

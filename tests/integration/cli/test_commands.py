@@ -131,6 +131,25 @@ def test_respawn_backs_off_from_a_task_that_is_evicted_again(script):
     assert second.endswith("again in 10 s, as it was evicted 2 times in a row")
 
 
+def test_respawn_backs_off_from_a_task_that_keeps_failing(script):
+    text = """
+        with groupcomm.join() as group:
+            while True:
+                group.update_topology(wait_for=3)
+                if group.task == "w2":
+                    os.kill(os.getpid(), 9)
+                group.barrier()
+    """
+    arguments = [*COMMAND, "run", "-n", "3", "--respawn", script(text)]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as run:
+        losses = (line.strip() for line in run.stderr if "lost w2" in line)
+        first, second = next(losses), next(losses)
+        run.send_signal(signal.SIGINT)
+        run.communicate()
+    assert first.endswith("starting it again")
+    assert second.endswith("again in 1 s, as it has failed 2 times in a row")
+
+
 def test_a_signal_to_run_ends_its_tasks(script):
     path = script("group = groupcomm.join(); print(os.getpid())\nwhile True: signal.pause()")
     with subprocess.Popen([*COMMAND, "run", "-n", "2", path], stdout=subprocess.PIPE) as run:
