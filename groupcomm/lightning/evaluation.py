@@ -56,7 +56,7 @@ class SharedEvaluationLoop(private.Fetcher):
         indices_of = functools.partial(_without_padding, loader, order)
         everything = left = sources.places_in(range(min(limit, order.length)), job.starting_size)
         done: dict[Place, list[logs.Entry]] = {}
-        self._is_new_loader, is_alone = True, not job.has_company
+        self._is_new_loader, is_alone = True, not job.is_synchronized
         while left:
             rank, size = (0, 1) if is_alone else (job.rank, job.size)
             share = sources.deal(left, rank, size, spread=True)

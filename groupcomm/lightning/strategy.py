@@ -1,8 +1,10 @@
 """The strategy: the job's ranks as they are now, and collectives that go on after a loss."""
 
 import contextlib
+import functools
 import os
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable, MembershipChanged
 from groupcomm.integration import is_job_under_way, read_job_store
 from groupcomm.log import log, warn_once
-from groupcomm.torch.devices import choose_device
+from groupcomm.torch.devices import choose_device, local_index
 from groupcomm.torch.frameworks.job import the_job
 
 _REDUCTIONS: dict[str, Any] = {
@@ -30,15 +32,21 @@ LOGGED = "groupcomm_logged_1"
 _broadcasts = [0]  # of this process, before its first training
 
 
+@functools.cache
+def _own_device(device: torch.device | str) -> torch.device:
+    return choose_device(None, device)
+
+
 class _Environment(LightningEnvironment):
     def teardown(self) -> None:
-        """The stock one would delete WORLD_SIZE."""
+        """Do nothing. Lightning's own would delete WORLD_SIZE, which later calls still need."""
 
 
 class HealingStrategy(ParallelStrategy):
-    """`world_size` stays that of the job's start, as schedules and batch sizes follow from it."""
+    """Trains data-parallel as tasks come and go. `world_size` stays that of the job's start."""
 
     strategy_name = "groupcomm"
+    _is_preparing_data = False
 
     def __init__(self, backend: str | None, **parts: Any) -> None:
         super().__init__(cluster_environment=_Environment(), **parts)
@@ -54,11 +62,14 @@ class HealingStrategy(ParallelStrategy):
 
     @property
     def root_device(self) -> torch.device:
-        """This task's device, by the launcher's numbering."""
+        """This task's device, by its number on the host."""
         devices = self.parallel_devices or [torch.device("cpu")]
-        if len(devices) == 1 and devices[0].type == "cuda" and self.is_distributed:
-            return choose_device(None, "cuda")
-        return devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]
+        if devices[0].type == "cpu" or not self.is_distributed:
+            return devices[0]
+        is_one_each = len(devices) == 1
+        return _own_device(
+            devices[0].type if is_one_each else devices[local_index() % len(devices)]
+        )
 
     @property
     def world_size(self) -> int:
@@ -72,10 +83,22 @@ class HealingStrategy(ParallelStrategy):
 
     @property
     def local_rank(self) -> int:
-        """The same on its host. The first newcomer on a new host has 0, to prepare its data."""
+        """The task's number on its host, which names its GPU and so never changes."""
         job = the_job()
+        if not self._is_preparing_data:
+            return job.local_index
+        # The first task of a host prepares the data, also if it is a newcomer on a new host.
         is_on_new_host = not (job.world or os.environ.get("GROUPCOMM_REPLACEMENT"))
-        return int(os.environ.get("LOCAL_RANK", 0)) if is_on_new_host else job.local_rank
+        return job.local_index if is_on_new_host else job.local_rank
+
+    @contextlib.contextmanager
+    def preparing_data(self) -> Iterator[None]:
+        """Surround Lightning's choice of the tasks that call `prepare_data`."""
+        self._is_preparing_data = True
+        try:
+            yield
+        finally:
+            self._is_preparing_data = False
 
     @property
     def node_rank(self) -> int:
@@ -84,9 +107,9 @@ class HealingStrategy(ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """Predictions go to the tasks that there are. All else is cut for the starting ranks."""
+        """Split predictions among the present tasks, and other data among the starting ranks."""
         job = the_job()
-        if self.lightning_module and self.lightning_module.trainer.predicting and job.is_in_step:
+        if self.lightning_module and self.lightning_module.trainer.predicting and job.is_caught_up:
             return {"num_replicas": job.size, "rank": job.rank}
         return {"num_replicas": job.starting_size, "rank": min(job.rank, job.starting_size - 1)}
 
@@ -122,7 +145,7 @@ class HealingStrategy(ParallelStrategy):
         job, self.has_gathered = the_job(), True
         told = job.gather((tensor.detach().cpu(), self.has_only_stand_ins))
         parts = [part for part, is_void in told if not is_void] or [told[0][0]]
-        if job.has_company and (lost := self.evaluators - set(job.members())):
+        if job.is_synchronized and (lost := self.evaluators - set(job.members())):
             warn_once(
                 f"{listing(sorted(lost))} was lost after its batches, so what the module has "
                 "summed by itself lacks them in this evaluation, unlike self.log and torchmetrics"
@@ -156,10 +179,12 @@ class HealingStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         """Save on the main task or, if that is lost meanwhile, on its successor."""
         save = self.checkpoint_io.save_checkpoint
-        the_job().by_main(lambda: save(checkpoint, filepath, storage_options=storage_options))
+        the_job().broadcast_from_main(
+            lambda: save(checkpoint, filepath, storage_options=storage_options)
+        )
 
     def load_checkpoint(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        """Load as the stock class does, and keep what only a rescue has."""
+        """Load as the stock class does, and keep the logged values of a rescue checkpoint."""
         checkpoint = super().load_checkpoint(*arguments, **keywords)
         self.logged = checkpoint.get(LOGGED, [])
         return checkpoint
@@ -179,7 +204,7 @@ class HealingStrategy(ParallelStrategy):
 
 def _through_driver(key: str, value: bytes) -> bytes:
     job = the_job()
-    if job.is_in_step:
+    if job.is_caught_up:
         if job.is_main and job.world and job.world.handle.settings.drivers:
             with contextlib.suppress(DriverUnavailable, ConfigError):  # the newcomer will say so
                 job.world.handle.use_store("set", key, value, timeout=3.0)

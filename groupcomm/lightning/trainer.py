@@ -41,6 +41,8 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
         private.share_processors(int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_devices))
         private.adapt(self, _until_nobody_is_lost, functools.partial(evaluation.sharing, self))
         self._is_newly_main = False
+        connector = self._data_connector
+        connector.prepare_data = self.strategy.preparing_data()(connector.prepare_data)
         _trainers.add(self)
 
     @property
@@ -67,7 +69,7 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
             return super()._run_stage()
         run = FitRun(self)
         run.before_step = self._show_progress
-        if not the_job().is_in_step:
+        if not the_job().is_caught_up:
             self.fit_loop.setup_data()  # before the members have to wait for it
         run.loop.start()
         try:
@@ -78,7 +80,7 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
             run.loop.release()
 
     def _show_progress(self) -> None:
-        """A new main task's bar starts between two steps, where it would not miss a beginning."""
+        """Start the progress bar of a task that has become the main one, between two steps."""
         bar = self.progress_bar_callback
         if self._is_newly_main and bar:
             bar.enable()

@@ -13,6 +13,14 @@ _VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",  # MPICH and Intel MPI
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 
 class SchedulerInfo(NamedTuple):
@@ -33,6 +41,11 @@ def read_placement() -> SchedulerInfo:
             number = next((number for number in numbers if number is not None), index)
             return SchedulerInfo(number, count, f"{count_variable}={count}" * (count > 1))
     return SchedulerInfo(index, 0, f"JOB_COMPLETION_INDEX={index}" if index else "")
+
+
+def read_local_rank() -> int | None:
+    """Return this task's number on its host, if the launcher or scheduler has given it one."""
+    return next((number for number in map(_number, _LOCAL_RANKS) if number is not None), None)
 
 
 def _number(variable: str) -> int | None:

@@ -6,6 +6,7 @@ the tests on the oldest and the newest release that the project declares.
 
 import contextlib
 import functools
+import importlib
 import os
 import signal
 import weakref
@@ -41,6 +42,13 @@ def _wrap(owner: Any, name: str, around: Around) -> None:
     setattr(owner, name, wrapper)
 
 
+def accelerator_in_use() -> Any:
+    """Return torch's module for the accelerator, such as `torch.cuda`, if it has been started."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = torch.get_device_module(accelerator) if accelerator else None
+    return module if getattr(module, "is_initialized", bool)() else None
+
+
 # Process groups
 
 
@@ -49,6 +57,7 @@ class ProcessGroupBase(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = supports_time_estimate = False
     _name = _description = ""
+    device = torch.device("cpu")  # where torch puts the bytes of pickled objects
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
@@ -69,7 +78,7 @@ class ProcessGroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]  # where torch puts the bytes of pickled objects
+        return [self.device]
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
@@ -131,6 +140,15 @@ def make_process_group(
     )
     unlist_process_group(made)
     return made
+
+
+def backend_error(group: Any, device: torch.device) -> str:
+    """Return the kind of error that a group's backend has met in the background, or nothing."""
+    try:
+        kind: str = group._get_backend(device).get_error().name
+    except (RuntimeError, AttributeError):  # few backends but NCCL keep such a record
+        return ""
+    return "" if kind == "SUCCESS" else kind
 
 
 def list_process_group(
@@ -309,6 +327,19 @@ def on_comm_hook(take: Callable[[Any, object, Callable[..., Any]], bool]) -> Non
 
 
 # Sharded models
+
+
+def track_random_draws(mesh: DeviceMesh, device: torch.device) -> None:
+    """Make DTensor's tracker of an accelerator's generator, before a random operator does.
+
+    That would broadcast the generator's state, once in each process, so a newcomer would do it
+    alone. It would also take the task's device to be the one of its rank, which changes.
+    """
+    random: Any = importlib.import_module("torch.distributed.tensor._random")
+    if hasattr(torch.get_device_module(device), "set_rng_state"):
+        if random._rng_tracker is None:
+            random._rng_tracker = random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+        random._rng_tracker._device = device
 
 
 def local_part(tensor: Any) -> torch.Tensor:

@@ -30,6 +30,7 @@ LOOK_SECONDS = 0.25
 # A script that waits after it has changed the weights needs a copy of each step's starting state.
 MOST_COPIED_BYTES = 256 << 20
 _GAP_SECONDS = 1.0  # a shortage may lapse this long while the task asks another driver
+_SETTLING_SECONDS = 1.0  # for the device to finish the work that is ahead of a stuck collective
 _NOT_WAITING = contextlib.nullcontext()
 
 # Writes the checkpoint and returns its path, or returns None if there is nothing new to save.
@@ -41,7 +42,7 @@ class CannotRescue(Exception):
 
 
 class MidStep(CannotRescue):
-    """The state is that of no step's start, and cannot be taken back."""
+    """A step has changed the weights but not ended, and there is no copy from before it."""
 
     def __init__(self, step: int) -> None:
         super().__init__(
@@ -57,7 +58,7 @@ class _Busy(Exception):
 class _Watch:
     def __init__(self, job: GroupHandle, save: Save) -> None:
         self._job, self._save = job, weakref.WeakMethod(save)
-        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        self._stream = torch.accelerator.current_stream() if private.accelerator_in_use() else None
         self._saving = threading.Lock()
         self.thread = threading.get_ident()
         self.waiting_since = self.short_since = math.inf
@@ -99,13 +100,10 @@ class _Watch:
             seen = time.monotonic()
 
     def _rescue(self) -> bool:
-        """Return False if it has to be tried again."""
+        """Save, or log why not. Return False if another task is writing, so that it is retried."""
         task, save = self._job.task, self._save()
         try:
-            # The usual stream may be stuck behind a collective.
-            stream = None if self._device is None else torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-            on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
-            with Scope(alone=True).entered(), on_stream:
+            with Scope(alone=True).entered(), self._free_stream():
                 path = save() if save else None
         except _Busy:
             return False
@@ -116,6 +114,16 @@ class _Watch:
             if path:
                 log.warning(f"{task} has written the rescue checkpoint {path}")
         return True
+
+    def _free_stream(self) -> contextlib.AbstractContextManager[object]:
+        """Return a stream to save on, as the training thread's may be stuck in a collective."""
+        if self._stream is None:
+            return contextlib.nullcontext()
+        torch.accelerator.set_device_index(self._stream.device_index)
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while not self._stream.query() and time.monotonic() < deadline:
+            time.sleep(LOOK_SECONDS)
+        return torch.Stream(self._stream.device)
 
 
 _current: list[_Watch] = []  # a process trains one run at a time
@@ -128,7 +136,7 @@ def watch(job: GroupHandle, save: Save) -> None:
 
 
 def stop_watching() -> None:
-    """Undo `watch`."""
+    """Write no more rescue checkpoints."""
     _current.clear()
 
 
@@ -154,14 +162,14 @@ def note_call() -> None:
 
 
 def note_change() -> None:
-    """From here on, the step may have changed the weights."""
+    """Note that the step may change the weights from here on."""
     for each in _current:
         if each.calls_at_change is None:
             each.calls_at_change = each.count_calls()
 
 
 def take_late_calls() -> bool:
-    """Return whether a call has come after `note_change`, and forget that change."""
+    """Return whether the step has waited for other tasks after `note_change`, and reset that."""
     for each in _current:
         before, each.calls_at_change = each.calls_at_change, None
         return before not in (None, each.count_calls())
@@ -170,7 +178,7 @@ def take_late_calls() -> bool:
 
 @contextlib.contextmanager
 def sole_writer(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Surround the packing and writing, which take memory. The lock ends with its process."""
+    """Lock the folder, so that only one survivor spends the memory that writing a rescue takes."""
     with contextlib.ExitStack() as held:
         try:
             descriptor = os.open(folder, os.O_RDONLY)

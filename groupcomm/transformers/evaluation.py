@@ -67,7 +67,7 @@ class SharedEvaluationLoader:
     def __iter__(self) -> Iterator[Any]:
         done, device = 0, self._trainer.args.device
         while not self.end_of_dataloader:
-            size = self._job.size if self._job.has_company else 1
+            size = self._job.size if self._job.is_synchronized else 1
             places = self._source.places(range(done, done + size + 1))
             results = self._compute(places[:size])
             self.end_of_dataloader = not places
@@ -81,7 +81,7 @@ class SharedEvaluationLoader:
     def _compute(self, places: list[Place]) -> dict[int, Any]:
         job, results = self._job, dict[int, Any]()
         while left := [place for place in places if place.batch not in results]:
-            rank, size = (job.rank, job.size) if job.has_company else (0, 1)
+            rank, size = (job.rank, job.size) if job.is_synchronized else (0, 1)
             own = {p.batch: self._predict(p, size) for p in left[rank : rank + 1]}
             for part in job.gather(list(own.items())):
                 results.update(part)

@@ -71,7 +71,7 @@ class PrivateHooks(_stock):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.store_flos()
-        best = the_job().by_main(lambda: self._write_checkpoint(model, trial))
+        best = the_job().broadcast_from_main(lambda: self._write_checkpoint(model, trial))
         self.state.best_model_checkpoint = best
 
     def _write_checkpoint(self, model: Any, trial: Any) -> Any:

@@ -9,10 +9,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from transformers import TrainingArguments
 
+from groupcomm.torch.devices import choose_device
 from groupcomm.torch.frameworks.job import the_job
 
 _sizes: list[int] = []  # that blocks have asked for, the innermost last
@@ -50,30 +52,45 @@ def _live(name: str, now: Callable[[Any], Any]) -> property:
     return property(get, lambda state, value: vars(state).update({name: value}))
 
 
+@functools.cache
+def _own_device(device: torch.device) -> torch.device:
+    return choose_device(None, device)
+
+
 def _joining_first(usual: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(usual)
-    def start(*arguments: Any, **keywords: Any) -> None:
-        the_job()
+    def start(state: Any, *arguments: Any, **keywords: Any) -> None:
+        job = the_job()
         _starting.append(None)  # Accelerate picks the device by what the launcher said
         try:
-            usual(*arguments, **keywords)
+            usual(state, *arguments, **keywords)
         finally:
             _starting.pop()
+        # Accelerate reads only LOCAL_RANK, which srun, mpirun and Kubernetes do not set.
+        if job.starting_size > 1 and state.device is not None:
+            state.device = _own_device(state.device)
 
     return start
 
 
+def _should_log(arguments: TrainingArguments) -> bool:
+    return (the_job().local_rank if arguments.log_on_each_node else the_job().rank) == 0
+
+
 @functools.cache
 def install() -> None:
-    """Take effect for the rest of the process. Nothing is joined until Accelerate starts."""
+    """Patch Accelerate for the rest of the process. The task joins when Accelerate starts."""
     live: dict[str, Callable[[Any], Any]] = {
         "distributed_type": _kind,
         "num_processes": lambda _: _size(),
         "process_index": lambda _: the_job().rank,
-        "local_process_index": lambda _: the_job().local_rank,
+        "local_process_index": lambda _: the_job().local_index,
     }
     for state in PartialState, AcceleratorState:
         state.__init__ = _joining_first(state.__init__)
         for name, now in live.items():
             setattr(state, name, _live(name, now))
+    # The local index names a GPU and never changes, so the tests for index 0 must not use it.
+    PartialState.is_local_main_process = property(lambda _: the_job().local_rank == 0)
+    TrainingArguments.should_log = property(_should_log)  # type: ignore[assignment,method-assign]
     TrainingArguments.world_size = property(lambda _: the_job().starting_size)  # type: ignore[assignment,method-assign]

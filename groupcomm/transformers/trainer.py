@@ -64,7 +64,11 @@ class Trainer(private.PrivateHooks):
 
     def save_model(self, *arguments: Any, **keywords: Any) -> None:
         """Save on the main task or, if that is lost meanwhile, on its successor."""
-        the_job().errand(functools.partial(super().save_model, *arguments, **keywords))
+        the_job().run_on_main(functools.partial(super().save_model, *arguments, **keywords))
+
+    def is_local_process_zero(self) -> bool:
+        """Return whether this is the first of the present tasks on its host."""
+        return the_job().local_rank == 0
 
     def store_flos(self) -> None:
         """Each task has counted the work of all, so there is nothing to gather."""

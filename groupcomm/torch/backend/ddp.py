@@ -20,7 +20,7 @@ from groupcomm.runtime.api import Collectives
 from groupcomm.torch import private, rescue
 from groupcomm.torch.backend import sparse
 from groupcomm.torch.backend.process_group import ProcessGroup
-from groupcomm.torch.backend.staging import HostStaging, host_like, in_host_memory
+from groupcomm.torch.backend.staging import HostStaging, has_streams, host_like, in_host_memory
 from groupcomm.torch.scope import Scope
 
 _REPLICAS = Scope(replicas=True)
@@ -121,7 +121,7 @@ class _Averager:
             self._buckets = []  # an error may have cut the last step short
         ddp.process_group.check_losses()
         promise: torch.futures.Future[Tensor] = torch.futures.Future(
-            devices=[gradients.device] if gradients.is_cuda else None
+            devices=[gradients.device] if has_streams(gradients) else None
         )
         if gradients.is_sparse:
             bucket = _Bucket(gradients, sparse.entries_of(gradients), None, promise)

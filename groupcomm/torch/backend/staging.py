@@ -1,6 +1,8 @@
 """The engine works on flat arrays in host memory. Other tensors go through copies there."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -9,6 +11,21 @@ from torch import Tensor
 
 def in_host_memory(tensor: Tensor) -> bool:
     return tensor.is_cpu
+
+
+def has_streams(tensor: Tensor) -> bool:
+    """Return whether the tensor's device can copy to and from the host in the background."""
+    return not tensor.is_cpu and _can_pin(tensor.device.type)
+
+
+@functools.cache
+def _can_pin(kind: str) -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    try:
+        is_accelerator = accelerator is not None and accelerator.type == kind
+        return is_accelerator and torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+    except RuntimeError:  # torch has no other way to ask
+        return False
 
 
 class HostStaging:
@@ -22,7 +39,7 @@ class HostStaging:
         self._returns: list[tuple[Tensor, Tensor]] = []
 
     def read(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """The tensor's values, as `dtype` if one is given."""
+        """Return the tensor's values on the host, as `dtype` if one is given."""
         return self.copy(tensor, dtype) if dtype or not _usable(tensor) else _flat(tensor.data)
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -31,13 +48,13 @@ class HostStaging:
         return _flat(host_like(tensor, dtype).copy_(tensor.data))
 
     def write(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Room for a result. It has its own version counter, which other backends leave alone."""
+        """Return host memory for a result. As with Gloo, autograd does not see the write."""
         if not dtype and _usable(tensor):
             return _flat(tensor.data)
         return self._returned_to(tensor, _flat(host_like(tensor, dtype)))
 
     def update(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """The tensor's values, in room for a result."""
+        """As `write`, but the memory starts with the tensor's values."""
         if not dtype and _usable(tensor):
             return _flat(tensor.data)
         return self._returned_to(tensor, self.copy(tensor, dtype))
@@ -45,7 +62,7 @@ class HostStaging:
     def deliver(self) -> None:
         # torch reuses no pinned block before the copies that read it are done.
         for tensor, host in self._returns:
-            tensor.copy_(host.view(tensor.shape), non_blocking=tensor.is_cuda)
+            tensor.copy_(host.view(tensor.shape), non_blocking=has_streams(tensor))
 
     def _returned_to(self, tensor: Tensor, host: Tensor) -> Tensor:
         self._returns.append((tensor.data, host))
@@ -53,19 +70,23 @@ class HostStaging:
 
 
 class StreamOrder:
-    """Orders a result's copy to its devices, which any thread may make, for those who wait."""
+    """Lets any thread copy a call's result to the device, and any stream wait for that copy."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
-        self._streams = {device: torch.cuda.current_stream(device) for device in devices}
-        self._events: dict[torch.device, torch.cuda.Event] = {}
+        devices = {tensor.device for tensor in tensors if has_streams(tensor)}
+        self._streams = {device: torch.accelerator.current_stream(device) for device in devices}
+        self._events: dict[torch.device, torch.Event] = {}
+        self._caller = threading.get_ident()
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
         """Run the block on the streams that were current when the call was made."""
         with contextlib.ExitStack() as stack:
-            for stream in self._streams.values():
-                stack.enter_context(torch.cuda.stream(stream))
+            for device, stream in self._streams.items():
+                # A thread starts on device 0, and each return to that would take memory there.
+                if threading.get_ident() not in (self._caller, threading.main_thread().ident):
+                    torch.accelerator.set_device_index(device)
+                stack.enter_context(stream)
             yield
         self.mark()
 
@@ -76,12 +97,12 @@ class StreamOrder:
     def wait(self) -> None:
         """Make the streams that are current now wait for the copy."""
         for device, event in self._events.items():
-            torch.cuda.current_stream(device).wait_event(event)
+            torch.accelerator.current_stream(device).wait_event(event)
 
 
 def host_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or tensor.dtype
-    return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=has_streams(tensor))
 
 
 def _usable(tensor: Tensor) -> bool:

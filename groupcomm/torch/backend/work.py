@@ -1,4 +1,4 @@
-"""torch's handle on a call."""
+"""The `Work` object that torch returns for a call, with which a program waits for it."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from groupcomm.errors import CollectiveTimeout, PeerLost
 from groupcomm.runtime import futures
 from groupcomm.torch import rescue, scope
 from groupcomm.torch.backend.overlap import overlaps
-from groupcomm.torch.backend.staging import StreamOrder
+from groupcomm.torch.backend.staging import StreamOrder, has_streams
 from groupcomm.torch.private import WorkBase, in_backward
 
 
@@ -81,7 +81,7 @@ class Work(WorkBase):
         return isinstance(self._call, futures.Future) and futures.runs_callback(self._call._engine)
 
     def _advance_in_callback(self, timeout: float | None = None) -> None:
-        """A callback holds up the thread that would advance the call."""
+        """Run the call from here if this is a callback, which blocks the engine's own thread."""
         if self._call and self._is_in_callback():
             self._call.exception(timeout)
 
@@ -104,7 +104,7 @@ class Work(WorkBase):
 
     @property
     def error(self) -> BaseException | None:
-        """Of a call that is done. Unlike `exception`, this does not count as having looked."""
+        """A finished call's error. Unlike `exception`, this does not mark it as reported."""
         return None if self._call is None else self._finished.exception()
 
     def result(self) -> list[Any]:
@@ -118,7 +118,7 @@ class Work(WorkBase):
         return self.source
 
     def get_future(self) -> torch.futures.Future[Any]:
-        devices: list[Any] = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
+        devices: list[Any] = list({each.device for each in self._tensors if has_streams(each)})
         ready: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
         # An error must be raised in a callback: DDP crashes on a future that was given one.
         outcome = ready.then(lambda _: self.result())

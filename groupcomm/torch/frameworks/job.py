@@ -1,4 +1,4 @@
-"""This process's place in the job: its rank as of now, and work that the main task does for all."""
+"""This process's current rank in the job, and the work that the main task does for all."""
 
 import contextlib
 import functools
@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
 from groupcomm.errors import GroupCommError, GroupShutdown
 from groupcomm.integration import is_job_under_way
 from groupcomm.log import WarningSchedule, log
-from groupcomm.runtime.schedulers import read_placement
+from groupcomm.runtime.schedulers import read_local_rank, read_placement
 from groupcomm.runtime.settings import read_count
+from groupcomm.torch import devices
 from groupcomm.torch.backend.process_group import ProcessGroup, skip_barriers_alone
 from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.frameworks.placeholder import Placeholder, skip_barriers
@@ -25,9 +27,10 @@ _LONGEST_PAUSE_SECONDS = 0.1
 
 
 class TrainerJob:
-    """Ranks change only in this object's methods, so never in the middle of a callback.
+    """This process's rank and size, as a framework sees them. They change only between callbacks.
 
-    Until it `is_in_step` with the members, a newcomer makes each call as if it were alone.
+    A newcomer runs the script from the top. Until it has caught up with the members, it makes each
+    call as if it were alone.
     """
 
     def __init__(self) -> None:
@@ -37,19 +40,19 @@ class TrainerJob:
         self.runs = 0  # of training, so far
         self.on_new_rank: Callable[[bool], None] = lambda is_promoted: None
         self.world: ProcessGroup | None = None
-        self.is_in_step = False
+        self.is_caught_up = False
         self.step: FrameworkStep | None = None  # while one of its batches is computed
         self._placeholder: Placeholder | None = None
-        self._errands = 0, 0  # the job's last call, and how many errands have followed it
+        self._main_runs = 0, 0  # the job's last call, and how many `run_on_main` have followed it
         if not dist.is_initialized() and is_job_under_way():
-            self._wait_outside()
+            self._install_placeholder()
             return
         try:
             self.join()
         except GroupShutdown:  # it hears so again when it would start to train
-            self._wait_outside()
+            self._install_placeholder()
 
-    def _wait_outside(self) -> None:
+    def _install_placeholder(self) -> None:
         self._placeholder = Placeholder(self.starting_size - 1, self.starting_size)  # type: ignore[call-arg]
         self._placeholder.install()
 
@@ -62,20 +65,20 @@ class TrainerJob:
             self._placeholder = None
         self.world = world = join_job()
         if world.handle.is_founder:
-            self.fall_into_step()
+            self.mark_synchronized()
         else:
-            self.fall_behind()
+            self.mark_behind()
 
-    def fall_behind(self) -> None:
-        """From here on, this task runs a part of its script that the members have passed."""
+    def mark_behind(self) -> None:
+        """Note that this task runs code that the members have passed, so it skips barriers."""
         assert self.world
-        self.is_in_step, self.world.skips_call = False, skip_barriers
+        self.is_caught_up, self.world.skips_call = False, skip_barriers
 
-    def fall_into_step(self) -> None:
-        """From here on, this task makes the same calls as the members."""
+    def mark_synchronized(self) -> None:
+        """Note that this task now makes the same collective calls as the members."""
         assert self.world
-        self.is_in_step, self.world.skips_call = True, None
-        self.follow()
+        self.is_caught_up, self.world.skips_call = True, None
+        self.update_rank()
 
     @property
     def is_main(self) -> bool:
@@ -83,13 +86,24 @@ class TrainerJob:
         return self.rank == 0
 
     @property
-    def has_company(self) -> bool:
-        """Whether the other members make this task's calls too."""
-        return self.is_in_step and dist.is_initialized()
+    def local_index(self) -> int:
+        """This task's number on its host, by which scripts choose a GPU. A loss leaves it alone.
 
-    def follow(self) -> None:
-        """Take this task's rank as of the latest call."""
-        if not (self.world and self.is_in_step):
+        `local_rank` counts only the present members, so that each host has one task with 0.
+        """
+        if "LOCAL_RANK" not in os.environ and torch.accelerator.is_available():
+            return devices.local_index()
+        given = read_local_rank()
+        return self.local_rank if given is None else given
+
+    @property
+    def is_synchronized(self) -> bool:
+        """Whether the other members make the same collective calls as this task now."""
+        return self.is_caught_up and dist.is_initialized()
+
+    def update_rank(self) -> None:
+        """Take on the rank and the size that the latest collective call has shown."""
+        if not (self.world and self.is_caught_up):
             return
         view, was_main = self.world.handle.view, self.is_main
         before = self.rank, self.local_rank, self.size
@@ -102,33 +116,33 @@ class TrainerJob:
 
     def gather(self, own: T) -> list[T]:
         """Return each member's value, in the order of their ranks."""
-        if not (self.world and self.has_company):
+        if not (self.world and self.is_synchronized):
             return [own]
         if self.step:
             return self.step.gather_in_batch(own)
         values: list[T] = self.world.group.allgather(own)
-        self.follow()
+        self.update_rank()
         return values
 
     def members(self) -> tuple[str, ...]:
-        """Return the names of those whom `gather` has last heard."""
-        return self.world.group.members if self.world and self.has_company else ("",)
+        """Return the names of the tasks that took part in the last `gather`."""
+        return self.world.group.members if self.world and self.is_synchronized else ("",)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Run code that the other tasks do not run, though it was written for all of them."""
-        was_in_step, self.is_in_step = self.is_in_step, False
+        """Surround code that only this task runs. Its barriers are skipped."""
+        was_caught_up, self.is_caught_up = self.is_caught_up, False
         hook = self.world.skips_call if self.world else None
         if self.world:
             self.world.skips_call = skip_barriers_alone
         try:
             yield
         finally:
-            self.is_in_step = was_in_step
+            self.is_caught_up = was_caught_up
             if self.world:
                 self.world.skips_call = hook
 
-    def by_main(self, action: Callable[[], T]) -> T | None:
+    def broadcast_from_main(self, action: Callable[[], T]) -> T | None:
         """Return on all tasks what `action` gives on the main one, or else on its successor."""
         while True:
             result = None
@@ -136,28 +150,31 @@ class TrainerJob:
                 with self.alone():
                     result = action()
             is_done, result = self.gather((is_done, result))[0]
-            if is_done or not self.has_company:
+            if is_done or not self.is_synchronized:
                 return result
 
-    def errand(self, action: Callable[[], object]) -> None:
-        """As `by_main`, for a call that a script may make on its main task only.
+    def run_on_main(self, action: Callable[[], object]) -> None:
+        """Run `action` on the main task, or on its successor. Other tasks that call this wait.
 
-        So the main task waits for nobody, and leaves word at the driver when it has finished.
+        A script may call it on its main task only. So that task waits for nobody, and sets a key
+        in the driver's store when it has finished.
         """
-        if not (self.world and self.has_company):
+        if not (self.world and self.is_synchronized):
             if self.is_main:
                 action()
             return
         handle, store = self.world.handle, DriverStore()
         store.handle = handle
-        call, count = self._errands
-        self._errands = handle.calls_completed, count + 1 if call == handle.calls_completed else 1
-        key, started = f"groupcomm/errand/{self._errands}", time.monotonic()
+        call, count = self._main_runs
+        self._main_runs = handle.calls_completed, count + 1 if call == handle.calls_completed else 1
+        key, started = f"groupcomm/run_on_main/{self._main_runs}", time.monotonic()
         warnings = WarningSchedule()
         while not self.is_main and handle.has_driver:
             handle.check_open()
             main = handle.view.members[0]
-            is_gone = main not in handle.newest_view.members  # first, as it speaks before it goes
+            is_gone = (
+                main not in handle.newest_view.members
+            )  # read before the key, which it sets first
             if store.check([key]):
                 return
             if is_gone:
@@ -182,7 +199,7 @@ def the_job() -> TrainerJob:
 def _after_fork() -> None:
     """A loader's worker may ask for its rank, but it has no part in the job's calls."""
     if the_job.cache_info().currsize:
-        the_job().is_in_step = False
+        the_job().is_caught_up = False
 
 
 os.register_at_fork(after_in_child=_after_fork)

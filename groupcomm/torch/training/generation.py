@@ -1,9 +1,12 @@
 """The process groups of one layout. A loss breaks them all, and the next generation replaces them.
 
-`world` is always a groupcomm group. It carries the program's own collectives, and its leaving
-members tell all the others to give up. Gradients and shards go over `data` and the mesh.
+`world` is always a groupcomm group. It carries the program's own collectives, and a task that
+leaves it thereby tells the others to give up the step. Gradients and shards go over `data` and the
+mesh, whose backend may be another, such as NCCL.
 """
 
+import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -14,14 +17,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from _groupcomm_torch import NAME
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import MembershipChanged, OutOfGroup
-from groupcomm.torch import private
+from groupcomm.runtime import exits
+from groupcomm.torch import private, rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.backend.store import DriverStore
-from groupcomm.torch.devices import await_device
+from groupcomm.torch.devices import failed_devices
 from groupcomm.torch.training.backends import DEPARTURE, AbortableGroup, free_finished_groups
 from groupcomm.torch.training.layout import Layout
-from groupcomm.transport.resources import start_thread
+from groupcomm.torch.training.watchdog import Watchdog
 
+_ABORT_SECONDS = 10.0
 _FIXED = (
     "a collective in a Training's loop needs all of its tasks. Make it inside `with step` and "
     "before `optimizer.step()`, where a loss repeats the step"
@@ -29,7 +34,10 @@ _FIXED = (
 
 
 class Generation:
-    """All members make one at the same call of `job`, the process group of all the job's tasks."""
+    """One set of process groups. All of the layout's tasks make it at the same point.
+
+    `job` is the process group of all the job's tasks, which heals and so outlives this.
+    """
 
     world: ProcessGroup
     data: Any
@@ -44,33 +52,44 @@ class Generation:
         self._foreign: list[AbortableGroup] = []
         self._has_departure, self._checked = False, job.handle.view
         self._store, self._gave_up = DriverStore(), ""
+        self._watchdog = Watchdog(device, job.handle, self._foreign, self._abort, self._leave)
+        self._process = os.getpid()
 
     def connect(self, *, two_dimensions: bool) -> None:
         """Make the groups and the mesh. `close` must follow, even if this raises."""
-        everyone, width = list(range(self.size)), self.layout.shard_size
+        everyone = list(range(self.size))
         self.world = self._join("world", everyone)
         self._store.handle = self.world.handle
-        self.world.handle.on_departure(self._on_departure)
+        self.world.handle.on_departure(self._abort)
         self._has_departure |= _has_lost_anyone(self.world)
         self.make_default()
-        self.data = self.world if self._backend == NAME else self._connect("data", everyone)
-        if not two_dimensions:
-            self.mesh = DeviceMesh.from_group(
-                self.data, self.device.type, mesh_dim_names=("shard",)
-            )
-            return
-        grid = torch.tensor(everyone, device="cpu").view(-1, width)
+        if self._backend == NAME:
+            self.data = self.world
+        else:
+            exits.register(self._at_exit)
+            self.data = self._connect("data", everyone)
+        self.mesh = self._make_grid() if two_dimensions else self._make_line()
+        if self.device.type != "cpu":
+            private.track_random_draws(self.mesh, self.device)
+            self._watchdog.start()
+
+    def _make_line(self) -> DeviceMesh:
+        return DeviceMesh.from_group(self.data, self.device.type, mesh_dim_names=("shard",))
+
+    def _make_grid(self) -> DeviceMesh:
+        width = self.layout.shard_size
+        grid = torch.arange(self.size, device="cpu").view(-1, width)
         lines = {"replicate": grid[:, self.rank % width], "shard": grid[self.rank // width]}
         make = self._join if self._backend == NAME else self._connect
         groups: list[Any] = [make(role, ranks.tolist()) for role, ranks in lines.items()]
-        self.mesh = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=(*lines,))
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=(*lines,))
 
     def make_default(self) -> None:
         """Have torch's functions use `world` where they are given no group."""
         private.set_default_process_group(self.world)
 
     def is_broken(self) -> bool:
-        """Return whether any task is known to have left, the job or these groups."""
+        """Return whether these groups were aborted, or a task has left them or the job."""
         job = self.job.handle
         if (newest := job.newest_view) is not self._checked:
             self._has_departure |= not self._members.issubset(newest.members)
@@ -79,7 +98,12 @@ class Generation:
 
     @property
     def failure(self) -> str:
-        """Why one of this task's calls could not go on, or nothing if none was stopped."""
+        """Why one of this task's calls could not go on, or nothing if none was stopped.
+
+        A broken device gives nothing either, as repeating the step would not help.
+        """
+        if self.device in failed_devices:
+            return ""
         if failures := [group.failure for group in self._foreign if group.failure]:
             return failures[0]
         for group in self._own:
@@ -94,31 +118,53 @@ class Generation:
 
     def confirm(self) -> None:
         """Wait for the device, and raise unless what the groups have given can be trusted."""
-        await_device(self.device, self.job.handle.settings.policy.timeout)
+        if self.device.type != "cpu":
+            with rescue.waiting():
+                self._watchdog.await_device()
         for group in self._foreign:
             group.check()
 
     def close(self) -> None:
         """Give up whatever is under way, which makes every other task give up too."""
-        self._has_departure = True
+        self._abort()
         for group in self._own:
             group.handle.close(drain=False)
-        self._abort_foreign()
+        self._shut_down()
         free_finished_groups()
         if self._own and dist.group.WORLD is self._own[0]:
             make_default(self.job)
         for each in (*self._own, *self._foreign):
             private.unlist_process_group(each)
-        self._own, self._foreign = [], []
+        self._own.clear()
+        self._foreign.clear()
 
-    def _on_departure(self) -> None:
+    def _abort(self, reason: str = "") -> None:
+        """Abort the other backend's groups, all at once. Any thread may call this."""
+        groups = self._foreign[:]
+        if reason and not groups:  # the watchdog's, which has nothing to abort
+            return
         self._has_departure = True  # before the abort, which may make garbage look like a result
-        if self._foreign and self._backend != "gloo":
-            start_thread("groupcomm-aborting", self._abort_foreign)
-
-    def _abort_foreign(self) -> None:
-        for group in self._foreign[:]:
+        for group in groups:
+            group.failure = group.failure or reason
             group.abort()
+
+    def _leave(self, error: Exception) -> None:
+        for group in (self.job, *self._own):
+            group.handle.abandon(error)
+
+    def _shut_down(self) -> None:
+        """Wait for the aborts, which free the memory that the next generation needs."""
+        self._watchdog.stop()
+        exits.unregister(self._at_exit)
+        deadline = time.monotonic() + (0 if self.device in failed_devices else _ABORT_SECONDS)
+        for group in self._foreign:
+            group.await_abort(deadline - time.monotonic())
+
+    def _at_exit(self) -> None:
+        """An open NCCL group has a thread that would call the store while Python is ending."""
+        if os.getpid() == self._process:
+            self._abort()
+            self._shut_down()
 
     def _name(self, role: str, ranks: list[int]) -> str:
         return f"{TRANSIENT_PREFIX}{self.job.handle.view.group_id}.{self.number}.{role}{ranks[0]}"
@@ -143,11 +189,12 @@ class Generation:
         return group
 
     def _connect(self, role: str, ranks: list[int]) -> AbortableGroup:
-        group = AbortableGroup(self._backend, ranks.index(self.rank), len(ranks), self.is_broken)
+        place = ranks.index(self.rank), len(ranks)
+        group = AbortableGroup(self._backend, *place, self.device, self.is_broken)
         self._foreign.append(group)
         timeout = self.job.handle.settings.policy.timeout
         patience = timedelta(seconds=min(timeout, 1e9))
-        group.connect(self._store, self._name(role, ranks), patience, self.device)
+        group.connect(self._store, self._name(role, ranks), patience)
         self._list(group, role, self._backend, ranks)
         return group
 

@@ -1,4 +1,4 @@
-"""Keeps the tasks of a sharded model in step, whichever passes each one's program skips.
+"""Has all tasks of a sharded model make the same passes, though a program may skip some.
 
 FSDP2 communicates in every forward and backward pass, so all tasks must make the same passes, and
 each backward pass must give gradients for the same parameters.
@@ -57,7 +57,7 @@ class Passes:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """Keep in step for the length of one batch."""
+        """Surround one batch, and compare each of its passes with those of the other tasks."""
         self._is_watching = self._generation.size > 1
         try:
             yield
@@ -75,7 +75,7 @@ class Passes:
         self._outputs = self._outputs if keeps_graph else []
 
     def reshard(self) -> None:
-        """After a forward pass alone, FSDP would keep whole weights that an update leaves stale."""
+        """Free the whole weights that FSDP keeps after a forward pass, which an update outdates."""
         for module in self._sharded:
             module.reshard()
 
@@ -113,8 +113,10 @@ class Passes:
     def _imitate_forward(self, name: str, grad_enabled: bool, inputs: Any) -> None:
         buffers = {path: buffer.clone() for path, buffer in self._state.buffers().items()}
         device, self._is_watching = self._generation.device, False
-        devices = [device] * (device.type != "cpu")
-        with torch.random.fork_rng(devices), torch.set_grad_enabled(grad_enabled):
+        keeping_draws = torch.random.fork_rng(
+            [device] * (device.type != "cpu"), device_type=device.type
+        )
+        with keeping_draws, torch.set_grad_enabled(grad_enabled):
             self._outputs += _differentiable(self._state.modules[name](*inputs[0], **inputs[1]))
         self._is_watching = True
         self._state.set_buffers(buffers)

@@ -1,17 +1,19 @@
-"""Tensors on an accelerator. Without a GPU, stand-ins for torch's streams record the order."""
+"""Tensors on an accelerator: a real GPU if there is one, and the pretend one."""
 
-import contextlib
-import threading
-from concurrent.futures import Future
-from types import SimpleNamespace
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from groupcomm.torch.backend.work import Work
+from groupcomm.errors import ArgumentError
+from groupcomm.torch import devices
 from groupcomm.torch.state.entries import TrainingState
-from tests.torch_tasks import world
+from tests import accelerator
+from tests.accelerator import NAME
+from tests.cluster import caught
+from tests.torch_tasks import data, network, world
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -29,33 +31,69 @@ def test_a_wait_on_any_stream_sees_the_result(cluster):
     assert cluster.run(2, task, join=world) == [[2, 2]] * 2
 
 
-def test_the_copy_runs_on_the_calls_stream_and_every_wait_follows_it(monkeypatch):
-    steps, local = [], threading.local()
+def test_results_reach_any_stream_that_waits_and_no_other_device_is_used(cluster):
+    def task(group):
+        accelerator.install()
+        torch.accelerator.set_device_index(3)
+        tensor, seen = torch.ones(4, device=NAME), []
+        if group.rank:  # so that the engine's own thread delivers rank 0's result
+            group.recv(0)
+        work = dist.all_reduce(tensor, async_op=True)
+        if not group.rank:
+            group.send(None, 1)
+        for stream in (torch.Stream(), torch.Stream()):
+            with stream:
+                work.wait()
+                seen.append(tensor.min().item())
 
-    class Stream(str):
-        def record_event(self):
-            steps.append(f"record on {self}")
-            return f"{self}'s event"
+        model, plain = DistributedDataParallel(network().to(NAME)), network()
+        model(data(group.rank).to(NAME)).sum().backward()
+        (plain(torch.cat([data(0), data(1)])).sum() / 2).backward()
+        torch.testing.assert_close(model.module[0].weight.grad.cpu(), plain[0].weight.grad)
+        return seen, accelerator.contexts()
 
-        def wait_event(self, event):
-            steps.append(f"{self} waits for {event}")
+    assert cluster.run(2, task, join=world) == [([2, 2], [3])] * 2
 
-    @contextlib.contextmanager
-    def on(stream):
-        before, local.stream = getattr(local, "stream", None), stream
-        yield
-        local.stream = before
 
-    monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: local.stream)
-    call, tensor = Future(), SimpleNamespace(is_cuda=True, device="cuda:0")
-    with on(Stream("A")):
-        work = Work([tensor], call, lambda: steps.append(f"copy on {local.stream}"))
-    threading.Thread(target=call.set_result, args=[None]).start()
-    for name in "BC":
-        with on(Stream(name)):
-            work.wait()
-    assert steps == ["copy on A", "record on A", "B waits for A's event", "C waits for A's event"]
+def test_each_scheduler_gives_a_task_its_own_device(cluster):
+    cases = [
+        ({"LOCAL_RANK": "2", "SLURM_LOCALID": "0"}, 2),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "3", "SLURM_LOCALID": "0"}, 3),
+        ({"MPI_LOCALRANKID": "4"}, 4),
+        ({"SLURM_LOCALID": "5", "SLURM_PROCID": "9", "SLURM_NTASKS": "12"}, 5),
+        ({"JOB_COMPLETION_INDEX": "14"}, 6),
+        ({}, 0),
+    ]
+
+    def task(_):
+        accelerator.install()
+        for variables, index in cases:
+            torch.accelerator.set_device_index(0)
+            os.environ.update(variables)
+            assert devices.choose_device(None, None) == torch.device(NAME, index)
+            assert torch.accelerator.current_device_index() == index
+            for name in variables:
+                del os.environ[name]
+        assert devices.choose_backend(None, torch.device(NAME)) == accelerator.BACKEND
+        assert devices.choose_device("gloo", None) == torch.device("cpu")
+        for missing in "xpu", f"{NAME}:8":
+            assert isinstance(caught(devices.choose_device, None, missing), ArgumentError)
+
+    cluster.run(1, task)
+
+
+def test_host_memory_pins_only_what_was_asked_for_and_until_its_last_view_is_gone(cluster):
+    def task(_):
+        accelerator.install()
+        device, nbytes = torch.device(NAME, 0), (1 << 20) + 1
+        part = devices.host_memory(nbytes, device)[8:16].fill_(7)
+        assert part.is_pinned() and accelerator.pinned_bytes() == nbytes
+        sent = part.to(device, non_blocking=True)
+        assert sent.tolist() == [7] * 8
+        del part
+        assert accelerator.pinned_bytes() == 0
+
+    cluster.run(1, task)
 
 
 def test_restored_tensors_return_to_this_tasks_device(monkeypatch):

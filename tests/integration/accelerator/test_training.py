@@ -1,0 +1,245 @@
+"""`Training` on the pretend accelerator, with faults, beside one undisturbed task on the CPU."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import TensorDataset
+
+from groupcomm.torch import Training
+from groupcomm.torch.devices import DeviceFailed
+from tests import ROOT, accelerator, slow
+from tests.accelerator import backend
+from tests.cluster import PATIENCE, Cluster, die, freeze, until
+from tests.torch_tasks import world
+from tests.training_jobs import end_the_job, named, start_impatient_drivers
+
+STEPS = 5
+INPUTS = torch.randn(50, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+DATA = TensorDataset(INPUTS, INPUTS.sum(1, keepdim=True).sin())
+
+
+def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", **options):
+    """`faults` maps a task, a point and a step to what happens there, the first time only."""
+    pending, now, attempts = dict(faults), [-1], []
+
+    def reach(point):
+        pending.pop((os.environ["GROUPCOMM_TASK"], point, now[0]), lambda: None)()
+
+    if not on_cpu:
+        accelerator.install()
+        backend.hooks.update({at: functools.partial(reach, at) for at in ("connect", "call")})
+
+    def build(mesh):
+        layers = nn.Linear(5, 7), nn.Tanh(), nn.Dropout(0.2), nn.Linear(7, 3), nn.Linear(3, 1)
+        model = nn.Sequential(*layers).double()
+        model[3].register_forward_hook(lambda *_: reach("forward"))
+        model[3].register_full_backward_hook(lambda *_: reach("backward"))
+        if kind != "replicated":
+            for module in model[0], model[3], model:
+                fully_shard(module, mesh=mesh)
+            torch.rand_like(model[0].weight)  # a process's first draw on a DTensor is special
+        return {"model": model, "optimizer": getattr(torch.optim, optimizer)(model.parameters())}
+
+    options |= {"shard_size": 2} if kind == "hsdp" else {}
+    training = Training(build, DATA, global_batch=16, micro_batch=4, **options)
+    for step in training.steps(steps):
+        now[0] = step.number
+        attempts.append(step.number)
+        with step:
+            for x, y in step.batches:
+                assert x.is_cpu == on_cpu
+                step.backward(nn.functional.mse_loss(step.model(x), y))
+            nn.utils.clip_grad_norm_(step.model.parameters(), 0.5)
+            total = x.new_ones(1)
+            dist.all_reduce(total)
+            assert total.item() == dist.get_world_size()
+            step.optimizer.step()
+            reach("stepped")
+    weights = torch.cat([each.flatten() for each in training.state_dict()["model"].values()])
+    if not on_cpu:
+        assert accelerator.contexts() == [int(os.environ["SLURM_LOCALID"])]
+    return {"weights": weights.numpy(), "attempts": attempts, "counts": accelerator.counts}
+
+
+def spawn(cluster, number, job, join=named, **arguments):
+    """As under srun. No task has device 0, so that a stray use of it shows."""
+    environment = {"SLURM_LOCALID": str(number + 1)}
+    if "min_tasks" not in arguments:
+        environment["GROUPCOMM_REPLACEMENT"] = "1"
+    return cluster.spawn(f"w{number}", job, environment, join=join, **arguments)
+
+
+def start(cluster, count, job, **arguments):
+    return [spawn(cluster, number, job, min_tasks=count, **arguments) for number in range(count)]
+
+
+def job(kind, faults=(), **options):
+    return functools.partial(script, kind=kind, faults=faults, **options)
+
+
+@functools.cache
+def undisturbed(**options):
+    with tempfile.TemporaryDirectory() as own, contextlib.closing(Cluster(Path(own))) as cluster:
+        return start(cluster, 1, job("replicated", on_cpu=True, **options))[0].result()["weights"]
+
+
+def check(workers, **options):
+    results = [worker.result() for worker in workers]
+    for result in results:
+        np.testing.assert_allclose(result["weights"], undisturbed(**options), rtol=0, atol=1e-9)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "point", "options"),
+    [
+        ("replicated", 3, "backward", {}),
+        ("fsdp", 3, "forward", {}),
+        ("hsdp", 4, "backward", {}),
+        slow("replicated", 3, "stepped", {}),
+        slow("replicated", 3, "call", {}),
+        slow("replicated", 3, "backward", {"backend": "groupcomm", "device": accelerator.NAME}),
+        slow("fsdp", 3, "backward", {}),
+        slow("fsdp", 3, "stepped", {}),
+        slow("fsdp", 3, "backward", {"backend": "groupcomm", "device": accelerator.NAME}),
+        slow("hsdp", 4, "forward", {}),
+        slow("hsdp", 4, "stepped", {}),
+    ],
+)
+def test_a_kill_and_a_newcomer_leave_no_trace(cluster, kind, count, point, options):
+    work = job(kind, {("w0", point, 2): die}, min_tasks=count, optimizer="Adagrad", **options)
+    victim, *survivors = start(cluster, count, work)
+    victim.process.join(PATIENCE)
+    results = check([*survivors, spawn(cluster, count, work)], optimizer="Adagrad")
+    assert kind == "replicated" or results[0]["counts"]["cache_flushes"]
+
+
+@pytest.mark.parametrize("kind", ["fsdp", slow("replicated"), slow("hsdp")])
+def test_a_run_resumes_on_fewer_tasks(cluster, kind):
+    more = 4 if kind == "hsdp" else 2
+    options = {"checkpoints": cluster.folder / "checkpoints", "pin_memory": True}
+    for worker in start(cluster, more, job(kind, steps=2, **options)):
+        worker.result()
+    end_the_job(cluster)
+    results = check(start(cluster, more // 2, job(kind, **options)))
+    assert results[0]["attempts"] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
+def test_a_task_dies_while_the_backend_connects(cluster, kind):
+    check(start(cluster, 3, job(kind, {("w1", "connect", -1): die}))[::2])
+
+
+def test_nccls_variables_are_set_and_a_stuck_connection_is_aborted_in_the_end(cluster):
+    def task(name):
+        os.environ |= {
+            "TORCH_NCCL_NONBLOCKING_TIMEOUT": "2",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        }
+        script(name, "replicated", {("w1", "connect", -1): die}, steps=1)
+        until(lambda: len(backend.communicators) == 1)
+        return backend.communicators[0].variables
+
+    assert start(cluster, 2, task)[0].result() == {
+        "TORCH_NCCL_NONBLOCKING_TIMEOUT": "2",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "NCCL_RUNTIME_CONNECT": "0",
+        "NCCL_NVLS_ENABLE": "0",
+    }
+
+
+def test_no_abort_comes_in_the_middle_of_a_call(cluster):
+    calling, dying = cluster.folder / "calling", cluster.folder / "dying"
+
+    def linger():
+        calling.touch()
+        until(dying.exists)
+        threading.Event().wait(0.1)  # time for the news of the death, but less than a stuck call
+
+    def die_meanwhile():
+        until(calling.exists)
+        dying.touch()
+        die()
+
+    faults = {("w0", "call", 1): linger, ("w1", "forward", 1): die_meanwhile}
+    check(start(cluster, 2, job("replicated", faults))[:1])
+
+
+def test_a_backends_own_error_repeats_the_step(cluster):
+    faults = {("w1", "forward", 2): lambda: backend.communicators[0].cut()}
+    for result in check(start(cluster, 2, job("replicated", faults))):
+        assert result["attempts"] == [0, 1, 2, 2, 3, 4]
+
+
+def hang_and_read():
+    accelerator.hang()
+    torch.ones(1, device=accelerator.NAME).item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "point", "fault"),
+    [
+        ("replicated", "forward", accelerator.hang),
+        ("replicated", "forward", hang_and_read),
+        slow("replicated", "stepped", accelerator.hang),
+        slow("fsdp", "backward", accelerator.hang),
+        slow("fsdp", "stepped", accelerator.hang),
+    ],
+)
+def test_the_others_go_on_without_a_device_that_never_drains(cluster, kind, point, fault):
+    work = job(kind, {("w1", point, 2): fault})
+    first, broken, last = start(cluster, 3, work, join=world, timeout=12)
+    check([first, last])
+    with pytest.raises((DeviceFailed, EOFError)):
+        broken.result()
+    assert "does not finish its queued work" in str(cluster.status()["tasks"]["w1"])
+
+
+@pytest.mark.slow
+def test_a_slow_task_is_not_taken_for_a_broken_device(cluster):
+    faults = {("w1", "forward", 2): lambda: threading.Event().wait(6)}
+    for result in check(start(cluster, 2, job("replicated", faults), join=world, timeout=12)):
+        assert result["attempts"] == [*range(STEPS)]
+
+
+def test_a_task_with_a_broken_device_fails_before_it_joins(cluster):
+    def task(name):
+        accelerator.install()
+        torch.accelerator.set_device_index(1)
+        accelerator.streams.current(torch.device(accelerator.NAME)).launch(lambda: 1 / 0)
+        script(name, "replicated")
+
+    with pytest.raises(DeviceFailed, match="pretend:1 cannot be used"):
+        start(cluster, 1, task)[0].result()
+    assert cluster.status() is None
+
+
+@pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
+def test_a_rescue_is_written_while_the_device_is_stuck(cluster, kind):
+    start_impatient_drivers(cluster)
+    folder = cluster.folder / "checkpoints"
+    start(cluster, 2, job(kind, {("w0", "backward", 3): freeze}, checkpoints=folder))
+    until(lambda: list(folder.glob("rescue-*")))
+    end_the_job(cluster)
+    assert check(start(cluster, 1, job(kind, checkpoints=folder)))[0]["attempts"] == [3, 4]
+
+
+def test_the_groups_are_closed_at_exit():
+    text = f"import {__name__} as test; test.script('w0', 'fsdp', steps=1)"
+    environment = os.environ | {"SLURM_LOCALID": "1", "GROUPCOMM_TASK": "w0"}
+    subprocess.run([sys.executable, "-c", text], env=environment, cwd=ROOT, check=True)
