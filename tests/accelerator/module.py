@@ -16,6 +16,7 @@ current_device = torch.accelerator.current_device_index
 set_device = torch.accelerator.set_device_index
 current_stream = torch.accelerator.current_stream
 synchronize = torch.accelerator.synchronize
+empty_cache = torch.accelerator.empty_cache
 
 
 def is_available():
@@ -42,10 +43,6 @@ def stream(chosen):
     """A `torch.Stream` can be entered only once at a time, so this gives a new handle on it."""
     place = {name: getattr(chosen, name) for name in ("stream_id", "device_index", "device_type")}
     return torch.Stream(**place)
-
-
-def empty_cache():
-    streams.counts["cache_flushes"] += 1
 
 
 def get_amp_supported_dtype():

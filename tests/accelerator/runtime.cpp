@@ -2,6 +2,7 @@
 // Streams and events are passed on to streams.py.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <cstring>
@@ -14,7 +15,7 @@ namespace {
 
 constexpr auto TYPE = DeviceType::PrivateUse1;
 constexpr int DEVICES = 8;
-enum Request { RECORD, BLOCK, QUERY, AWAIT, AWAIT_DEVICE };
+enum Request { RECORD, BLOCK, QUERY, AWAIT, AWAIT_DEVICE, EMPTY_CACHE };
 
 int64_t (*python)(int, int64_t, int64_t);
 std::atomic<int> contexts, last_stream;
@@ -91,9 +92,15 @@ DataPtr allocate_on(DeviceIndex index, size_t nbytes) {
   return {host->mutable_data(), host, [](void* own) { delete (Storage*)own; }, {TYPE, index}};
 }
 
-struct DeviceMemory : Allocator {
+struct DeviceMemory : DeviceAllocator {
   DataPtr allocate(size_t nbytes) override { return allocate_on(current, nbytes); }
   void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
+  bool initialized() override { return true; }
+  void emptyCache(MempoolId_t) override { ask(EMPTY_CACHE, 0); }
+  void recordStream(const DataPtr&, Stream) override {}
+  CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex) override { return {}; }
+  void resetAccumulatedStats(DeviceIndex) override {}
+  void resetPeakStats(DeviceIndex) override {}
 } device_memory;
 
 std::mutex pinning;

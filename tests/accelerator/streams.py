@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-DEVICES = 8  # as in runtime.cpp
+# As in runtime.cpp.
+DEVICES = 8
+_RECORD, _BLOCK, _QUERY, _AWAIT, _AWAIT_DEVICE, _EMPTY_CACHE = range(6)
 _PLACES = 1 << 32
 
 counts = Counter()  # "waits", "bytes_to_host", "bytes_to_device" and "cache_flushes"
@@ -76,22 +78,27 @@ def wait(*events, is_counted=True):
         raise RuntimeError(f"pretend error: device-side assert triggered: {_errors[0]!r}")
 
 
+def _event(number):
+    return Event(numbered(number // _PLACES - 1), number % _PLACES)
+
+
 def answer(request, first, second):
     """Serve runtime.cpp's requests, in which a number stands for each stream and event."""
-    if request == 0:
+    if request == _RECORD:
         return (first + 1) * _PLACES + numbered(first).queued
     try:
-        if request == 4:
+        if request == _EMPTY_CACHE:
+            counts["cache_flushes"] += 1
+        elif request == _AWAIT_DEVICE:
             wait(*ends(first))
-            return 0
-        event = Event(numbered(first // _PLACES - 1), first % _PLACES)
-        if request == 1:
-            numbered(second).wait_for(event)
-        elif request == 2:
-            counts["waits"] += event.stream.wanted < event.place
+        elif request == _AWAIT:
+            wait(_event(first))
+        elif request == _BLOCK:
+            numbered(second).wait_for(_event(first))
+        elif request == _QUERY:
+            event = _event(first)
+            counts["waits"] += event.stream.wanted < event.place  # a loop of queries is one wait
             return -1 if _errors else int(event.poll())
-        else:
-            wait(event)
     except RuntimeError:
         return -1
     return 0

@@ -97,7 +97,7 @@ def spawn(cluster, framework, number, on_cpu=False, faults=(), resume=None, **va
             )
         if not on_cpu:
             assert accelerator.contexts() == [*indices] == [int(os.environ["SLURM_LOCALID"])]
-        return torch.cat([each.cpu().flatten() for each in model.parameters()]).tolist() + [loss]
+        return [*nn.utils.parameters_to_vector(model.parameters()).tolist(), loss]
 
     place = {"SLURM_PROCID": number, "SLURM_LOCALID": number + 2, "SLURM_NTASKS": TASKS}
     environment = {name: str(value) for name, value in (place | variables).items()}

@@ -52,7 +52,7 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
             torch.rand_like(model[0].weight)  # a process's first draw on a DTensor is special
         return {"model": model, "optimizer": getattr(torch.optim, optimizer)(model.parameters())}
 
-    options |= {"shard_size": 2} if kind == "hsdp" else {}
+    options = {"shard_size": 2 if kind == "hsdp" else None} | options
     training = Training(build, DATA, global_batch=16, micro_batch=4, **options)
     for step in training.steps(steps):
         now[0] = step.number
@@ -161,6 +161,20 @@ def test_nccls_variables_are_set_and_a_stuck_connection_is_aborted_in_the_end(cl
         "NCCL_RUNTIME_CONNECT": "0",
         "NCCL_NVLS_ENABLE": "0",
     }
+
+
+def test_no_abort_waits_for_a_kernel_in_another_communicator(cluster):
+    stuck = cluster.folder / "stuck"
+
+    def get_stuck():
+        ones = torch.ones(1, device=accelerator.NAME)
+        backend.communicators[1].allreduce([ones], dist.AllreduceOptions()).wait()
+        stuck.touch()
+        assert ones.item() == backend.GARBAGE
+
+    faults = {("w0", "stepped", 1): get_stuck}
+    faults["w1", "stepped", 1] = lambda: until(stuck.exists) and die()
+    check(start(cluster, 2, job("hsdp", faults, shard_size=1))[:1])
 
 
 def test_no_abort_comes_in_the_middle_of_a_call(cluster):
