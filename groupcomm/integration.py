@@ -176,9 +176,9 @@ class GroupHandle:
         """Let retiring tasks go, with `Retired`. With `keep_last`, none goes if all would."""
         self.group._call(*admission_request(label, Admission(admit=False, keep_last=keep_last)))
 
-    def transfer(self, value: Any, source: str, takers: Sequence[str]) -> Any:
+    def transfer(self, value: Any, source: str, takers: Sequence[str], out: Any = None) -> Any:
         """Broadcast the source's value to the takers only. Raises `RootLost` if it is lost."""
-        return self.group._call(*transfer_request(value, source, list(takers)))
+        return self.group._call(*transfer_request(value, source, list(takers))._replace(out=out))
 
     def sync(self, state: Any, wait_for: int | None) -> tuple[Any, bool]:
         """As `Group.sync`, but if all members are retiring none goes, and the flag says so."""

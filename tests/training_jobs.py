@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 
 from groupcomm import MembershipChanged
 from groupcomm.torch import Training
+from groupcomm.torch.state import mirrors, moving
 from groupcomm.torch.training import run as runs
-from groupcomm.torch.training import shards
 from tests.cluster import hear, tell, until
 
 STEPS = 6
@@ -108,8 +108,8 @@ def job(kind, faults=None, steps=STEPS, schedules_late=False, logs=False, **opti
             usual = getattr(owner, name)
             setattr(owner, name, lambda *a, **k: (reach(point), usual(*a, **k))[1])
 
-        around(shards.Shards, "send_to_mirrors", "mirroring")
-        around(shards, "reshard", "resharding")
+        around(mirrors.Mirrors, "send", "mirroring")
+        around(moving, "reshard", "resharding")
         around(dist.device_mesh.DeviceMesh, "from_group", "connecting")
         run, led = training(kind, build, **options), []
         for step in run.steps(steps):

@@ -43,7 +43,7 @@ class Request(NamedTuple):
 
     kind: Kind
     value: Any = None
-    out: None = None
+    out: Any = None
     argument: Any = None
     root: str | None = None
     weight: None = None

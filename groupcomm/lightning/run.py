@@ -151,22 +151,22 @@ class FitRun(private.Fetcher):
         reached = self._number
         for step in self.loop.attempts(places, spread=False):
             undo = metrics.undoing(self._metrics)
-            with step:
+            with step.transaction:
                 step.begin()
                 results = {}
                 for place in self._share(self._numbers):
                     if place.batch > reached:
                         given, shown, reached = (yield shown), None, place.batch
                     if given is None:
-                        return step.abandon()
+                        return step.transaction.give_up()
                     is_given = given and place == self._own
                     batch = given.pop() if is_given else self.stock.transfer(self._load(place))
                     result, results[place] = self._compute(step, place, batch)
                     shown = shown or (result if place.batch == reached else None)
                 own = {p: _sendable(*results[p]) for p in step.share}
                 agreed = self.loop.agree(step, own)
-            if not (step.committed and step.share):  # these batches come again, or were stand-ins
-                undo()
+            if not (step.transaction.committed and step.share):
+                undo()  # these batches come again, or were stand-ins
         self._note(agreed)
         yield shown
         return None

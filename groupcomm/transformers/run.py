@@ -149,7 +149,7 @@ class TrainingRun:
         total = 0.0
         if marker is self._markers[-1]:
             for step in self.loop.attempts(self._places, spread=True):
-                with step:
+                with step.transaction:
                     results = self.loop.agree(step, self._compute(step, model))
             for loss, flos, tokens in results.values():
                 total += loss

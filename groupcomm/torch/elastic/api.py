@@ -25,8 +25,8 @@ from groupcomm.torch.elastic.local_sgd import LocalSGD
 from groupcomm.torch.elastic.sampler import ElasticSampler
 from groupcomm.torch.elastic.step_start import StepStart
 from groupcomm.torch.state.checkpoints import Checkpoints
-from groupcomm.torch.state.entries import TrainingState, pack
-from groupcomm.values.leaves import Array
+from groupcomm.torch.state.entries import Entries, export
+from groupcomm.torch.state.snapshot import Snapshot
 
 
 class Elastic:
@@ -49,7 +49,7 @@ class Elastic:
     ) -> None:
         if isinstance(model, DistributedDataParallel):
             raise ArgumentError("give Elastic the bare model, which it wraps; see `wrap`")
-        self._state = TrainingState({"model": model, **state})
+        self._state = Entries({"model": model, **state})
         self._local = [part for part in state.values() if isinstance(part, LocalSGD)]
         self._model, self._wrap = model, wrap or (_bare if self._local else _replicated)
         self._floor = None if min_tasks is None else check_count("min_tasks", min_tasks)
@@ -167,9 +167,9 @@ class Elastic:
         late = rescue.take_late_calls()
         try:
             if isinstance(self._world.handle.ended, Retired):
-                problem = checkpoints.save_alone(self.step, state.state_dict())
+                problem = checkpoints.save_alone(self.step, state.snapshot())
             else:
-                problem = checkpoints.save_together(self.group, self.step, state.state_dict)
+                problem = checkpoints.save_together(self.group, self.step, state.snapshot)
         finally:
             self._start, self._waits_late = start, self._waits_late or late
         if problem:
@@ -234,7 +234,7 @@ class Elastic:
                 self._dealt_again |= sampler._settle(contributors)
 
     def _end_step(self) -> bool:
-        """True if examples must be dealt again."""
+        """Count the step, and reach a safe point if it can be one. True if examples come again."""
         if not self._in_step:
             return False
         self._in_step = False
@@ -256,8 +256,8 @@ class Elastic:
             is_averaged and bool(self._local or not self._optimizers)
         )
 
-        def recall() -> Array:
-            return pack(start.recall(has_stepped=has_stepped) if start else state.collect())
+        def recall() -> Snapshot:
+            return start.recall(has_stepped=has_stepped) if start else state.snapshot()
 
         step = state.settled if start else self.step
         return self._checkpoints.rescue(step, recall) if step else None
@@ -266,7 +266,7 @@ class Elastic:
         """Write this safe point's checkpoint, unless that is done. Returns what went wrong."""
         if not self._checkpoints or self._saved_here:
             return ""
-        problem = self._checkpoints.save_together(self.group, self.step, self._state.state_dict)
+        problem = self._checkpoints.save_together(self.group, self.step, self._state.snapshot)
         self._saved_here = not problem
         return problem
 
@@ -324,7 +324,7 @@ class Elastic:
         self._trainable = self._read_trainable()
 
     def _start_alike(self, synced_before: bool) -> None:
-        """From the newest checkpoint. Only a group's first `sync` gives rank 0's state to all."""
+        """Load the newest checkpoint. With none, copy rank 0's state unless `sync` has done so."""
         newest = self._checkpoints.newest() if self._checkpoints else None
         while True:
             standings = self.group.allgather((newest[0] if newest else -1, synced_before))
@@ -333,7 +333,7 @@ class Elastic:
                 return
             source, own = self.group.members[steps.index(max(steps))], None
             if source == self.group.task:
-                own = np.fromfile(newest[1], np.uint8) if newest else self._state.state_dict()
+                own = export(self._state.read_file(newest[1]) if newest else self._state.snapshot())
             try:
                 self._state.load_state_dict(self.group.broadcast(own, root=source))
             except RootLost:

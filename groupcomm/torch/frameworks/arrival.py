@@ -5,30 +5,27 @@ from typing import Any
 
 import torch
 
-from groupcomm.torch.training.tensors import map_tensors
+from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.state.undo import Keep, UndoPoint
 
 
 class Arrival:
     """The members have run those hooks already, so the state that came has their effect in it."""
 
     def __init__(self, model: torch.nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for tensor in (*model.parameters(), *model.buffers()):
-            self._keep(tensor)
-        self._entries: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        self._keys: list[tuple[dict[Any, Any], list[Any]]] = []
         for optimizer in optimizers:
-            self._entries.append((optimizer.state, map_tensors({**optimizer.state}, self._keep)))
-            for group in optimizer.param_groups:
-                options = {key: value for key, value in group.items() if key != "params"}
-                self._entries.append((group, map_tensors(options, self._keep)))
-
-    def _keep(self, tensor: torch.Tensor, _: str = "") -> torch.Tensor:
-        self._copies.append((tensor, tensor.detach().to("cpu", copy=True)))
-        return tensor
+            self._keys.append((optimizer.state, list(optimizer.state)))
+            self._keys += [
+                (each, list(each.keys() - {"params"})) for each in optimizer.param_groups
+            ]
+        values = [[entries[key] for key in keys] for entries, keys in self._keys]
+        self._live = Snapshot.take([values, [*model.parameters(), *model.buffers()]])
+        self._saved = UndoPoint(self._live, lambda *_: Keep.COPY_TO_HOST).snapshot
 
     def restore(self) -> None:
-        """Undo what has changed since."""
-        for tensor, saved in self._copies:
-            tensor.detach().copy_(saved)
-        for entries, saved_entries in self._entries:
-            entries.update(saved_entries)
+        """Undo what has changed since, in the memory that the tensors had."""
+        for piece, saved in zip(self._live.pieces, self._saved.pieces, strict=True):
+            piece.copy_(saved)
+        for (entries, keys), values in zip(self._keys, self._live.assemble()[0], strict=True):
+            entries.update(zip(keys, values, strict=True))

@@ -14,11 +14,11 @@ from groupcomm.integration import is_job_under_way
 from groupcomm.log import WarningSchedule, log
 from groupcomm.runtime.schedulers import read_placement
 from groupcomm.runtime.settings import read_count
+from groupcomm.torch.backend.placeholder import Placeholder, skip_barriers
 from groupcomm.torch.backend.process_group import ProcessGroup, skip_barriers_alone
 from groupcomm.torch.backend.store import DriverStore
-from groupcomm.torch.frameworks.placeholder import Placeholder, skip_barriers
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.training.run import join_job
+from groupcomm.torch.training.joining import join_job
 
 T = TypeVar("T")
 _LONGEST_PAUSE_SECONDS = 0.1

@@ -17,10 +17,10 @@ from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch,
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.training.coordination import Coordinator
+from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.replica import Replica
-from groupcomm.torch.training.rollback import BufferRollback
+from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
@@ -45,20 +45,6 @@ class Framework(Protocol):
 
     def write_rescue(self) -> Path | str | None:
         """Write a rescue checkpoint of those steps, unless there is one, and return its path."""
-
-
-class _Coordinator(Coordinator):
-    def __init__(self, run: Run, job: TrainerJob, framework: Framework) -> None:
-        super().__init__(run, None)
-        self._job, self._framework, self.until = job, framework, _ENDLESS
-        # A newcomer's script is at its first run, and cannot be moved on to a later one.
-        self._saves, self._admits = True, job.runs == 1
-
-    def _save(self, *, must: bool) -> None:
-        run = self._run
-        self._job.fall_into_step()
-        self._job.by_main(self._framework.save_for_preemption)
-        run.progress = run.progress._replace(saved=run.progress.step)
 
 
 class Loop:
@@ -89,9 +75,11 @@ class Loop:
         shape = batches * self.ranks, 1, examples, False
         settings = TrainingSettings(*shape, seed % 2**63, backend, None, None, _ENDLESS)
         entries = parts | {"framework": framework, "draws": self._draws}
-        replica = Replica(lambda _: entries, None, settings.seed % 2**32, BufferRollback)
-        self._run = Run(settings, replica, device)
-        self._coordinator = _Coordinator(self._run, job, framework)
+        replica = Replica(lambda _: entries, None, settings.seed % 2**32, device, only_buffers=True)
+        self._run = Run(settings, replica)
+        # A newcomer's script is at its first run, and cannot be moved on to a later one.
+        self._coordinator = RunCoordinator(self._run, None, self._save, admits=job.runs == 1)
+        self._coordinator.until = _ENDLESS
         self._parts, self._framework = parts, framework
         self._number = self._transactions = 0  # the latest step, and how often it was begun
         self._has_stepped = False
@@ -110,25 +98,30 @@ class Loop:
             raise Retired(0) from None
         run.join()
         self.is_newcomer, run.job.skips_call = run.is_behind, None
-        self._meet(Intent.STEP if self.is_newcomer else Intent.START)
+        self._prepare(Intent.STEP if self.is_newcomer else Intent.START)
         if self.is_newcomer:
             self.job.fall_behind()
             optimizers = (part for name, part in self._parts.items() if name != "model")
             self._arrival = Arrival(self._parts["model"], optimizers)
 
-    def _meet(self, intent: Intent) -> None:
+    def _prepare(self, intent: Intent) -> None:
         with self._run.leaving_on_error():
-            self._run.job.handle.check_open()
-            self._coordinator.meet(intent)
+            self._run.handle.check_open()
+            self._coordinator.prepare(intent)
         make_default(self._run.job)
         self.job.follow()
+
+    def _save(self) -> str:
+        self.job.fall_into_step()
+        self.job.by_main(self._framework.save_for_preemption)
+        return ""
 
     def before_step(self, number: int) -> None:
         """Let tasks come and go. The framework's state must be that between two steps."""
         progress, has_begun, self.has_begun = self._run.progress, self.has_begun, True
         self._number, self._transactions, self._has_stepped = number, 0, False
         if not has_begun:
-            rescue.watch(self._run.job.handle, self._write_rescue)
+            rescue.watch(self._run.handle, self._write_rescue)
         if self._arrival:
             self._arrival.restore()
             self.is_newcomer, self._arrival = False, None
@@ -136,7 +129,7 @@ class Loop:
             return
         saved = progress.saved if has_begun else number
         self._run.progress = progress._replace(step=number, saved=saved)
-        self._meet(Intent.STEP)
+        self._prepare(Intent.STEP)
 
     def orders(self, loaders: Sequence[Any], epoch: int, set_epoch: Callable[[int], None]) -> Any:
         """Return each loader's `Order`. Skipped epochs are drawn too, where that matters."""
@@ -162,9 +155,9 @@ class Loop:
         while True:
             step = FrameworkStep(self._run, places, self.share(places, spread=spread), self.ranks)
             yield step
-            if step.committed:
+            if step.transaction.committed:
                 return self.job.follow()
-            self._meet(Intent.REPEAT)
+            self._prepare(Intent.REPEAT)
 
     def agree(self, step: FrameworkStep, results: dict[Place, Any]) -> dict[Place, Any]:
         """End an attempt, given what this task's batches gave. Return what all batches gave."""
@@ -179,15 +172,15 @@ class Loop:
         return dict(sorted(everything.items()))
 
     def end(self) -> None:
-        """Give up the process groups, and find out who is left to log and to save."""
+        """Find out who is left to log and to save."""
         self.job.gather(None)
-        self._run.close_generation()
 
     def release(self) -> None:
         """Let go of the script's objects, however the run has ended."""
         rescue.stop_watching()
         for hook in self._hooks:
             hook.remove()
+        self._run.release()
 
     def _note_step(self, *_: object) -> None:
         self._has_stepped = True
@@ -198,12 +191,12 @@ class Loop:
         is_in_step = steps == self._number and self._transactions > 0
         if is_in_step and (self._has_stepped or self._transactions > 1):
             raise rescue.CannotRescue(f"its optimizer is in the middle of step {steps + 1}")
-        state, rollback = self._run.replica.built()[0], self._run.replica.rollback
-        marked = {path: buffer.clone() for path, buffer in state.buffers().items()}
+        rollback, now = self._run.replica.rollback, Rollback(self._run.replica.built()[0], True)
+        now.save()
         try:
             if is_in_step and rollback:
                 rollback.restore()
             with self.job.alone(), shadowed(self.job, rank=0, local_rank=0, step=None):
                 return self._framework.write_rescue()
         finally:
-            state.set_buffers(marked)
+            now.restore()

@@ -9,30 +9,32 @@ from groupcomm.log import warn_once
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place
 from groupcomm.torch.training.generation import make_default
-from groupcomm.torch.training.rollback import BufferRollback
+from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.step import Step
+from groupcomm.torch.training.transaction import Transaction
 
 _COLLECTIVE = "the training step calls {} itself, which needs a task for each of the {} first ranks"
 
 
-class FrameworkStep(Step):
-    """One attempt. Its gradient is the sum over all batches, divided by the number of `ranks`."""
+class FrameworkStep:
+    """One attempt, whose work goes inside `with step.transaction`.
+
+    Its gradient is the sum over all batches, divided by the number of `ranks`.
+    """
 
     _warns = True
 
     def __init__(self, run: Run, places: list[Place], share: list[Place], ranks: int) -> None:
-        super().__init__(run, [], iter(()))
+        self._run, self.transaction = run, Transaction(run)
         self.share, self._ranks, self._unit = share, ranks, len(places) / ranks
         self._first = places[0].batch
         self._is_as_started = run.active().size == ranks and len(places) % ranks == 0
 
     def begin(self) -> None:
-        """Start on the share, inside `with`."""
-        self._phase = "loop"
-        accumulation = self._run.replica.built()[1]
-        accumulation.begin_loop(1, self._unit)
-        accumulation.in_loop = False  # Lightning makes its last batch inside `optimizer.step`
+        """Start on this task's share of the batches."""
+        self.transaction.begin_batches(1, self._unit)
+        # Lightning makes its last batch inside `optimizer.step`.
+        self._run.replica.built()[1].in_loop = False
 
     def gather(self, own: Any) -> list[Any]:
         """Return each task's value. A loss in here repeats the step."""
@@ -55,11 +57,11 @@ class FrameworkStep(Step):
         """Surround the passes of one batch. On a task with no share, it is a stand-in."""
         run, generation = self._run, self._run.active()
         state, accumulation = run.replica.built()
-        # Under DDP, only rank 0's batches leave their marks in buffers, as in batch norm's.
-        undo = BufferRollback(state) if generation.rank == 0 and place.rank else None
+        # Under DDP, only rank 0's batches change the buffers, such as batch norm's.
+        undo = Rollback(state, only_buffers=True) if generation.rank == 0 and place.rank else None
         if undo:
             undo.save()
-        self._seed("batch", place.batch - self._first, place.rank)
+        self.transaction.seed("batch", place.batch - self._first, place.rank)
         generation.make_default()
         generation.world.skips_call = self._before_own_collective
         try:
@@ -90,8 +92,4 @@ class FrameworkStep(Step):
         if not self.share:
             for parameter in self._run.replica.built()[0].parameters():
                 parameter.grad = None
-        return list(self._agree_on_gradients(news).values())
-
-    def abandon(self) -> None:
-        """Leave `with` next, as all tasks do, without a gradient."""
-        self._is_given_up = True
+        return list(self.transaction.agree_on_gradients(news).values())

@@ -8,12 +8,14 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.group import Group
 from groupcomm.log import log
 from groupcomm.torch.rescue import sole_writer
-from groupcomm.values.leaves import Array
+from groupcomm.torch.state.files import write_state
+from groupcomm.torch.state.snapshot import Snapshot
 
 _KEPT = 2
 
@@ -61,7 +63,7 @@ class Checkpoints:
             return archive.testzip() is None
         return False
 
-    def save_together(self, group: Group, step: int, state: Callable[[], Array]) -> str:
+    def save_together(self, group: Group, step: int, take: Callable[[], Snapshot]) -> str:
         """Write a checkpoint, and return what went wrong, if anything did.
 
         This is a collective call, in which one member writes for each folder.
@@ -73,7 +75,7 @@ class Checkpoints:
             try:
                 if folders.index(self.identity) == group.rank:
                     self._clear_leftovers()
-                    self._save(step, state().data)
+                    self._save(step, take())
             except OSError as error:
                 trouble = f"{group.task} could not save the checkpoint of step {step}: {error}"
             except ArgumentError as error:
@@ -84,38 +86,38 @@ class Checkpoints:
             if group.members == members:
                 return str(max(troubles))
 
-    def save_alone(self, step: int, state: Array) -> str:
+    def save_alone(self, step: int, snapshot: Snapshot) -> str:
         """Write a checkpoint from a task that has left its group, and return what went wrong."""
         try:
-            self._save(step, state.data)
+            self._save(step, snapshot)
         except OSError as error:
             # A member that cleared away the unfinished file is writing a checkpoint no older.
             if not (isinstance(error, FileNotFoundError) and self._folder.is_dir()):
                 return f"could not save the checkpoint of step {step}: {error}"
         return ""
 
-    def rescue(self, step: int, state: Callable[[], Array]) -> Path | None:
+    def rescue(self, step: int, take: Callable[[], Snapshot]) -> Path | None:
         """Write a rescue checkpoint unless the step has one, and touch no other task's file."""
         with sole_writer(self._folder):
             if self.has(step):
                 return None
-            with self._written(state().data, rescuing_name(step)) as unfinished:
+            with self._written(_writer(take()), rescuing_name(step)) as unfinished:
                 self._rename(unfinished, path := self._path("rescue", step))
         return path
 
     def _path(self, kind: str, step: int) -> Path:
         return self._folder / f"{kind}-{step:09}{self._suffix}"
 
-    def _save(self, step: int, data: memoryview) -> None:
-        with self._written(data, unfinished_name()) as unfinished:
+    def _save(self, step: int, snapshot: Snapshot) -> None:
+        with self._written(_writer(snapshot), unfinished_name()) as unfinished:
             self._publish(unfinished, step)
 
     @contextmanager
-    def _written(self, data: memoryview, name: str) -> Iterator[Path]:
+    def _written(self, write: Callable[[IO[bytes]], object], name: str) -> Iterator[Path]:
         unfinished = self._folder / name
         try:
             with unfinished.open("wb") as file:
-                file.write(data)
+                write(file)
                 file.flush()
                 os.fsync(file.fileno())
             yield unfinished
@@ -153,10 +155,15 @@ class Checkpoints:
         return shutil.rmtree(path.replace(self._folder / unfinished_name()), ignore_errors=True)
 
 
+def _writer(snapshot: Snapshot) -> Callable[[IO[bytes]], None]:
+    return lambda file: write_state(snapshot.assemble(), file)
+
+
 def rescuing_name(step: int, mark: str | None = None) -> str:
     """Return a hidden name for a part of a rescue, which only a later step's checkpoint clears."""
     return f".rescuing-{step:09}-{secrets.token_hex(8) if mark is None else mark}"
 
 
 def unfinished_name() -> str:
+    """Return a hidden name for a checkpoint that is being written."""
     return f".unfinished-{secrets.token_hex(8)}"

@@ -1,25 +1,24 @@
-"""Turns a run's state into the bytes that a newcomer or a checkpoint gets, and loads them again."""
+"""A run's named entries, such as its model and its optimizer: takes and restores their snapshot."""
 
-import io
-from collections.abc import Callable
+import functools
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from groupcomm.errors import ArgumentError, ConfigError
-from groupcomm.torch.state.portable import Encoder, decode
-from groupcomm.values.leaves import Array
+from groupcomm.torch.state.description import Description, describe, read_description
+from groupcomm.torch.state.files import Collected, read_state
+from groupcomm.torch.state.portable import Encoder
+from groupcomm.torch.state.snapshot import CPU, Snapshot, TensorSpec
 
-# Format 2 has tags in its state. A checkpoint that needs none is written in format 1.
-PLAIN_FORMAT, TAGGED_FORMAT = 1, 2
 _CHECKED_EACH_STEP = 200  # values of one dict, on average
-Collected = dict[str, Any]  # as in a checkpoint file
 
 
-class TrainingState:
+class Entries:
     """The step count and the named parts of a run, of which one is "model"."""
 
     def __init__(self, parts: dict[str, Any]) -> None:
@@ -30,11 +29,19 @@ class TrainingState:
                     f"not {part!r:.200}"
                 )
         self.parts = parts
+        self.modules = {n: part for n, part in parts.items() if isinstance(part, nn.Module)}
+        self.optimizers = {n: part for n, part in parts.items() if isinstance(part, Optimizer)}
         self.step = 0
         self.settled = 0  # the last step that ended with the replicas alike
         self.under_way = False  # the founders have looked for a checkpoint
         self._checks = 0
         self._next_check = dict.fromkeys(parts, 0)
+
+    @property
+    def accelerator(self) -> torch.device:
+        """Where this task puts tensors that were on another task's accelerator."""
+        own = (p.device for p in self.parts["model"].parameters() if not p.is_cpu)
+        return next(own, None) or torch.accelerator.current_accelerator(True) or CPU
 
     def check(self) -> None:
         """Refuse state that could not be sent, long before a newcomer or a checkpoint needs it.
@@ -44,98 +51,111 @@ class TrainingState:
         """
         for name, part in self.parts.items():
             if self._checks >= self._next_check[name]:
-                encoder = Encoder()
-                encoder.encode(self._sendable(name), name)
-                by_size = 1 + encoder.visited // _CHECKED_EACH_STEP
+                by_size = 1 + self.check_entry(name) // _CHECKED_EACH_STEP
                 self._next_check[name] += by_size if isinstance(part, dict) else self._checks or 1
         self._checks += 1
 
-    def state_dict(self) -> Array:
-        """Return the whole state as the bytes of a checkpoint file."""
-        return pack(self.collect())
-
-    def load_state_dict(self, data: Array) -> None:
-        """Load the bytes of a checkpoint file into the parts, in place."""
-        self.apply(self.unpack(data))
+    def check_entry(self, name: str) -> int:
+        """Raise if an entry could not be loaded again, and else return how many values it has."""
+        encoder = Encoder()
+        encoder.encode(self._storable(name), name)
+        return encoder.visited
 
     def collect(self) -> Collected:
-        """Return the whole state. Its tensors are the parts' own, and no copies."""
+        """Return the nested state. Its tensors are the parts' own, and no copies."""
         trainable = {
-            name: {key: parameter.requires_grad for key, parameter in part.named_parameters()}
-            for name, part in self.parts.items()
-            if isinstance(part, nn.Module)
+            name: {key: parameter.requires_grad for key, parameter in module.named_parameters()}
+            for name, module in self.modules.items()
         }
-        parts = {name: _state_of(part) for name, part in self.parts.items()}
+        parts = {name: state_of(part) for name, part in self.parts.items()}
         header = {"step": self.step, "under_way": self.under_way}
         return {**header, "state": parts, "requires_grad": trainable}
 
-    def unpack(self, data: Array) -> Collected:
-        """Undo `pack`, with the tensors on this task's devices where the parts need that."""
-        devices = _Devices(self.parts["model"])
+    def snapshot(self) -> Snapshot:
+        """Return a snapshot whose pieces are the parts' own memory."""
+        return Snapshot.take(self.collect())
 
-        def place_in(name: str) -> Callable[[Tensor], Tensor]:
-            # Modules and optimizers copy from the host, which saves memory on the device.
-            copies = isinstance(self.parts.get(name), nn.Module | Optimizer)
-            return _unmoved if copies else devices.place
+    def read_file(self, path: Path) -> Snapshot:
+        """Return the snapshot that a checkpoint file holds."""
+        return Snapshot.take(read_state(path, self.accelerator, set(self.modules)))
 
-        return unpack(data, devices.note, place_in)
+    def restore(self, snapshot: Snapshot, *, keeps_snapshot: bool = False) -> None:
+        """Load a snapshot into the parts. Unless it is kept, they may adopt its pieces."""
+        accelerator, copiers = self.accelerator, self._paths(self.modules)
+        adopters = self._paths(self.parts.keys() - self.modules.keys())
 
-    def apply(self, saved: Collected) -> None:
-        """Load what `collect` gave into the parts, in place."""
+        @functools.cache
+        def placed(number: int, is_adopted: bool) -> Tensor:
+            spec, piece = snapshot.specs[number], snapshot.pieces[number]
+            moves = is_adopted and spec.is_on_accelerator and piece.is_cpu
+            device = accelerator if moves else piece.device
+            return self._place(spec, piece, device, is_adopted and keeps_snapshot)
+
+        def place(number: int, path: str) -> Tensor:
+            # A module copies what it loads, so its pieces need no second copy on the device.
+            is_copied = path.startswith(copiers) and "_extra_state" not in path
+            return placed(number, not is_copied or path.startswith(adopters))
+
+        self._apply(snapshot.assemble(place))
+
+    def state_dict(self) -> tuple[Description, list[Tensor]]:
+        """Return the state as `Group.sync` sends it to a newcomer."""
+        return export(self.snapshot())
+
+    def load_state_dict(self, exported: tuple[Description, list[Tensor]]) -> None:
+        """Load what `state_dict` or `export` has given."""
+        snapshot = read_description(exported[0], self.accelerator)
+        snapshot.pieces[:] = map(TensorSpec.from_memory_order, snapshot.specs, exported[1])
+        self.restore(snapshot)
+
+    @staticmethod
+    def _paths(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(f"state.{name}." for name in names)
+
+    def _place(self, spec: TensorSpec, piece: Tensor, device: torch.device, copy: bool) -> Tensor:
+        return piece.to(device, copy=copy)
+
+    def _apply(self, saved: Collected) -> None:
         if saved["state"].keys() != self.parts.keys():
             raise ConfigError(
                 f"the state has {', '.join(saved['state'])}, "
                 f"but this task was given {', '.join(self.parts)}"
             )
         for name, part in self.parts.items():
-            state = saved["state"][name]
-            if isinstance(part, dict):
-                part.clear()
-                part.update(state)
-            else:
-                part.load_state_dict(state)
-            if isinstance(part, Optimizer):
-                _keep_dtypes(part, state)
-            if isinstance(part, nn.Module) and saved["under_way"]:
-                flags = saved.get("requires_grad", {}).get(name, {})  # older files have none
-                for key, parameter in part.named_parameters():
-                    parameter.requires_grad_(flags.get(key, parameter.requires_grad))
+            load_into(part, saved["state"][name])
+        for name, module in self.modules.items() if saved["under_way"] else ():
+            flags = saved.get("requires_grad", {}).get(name, {})  # older files have none
+            for key, parameter in module.named_parameters():
+                parameter.requires_grad_(flags.get(key, parameter.requires_grad))
         self.step = self.settled = saved["step"]
         self.under_way = saved["under_way"]
 
-    def _sendable(self, name: str) -> Any:
-        return _state_of(self.parts[name])
+    def _storable(self, name: str) -> Any:
+        return state_of(self.parts[name])
 
 
-def _unmoved(tensor: Tensor) -> Tensor:
-    return tensor
+def export(snapshot: Snapshot) -> tuple[Description, list[Tensor]]:
+    """Return a whole snapshot as one value for a collective call."""
+    pairs = zip(snapshot.specs, snapshot.pieces, strict=True)
+    return describe(snapshot), [spec.in_memory_order(piece).cpu() for spec, piece in pairs]
 
 
-def pack(collected: Collected) -> Array:
-    """Return the bytes of a checkpoint file."""
-    encoder = Encoder()
-    parts = {name: encoder.encode(part, name) for name, part in collected["state"].items()}
-    file = io.BytesIO()
-    version = TAGGED_FORMAT if encoder.tagged else PLAIN_FORMAT
-    torch.save({**collected, "format": version, "state": parts}, file)
-    return np.frombuffer(file.getbuffer(), np.uint8)
+def state_of(part: Any) -> Any:
+    """Return one entry's state."""
+    if isinstance(part, dict):  # it is filled in place, so its own class does not matter
+        return part if type(part) is dict else dict(part)
+    return part.state_dict()
 
 
-def unpack(
-    data: Array,
-    map_location: Any = "cpu",
-    place_in: Callable[[str], Callable[[Tensor], Tensor]] = lambda _: _unmoved,
-) -> Collected:
-    """Undo `pack`. `place_in` gives, for a part's name, what moves its tensors to their device."""
-    saved: Collected = torch.load(io.BytesIO(data.data), map_location, weights_only=True)
-    if saved.get("format") not in (PLAIN_FORMAT, TAGGED_FORMAT):
-        raise ConfigError(
-            f"the checkpoint has format {saved.get('format')!r}, "
-            f"and this release reads formats {PLAIN_FORMAT} and {TAGGED_FORMAT}"
-        )
-    tagged, parts = saved["format"] == TAGGED_FORMAT, saved["state"].items()
-    saved["state"] = {name: decode(part, place_in(name), tagged=tagged) for name, part in parts}
-    return saved
+def load_into(part: Any, state: Any) -> None:
+    """Undo `state_of`, in place."""
+    if isinstance(part, dict):
+        part.clear()
+        part.update(state)
+    else:
+        part.load_state_dict(state)
+    if isinstance(part, Optimizer):
+        _keep_dtypes(part, state)
 
 
 def _keep_dtypes(optimizer: Optimizer, saved: Any) -> None:
@@ -149,31 +169,3 @@ def _keep_dtypes(optimizer: Optimizer, saved: Any) -> None:
             loaded = optimizer.state[parameter].get(key)
             if key != "step" and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
                 optimizer.state[parameter][key] = value.to(loaded.device)
-
-
-def _state_of(part: Any) -> Any:
-    if isinstance(part, dict):  # it is filled in place, so its own class does not matter
-        return part if type(part) is dict else dict(part)
-    return part.state_dict()
-
-
-class _Devices:
-    """Returns tensors that were on an accelerator to this task's own, whatever its number."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._own = {parameter.device.type: parameter.device for parameter in model.parameters()}
-        if torch.cuda.is_available():
-            self._own.setdefault("cuda", torch.device("cuda"))
-        self._kinds: dict[int, str] = {}  # by the address of the storage on the host
-
-    def note(self, storage: Any, location: str) -> Any:
-        self._kinds[storage.data_ptr()] = location.partition(":")[0]
-        return storage
-
-    def place(self, tensor: Tensor) -> Tensor:
-        dense = tensor.layout == torch.strided
-        kind = self._kinds.get(tensor.untyped_storage().data_ptr(), "cpu") if dense else "cpu"
-        if kind == "cpu" or kind not in self._own:
-            return tensor
-        moved = tensor.detach().to(self._own[kind]).requires_grad_(tensor.requires_grad)
-        return nn.Parameter(moved, moved.requires_grad) if type(tensor) is nn.Parameter else moved

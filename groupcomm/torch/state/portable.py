@@ -12,7 +12,7 @@ import io
 import pickle
 import sys
 from collections import Counter, OrderedDict, deque, namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from torch.serialization import get_safe_globals
 from groupcomm.errors import ArgumentError
 
 _TAG = "__groupcomm__"
-_SCALARS = {type(None), bool, float, complex, str}
+_SCALARS = {type(None), bool, float, complex, str, torch.dtype}
 _DICTS = (dict, OrderedDict, Counter)
 _LONGEST_INTEGER_BITS = 255 * 8 - 1  # torch reads no pickled integer of more than 255 bytes
 
@@ -37,6 +37,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tagged, self.visited = False, 0
+        self._classes: set[type] = set()  # that are known to load
         self._dtypes: dict[int, torch.dtype] = {}  # by the address of a storage
         self._open: set[int] = set()  # the ids of the objects that are being taken apart
 
@@ -77,7 +78,13 @@ class Encoder:
             return value
         if kind in (set, frozenset):
             return self._tag("set" if kind is set else "frozen set", self._items(value, path))
-        return self._encode_object(value, path) if _load_error(value) else value
+        if isinstance(value, type) and value in self._classes:
+            return value
+        if _load_error(value):
+            return self._encode_object(value, path)
+        if isinstance(value, type):
+            self._classes.add(value)
+        return value
 
     def _encode_tensor(self, tensor: Tensor, path: str) -> Tensor:
         if vars(tensor) or tensor.layout != torch.strided or tensor.is_nested:
@@ -158,23 +165,35 @@ def _is_torch_result(kind: Any) -> bool:
     return known and issubclass(kind, tuple)
 
 
-def decode(value: Any, place: Callable[[Tensor], Tensor], *, tagged: bool) -> Any:
-    """Restore the value that `Encoder.encode` was given. `place` puts each tensor on its device."""
+class Relocation(dict[Any, Any]):
+    """A `map_location` that loads onto one device whatever was on any accelerator.
 
-    def walk(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return place(value)
-        if type(value) in (list, tuple):
-            return type(value)(map(walk, value))
-        if type(value) not in _DICTS:
-            return value
-        if tagged and _TAG in value:
-            return _revive(value[_TAG], *walk(value["fields"]))
-        for key, part in value.items():
-            value[key] = walk(part)
+    It is a dict because torch loads no tensor subclass with a function in that place.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.has_moved_any = str(device), False
+
+    def get(self, location: Any, _: Any = None) -> Any:
+        """Return where to load what was saved from a device."""
+        if str(location) in ("cpu", "meta"):
+            return location
+        self.has_moved_any = True
+        return self._device
+
+
+def decode(value: Any) -> Any:
+    """Restore the value that `Encoder.encode` was given."""
+    if type(value) in (list, tuple):
+        return type(value)(map(decode, value))
+    if type(value) not in _DICTS:
         return value
-
-    return walk(value)
+    if _TAG in value:
+        return _revive(value[_TAG], *decode(value["fields"]))
+    for key, part in value.items():
+        value[key] = decode(part)
+    return value
 
 
 def _revive(kind: str, *fields: Any) -> Any:
@@ -190,6 +209,8 @@ def _revive(kind: str, *fields: Any) -> Any:
             return set(items)
         case "frozen set", (items,):
             return frozenset(items)
+        case "bytearray", (data,):
+            return bytearray(data)
         case "empty bytes", ():
             return b""
         case "integer", (digits,):
@@ -248,8 +269,7 @@ def _load_error(value: Any) -> Exception | None:
     try:
         torch.save(value, file)
         file.seek(0)
-        loaded = torch.load(file, map_location="cpu", weights_only=True)
-        decode(loaded, lambda tensor: tensor, tagged=True)
+        decode(torch.load(file, map_location="cpu", weights_only=True))
     except Exception as error:
         return error
     return None

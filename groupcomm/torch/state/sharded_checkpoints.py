@@ -1,11 +1,17 @@
-"""Keeps a sharded model's checkpoints, as folders that `torch.distributed.checkpoint` reads."""
+"""Keeps a sharded model's checkpoints, as folders that `torch.distributed.checkpoint` reads.
+
+Each sharded tensor is stored under its path. The rest of the state is stored as the bytes of a
+replicated model's file, with a mark in the place of each DTensor.
+"""
 
 import contextlib
+import io
 import math
 import os
 import pickle
 import shutil
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,18 +21,20 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.device_mesh import DeviceMesh
 
 from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.rescue import CannotRescue, sole_writer
 from groupcomm.torch.state.checkpoints import Checkpoints, rescuing_name, unfinished_name
-from groupcomm.torch.state.entries import Collected, pack
-from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.shards import Capture, Entry, Packed, distribute, entries_of
-from groupcomm.torch.training.state import RunState
+from groupcomm.torch.state.files import Collected, read_state, write_state
+from groupcomm.torch.state.sharding import distribute, own_shard
+from groupcomm.torch.state.snapshot import CPU, WHOLE, LocalPart, Shard, Snapshot, TensorSpec
 
-_SKELETON = "groupcomm.skeleton"  # the bytes of a replicated model's file, with marks in its state
+_SKELETON = "groupcomm.skeleton"
+_MARK = "__dtensor__"  # holds the number of a sharded tensor, or the values of one that is whole
 
 
 class ShardedCheckpoints(Checkpoints):
@@ -41,20 +49,14 @@ class ShardedCheckpoints(Checkpoints):
         except (OSError, EOFError, pickle.UnpicklingError):
             return False
 
-    def save(self, step: int, state: RunState, generation: Generation) -> str:
-        """Write a checkpoint, and return what went wrong. All of the generation call this."""
-        capture, world = Capture(state), generation.world
-        tensors: dict[str, Any] = {_SKELETON: torch.from_numpy(pack(capture.skeleton))}
-        # The plain tensors are in the skeleton too. Here they complete the model for torch's tools.
-        for name, module in state.modules.items():
-            entries = module.state_dict().items()
-            tensors |= {f"{name}.{key}": t for key, t in entries if isinstance(t, Tensor)}
-        tensors |= _named(capture.entries, capture.parts, generation)
+    def save(self, step: int, live: Snapshot, mesh: DeviceMesh, world: ProcessGroup) -> str:
+        """Write a checkpoint, and return what went wrong. All of the `world` call this."""
+        tensors = _unsharded_items(live) | _sharded_items(live.sharded_part(), mesh)
         unfinished = self._folder / world.group.broadcast(unfinished_name())
         trouble = ""
         try:
             dcp.save(tensors, checkpoint_id=unfinished, process_group=world)  # type: ignore[attr-defined]
-            if generation.rank == 0:
+            if world.group.rank == 0:
                 self._publish(unfinished, step)
                 self._clear_leftovers()
         except (CheckpointException, OSError) as error:
@@ -62,37 +64,31 @@ class ShardedCheckpoints(Checkpoints):
         return str(max(world.group.allgather(trouble)))
 
     def rescue_shards(
-        self, generation: str, skeleton: Collected, held: Mapping[int, Packed]
+        self, generation: str, committed: Snapshot, held: Mapping[int, Snapshot]
     ) -> Path | None:
         """Leave these shards in the folder and, if all are there then, make a checkpoint of them.
 
         The survivors can make no call, so the folder is where their shards meet. `generation`
         keeps them apart from those of another run or layout.
         """
-        step, entries, count = (
-            skeleton["step"],
-            entries_of(skeleton),
-            next(iter(held.values())).count,
-        )
-        marks = (f"{generation}.{index}-of-{count}" for index in range(count))
+        step, total = committed.skeleton["step"], committed.shard.total
+        marks = (f"{generation}.{number}-of-{total}" for number in range(total))
         files = [self._folder / rescuing_name(step, mark) for mark in marks]
-        for index, shard in held.items():
-            if not files[index].exists():
-                with self._written(shard.flat.numpy().data, rescuing_name(step)) as unfinished:
-                    self._rename(unfinished, files[index])
+        for number, shard in held.items():
+            if not files[number].exists():
+                self._leave_shard(shard, files[number], step)
         path, unfinished = self._path("rescue", step), self._folder / rescuing_name(step)
         try:
-            if missing := [str(index) for index, file in enumerate(files) if not file.exists()]:
+            if missing := [str(number) for number, file in enumerate(files) if not file.exists()]:
                 raise CannotRescue(
                     f"it has left its shards of step {step} in {self._folder}, where shard "
-                    f"{listing(missing)} of {count} is missing until another survivor brings it"
+                    f"{listing(missing)} of {total} is missing until another survivor brings it"
                 )
             with sole_writer(self._folder):
                 if self.has(step):
                     return None
-                tensors = _join(entries, files, unfinished / "joined")
-                tensors[_SKELETON] = torch.from_numpy(pack(skeleton))
-                tensors = _plain_tensors(skeleton) | tensors
+                whole = _join(committed.sharded_part().specs, files, unfinished / "joined")
+                tensors = _unsharded_items(committed) | _sharded_items(whole, None)
                 with _alone():
                     dcp.save(tensors, checkpoint_id=unfinished / "whole", no_dist=True)  # type: ignore[attr-defined]
                 if path.exists() and not self._is_whole(path):
@@ -108,53 +104,90 @@ class ShardedCheckpoints(Checkpoints):
             file.unlink(missing_ok=True)
         return path
 
-    def load(
-        self, path: Path, state: RunState, generation: Generation
-    ) -> tuple[Collected, list[Tensor]]:
-        """Return the skeleton, and this task's part of each sharded tensor."""
+    def _leave_shard(self, shard: Snapshot, path: Path, step: int) -> None:
+        data = _bytes_of(shard)
+        with self._written(lambda file: file.write(data), rescuing_name(step)) as unfinished:
+            self._rename(unfinished, path)
+
+    def load(self, path: Path, mesh: DeviceMesh, device: torch.device) -> Snapshot:
+        """Return this task's shard of a checkpoint, on its device."""
         described: Any = FileSystemReader(path).read_metadata().state_dict_metadata
         if _SKELETON not in described:
             raise ConfigError(f"{path} is not a checkpoint that Training wrote")
-        data = torch.empty(described[_SKELETON].size, dtype=torch.uint8, device="cpu")
+        data = torch.empty(described[_SKELETON].size, dtype=torch.uint8, device=CPU)
         _read(path, {_SKELETON: data})
-        skeleton = state.unpack(data.numpy())
-        entries, count = entries_of(skeleton), generation.layout.shard_size
-        shapes = (entry.shape_in(count, generation.rank % count) for entry in entries)
-        pairs = zip(entries, shapes, strict=True)
-        parts = [torch.empty(shape, dtype=e.dtype, device=generation.device) for e, shape in pairs]
-        _read(path, _named(entries, parts, generation))
-        return skeleton, parts
+        marked, shard = read_state(data.numpy().tobytes(), device, set()), own_shard(mesh)
+        specs = [TensorSpec(*fields) for fields in marked.pop("entries")]
+        pieces = [torch.empty(s.shape_in(shard), dtype=s.dtype, device=device) for s in specs]
+        _read(path, _sharded_items(part := Snapshot(None, specs, pieces, shard), mesh))
+        return Snapshot.take(_without_marks(marked, part), shard)
 
 
-def _named(entries: list[Entry], parts: list[Tensor], generation: Generation) -> dict[str, Any]:
+def _sharded_items(part: Snapshot, mesh: DeviceMesh | None) -> dict[str, Any]:
     return {
-        entry.path.removeprefix("state."): distribute(part, generation.mesh, entry)
-        for entry, part in zip(entries, parts, strict=True)
+        spec.path.removeprefix("state."): distribute(mesh, piece, spec) if mesh else piece
+        for spec, piece in zip(part.specs, part.pieces, strict=True)
     }
 
 
-def _join(entries: list[Entry], files: list[Path], scratch: Path) -> dict[str, Any]:
-    """Return the whole tensors. Files back them, as they may not fit in one host's memory."""
+def _unsharded_items(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the skeleton's bytes, and the modules' plain tensors again, for torch's own tools."""
+    sharded = [number for number, spec in enumerate(snapshot.specs) if spec.axis is not None]
+    places = {number: place for place, number in enumerate(sharded)}
+
+    def mark(number: int, _: str) -> Any:
+        piece = snapshot.pieces[number]
+        return (
+            {_MARK: places.get(number, piece)} if snapshot.specs[number].is_distributed else piece
+        )
+
+    marked: Collected = snapshot.assemble(mark)
+    marked["entries"] = [snapshot.specs[number][:4] for number in sharded]
+    write_state(marked, file := io.BytesIO())
+    items = {_SKELETON: torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
+    for name in marked["requires_grad"]:
+        for key, value in marked["state"][name].items():
+            tensor = value.get(_MARK) if isinstance(value, dict) else value
+            if isinstance(tensor, Tensor):
+                items[f"{name}.{key}"] = tensor
+    return items
+
+
+def _without_marks(value: Any, part: Snapshot) -> Any:
+    if isinstance(value, dict) and isinstance(found := value.get(_MARK), Tensor):
+        return LocalPart(found, tuple(found.shape), None)
+    if isinstance(value, dict) and _MARK in value:
+        spec = part.specs[value[_MARK]]
+        return LocalPart(part.pieces[value[_MARK]], spec.shape, spec.axis)
+    if isinstance(value, dict | list | deque):
+        for key, each in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            value[key] = _without_marks(each, part)
+    elif type(value) is tuple or hasattr(value, "_make"):
+        return getattr(value, "_make", tuple)(_without_marks(each, part) for each in value)
+    return value
+
+
+def _join(specs: list[TensorSpec], files: list[Path], scratch: Path) -> Snapshot:
+    """Return the sharded tensors whole. Files back them, as they may not fit in memory."""
     scratch.mkdir(parents=True)
-    wholes = []
-    for number, entry in enumerate(entries):
-        file, length = scratch / str(number), math.prod(entry.shape)
+    pieces = []
+    for number, spec in enumerate(specs):
+        file, length = scratch / str(number), math.prod(spec.shape)
         with file.open("wb") as room:  # or a full disk would be a SIGBUS
-            os.posix_fallocate(room.fileno(), 0, length * entry.dtype.itemsize + 1)
-        wholes.append(torch.from_file(str(file), True, length, dtype=entry.dtype).view(entry.shape))
-    for index, file in enumerate(files):
-        shard = Packed(entries, len(files), index)
+            os.posix_fallocate(room.fileno(), 0, length * spec.dtype.itemsize + 1)
+        pieces.append(torch.from_file(str(file), True, length, dtype=spec.dtype).view(spec.shape))
+    whole = Snapshot(None, specs, pieces, WHOLE)
+    for number, file in enumerate(files):
+        shard = Snapshot.allocate(specs, Shard(number, len(files)), CPU)
         with file.open("rb") as source:
-            source.readinto(shard.flat.numpy().data)
-        shard.copy_into(wholes)
-    return {e.path.removeprefix("state."): whole for e, whole in zip(entries, wholes, strict=True)}
+            source.readinto(_bytes_of(shard))
+        whole.copy_overlap_from(shard)
+    return whole
 
 
-def _plain_tensors(skeleton: Collected) -> dict[str, Any]:
-    """Return the modules' tensors that are not sharded, which complete them for torch's tools."""
-    states = ((name, skeleton["state"][name]) for name in skeleton["requires_grad"])
-    named = ((f"{name}.{key}", value) for name, state in states for key, value in state.items())
-    return {path: value for path, value in named if isinstance(value, Tensor)}
+def _bytes_of(shard: Snapshot) -> memoryview:
+    assert shard.buffer is not None
+    return shard.buffer.numpy().data
 
 
 @contextlib.contextmanager

@@ -13,14 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.state.sharding import local
+from groupcomm.torch.state.tensors import as_bytes
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.gradients import GradientSums
+from groupcomm.torch.training.optimizer_checks import OptimizerReport
 from groupcomm.torch.training.passes import Passes
 from groupcomm.torch.training.state import RunState
-from groupcomm.torch.training.tensors import as_bytes, local
 
 
 class _Report(NamedTuple):
@@ -40,17 +43,15 @@ class Accumulation:
         self._state, self._generation = state, generation
         self.passes = Passes(state, generation, self._check_backward) if state.is_sharded else None
         self.in_step = self.in_loop = False
-        self.optimizer_steps: Counter[str] = Counter()
+        self._optimizer_steps: Counter[str] = Counter()
         self._in_backward = False
         self._sums: GradientSums | None = None
         self._plain: list[nn.Parameter] = []
         self._sharded: list[nn.Parameter] = []
         self._numbers: dict[int, int] = {}  # of the plain parameters, by id
-        self._hooked: dict[int, nn.Parameter] = {}
+        self._hooks: dict[object, RemovableHandle] = {}  # by parameter, or by optimizer's name
         self._calls = 0  # of `backward` in this batch
         self._usual_calls = 1
-        for name, optimizer in state.optimizers.items():
-            optimizer.register_step_pre_hook(functools.partial(self._note_optimizer_step, name))
 
     def enter(self, generation: Generation) -> None:
         """Go on in new process groups, with new buckets: abandoned work may still write the old."""
@@ -64,13 +65,27 @@ class Accumulation:
             parameter.grad = None
         self._hook()
         self.in_step, self.in_loop = True, False
-        self.optimizer_steps.clear()
+        self._optimizer_steps.clear()
 
     def _hook(self) -> None:
         for parameter in self._plain:
-            if parameter.requires_grad and id(parameter) not in self._hooked:
-                self._hooked[id(parameter)] = parameter
-                parameter.register_post_accumulate_grad_hook(self._note_gradient)  # type: ignore[no-untyped-call]
+            if parameter.requires_grad and parameter not in self._hooks:
+                hook = parameter.register_post_accumulate_grad_hook(self._note_gradient)  # type: ignore[no-untyped-call]
+                self._hooks[parameter] = hook
+        for name, optimizer in self._state.optimizers.items():
+            if name not in self._hooks:
+                note = functools.partial(self._note_optimizer_step, name)
+                self._hooks[name] = optimizer.register_step_pre_hook(note)
+
+    def release(self) -> None:
+        """Take the hooks off, and let go of the buckets and the parameters, until the next step."""
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self._sums, self._plain, self._sharded = None, [], []
+
+    def optimizer_report(self) -> OptimizerReport:
+        """Return how often each optimizer has stepped in this step, and the learning rates."""
+        return dict(self._optimizer_steps), self._state.learning_rates()
 
     def begin_loop(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what the step's weights will add up to."""
@@ -183,7 +198,11 @@ class Accumulation:
                 local(parameter.grad).mul_(factor)
         self._share_buffers(reports[0].buffers)
         self.in_loop = False
-        return self._sum_losses() / (weight if True in kinds else self._batches), weight
+        mean = self._sum_losses() / (weight if True in kinds else self._batches)
+        scalers = [p for p in self._state.parts.values() if isinstance(p, torch.GradScaler)]
+        if len(scalers) == 1 and scalers[0].is_enabled():
+            mean = mean / scalers[0].scale(torch.ones((), device=mean.device))
+        return mean, weight
 
     def _check(self, reports: list[_Report], kinds: set[bool]) -> None:
         if len(kinds) > 1:
@@ -211,7 +230,7 @@ class Accumulation:
         return [(path, tuple(b.shape), str(b.dtype).removeprefix("torch.")) for path, b in plain]
 
     def _share_buffers(self, outline: list[tuple[str, tuple[int, ...], str]]) -> None:
-        """Each task's batches have left their own marks in the buffers. All take rank 0's."""
+        """Give all tasks rank 0's buffers, since each task's batches have changed its own."""
         generation, own = self._generation, self._state.buffers()
         if generation.size == 1 or not (outline or own):
             return
@@ -251,4 +270,4 @@ class Accumulation:
                 f"{name}.step() was called inside the loop over step.batches, where the gradients "
                 "are only this task's: call it after the loop"
             )
-        self.optimizer_steps[name] += 1
+        self._optimizer_steps[name] += 1

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from groupcomm.errors import ArgumentError
 from groupcomm.torch.training import batches
-from groupcomm.torch.training.coordination import Coordinator
+from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.torch.training.standing import Intent
@@ -38,11 +38,11 @@ class Evaluation:
         )
         self._left = range(-(-length // batch_size))
 
-    def total(self, coordinator: Coordinator) -> Any:
+    def total(self, coordinator: RunCoordinator) -> Any:
         """Return the sum over all batches. All members call this, but for spares that follow."""
         run, total = self._run, None
         while self._left:
-            coordinator.meet(Intent.EVALUATE)
+            coordinator.prepare(Intent.EVALUATE)
             now, own = self._left[: _BATCHES_A_ROUND * len(run.progress.layout.tasks)], None
             with run.noting_loss() as trouble:
                 if run.group.task in run.progress.layout.tasks:

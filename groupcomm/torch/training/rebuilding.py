@@ -1,42 +1,29 @@
 """Moves a run to a new layout: new process groups, and the committed state on each of its tasks.
 
-Until the last vote, every task keeps what it had. So a loss in here only means starting over.
+Until the last vote, every task keeps the state that it had. So a loss only means starting over.
 """
 
-import contextlib
 import itertools
-import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from groupcomm.config.names import listing
-from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError, StateLost
+from groupcomm.errors import ArgumentError, CollectiveMismatch
 from groupcomm.log import log
 from groupcomm.torch import rescue
-from groupcomm.torch.devices import await_device
-from groupcomm.torch.state.checkpoints import Checkpoints
-from groupcomm.torch.state.entries import Collected, pack, unpack
-from groupcomm.torch.state.sharded_checkpoints import ShardedCheckpoints
-from groupcomm.torch.training import shards
+from groupcomm.torch.devices import free_cached_memory
+from groupcomm.torch.state.mirrors import Mirrors, checksum
+from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.training.decision import Fail, check_alike
+from groupcomm.torch.training.folder import Folder, read_stamp
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.joining import announce_replicas
 from groupcomm.torch.training.layout import Layout, assign_mirrors
-from groupcomm.torch.training.run import Run, RunProgress
-from groupcomm.torch.training.standing import Standings, holders_of_shards, turn_away_misfits
-from groupcomm.torch.training.tensors import as_bytes
+from groupcomm.torch.training.recovery import Finding, choose_restart, holders_of_shards
+from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.standing import RunProgress, Standings
 
 
-class Folder:
-    """The folder for checkpoints, as each kind of model sees it."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self.whole, self.sharded = path, Checkpoints(path), ShardedCheckpoints(path)
-
-
-class Rebuild:
-    """One attempt, which all members make together. `may_go_back` allows an older checkpoint."""
+class RebuildAttempt:
+    """All members make one together. `may_go_back` allows a checkpoint of an earlier step."""
 
     def __init__(
         self,
@@ -44,57 +31,64 @@ class Rebuild:
         standings: Standings,
         layout: Layout,
         folder: Folder | None,
-        *,
         may_go_back: bool,
     ) -> None:
         self._run, self._standings, self._layout, self._folder = run, standings, layout, folder
         self._may_go_back, self._replica, self._progress = may_go_back, run.replica, run.progress
         self._is_active = run.group.task in layout.tasks
-        self._holders = [task for task, standing in standings.items() if standing.has_state]
-        self._notice, self._is_resuming = "", False
-        self._shards: tuple[shards.Shards, shards.Capture] | None = None
+        self._notice, self._is_fresh = "", False
+        self._mirrored: tuple[Mirrors, Snapshot] | None = None
 
-    def attempt(self) -> None:
+    def make(self) -> None:
         """Change `run.progress` if it succeeds. Raises if a loss stops one of the job's calls."""
+        run, layout, number = self._run, self._layout, self._run.handle.calls_completed
+        if (is_sharded := self._connect_and_build()) is None:
+            return
+        received, own_checksum = self._fetch_shard() if is_sharded else None, None
+        if not is_sharded:
+            self._fill_replicas()
+        with run.noting_loss() as trouble:  # none of the job's own calls may be in here
+            if is_sharded and self._is_active:
+                own_checksum = self._mirror(received)
+        own = self._progress, own_checksum
+        if (outcomes := run.vote(own, trouble=bool(trouble), tasks=layout.tasks)) is None:
+            return
+        self._check_replicas_are_alike([each for _, each in outcomes.values()])
+        progress = RunProgress.received(outcomes[layout.tasks[0]][0])
+        earlier_main = run.progress.layout.tasks[:1]
+        run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
+        self._commit(is_sharded)
+        if run.is_main and not is_sharded and earlier_main != layout.tasks[:1]:
+            announce_replicas(run.job, len(layout.tasks))
+
+    def _connect_and_build(self) -> bool | None:
+        """Return whether the model is sharded, or None if the attempt has failed."""
         run, replica, layout = self._run, self._replica, self._layout
-        number = run.job.handle.calls_completed
         run.close_generation()
         run.generation = None
-        await_device(run.device, run.job.handle.settings.policy.timeout)
+        run.await_device()
         replica.drop_sharded_model()
+        free_cached_memory(run.device)  # the backend cannot use what torch's allocator holds
         with run.noting_loss() as trouble:
             if self._is_active:
                 run.generation = Generation(run.job, layout, run.settings.backend, run.device)
                 with rescue.waiting():
                     run.generation.connect(two_dimensions=run.settings.shard_size is not None)
-                replica.build(run.generation)
+                replica.enter(run.generation)
         own = replica.outline, bool(replica.state and replica.state.is_sharded)
         if (builds := run.vote(own, trouble=bool(trouble), tasks=layout.tasks)) is None:
-            return
-        if self._turn_away_misfits({task: outline for task, (outline, _) in builds.items()}):
-            return
-        is_sharded = builds[layout.tasks[0]][1]
+            return None
+        if not self._are_builds_alike({task: outline for task, (outline, _) in builds.items()}):
+            return None
+        is_sharded: bool = builds[layout.tasks[0]][1]
         if run.settings.shard_size and not is_sharded:
             raise ArgumentError(
                 "Training was given a shard_size, but build has sharded nothing: call "
                 "fully_shard(module, mesh=mesh) in it"
             )
-        own_shard, is_fresh = self._fetch_shard() if is_sharded else (None, False)
-        if not is_sharded:
-            self._fill_replicas()
-        checksum = None
-        with run.noting_loss() as trouble:  # none of the job's own calls may be in here
-            if is_sharded and self._is_active:
-                checksum = self._protect_shard(own_shard, is_fresh)
-        own_outcome = self._progress, checksum
-        if (outcomes := run.vote(own_outcome, trouble=bool(trouble), tasks=layout.tasks)) is None:
-            return
-        self._check_replicas_are_alike([checksum for _, checksum in outcomes.values()])
-        progress = RunProgress(*outcomes[layout.tasks[0]][0])
-        run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
-        self._commit(is_sharded)
+        return is_sharded
 
-    def _turn_away_misfits(self, outlines: dict[str, list[str]]) -> bool:
+    def _are_builds_alike(self, outlines: dict[str, list[str]]) -> bool:
         def explain(first: str, other: str) -> CollectiveMismatch:
             pairs = itertools.zip_longest(outlines[first], outlines[other], fillvalue="nothing")
             expected, found = next(pair for pair in pairs if pair[0] != pair[1])
@@ -104,148 +98,99 @@ class Rebuild:
                 {first: expected, other: found},
             )
 
-        return turn_away_misfits(self._standings, self._run.group.task, outlines, explain)
+        action = check_alike(self._standings, self._run.group.task, outlines, explain)
+        if isinstance(action, Fail):
+            raise action.error
+        return action is None
 
     def _commit(self, is_sharded: bool) -> None:
         replica = self._replica
         if self._is_active:
             replica.has_state, replica.is_spoilt, replica.has_stale_mirror = True, False, False
-        if self._shards:
-            replica.shards, capture = self._shards
-            replica.shards.commit(capture)
+        if self._mirrored:
+            replica.mirrors, live = self._mirrored
+            replica.mirrors.commit(live)
         elif is_sharded:
             replica.forget()
-        replica.forward_old_entries(keeps_values=not self._may_go_back)
+        replica.has_begun_resuming = False
+        replica.forward_references(keeps_values=not self._may_go_back)
         if self._notice and self._run.is_main:
             log.warning(self._notice)
 
-    # Where the state comes from
-
     def _fill_replicas(self) -> None:
-        run, state = self._run, self._replica.state
-        own: Any = state
-        if self._holders:
-            source, takers = self._holders[0], set(self._layout.tasks) - set(self._holders)
-        elif found := self._find_checkpoint("every task that had the state is gone", sharded=False):
-            source, path = found
-            takers = set(self._layout.tasks) - {source}
-            own = np.fromfile(path, np.uint8) if source == run.group.task else None
-            if own is not None:
-                self._load(own)
-        else:
-            source, *others = self._layout.tasks
-            takers = set(others)
-            if source == run.group.task:
-                self._replica.initialize()
-        if takers:
-            received = run.job.handle.transfer(own, source, sorted(takers))
-            if run.group.task in takers:
-                self._load(received)
+        """Give every task of the layout the whole state."""
+        run, replica, me = self._run, self._replica, self._run.group.task
+        holders, own = [t for t, each in self._standings.items() if each.has_state], None
+        if not holders and (found := self._find_checkpoint(is_sharded=False)):
+            holders, own = [found[0]], self._resume(found[1]) if found[0] == me else None
+        elif not holders:
+            holders = [self._layout.tasks[0]]
+            if holders[0] == me:
+                replica.initialize()
+        takers = [task for task in self._layout.tasks if task not in holders]
+        # If a fresh start loses its source, another task's first values must still be whole.
+        received = replica.replicate(run.handle, own, holders[0], takers, not self._is_fresh)
+        if received:
+            self._note_stamp(received)
 
-    def _load(self, data: Any) -> None:
-        state = self._replica.built()[0]
-        saved = state.unpack(data)
-        self._note_resumption(saved)
-        with _naming_misfits():
-            state.apply(saved)
-        state.is_filled = True
-
-    def _fetch_shard(self) -> tuple[shards.Packed | None, bool]:
-        """Load the model. Return the shard if other tasks sent it, and whether this is a start."""
-        run, replica = self._run, self._replica
+    def _fetch_shard(self) -> Snapshot | None:
+        """Load this task's shard, unless the run starts afresh. Return what other tasks sent."""
+        run = self._run
         holders = holders_of_shards(self._standings, self._progress.layout.shard_size)
         if holders and all(holders):
-            return self._reshard(holders), False
-        found = self._find_checkpoint(self._explain(holders), sharded=True)
-        if found and self._is_active and self._folder:
-            loaded = self._folder.sharded.load(found[1], replica.built()[0], run.active())
-            self._note_resumption(loaded[0])
-            with _naming_misfits():
-                replica.load_shard(*loaded)
-        return None, not found
+            return self._replica.reshard(run.handle, holders, self._layout)
+        if (found := self._find_checkpoint(is_sharded=True)) and self._is_active:
+            self._resume(found[1])
+        return None
 
-    def _protect_shard(self, own: shards.Packed | None, is_fresh: bool) -> int | None:
-        """Send the shard to its mirror. On a fresh start, return a checksum for its twins."""
-        run, replica = self._run, self._replica
-        if is_fresh:
-            replica.initialize()
+    def _mirror(self, received: Snapshot | None) -> int | None:
+        """Send the shard to its mirror. On a fresh start, return a checksum for other replicas."""
+        run, layout = self._run, self._layout
+        if self._is_fresh:
+            self._replica.initialize()
         hosts = {task: standing.host for task, standing in self._standings.items()}
-        capture = shards.Capture(replica.built()[0])
-        kept = shards.Shards(capture, run.active(), assign_mirrors(self._layout, hosts))
-        if own and run.device.type == "cpu":
-            kept.held[kept.index] = own  # its memory serves again
-        kept.send_to_mirrors(capture)
+        mirrors = self._replica.make_mirrors(run.active(), assign_mirrors(layout, hosts), received)
+        mirrors.send(live := self._replica.built()[0].snapshot())
         run.active().confirm()
-        self._shards = kept, capture
-        has_twins = is_fresh and len(self._layout.tasks) > self._layout.shard_size
-        return sum(int(as_bytes(part).sum()) for part in capture.parts) if has_twins else None
+        self._mirrored = mirrors, live
+        return checksum(live) if self._is_fresh and len(layout.tasks) > layout.shard_size else None
 
-    def _reshard(self, holders: list[list[str]]) -> shards.Packed | None:
-        run, kept = self._run, self._replica.shards
-        skeleton = share_skeleton(run, self._holders, self._layout.tasks)
-        entries = shards.entries_of(skeleton) if skeleton else []
-        own = shards.reshard(run.group, kept.held if kept else {}, holders, entries, self._layout)
-        if own and skeleton:
-            # Modules copy what they load, where optimizers and dicts would adopt it.
-            copied = tuple(f"state.{name}." for name in self._replica.built()[0].modules)
-            parts = [
-                part.to(run.device, copy=not entry.path.startswith(copied))
-                for entry, part in zip(entries, own.parts, strict=True)
-            ]
-            self._replica.load_shard(skeleton, parts)
-        return own
-
-    def _explain(self, holders: list[list[str]]) -> str:
-        lost = listing(str(index) for index, names in enumerate(holders) if not names)
-        if any(standing.has_stale_mirror for standing in self._standings.values()):
-            return (
-                f"shard {lost} was lost after a change outside `with step`, which no mirror had yet"
-            )
-        return f"every copy of shard {lost} of {len(holders)} was lost"
-
-    def _find_checkpoint(self, problem: str, *, sharded: bool) -> tuple[str, Path] | None:
-        """Return who has the newest checkpoint and its path there, or None for a fresh start."""
-        run, folder, step, path = self._run, self._folder, -1, Path()
-        if folder and self._is_active:
-            usual, other = (
-                (folder.sharded, folder.whole) if sharded else (folder.whole, folder.sharded)
-            )
-            step, path = usual.newest() or (step, path)
-            if any(newer > step for newer, _ in other.by_step()):
-                kinds = ("sharded", "replicated") if sharded else ("replicated", "sharded")
-                raise ConfigError(
-                    f"the model is {kinds[0]}, but the newest checkpoint in {folder.path} is of a "
-                    f"{kinds[1]} one: load its weights in build or init, and give another folder"
-                )
-        own = step, folder and folder.sharded.identity, self._replica.loss_of_state
-        found = run.group.allgather(own, on_failure="raise")
-        steps, identities, reasons = zip(*found, strict=True)
-        if sharded and len(set(identities)) > 1:
-            raise ConfigError("a sharded model's checkpoints need a folder that all tasks share")
-        newest, reached = max(steps), self._progress.step
-        has_begun = self._progress.generation or all(s.is_behind for s in self._standings.values())
-        problem = max(reasons) or problem
-        # Before a sharded model's first checkpoint, a new build is as good as one of step 0.
-        oldest_usable = reached if not self._may_go_back else -1 if sharded and folder else 0
-        if has_begun and newest < oldest_usable:
-            cure = "start the job again to resume from its checkpoint"
-            raise StateLost(
-                f"the run's state is lost at step {reached}, as {problem}: "
-                + (cure if newest >= 0 else "there is no checkpoint to go back to")
-            )
-        if has_begun:
-            goal = f"the checkpoint of step {newest}" if newest >= 0 else "its start"
-            self._notice = f"{problem}, so the run goes back from step {reached} to {goal}"
-        if newest < 0:
-            self._progress = RunProgress.at_start(run.settings)
+    def _find_checkpoint(self, *, is_sharded: bool) -> tuple[str, Path] | None:
+        """Return who has the newest checkpoint, and this task's path. None is a fresh start."""
+        run, replica, folder = self._run, self._replica, self._folder
+        newest = folder.newest(is_sharded=is_sharded) if folder and self._is_active else None
+        step, path = newest or (-1, Path())
+        identity = folder.identity if folder else None
+        own = Finding(step, identity, replica.loss_of_state, replica.has_begun_resuming)
+        told = run.group.allgather(own, on_failure="raise")
+        findings = {
+            task: Finding(*each) for task, each in zip(run.group.members, told, strict=True)
+        }
+        source, step, self._notice = choose_restart(
+            findings,
+            self._standings,
+            self._progress,
+            is_sharded=is_sharded,
+            may_go_back=self._may_go_back,
+        )
+        if source is None:
+            self._progress, self._is_fresh = RunProgress.at_start(run.settings.global_batch), True
             return None
-        self._progress, self._is_resuming = self._progress._replace(step=newest, saved=newest), True
-        return run.group.members[steps.index(newest)], path
+        self._progress = self._progress._replace(step=step, saved=step)
+        replica.has_begun_resuming = True
+        return source, path
 
-    def _note_resumption(self, saved: Collected) -> None:
-        if not (self._is_resuming and saved.get("training")):
+    def _resume(self, path: Path) -> Snapshot:
+        assert self._folder
+        snapshot = self._folder.load(self._run, path)
+        self._note_stamp(snapshot)
+        self._replica.restore(snapshot)
+        return snapshot
+
+    def _note_stamp(self, snapshot: Snapshot) -> None:
+        if not (stamp := read_stamp(snapshot)):
             return
-        order, unit = saved["training"]
+        order, unit = stamp
         self._progress = self._progress._replace(weight_unit=unit)
         if order != self._run.settings.order:
             self._notice = (
@@ -255,29 +200,8 @@ class Rebuild:
 
     def _check_replicas_are_alike(self, checksums: list[int | None]) -> None:
         width = self._layout.shard_size
-        if any(checksum != checksums[rank % width] for rank, checksum in enumerate(checksums)):
+        if any(each != checksums[rank % width] for rank, each in enumerate(checksums)):
             raise CollectiveMismatch(
                 "build or init gave the replicas different weights: draw only from the global "
                 "generators of torch, NumPy and Python, which Training seeds"
             )
-
-
-@contextlib.contextmanager
-def _naming_misfits() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError, LookupError) as error:
-        raise ConfigError(f"the run's state does not fit what build returned: {error}") from error
-
-
-def share_skeleton(run: Run, holders: list[str], tasks: tuple[str, ...]) -> Collected | None:
-    """Return the skeleton of a sharded model, on its holders and on these tasks."""
-    kept, takers = run.replica.shards, [task for task in tasks if task not in holders]
-    skeleton = kept.skeleton if kept else None
-    if takers:
-        own = pack(skeleton) if skeleton and run.group.task == holders[0] else None
-        received = run.job.handle.transfer(own, holders[0], takers)
-        if run.group.task in takers:
-            state = run.replica.state
-            return state.unpack(received) if state else unpack(received)
-    return skeleton

@@ -1,20 +1,22 @@
 """One task's copy of the run's state, or its shard of it, and the way back to the last commit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from groupcomm.errors import ConfigError
-from groupcomm.torch.state.entries import Collected
+from groupcomm.integration import GroupHandle
+from groupcomm.torch.state import moving
+from groupcomm.torch.state.mirrors import Mirrors
+from groupcomm.torch.state.snapshot import CPU, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.seeds import seed_generators
-from groupcomm.torch.training.shards import Capture, Shards, distribute, entries_of, fill_in
-from groupcomm.torch.training.stale_references import OldEntries
+from groupcomm.torch.training.stale_references import StaleReferences
 from groupcomm.torch.training.state import RunState
 
 Build = Callable[[DeviceMesh], Mapping[str, Any]]
@@ -24,7 +26,8 @@ class Replica:
     """Holds what `build` returned.
 
     A replicated model is its own committed state, once `rollback` has undone a step that failed.
-    A sharded model's is in `shards`, and the model is built anew from that.
+    A sharded model's is in `mirrors`, and the model is built anew from that. With
+    `only_buffers`, steps change nothing else before they commit.
     """
 
     def __init__(
@@ -32,19 +35,36 @@ class Replica:
         build: Build,
         init: Callable[[Any], object] | None,
         seed: int,
-        rollback: type[Rollback] = Rollback,
+        device: torch.device,
+        *,
+        only_buffers: bool = False,
     ) -> None:
-        self._build, self._init, self._seed, self._make_rollback = build, init, seed, rollback
+        self._build, self._init, self._seed, self.device = build, init, seed, device
+        self._only_buffers = only_buffers
         self.state: RunState | None = None
         self.accumulation: Accumulation | None = None
         self.rollback: Rollback | None = None
-        self.shards: Shards | None = None
-        self.outline: list[str] = []  # of the first build
-        self._old_entries = OldEntries()
+        self.mirrors: Mirrors | None = None
+        self.outline: list[str] = []  # of the latest build
+        self._stale_references = StaleReferences()
         self.has_state = False
         self.is_spoilt = False  # by a step that did not commit
         self.has_stale_mirror = False
+        self.has_begun_resuming = False  # from a checkpoint, in a rebuild that has not committed
         self.loss_of_state = ""  # why this task has had to give its state up
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the program is inside `with step`."""
+        return bool(self.accumulation and self.accumulation.in_step)
+
+    @property
+    def held_shards(self) -> tuple[int, ...]:
+        """The number of this task's committed shard, and then of those that it mirrors."""
+        if not self.mirrors:
+            return ()
+        own = self.mirrors.committed.shard.number
+        return own, *self.mirrors.held.keys() - {own}
 
     def built(self) -> tuple[RunState, Accumulation]:
         """Return the live state and what runs its passes."""
@@ -55,22 +75,28 @@ class Replica:
     def entries(self) -> dict[str, Any]:
         """Return the entries, as the program is to see them."""
         parts = self.built()[0].parts
-        self._old_entries.pass_on_writes(parts)
+        self._stale_references.pass_on_writes(parts)
         return parts
 
-    def forward_old_entries(self, *, keeps_values: bool) -> None:
+    def forward_references(self, *, keeps_values: bool) -> None:
         """After a rebuild, let what the program still holds of earlier entries go on working."""
-        self._old_entries.forward(self.state.parts if self.state else {}, keeps_values)
+        self._stale_references.forward(self.state.parts if self.state else {}, keeps_values)
 
-    def build(self, generation: Generation) -> None:
-        """Make the state fit the generation. Only a sharded model needs building again."""
-        if self.state is None:
-            seed_generators(self._seed)
-            self.state = RunState(self._build(generation.mesh), generation.mesh, generation.device)
-            self.rollback = None if self.state.is_sharded else self._make_rollback(self.state)
-            self.outline = self.state.outline()
-            self.accumulation = Accumulation(self.state, generation)
-        self.built()[1].enter(generation)
+    # Building
+
+    def build(self, mesh: DeviceMesh) -> RunState:
+        """Call the program's `build`."""
+        seed_generators(self._seed)
+        self.state = state = RunState(self._build(mesh), mesh, self.device)
+        self.rollback = None if state.is_sharded else Rollback(state, self._only_buffers)
+        self.outline = state.outline()
+        return state
+
+    def enter(self, generation: Generation) -> None:
+        """Go on in new process groups. Only a sharded model needs building again."""
+        state = self.state or self.build(generation.mesh)
+        self.accumulation = self.accumulation or Accumulation(state, generation)
+        self.accumulation.enter(generation)
 
     def initialize(self) -> None:
         """Give the state its first values."""
@@ -80,43 +106,112 @@ class Replica:
     def drop_sharded_model(self) -> None:
         """Free the memory of a model whose mesh is gone."""
         if self.state and self.state.is_sharded:
-            self._old_entries.add(self.entries(), is_current=not self.is_spoilt)
+            self._stale_references.pass_on_writes(self.state.parts)
+            self._stale_references.add(self.state.parts, is_current=not self.is_spoilt)
+            self.release()
             self.state.dismantle()
-            self.built()[1].begin_step([])  # which lets go of the parameters
             self.state = self.accumulation = None
-            if self.shards:
-                self.shards.free_spare_memory()
+            if self.mirrors:
+                self.mirrors.free_spare_memory()
 
-    def load_shard(self, skeleton: Collected, parts: list[Tensor]) -> None:
-        """Fill a sharded model. Optimizers and dicts adopt the parts."""
-        state, entries = self.built()[0], entries_of(skeleton)
+    def release(self) -> None:
+        """Take the hooks off the program's objects, and free the buffers that each step remakes."""
+        if self.accumulation:
+            self.accumulation.release()
+        if self.rollback and not self.is_spoilt:
+            self.rollback.start = None
 
-        def whole(tensor: Tensor) -> Tensor:
-            return distribute(tensor.to(state.device), state.mesh)
+    # Getting the state from other tasks. All members make these calls.
 
-        state.apply(
-            fill_in(skeleton, lambda i: distribute(parts[i], state.mesh, entries[i]), whole)
-        )
+    def restore(self, snapshot: Snapshot, *, keeps_snapshot: bool = False) -> None:
+        """Load the state of another task, or of a checkpoint."""
+        try:
+            self.built()[0].restore(snapshot, keeps_snapshot=keeps_snapshot)
+        except (RuntimeError, ValueError, LookupError) as error:
+            problem = f"the run's state does not fit what build returned: {error}"
+            raise ConfigError(problem) from error
+
+    def replicate(
+        self,
+        job: GroupHandle,
+        snapshot: Snapshot | None,
+        source: str,
+        takers: Sequence[str],
+        in_place: bool,
+    ) -> Snapshot | None:
+        """Give the takers the source's `snapshot`, or else its live state. They also return it.
+
+        With `in_place`, a taker's weights are overwritten as they arrive.
+        """
+        if takers and job.task == source:
+            snapshot = snapshot or self.built()[0].snapshot()
+        room_for = self.built()[0].rooms(in_place=in_place) if job.task in takers else None
+        received = moving.send(job, snapshot, source, takers, self.device, room_for)
+        if received:
+            self.restore(received)
+        return received
+
+    def reshard(self, job: GroupHandle, holders: moving.Holders, layout: Layout) -> Snapshot | None:
+        """Load this task's shard of the new layout, and return the pieces that have come."""
+        common = self._share_unsharded(job, holders, layout.tasks)
+        wanted = {task: Shard(layout.shard_of(task), layout.shard_size) for task in layout.tasks}
+        own = moving.reshard(job.group, self._held(), holders, common, wanted)
+        if own and common:
+            self.restore(common.with_sharded_part(own), keeps_snapshot=True)
+        return own
+
+    def gather_shards(
+        self, job: GroupHandle, holders: moving.Holders, members: Sequence[str], is_wanted: bool
+    ) -> Snapshot | None:
+        """Return the committed state with its sharded tensors whole, if this task wants it."""
+        common = self._share_unsharded(job, holders, members)
+        assert common
+        whole = moving.gather(job.group, self._held(), holders, common, is_wanted=is_wanted)
+        return whole and common.with_sharded_part(whole)
+
+    def _held(self) -> moving.Held:
+        return self.mirrors.held if self.mirrors else {}
+
+    def _share_unsharded(
+        self, job: GroupHandle, holders: moving.Holders, tasks: Sequence[str]
+    ) -> Snapshot | None:
+        """Return the skeleton and the whole pieces, on every holder and on these tasks."""
+        own = self.mirrors.committed if self.mirrors else None
+        takers = [task for task in tasks if not any(task in names for names in holders)]
+        return moving.send(job, own, holders[0][0], takers, self.device) or own
+
+    def make_mirrors(
+        self, generation: Generation, keepers: Mapping[int, int], received: Snapshot | None
+    ) -> Mirrors:
+        """Return the mirrors for a new layout, which hold nothing until they commit."""
+        unsampled = self.built()[0].optimizer_paths
+        mirrors = Mirrors(generation.data, self.device, keepers, unsampled)
+        if received and self.device == CPU:
+            mirrors.held[received.shard.number] = received  # its memory serves again
+        return mirrors
+
+    # Between steps
 
     def settle(self, *, exactly: bool) -> None:
-        """Between steps, make sure that what this task would pass on is the committed state."""
+        """Make sure that what this task would pass on is the committed state."""
         if not (self.has_state and self.state):
             return
-        if self.shards and not self.is_spoilt:
-            self._old_entries.pass_on_writes(self.state.parts)
-            self.has_stale_mirror |= self.shards.catch_up(Capture(self.state), exactly=exactly)
+        if self.mirrors and not self.is_spoilt:
+            self._stale_references.pass_on_writes(self.state.parts)
+            self.has_stale_mirror |= self.mirrors.catch_up(self.state.snapshot(), exactly=exactly)
         elif self.rollback and self.is_spoilt and self.rollback.is_possible():
-            with torch.no_grad():
-                self.rollback.restore()
+            self.rollback.restore()
             self.is_spoilt = False
         elif self.rollback and self.is_spoilt:
             self.forget(
                 "a step changed an optimizer's state or a large frozen parameter before its "
                 "gradients were agreed, and could not be undone"
             )
+        if self.state and not self.is_spoilt:
+            self.state.check_new_optimizer_states()
 
     def forget(self, reason: str = "") -> None:
         """Give up the state, which this task must then get as a newcomer does."""
         self.has_state = self.is_spoilt = self.has_stale_mirror = False
-        self.shards, self.loss_of_state = None, reason
+        self.mirrors, self.loss_of_state = None, reason
         self.drop_sharded_model()

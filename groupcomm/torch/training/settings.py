@@ -40,6 +40,11 @@ class TrainingSettings:
         return self.global_batch // self.micro_batch
 
     @property
+    def fewest(self) -> int:
+        """The number of tasks below which training pauses."""
+        return max(self.min_tasks or 1, self.shard_size or 1)
+
+    @property
     def order(self) -> str:
         """All that decides which examples and which random draws a step gets."""
         names = "global_batch", "micro_batch", "examples", "shuffle", "seed"

@@ -10,10 +10,10 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from groupcomm.torch.training.tensors import map_tensors
+from groupcomm.torch.state.tensors import tensors_in
 
 
-class OldEntries:
+class StaleReferences:
     """An old object shares its successor's attributes, and writes to an old dict are passed on.
 
     An old module has lost its parameters, so using it raises.
@@ -57,6 +57,4 @@ class OldEntries:
 
 
 def _is_sharded(value: Any) -> bool:
-    found: list[bool] = []
-    map_tensors(value, lambda tensor, _: found.append(isinstance(tensor, DTensor)))
-    return any(found)
+    return any(isinstance(tensor, DTensor) for tensor in tensors_in(value).values())

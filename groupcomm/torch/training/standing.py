@@ -1,13 +1,10 @@
-"""What each member tells all the others between steps."""
+"""What each member tells all the others between steps. All decisions follow from these."""
 
-from collections.abc import Callable
-from enum import StrEnum
-from typing import NamedTuple, TypeVar
+import math
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
 
 from groupcomm.torch.training.layout import Layout
-from groupcomm.torch.training.run import RunProgress
-
-T = TypeVar("T")
 
 
 class Intent(StrEnum):
@@ -21,55 +18,70 @@ class Intent(StrEnum):
     STATE_DICT = "state_dict()"
 
 
-class Standing(NamedTuple):
-    """One member's plans and means. From the same standings, all members decide alike."""
+class Fate(IntEnum):
+    """What has become of the tasks that train, as far as a member has seen."""
 
+    PRESENT = 0  # some were still members at its last call
+    FINISHED = 1  # they have all left of their own accord
+    LOST = 2
+
+
+class RunProgress(NamedTuple):
+    """How far the run has come. All members know it alike, though a spare's may lag."""
+
+    step: int = 0
+    saved: int = 0  # the step of the last checkpoint
+    weight_unit: float = 1.0  # a power of two near the last sum of weights, to keep losses near 1
+    generation: int = 0  # of the process groups, or 0 before the first ones
+    layout: Layout = Layout()
+    is_sharded: bool = False
+
+    @classmethod
+    def at_start(cls, global_batch: int) -> "RunProgress":
+        """Return the progress of a run that has made no step."""
+        return cls(weight_unit=_power_of_two(global_batch))
+
+    @classmethod
+    def received(cls, fields: tuple[Any, ...]) -> "RunProgress":
+        """Restore the named tuples, which travel as plain ones."""
+        step, saved, unit, generation, layout, is_sharded = fields
+        return cls(step, saved, unit, generation, Layout(*layout), is_sharded)
+
+    def after_step(self, weight: float) -> "RunProgress":
+        """Return the progress once a step with this sum of weights has committed."""
+        unit = _power_of_two(weight) if weight else self.weight_unit
+        return self._replace(step=self.step + 1, weight_unit=unit)
+
+
+class Standing(NamedTuple):
+    """What one member wants to do next, and what it has."""
+
+    progress: RunProgress
     intent: str
     until: int  # the end of the loop over steps that it is in, or -1
-    is_behind: bool
-    progress: RunProgress
-    has_groups: bool  # those of the current generation, unbroken
+    is_behind: bool  # a newcomer, whose program has yet to reach the members' step
+    evaluations: int  # how many results it has of the evaluations between loops
+    fate_of_layout: int  # a `Fate`
+    has_groups: bool  # the process groups of the current generation, unbroken
     has_state: bool
-    shards: tuple[int, ...]  # the one that it works on, and then its mirrors
-    has_stale_mirror: bool
+    shards: tuple[int, ...]  # the one that it works on, and then those that it mirrors
+    has_stale_mirror: bool  # its shard has changed since that was last mirrored
     is_retiring: bool
     sees_newcomers: bool
     has_driver: bool
-    is_overdue: bool
+    has_fixed_ranks: bool  # so one task's going ends the job
+    is_overdue: bool  # it has paused for too few tasks for as long as a call may take
     host: str
     settings: str
 
     @classmethod
-    def received(cls, fields: tuple) -> "Standing":  # type: ignore[type-arg]
-        """Undo the way over the wire, where named tuples become plain ones."""
-        standing = cls(*fields)
-        progress = RunProgress(*standing.progress)
-        return standing._replace(progress=progress._replace(layout=Layout(*progress.layout)))
+    def received(cls, fields: tuple[Any, ...]) -> "Standing":
+        """Restore the named tuples, which travel as plain ones."""
+        return cls(RunProgress.received(fields[0]), *fields[1:])
 
 
-Standings = dict[str, Standing]
+Standings = dict[str, Standing]  # by task, in rank order
 
 
-def holders_of_shards(standings: Standings, count: int) -> list[list[str]]:
-    """Return, for each shard of the committed state, the tasks that have it."""
-    kept = 1 if any(each.has_stale_mirror for each in standings.values()) else None
-    holders: list[list[str]] = [[] for _ in range(count)]
-    for task, standing in standings.items():
-        for index in standing.shards[:kept]:
-            holders[index].append(task)
-    return holders
-
-
-def turn_away_misfits(
-    standings: Standings, own: str, values: dict[str, T], explain: Callable[[str, str], Exception]
-) -> bool:
-    """Return whether any task's value differs from the first member's.
-
-    A newcomer with another value leaves, and founders who disagree all do. They raise what
-    `explain` gives for that member and a misfit.
-    """
-    first = min(values, key=lambda task: standings[task].is_behind)
-    misfits = [task for task, value in values.items() if value != values[first]]
-    if own in misfits or not all(standings[task].is_behind for task in misfits):
-        raise explain(first, own if own in misfits else misfits[0])
-    return bool(misfits)
+def _power_of_two(number: float) -> float:
+    return math.ldexp(1.0, math.frexp(number)[1])

@@ -1,5 +1,7 @@
 """What `build` returns, as state: its checks, its first values and the parts that it is made of."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -7,36 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch import private
-from groupcomm.torch.state.entries import Collected, TrainingState
-from groupcomm.torch.training.tensors import local, map_tensors
+from groupcomm.torch.state import sharding
+from groupcomm.torch.state.entries import Entries, state_of
+from groupcomm.torch.state.files import Collected
+from groupcomm.torch.state.sharding import local
+from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
+from groupcomm.torch.state.tensors import map_tensors
+from groupcomm.torch.training import placement
 
 
-def sharded_axis(tensor: DTensor, mesh: DeviceMesh, path: str) -> int | None:
-    """Return the axis along which a DTensor is cut, or None if each task has all of it."""
-    *outer, inner = tensor.placements
-    is_plain = all(p.is_replicate() for p in outer) and type(inner) in (Shard, Replicate)
-    if not (is_plain and tensor.device_mesh == mesh):
-        raise ConfigError(
-            f"{path} is placed as {tensor.placements} on {tensor.device_mesh}, but Training can "
-            "move only what is cut along the last dimension of the mesh that `build` was given, "
-            "as fully_shard(module, mesh=mesh) does it"
-        )
-    return inner.dim if isinstance(inner, Shard) else None
-
-
-def rows_of(length: int, count: int, index: int) -> range:
-    """Return the rows of one of `count` shards, as `torch.chunk` cuts them."""
-    each = -(-length // count)
-    return range(min(index * each, length), min((index + 1) * each, length))
-
-
-class RunState(TrainingState):
+class RunState(Entries):
     """The entries that `build` returned, with what a module's `state_dict` leaves out."""
 
     def __init__(self, built: object, mesh: DeviceMesh, device: torch.device) -> None:
@@ -46,24 +33,46 @@ class RunState(TrainingState):
             )
         super().__init__(dict(built))
         self.under_way, self.mesh, self.device = True, mesh, device
-        self.notes: tuple[Any, ...] = ()  # what a checkpoint tells the run that resumes from it
-        self.is_filled = False  # by `init`, here or on another task
-        self.modules = {n: part for n, part in built.items() if isinstance(part, nn.Module)}
-        self.optimizers = {n: part for n, part in built.items() if isinstance(part, Optimizer)}
+        self.optimizer_paths = self._paths(self.optimizers)
+        self._is_filled = False  # by `init`, here or on another task
+        self._unchecked = set(self.optimizers)  # most make their state only in their first step
         if any(isinstance(each, DistributedDataParallel) for each in self.submodules()):
             raise ArgumentError("build must return the bare model: Training averages its gradients")
         tensors = dict(self._tensors())
         self.is_sharded = any(isinstance(tensor, DTensor) for tensor in tensors.values())
-        self.unfilled = [path for path, tensor in tensors.items() if tensor.is_meta]
+        # Once its groups are closed, a mesh no longer knows this task's place.
+        self._shard = sharding.own_shard(mesh) if self.is_sharded else WHOLE
+        self._unfilled = [path for path, tensor in tensors.items() if tensor.is_meta]
         for path, tensor in tensors.items():
-            if isinstance(tensor, DTensor):
-                sharded_axis(tensor, mesh, path)
-            if tensor.is_meta:
-                _materialize(tensor, device)
-            elif tensor.is_cpu and device.type != "cpu" and not isinstance(tensor, DTensor):
-                tensor.data = tensor.data.to(device)
+            sharding.split(mesh, tensor, path)
         self.parameters()
+        self._refuse_sharded_quantization()
+        placement.move_to_device(self.parts, tensors.values(), device)
         self.check()
+
+    @property
+    def accelerator(self) -> torch.device:
+        return super().accelerator if self.device == CPU else self.device
+
+    def _refuse_sharded_quantization(self) -> None:
+        """torchao's optimizers would show what their state is only after their first step."""
+        for name, optimizer in self.optimizers.items():
+            is_torchao = any(k.__module__.startswith("torchao.") for k in type(optimizer).__mro__)
+            held = (p for group in optimizer.param_groups for p in group["params"])
+            is_sharded = any(isinstance(parameter, DTensor) for parameter in held)
+            if is_torchao and is_sharded and getattr(optimizer, "block_size", math.inf) < math.inf:
+                raise ConfigError(
+                    f"{name} is a {type(optimizer).__name__}, which quantizes each shard of its "
+                    f"state in blocks: {sharding.SUBCLASS_CURE}"
+                )
+
+    def check_new_optimizer_states(self) -> None:
+        """Refuse an optimizer's state that could not be loaded again, as soon as it has one."""
+        for name in [
+            name for name in self._unchecked if getattr(self.optimizers[name], "state", 1)
+        ]:
+            self._unchecked.remove(name)
+            self.check_entry(name)
 
     def submodules(self) -> list[nn.Module]:
         """Return every module in the entries, once each."""
@@ -130,10 +139,40 @@ class RunState(TrainingState):
             name: [[numbers[id(p)] for p in group["params"]] for group in optimizer.param_groups]
             for name, optimizer in self.optimizers.items()
         }
-        extras = {"buffers": unsaved, "modes": modes, "groups": groups, "training": self.notes}
-        return collected | extras
+        return collected | {"buffers": unsaved, "modes": modes, "groups": groups}
 
-    def apply(self, saved: Collected) -> None:
+    def snapshot(self) -> Snapshot:
+        if not self.is_sharded:
+            return super().snapshot()
+        split = functools.partial(sharding.split, self.mesh)
+        return Snapshot.take(self.collect(), self._shard, split)
+
+    def rooms(self, *, in_place: bool) -> Callable[[TensorSpec], Tensor]:
+        """Return what gives the memory for an arriving piece: with `in_place`, a weight's own."""
+        own: dict[tuple[Any, ...], Tensor] = {}
+        if in_place:
+            weights = {piece.data_ptr() for piece in Snapshot.take(self.parameters()).pieces}
+            live = Snapshot.take({"state": {n: m.state_dict() for n, m in self.modules.items()}})
+            for spec, piece in zip(live.specs, live.pieces, strict=True):
+                if piece.data_ptr() in weights and spec.in_memory_order(piece).is_contiguous():
+                    own[spec._replace(is_on_accelerator=False)] = piece
+        of_modules, accelerator = self._paths(self.modules), self.accelerator
+
+        def room_for(spec: TensorSpec) -> Tensor:
+            if (piece := own.get(spec._replace(is_on_accelerator=False))) is not None:
+                return piece
+            is_adopted = spec.is_on_accelerator and not spec.path.startswith(of_modules)
+            return spec.allocate(accelerator if is_adopted else CPU)
+
+        return room_for
+
+    def _place(self, spec: TensorSpec, piece: Tensor, device: torch.device, copy: bool) -> Tensor:
+        if spec.is_distributed:
+            return sharding.distribute(self.mesh, piece.to(self.device, copy=copy), spec)
+        return super()._place(spec, piece, device, copy)
+
+    def _apply(self, saved: Collected) -> None:
+        self._is_filled = True
         if "buffers" in saved:  # `Elastic`'s checkpoints have none
             states = ((name, saved["state"].get(name, {})) for name in self.modules)
             listed = {f"{name}.{key}": value for name, own in states for key, value in own.items()}
@@ -143,26 +182,26 @@ class RunState(TrainingState):
         for name, groups in saved.get("groups", {}).items():
             if optimizer := self.optimizers.get(name):  # it may have got more groups since `build`
                 optimizer.param_groups[:] = [{"params": [parameters[n] for n in g]} for g in groups]
-        super().apply(saved)
+        super()._apply(saved)
         for module, mode in zip(self.submodules(), saved.get("modes", ()), strict=False):
             module.training = mode
 
     def initialize(self, init: Callable[[Any], object] | None) -> None:
         """Give the modules their first values, as they would get them in one process."""
-        if self.unfilled and not init:
+        if self._unfilled and not init:
             raise ArgumentError(
-                f"{self.unfilled[0]} is on the meta device: give Training an init= "
+                f"{self._unfilled[0]} is on the meta device: give Training an init= "
                 "function that fills the model"
             )
-        if self.is_filled or not init:
+        if self._is_filled or not init:
             return
-        self.is_filled = True
+        self._is_filled = True
         with torch.no_grad(), private.around_operators(_draw_whole):
             for name, module in self.modules.items():
-                if name == "model" or any(path.startswith(f"{name}.") for path in self.unfilled):
+                if name == "model" or any(path.startswith(f"{name}.") for path in self._unfilled):
                     init(module)
         for path, tensor in self._tensors():
-            if path in self.unfilled and local(tensor).isnan().any():
+            if path in self._unfilled and local(tensor).isnan().any():
                 raise ConfigError(f"init left {path} unfilled, which was built on the meta device")
 
     def dismantle(self) -> None:
@@ -174,26 +213,16 @@ class RunState(TrainingState):
         for module in self.submodules():
             if isinstance(module, FSDPModule):
                 private.strip_fsdp_module(module)
-        self.parts, self.modules, self.optimizers = {}, {}, {}
+        self.parts, self.modules, self.optimizers, self._unchecked = {}, {}, {}, set()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, module in self.modules.items():
             yield from module.named_parameters(name)
             yield from module.named_buffers(name)
 
-    def _sendable(self, name: str) -> Any:
-        state = super()._sendable(name)
+    def _storable(self, name: str) -> Any:
+        state = state_of(self.parts[name])
         return map_tensors(state, lambda tensor, _: local(tensor)) if self.is_sharded else state
-
-
-def _materialize(tensor: Tensor, device: torch.device) -> None:
-    """Unlike `to_empty`, this keeps the very objects that optimizers and tied weights refer to."""
-    filled = torch.empty_like(tensor.detach(), device=device)
-    local(filled).fill_(torch.nan if filled.is_floating_point() else 0)
-    if isinstance(tensor, nn.Parameter):
-        filled = nn.Parameter(filled, tensor.requires_grad)
-    vars(filled).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, filled)  # type: ignore[no-untyped-call]
 
 
 def _draw_whole(operator: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -201,12 +230,12 @@ def _draw_whole(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     target = arguments[0] if arguments else None
     if not (isinstance(target, DTensor) and torch.Tag.nondeterministic_seeded in operator.tags):
         return operator(*arguments, **keywords)
-    mesh, axis = target.device_mesh, sharded_axis(target, target.device_mesh, "a tensor in init")
+    part = sharding.split(target.device_mesh, target, "a tensor in init")
     whole = torch.empty(target.shape, dtype=target.dtype, device=target.device)
     drawn = operator(whole, *arguments[1:], **keywords)
     result = target if drawn is whole else torch.empty_like(target, dtype=drawn.dtype)
-    if axis is not None:
-        rows = rows_of(target.shape[axis], mesh.size(mesh.ndim - 1), mesh.get_local_rank("shard"))
-        drawn = drawn.narrow(axis, rows.start, len(rows))
+    if part and part.axis is not None:
+        rows = sharding.own_shard(target.device_mesh).rows(target.shape[part.axis])
+        drawn = drawn.narrow(part.axis, rows.start, len(rows))
     local(result).copy_(drawn)
     return result

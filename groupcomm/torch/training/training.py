@@ -1,6 +1,7 @@
 """`Training`: what a training script calls."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,16 +15,17 @@ from groupcomm.log import log
 from groupcomm.torch import rescue
 from groupcomm.torch.devices import choose_backend, choose_device
 from groupcomm.torch.training import batches
-from groupcomm.torch.training.coordination import Coordinator
+from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.evaluation import Evaluation
+from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.generation import make_default
-from groupcomm.torch.training.rebuilding import Folder
+from groupcomm.torch.training.joining import mesh_before_joining
 from groupcomm.torch.training.replica import Build, Replica
-from groupcomm.torch.training.rescuing import write_rescue
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
 from groupcomm.torch.training.step import Step
+from groupcomm.torch.training.transaction import Phase, Transaction
 
 
 class Training:
@@ -76,21 +78,25 @@ class Training:
             dataset if is_function else batches.Epochs(dataset, global_batch, micro_batch, *order)
         )
         self._options = loader_options
-        self._run = run = Run(settings, Replica(build, init, seed), device)
+        self._run = run = Run(settings, Replica(build, init, seed, device))
         self._folder = None if checkpoints is None else Folder(checkpoints)
         run.rescues = checkpoints is not None
-        self._coordinator = Coordinator(run, self._folder)
+        save = functools.partial(self._folder.save, run) if self._folder else None
+        self._coordinator = RunCoordinator(run, self._folder, save)
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
+        with mesh_before_joining(device) as mesh:
+            if mesh:
+                run.replica.build(mesh)
         try:
             run.join()
         except GroupShutdown as error:
             self._too_late = str(error)
             return
-        rescue.watch(run.job.handle, self._write_rescue)
+        rescue.watch(run.handle, self._write_rescue)
         with run.leaving_on_error():
-            self._meet_even_if_evicted(Intent.START)
+            self._prepare_or_rejoin(Intent.START)
         self._use_job_group()
 
     @property
@@ -149,7 +155,7 @@ class Training:
         """Return the state of each entry, with whole tensors on the CPU. All tasks call it."""
         self._check_usable("state_dict")
         with self._run.leaving_on_error():
-            state: dict[str, Any] = self._coordinator.meet(Intent.STATE_DICT)
+            state: dict[str, Any] = self._coordinator.state_dict()
         if self._loop is None:
             self._use_job_group()
         return state
@@ -159,53 +165,59 @@ class Training:
         make_default(self._run.job)
 
     def _write_rescue(self) -> Path | None:
-        return write_rescue(self._run, self._folder)
+        run = self._run
+        if not (run.replica.has_state and (run.step_start or run.progress).step):
+            return None
+        if not self._folder:
+            raise rescue.CannotRescue("Training has no `checkpoints`")
+        return self._folder.rescue(run)
 
     def _check_usable(self, call: str) -> None:
         if self._too_late:
             self._exit_as_latecomer(self._too_late)
         if self._run.ended:
             raise self._run.ended
-        if self._run.in_step:
+        if self._run.replica.is_in_step:
             raise ConfigError(f"{call}() cannot be called inside `with step`: call it after that")
 
     def _exit_as_latecomer(self, reason: str) -> NoReturn:
         log.warning(f"{reason}, so there is nothing left to train, and it exits")
         raise Retired(0)
 
-    def _meet_even_if_evicted(self, intent: Intent) -> Any:
+    def _prepare_or_rejoin(self, intent: Intent) -> bool:
         while True:
             try:
                 with rescue.waiting():  # the last commit may have ended with `DriverUnavailable`
-                    self._run.job.handle.check_open()
-                return self._coordinator.meet(intent)
+                    self._run.handle.check_open()
+                return self._coordinator.prepare(intent)
             except Evicted as eviction:
                 log.warning(f"{eviction}; it joins again as a newcomer")
             try:
                 self._run.rejoin()
             except GroupShutdown as error:
                 self._exit_as_latecomer(str(error))
-            rescue.watch(self._run.job.handle, self._write_rescue)
+            rescue.watch(self._run.handle, self._write_rescue)
 
     def _go_on(self, until: int) -> Iterator[Step]:
         run, loaded, position = self._run, iter(()), None
-        while self._meet_even_if_evicted(Intent.STEP):
+        while self._prepare_or_rejoin(Intent.STEP):
             generation, first = run.active(), run.progress.step
             if position != (first, generation.number):
                 turns = (turn for step in range(first, until) for turn in self._share(step))
                 seed = run.settings.seed
                 loaded = batches.load(self._source, turns, seed, run.device, self._options)
-            step = Step(run, self._share(first), loaded)
+            transaction = Transaction(run)
             generation.make_default()
             run.step_start = run.progress
             try:
-                yield step
+                yield Step(run, transaction, self._share(first), loaded)
             finally:
                 run.step_start = None
-            step._learn_of_late_calls()
+            transaction.learn_of_late_calls()
             self._check_usable("steps")
-            step._require_over()
-            position = (step.number + 1, generation.number) if step.committed else None
+            if transaction.phase is not Phase.OVER:
+                raise ConfigError("the step was not run: put its work inside `with step:`")
+            position = (first + 1, generation.number) if transaction.committed else None
 
     def _share(self, step: int) -> list[batches.Turn]:
         run, generation = self._run, self._run.active()

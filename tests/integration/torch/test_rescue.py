@@ -14,7 +14,7 @@ from groupcomm.torch import Elastic, ElasticSampler, LocalSGD
 from groupcomm.torch.elastic.step_start import StepStart
 from groupcomm.torch.rescue import MidStep, _Busy, sole_writer
 from groupcomm.torch.state.checkpoints import Checkpoints
-from groupcomm.torch.state.entries import TrainingState
+from groupcomm.torch.state.entries import Entries
 from tests import slow
 from tests.cluster import caught, command, die, freeze, until
 from tests.torch_tasks import data, network, stock_world, weights
@@ -116,11 +116,11 @@ def test_elastic_saves_the_state_between_two_steps(cluster, tmp_path, point, loc
 
 def test_a_rescue_is_packed_by_one_task_and_never_from_half_a_step(tmp_path):
     folder, model = Checkpoints(tmp_path), network()
-    state = TrainingState({"model": model})
+    state = Entries({"model": model})
     start = StepStart(state, list(model.parameters()), copies_all=False)
     with sole_writer(tmp_path), pytest.raises(_Busy):
         folder.rescue(1, pytest.fail)
-    assert folder.rescue(1, state.state_dict) and not folder.rescue(1, pytest.fail)
+    assert folder.rescue(1, state.snapshot) and not folder.rescue(1, pytest.fail)
     torch.nn.init.zeros_(model[0].weight)
     assert isinstance(caught(start.recall, has_stepped=False), MidStep)
 
@@ -136,10 +136,10 @@ def test_what_a_step_changes_in_place_before_its_wait_is_taken_back_or_refused()
         load_state_dict = None
 
     counter, extra = Counter(), {"losses": [0.5] * 1000, "by": {"a": [1]}, "big": torch.ones(10**6)}
-    state = TrainingState({"model": network(), "counter": counter, "extra": extra})
+    state = Entries({"model": network(), "counter": counter, "extra": extra})
     start = StepStart(state, [], copies_all=False)
     counter.seen.add_(8), extra["losses"].append(0.1), extra["by"]["a"].append(2)
-    saved = start.recall(has_stepped=False)["state"]
+    saved = start.recall(has_stepped=False).assemble()["state"]
     assert saved["counter"]["seen"] == 0 and saved["extra"]["by"] == {"a": [1]}
     assert len(saved["extra"]["losses"]) == 1000
     extra["big"].add_(1)

@@ -483,7 +483,7 @@ def test_init_runs_once_though_the_first_transfer_meets_a_loss(cluster):
             model[0].weight.mul_(0.5)
 
         if task == "w1":
-            rebuilding.Rebuild._fill_replicas = lambda _: die()
+            rebuilding.RebuildAttempt._fill_replicas = lambda _: die()
         return flat(training("replicated", init=halve).state_dict()).numpy()
 
     expected, results = alone_and_disturbed(cluster, work)

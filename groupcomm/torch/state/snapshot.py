@@ -1,0 +1,332 @@
+"""`Snapshot`: the one form in which a run's state is copied, sent to other tasks and stored.
+
+It has a *skeleton*, which is the nested state with a `Slot` in the place of each dense tensor, and
+this task's *piece* of each of those tensors. A piece of a sharded tensor is a run of rows, whose
+offset follows from the snapshot's `Shard`. Any other piece is the whole tensor.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from groupcomm.torch.devices import host_memory
+from groupcomm.torch.state.tensors import TensorProxy, map_tensors
+
+CPU = torch.device("cpu")
+_ALIGNMENT = 16  # of the pieces in one buffer, in bytes
+_HUGE_PAGE_BYTES = 4 << 20
+
+
+class Shard(NamedTuple):
+    """One of `total` equal cuts through every sharded tensor."""
+
+    number: int = 0
+    total: int = 1
+
+    def rows(self, length: int) -> range:
+        """Return this shard's part of an axis, as `torch.chunk` cuts it."""
+        each = -(-length // self.total)
+        return range(min(self.number * each, length), min((self.number + 1) * each, length))
+
+
+WHOLE = Shard()
+
+
+class TensorSpec(NamedTuple):
+    """One of the state's tensors, as a whole."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    axis: int | None = None  # along which it is sharded
+    is_distributed: bool = False  # it is a DTensor, whether sharded or not
+    is_on_accelerator: bool = False
+    order: tuple[int, ...] = ()  # of its axes in memory, unless it is contiguous
+
+    def shape_in(self, shard: Shard) -> tuple[int, ...]:
+        """Return the shape of a shard's piece."""
+        if self.axis is None:
+            return self.shape
+        rows = shard.rows(self.shape[self.axis])
+        return *self.shape[: self.axis], len(rows), *self.shape[self.axis + 1 :]
+
+    def in_memory_order(self, piece: Tensor) -> Tensor:
+        """Return a view of the piece that is contiguous, unless the piece has gaps."""
+        return piece.permute(self.order) if self.order else piece
+
+    def from_memory_order(self, values: Tensor) -> Tensor:
+        """Undo `in_memory_order`. Fused optimizers need moments with their parameters' strides."""
+        axes = range(len(self.order))
+        return values.permute([self.order.index(axis) for axis in axes]) if axes else values
+
+    def allocate(self, device: torch.device) -> Tensor:
+        """Return room for the whole tensor."""
+        shape = [self.shape[axis] for axis in self.order] or self.shape
+        nbytes = math.prod(shape) * self.dtype.itemsize
+        if device.type == "cpu" and nbytes >= _HUGE_PAGE_BYTES:
+            return self.from_memory_order(host_memory(nbytes, CPU).view(self.dtype).view(shape))
+        return self.from_memory_order(torch.empty(shape, dtype=self.dtype, device=device))
+
+
+@dataclass
+class LocalPart(TensorProxy):
+    """A DTensor, as its part on this task. With no `axis`, every task has all of it."""
+
+    values: Tensor
+    shape: tuple[int, ...]
+    axis: int | None
+
+
+@dataclass
+class Slot(TensorProxy):
+    """Says how to make one of the skeleton's tensors from the pieces."""
+
+    piece: int = -1
+    view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # shape, strides and offset
+    # A tensor subclass has no piece, but a class, the slots of its inner tensors, and the rest of
+    # the arguments of `__tensor_unflatten__`.
+    subclass: tuple[Any, ...] | None = None
+    requires_grad: bool = False
+    is_parameter: bool = False
+    attributes: dict[str, Any] | None = None
+
+
+Split = Callable[[Tensor, str], LocalPart | None]  # takes a DTensor apart, and passes over the rest
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A state, or one shard of it. `pieces` has an entry for each of the `specs`."""
+
+    skeleton: Any
+    specs: list[TensorSpec]
+    pieces: list[Tensor]
+    shard: Shard = WHOLE
+    buffer: Tensor | None = None  # that holds all the sharded pieces, if one does
+    # Of live state: the tensor that each piece belongs to, on which torch counts the writes.
+    owners: list[Tensor] = field(default_factory=list)
+
+    @classmethod
+    def take(
+        cls,
+        state: Any,
+        shard: Shard = WHOLE,
+        split: Split = lambda *_: None,
+        *,
+        longest: float = math.inf,
+    ) -> "Snapshot":
+        """Take nested state apart. The pieces share the state's memory, and the rest is copied."""
+        finder = _PieceFinder(split)
+        skeleton = map_tensors(state, finder.slot_for, longest=longest)
+        found = finder.without_aliases()
+        specs, pieces = [each.spec for each in found], [each.values for each in found]
+        return cls(skeleton, specs, pieces, shard, owners=[each.owner for each in found])
+
+    @classmethod
+    def allocate(cls, specs: list[TensorSpec], shard: Shard, device: torch.device) -> "Snapshot":
+        """Return room on the host for sharded pieces only, which are to come from the device."""
+        spans, nbytes = byte_spans(specs, shard)
+        buffer = host_memory(nbytes, device)
+        pieces = [
+            buffer[span.start : span.stop].view(spec.dtype).view(spec.shape_in(shard))
+            for spec, span in zip(specs, spans, strict=True)
+        ]
+        return cls(None, specs, pieces, shard, buffer)
+
+    def assemble(self, place: Callable[[int, str], Any] | None = None) -> Any:
+        """Return the nested state. `place` gives what stands for a numbered piece at a path."""
+
+        def fill(slot: Slot | Tensor, path: str) -> Any:
+            if isinstance(slot, Tensor):
+                return _clone(slot)
+            if slot.subclass:
+                kind, slots, *arguments = slot.subclass
+                inner = {name: fill(each, path) for name, each in slots.items()}
+                tensor = kind.__tensor_unflatten__(inner, *arguments)
+            else:
+                tensor = place(slot.piece, path) if place else self.pieces[slot.piece]
+            if slot.view:
+                shape, strides, offset = slot.view
+                tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+            if slot.is_parameter:
+                tensor = nn.Parameter(tensor, slot.requires_grad)
+            elif slot.requires_grad or slot.attributes:
+                tensor = tensor.detach().requires_grad_(slot.requires_grad)
+            if slot.attributes:
+                vars(tensor).update(slot.attributes)
+            return tensor
+
+        return map_tensors(self.skeleton, fill)
+
+    def copy_to_host(self) -> Any:
+        """Return the nested state, with detached tensors on the CPU that share no live memory."""
+        pairs = zip(self.specs, self.pieces, strict=True)
+        # Sharded pieces are whole only once they have been gathered into new memory.
+        pieces = [piece.to(CPU, copy=spec.axis is None) for spec, piece in pairs]
+        state = self.assemble(lambda number, _: pieces[number])
+        return map_tensors(
+            state, lambda t, _: t.detach().cpu() if t.requires_grad or not t.is_cpu else t
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the pieces."""
+        return sum(piece.nbytes for piece in self.pieces)
+
+    def with_entries(self, **entries: Any) -> "Snapshot":
+        """Return this snapshot with more entries, which hold no tensors, at its top level."""
+        return replace(self, skeleton=self.skeleton | entries)
+
+    def sharded_part(self) -> "Snapshot":
+        """Return the sharded pieces alone, with no skeleton. All tasks list them alike."""
+        numbers = [number for number, spec in enumerate(self.specs) if spec.axis is not None]
+        specs, pieces = [self.specs[n] for n in numbers], [self.pieces[n] for n in numbers]
+        owners = [self.owners[number] for number in numbers] if self.owners else []
+        return Snapshot(None, specs, pieces, self.shard, self.buffer, owners)
+
+    def with_sharded_part(self, other: "Snapshot", *, copies_rest: bool = False) -> "Snapshot":
+        """Return this snapshot with another one's sharded pieces, as `sharded_part` lists them."""
+        theirs = iter(other.pieces)
+        pieces = [
+            next(theirs) if spec.axis is not None else piece.clone() if copies_rest else piece
+            for spec, piece in zip(self.specs, self.pieces, strict=True)
+        ]
+        return Snapshot(self.skeleton, self.specs, pieces, other.shard, other.buffer)
+
+    def overlap(self, other: Shard) -> list[Tensor]:
+        """Return views of the rows that the sharded pieces have in common with another shard."""
+        views = []
+        for spec, piece in zip(self.specs, self.pieces, strict=True):
+            if spec.axis is not None:
+                length = spec.shape[spec.axis]
+                own, theirs = self.shard.rows(length), other.rows(length)
+                start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
+                if start < stop and piece.numel():
+                    views.append(piece.narrow(spec.axis, start - own.start, stop - start))
+        return views
+
+    def copy_overlap_from(self, other: "Snapshot") -> None:
+        """Copy the rows that both snapshots have."""
+        for own, theirs in zip(self.overlap(other.shard), other.overlap(self.shard), strict=True):
+            own.copy_(theirs)
+
+
+def byte_spans(specs: list[TensorSpec], shard: Shard) -> tuple[list[range], int]:
+    """Return where a shard's pieces lie in one buffer, and that buffer's length."""
+    spans, end = [], 0
+    for spec in specs:
+        nbytes = math.prod(spec.shape_in(shard)) * spec.dtype.itemsize
+        spans.append(range(end, end + nbytes))
+        end += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+    return spans, end
+
+
+class _Found(NamedTuple):
+    slot: Slot
+    spec: TensorSpec
+    values: Tensor
+    owner: Tensor
+
+
+class _PieceFinder:
+    """Gives each tensor of a state a slot, and collects the pieces."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._found: list[_Found] = []
+
+    def slot_for(self, tensor: Tensor | LocalPart, path: str, owner: Tensor | None = None) -> Any:
+        """Return a slot or, for a tensor that cannot be cut into plain memory, a copy."""
+        if isinstance(tensor, LocalPart):
+            spec = TensorSpec(path, tensor.shape, tensor.values.dtype, tensor.axis, True)
+            return self._add(Slot(), spec, tensor.values, owner)
+        slot = Slot(
+            requires_grad=tensor.requires_grad, is_parameter=isinstance(tensor, nn.Parameter)
+        )
+        owner = tensor if owner is None else owner
+        if type(tensor) in (Tensor, nn.Parameter):
+            if not _is_dense(tensor):
+                return _clone(tensor)
+            shape, order = tuple(tensor.shape), _memory_order(tensor)
+            slot.attributes = dict(vars(tensor)) or None
+            spec = TensorSpec(path, shape, tensor.dtype, None, False, not tensor.is_cpu, order)
+            return self._add(slot, spec, tensor, owner)
+        if part := self._split(tensor, path):
+            return self.slot_for(part, path, tensor)
+        if not hasattr(tensor, "__tensor_flatten__"):
+            return _clone(tensor)
+        names, context = tensor.__tensor_flatten__()
+        slots = {n: self.slot_for(getattr(tensor, n), f"{path}.{n}", owner) for n in names}
+        slot.subclass = type(tensor), slots, context, tuple(tensor.shape), tensor.stride()
+        return slot
+
+    def _add(self, slot: Slot, spec: TensorSpec, values: Tensor, owner: Tensor | None) -> Slot:
+        self._found.append(_Found(slot, spec, values.detach(), values if owner is None else owner))
+        return slot
+
+    def without_aliases(self) -> list[_Found]:
+        """Number the pieces. A tensor that lies inside another, as a tied weight does, has none.
+
+        Sharded tensors always have their own, because an empty shard would hide the alias.
+        """
+        plain = (f for f in self._found if not f.spec.is_distributed and f.values.numel())
+        bases: dict[int, _Found] = {}  # by the id of an alias's slot
+        base = None
+        for each in sorted(plain, key=lambda f: (f.values.data_ptr(), -f.values.nbytes)):
+            if base and _lies_inside(each.values, base.values):
+                bases[id(each.slot)] = base
+            else:
+                base = each
+        kept = [each for each in self._found if id(each.slot) not in bases]
+        for number, each in enumerate(kept):
+            each.slot.piece = number
+        for slot, _, values, _ in self._found:
+            if base := bases.get(id(slot)):
+                offset = (values.data_ptr() - base.values.data_ptr()) // values.itemsize
+                slot.piece = base.slot.piece
+                if not _is_same(values, base.values):
+                    slot.view = tuple(values.shape), values.stride(), offset
+        return kept
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout == torch.strided and not (
+        is_special or tensor.is_conj() or tensor.is_neg()
+    )
+
+
+def _memory_order(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return (one.data_ptr(), one.shape, one.stride()) == (
+        other.data_ptr(),
+        other.shape,
+        other.stride(),
+    )
+
+
+def _lies_inside(inner: Tensor, outer: Tensor) -> bool:
+    """`inner` does not start before `outer`."""
+    offset, size = inner.data_ptr() - outer.data_ptr(), outer.nbytes
+    if offset >= size or (inner.dtype, inner.device) != (outer.dtype, outer.device):
+        return False
+    last = sum(
+        (length - 1) * step for length, step in zip(inner.shape, inner.stride(), strict=True)
+    )
+    is_covered = offset + last * inner.itemsize < size and offset % inner.itemsize == 0
+    return _is_same(inner, outer) or (outer.is_contiguous() and is_covered)
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    clone = tensor.detach().clone()
+    vars(clone).update(vars(tensor) | vars(clone))
+    return clone

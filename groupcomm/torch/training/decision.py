@@ -1,0 +1,326 @@
+"""Decides, before each step, whether the tasks must first admit a newcomer, rebuild or save.
+
+`decide` does no I/O. Every member calls it with the same standings, carries out the action, and
+exchanges standings again, until it may proceed. So a loss during an action needs no rule of its
+own: the next standings show what is still to be done.
+
+The *leaders* are the members whose programs say what comes next. The others are newcomers that are
+behind, and *followers*: spares that wait inside `steps()`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from groupcomm.errors import CollectiveMismatch
+from groupcomm.torch.training.layout import Layout, lay_out
+from groupcomm.torch.training.settings import TrainingSettings
+from groupcomm.torch.training.standing import Fate, Intent, RunProgress, Standings
+
+
+@dataclass
+class Proceed:
+    """Go on with the program. `has_followers` says that spares are left waiting meanwhile."""
+
+    has_followers: bool = False
+
+
+@dataclass
+class CatchUp:
+    """This newcomer goes on with its program, and the members wait until it has reached theirs."""
+
+
+@dataclass
+class LeaveLoop:
+    """The loop over steps is over. With `is_abandoned`, only spares are left of the job."""
+
+    has_caught_up: bool = False
+    is_abandoned: bool = False
+
+
+@dataclass
+class Wait:
+    """Exchange standings again. With `has_caught_up`, a newcomer has become a spare."""
+
+    has_caught_up: bool = False
+
+
+@dataclass
+class Pause:
+    """There are too few tasks. Wait a moment, or with `is_overdue` give up."""
+
+    is_overdue: bool
+
+
+@dataclass
+class Fail:
+    """Raise the error, which takes this task out of the job."""
+
+    error: Exception
+
+
+@dataclass
+class Admit:
+    """Let the newcomers in."""
+
+
+@dataclass
+class Release:
+    """Let the retiring tasks go, while others stay."""
+
+
+@dataclass
+class RetireAll:
+    """End the job. Without a driver to release them, the tasks leave by themselves."""
+
+    has_driver: bool
+
+
+@dataclass
+class Rebuild:
+    """Make process groups for the layout, and bring its tasks the state.
+
+    `may_go_back` allows a checkpoint of an earlier step, should the state be lost.
+    """
+
+    layout: Layout
+    may_go_back: bool
+
+
+@dataclass
+class Mirror:
+    """Mirror the shards again, as the program has changed them between steps."""
+
+
+@dataclass
+class Save:
+    """Write a checkpoint. If it `is_last`, a failure is an error."""
+
+    is_last: bool
+
+
+@dataclass
+class ShareEvaluations:
+    """Give newcomers the results that their programs will ask for on the way."""
+
+    source: str
+    takers: list[str]
+
+
+@dataclass
+class GatherState:
+    """Give the takers the whole state, and `then` go on."""
+
+    takers: list[str]
+    then: "Action"
+
+
+Action = (Proceed | CatchUp | LeaveLoop | Wait | Pause | Fail) | (
+    Admit | Release | RetireAll | Rebuild | Mirror | Save | ShareEvaluations | GatherState
+)
+
+
+class _Plan(NamedTuple):
+    """What the job as a whole is about to do."""
+
+    intent: Intent
+    until: int
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self.intent in (Intent.STEP, Intent.END)
+
+
+def decide(standings: Standings, me: str, settings: TrainingSettings) -> Action:
+    """Return what this task does next. Actions that need all members are alike on all."""
+    if action := _check_settings(standings, me):
+        return action
+    progress = newest_progress(standings)
+    followers = _followers(standings, progress)
+    leaders = [t for t, each in standings.items() if not each.is_behind and t not in followers]
+    if action := _check_intents(standings, leaders) or _check_abandonment(standings, progress):
+        return action
+    plan = _find_plan(standings, leaders, followers, progress)
+    if action := _inform_newcomers(standings) or _leave_other_loops(standings, me, plan):
+        return action
+    candidates = [task for task in standings if plan.is_between_steps or task not in followers]
+    if action := _admit(standings, plan) or _maintain(standings, candidates, plan, settings):
+        return action
+    action = _go_on(standings, me, plan, settings)
+    asking = [task for task, each in standings.items() if each.intent == Intent.STATE_DICT]
+    return GatherState(asking, action) if asking else action
+
+
+def newest_progress(standings: Standings) -> RunProgress:
+    """Return the run's progress. A newcomer's counts only if there are none but newcomers."""
+    return max((not each.is_behind, each.progress) for each in standings.values())[1]
+
+
+def check_alike(
+    standings: Standings,
+    me: str,
+    values: Mapping[str, object],
+    explain: Callable[[str, str], Exception],
+) -> Fail | Wait | None:
+    """Return an action if any task's value differs from the first member's.
+
+    A newcomer with another value fails, and founders who disagree all do. `explain` gives the
+    error for that member and a task that differs.
+    """
+    first = min(values, key=lambda task: standings[task].is_behind)
+    mismatched = [task for task, value in values.items() if value != values[first]]
+    if me in mismatched or not all(standings[task].is_behind for task in mismatched):
+        return Fail(explain(first, me if me in mismatched else mismatched[0]))
+    return Wait() if mismatched else None
+
+
+def _followers(standings: Standings, progress: RunProgress) -> list[str]:
+    return [
+        task
+        for task, each in standings.items()
+        if each.intent == Intent.STEP and not each.is_behind and task not in progress.layout.tasks
+    ]
+
+
+def _check_settings(standings: Standings, me: str) -> Action | None:
+    settings = {task: each.settings for task, each in standings.items()}
+
+    def explain(*tasks: str) -> CollectiveMismatch:
+        cases = "; ".join(f"{task} has {settings[task]}" for task in tasks)
+        calls = {task: settings[task] for task in tasks}
+        return CollectiveMismatch(f"the tasks' Trainings differ: {cases}", calls)
+
+    return check_alike(standings, me, settings, explain)
+
+
+def _check_intents(standings: Standings, leaders: list[str]) -> Action | None:
+    plans = {
+        task: each.intent + f" of steps({each.until})" * (each.intent == Intent.STEP)
+        for task, each in standings.items()
+        if task in leaders
+    }
+    examples = {plan: task for task, plan in plans.items()}
+    if len(examples) <= 1:
+        return None
+    cases = "; ".join(f"{task} is at {plan}" for plan, task in examples.items())
+    problem = f"all of a Training's tasks must make the same calls, but {cases}"
+    return Fail(CollectiveMismatch(problem, plans))
+
+
+def _check_abandonment(standings: Standings, progress: RunProgress) -> Action | None:
+    """If the tasks that train are all gone, spares take over only if those were lost."""
+    fates = {standings[task].fate_of_layout for task in _followers(standings, progress)}
+    if not fates or Fate.LOST in fates or any(task in standings for task in progress.layout.tasks):
+        return None
+    # Standings that were made before those tasks went cannot say how they went.
+    return Wait() if Fate.PRESENT in fates else LeaveLoop(is_abandoned=True)
+
+
+def _find_plan(
+    standings: Standings, leaders: list[str], followers: list[str], progress: RunProgress
+) -> _Plan:
+    if leaders:
+        return _Plan(Intent(standings[leaders[0]].intent), standings[leaders[0]].until)
+    looping = (task for task, each in standings.items() if each.intent == Intent.STEP)
+    until = next((standings[task].until for task in (*followers, *looping)), -1)
+    return _Plan(Intent.END if 0 <= until <= progress.step else Intent.STEP, until)
+
+
+def _inform_newcomers(standings: Standings) -> Action | None:
+    source = max(standings, key=lambda task: standings[task].evaluations)
+    most = standings[source].evaluations
+    takers = [task for task, each in standings.items() if each.evaluations < most]
+    return ShareEvaluations(source, takers) if takers else None
+
+
+def _leave_other_loops(standings: Standings, me: str, plan: _Plan) -> Action | None:
+    """A task may be in a loop that the leaders have left, as with `break`."""
+    elsewhere = [
+        task
+        for task, each in standings.items()
+        if each.intent == Intent.STEP and each.until != plan.until
+    ]
+    return None if not elsewhere else LeaveLoop() if me in elsewhere else Wait()
+
+
+def _may_change_members(standings: Standings, plan: _Plan) -> bool:
+    return plan.intent is Intent.STEP and all(each.has_driver for each in standings.values())
+
+
+def _admit(standings: Standings, plan: _Plan) -> Action | None:
+    are_waiting = any(each.sees_newcomers for each in standings.values())
+    return Admit() if are_waiting and _may_change_members(standings, plan) else None
+
+
+def _maintain(
+    standings: Standings, candidates: list[str], plan: _Plan, settings: TrainingSettings
+) -> Action | None:
+    """Return the most urgent of: a new layout, fresh mirrors, a checkpoint, and retirements."""
+    progress = newest_progress(standings)
+    retiring = [task for task, each in standings.items() if each.is_retiring]
+    is_ending = plan.intent is Intent.STEP and _ends_the_job(standings, retiring)
+    # One notice is often the first of many, and the last tasks may have no room for the shards.
+    is_urgent = (
+        is_ending or len(standings) < settings.fewest or (bool(retiring) and progress.is_sharded)
+    )
+    is_unsaved = plan.is_between_steps and _is_unsaved(progress, settings)
+    may_leave = _may_change_members(standings, plan) and not (is_urgent and is_unsaved)
+    leaving = retiring if may_leave and not is_ending else []
+    staying = [task for task in candidates if task not in leaving]
+    layout = _choose_layout(standings, staying, plan, settings)
+    if layout != progress.layout or not _is_ready(standings, layout):
+        return Rebuild(layout, may_go_back=plan.is_between_steps or plan.intent is Intent.START)
+    if any(each.has_stale_mirror for each in standings.values()):
+        return Mirror()
+    if leaving:  # first, since one that never got the state must not be a checkpoint's writer
+        return Release()
+    if is_unsaved and (is_urgent or _is_due(progress, plan, settings)):
+        return Save(is_last=is_ending)
+    return RetireAll(_may_change_members(standings, plan)) if is_ending else None
+
+
+def _ends_the_job(standings: Standings, retiring: list[str]) -> bool:
+    return len(retiring) == len(standings) or any(standings[t].has_fixed_ranks for t in retiring)
+
+
+def _is_unsaved(progress: RunProgress, settings: TrainingSettings) -> bool:
+    return settings.checkpoint_every is not None and progress.step > progress.saved
+
+
+def _is_due(progress: RunProgress, plan: _Plan, settings: TrainingSettings) -> bool:
+    every = settings.checkpoint_every or 1
+    return plan.intent is Intent.END or progress.step // every > progress.saved // every
+
+
+def _choose_layout(
+    standings: Standings, staying: list[str], plan: _Plan, settings: TrainingSettings
+) -> Layout:
+    """Tasks that train already come first, so that spares stay spares."""
+    training = newest_progress(standings).layout.tasks
+    ordered = sorted(staying, key=lambda task: task not in training)
+    hosts = {task: each.host for task, each in standings.items()}
+    # A task whose program is in the body of its loop cannot become a spare.
+    is_in_body = plan.until >= 0 and not plan.is_between_steps
+    leaves_spares = bool(settings.shard_size and len(staying) % settings.shard_size)
+    return lay_out(ordered, hosts, None if is_in_body and leaves_spares else settings.shard_size)
+
+
+def _is_ready(standings: Standings, layout: Layout) -> bool:
+    return all(standings[task].has_groups and standings[task].has_state for task in layout.tasks)
+
+
+def _go_on(standings: Standings, me: str, plan: _Plan, settings: TrainingSettings) -> Action:
+    """Nothing is amiss with the job. Return whether this task's program may go on."""
+    training = newest_progress(standings).layout.tasks
+    catching_up = [
+        t for t, each in standings.items() if each.is_behind and each.intent != Intent.STEP
+    ]
+    if catching_up:
+        return CatchUp() if me in catching_up else Wait()
+    if plan.intent is Intent.STEP and len(standings) < settings.fewest:
+        return Pause(any(each.is_overdue for each in standings.values()))
+    if plan.intent is Intent.END:
+        return LeaveLoop(has_caught_up=True)
+    if standings[me].intent == Intent.STEP and me not in training:
+        return Wait(has_caught_up=True)
+    return Proceed(has_followers=plan.until >= 0 and len(standings) > len(training))

@@ -1,0 +1,89 @@
+"""Checks a simulated run against the promises of docs/training.md."""
+
+from groupcomm.errors import CollectiveTimeout, Evicted, Retired, StateLost
+from tests.simulation.training.job import require
+from tests.simulation.training.program import EXAMPLES
+
+
+class Judge:
+    def __init__(self, world):
+        self._world, self._program = world, world.program
+        self._states = {(self._program.history(n), n) for n in range(self._program.steps + 1)}
+        self._led = set()  # the steps whose side effects have happened
+        self.committed = 0
+
+    def note_commit(self, step, history):
+        right = self._program.history(step.number + 1)
+        is_edited = step.number in self._program.edits
+        require(history == right[: len(right) - is_edited], f"step {step.number} gave {history}")
+        require(step.number <= self.committed, f"step {step.number} has come too early")
+        self.committed = max(self.committed, step.number + 1)
+        if step.is_main:
+            require(step.number not in self._led, f"step {step.number} has counted twice")
+            self._led.add(step.number)
+
+    def note_state(self, state):
+        require(state in self._states, f"{state} is the state between no two steps")
+
+    def note_result(self, state):
+        steps = self._program.steps
+        require(state == (self._program.history(steps), steps), f"the run has ended with {state}")
+
+    def note_evaluation(self, total):
+        require(sorted(batch for batch, _ in total) == list(range(EXAMPLES)), f"it counts {total}")
+        require(len({state for _, state in total}) == 1, "it evaluates several models")
+        self.note_state(total[0][1])
+
+    def note_checkpoint(self, step, snapshot):
+        right = self._program.history(step), step
+        require((snapshot.history, snapshot.begun) == right, f"step {step} is saved as {snapshot}")
+
+    def note_release(self, leaving):
+        """Tasks that retire take no state with them that is nowhere else."""
+        members = self._world.job.members
+        staying = [member for member in members if member not in leaving]
+        if not staying and not self._program.options["checkpoints"]:
+            return
+        is_saved = self.committed <= max(self._world.checkpoints, default=0)
+        # Before the run's first step, or after a further loss, it may be lost already.
+        is_safe = is_saved or self._is_held_by(staying) or self._world.has_late_loss(leaving)
+        require(is_safe, "retiring tasks have left with the only state")
+
+    def note_restart(self, step):
+        """The run goes back only if it must, which one loss alone does not bring about."""
+        self._require_a_reason("the run goes back")
+        require(step == max(self._world.checkpoints, default=0), "it passes over a checkpoint")
+        self._led = {each for each in self._led if each < step}
+        self.committed = step
+
+    def note_end(self, process, error):
+        if isinstance(error, StateLost):
+            self._require_a_reason(f"{process.name} has raised {error!r}")
+        elif isinstance(error, CollectiveTimeout):
+            fewest = process.task_run.settings.fewest if process.task_run else 0
+            require(len(process.member.members) < fewest, f"it has paused for nothing: {error}")
+        elif isinstance(error, Evicted):
+            require(process.was_frozen, f"{process.name} was evicted for nothing")
+        elif error is None:
+            is_done = self.committed == self._program.steps or self._world.losses
+            require(is_done, f"{process.name} has finished at step {self.committed}")
+            reached = process.task_run.progress.step + (not process.task_run.replica.has_state)
+            require(reached >= self._program.steps, f"{process.name} has finished early")
+        else:
+            require(isinstance(error, Retired), f"{process.name} has raised {error!r}")
+
+    def _is_held_by(self, members):
+        right, found = (self._program.history(self.committed), self.committed), set()
+        for replica in (member.process.replica for member in members):
+            if replica.mirrors:
+                found |= {s.shard for s in replica.mirrors.held.values() if s.history == right[0]}
+            elif replica.state and replica.has_state:
+                return True
+        return any(sum(each.total == s.total for each in found) == s.total for s in found)
+
+    def _require_a_reason(self, event):
+        world = self._world
+        require(world.losses, f"{event}, though no task was lost")
+        is_exposed = self._program.is_sharded and self._program.edits  # until they are mirrored
+        has_been_alone = world.smallest_layout <= 1
+        require(world.losses > 1 or is_exposed or has_been_alone, f"{event} after one loss")

@@ -1,0 +1,79 @@
+"""Random training programs, made of the calls that the manual shows."""
+
+from groupcomm.torch import Training
+
+BATCHES, EXAMPLES = 3, 4  # in a step, and in an evaluation
+
+
+class Program:
+    def __init__(self, random):
+        def some_steps(chance):
+            return {step for step in range(self.steps) if random.random() < chance}
+
+        kind = random.choice(["replicated", "fsdp", "hsdp"])
+        self.is_sharded, self.steps = kind != "replicated", random.randint(2, 5)
+        self.options = {
+            "shard_size": random.choice([1, 2, 2, 2, 3]) if kind == "hsdp" else None,
+            "min_tasks": random.choice([None, None, None, 2]),
+            "checkpoints": random.choice([None, "folder", "folder"]),
+            "checkpoint_every": random.choice([2, 1000]),
+        }
+        # Each loop has its `until`, and the call that follows it. The last may end with `break`.
+        calls = ["", "evaluate", "state_dict", "barrier"]
+        ends = sorted({self.steps, min(self.steps, random.randint(1, 7))})
+        ends[-1] += 10 * (random.random() < 0.3)
+        self.loops = [(until, random.choice(calls)) for until in ends]
+        self.asks_for_weights = random.random() < 0.7
+        density = random.choice([0, 0.15, 0.3])
+        self.above, self.below, self.gathers, self.edits, self.own_calls = (
+            some_steps(density) for _ in range(5)
+        )
+
+    def history(self, steps):
+        """What the weights are after so many steps of one process."""
+        entries = []
+        for step in range(steps):
+            entries += [tuple((step, batch) for batch in range(BATCHES))]
+            entries += ["edit"] * (step in self.edits)
+        return tuple(entries)
+
+    def run(self, process, judge):
+        def build(_):
+            return {"is_sharded": self.is_sharded}
+
+        sizes = {"global_batch": BATCHES, "micro_batch": 1}
+        training = Training(build, range(9), **sizes, device="cpu", **self.options)
+        process.task_run = training._run
+        for until, call in self.loops:
+            for step in training.steps(until):
+                self._make_step(process, training, step, judge)
+                if step.committed and step.number + 1 == self.steps < until:
+                    break
+            if call == "evaluate":
+                judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
+            elif call == "state_dict":
+                judge.note_state(training.state_dict())
+            elif call == "barrier":
+                process.member.barrier()
+        if self.asks_for_weights:
+            judge.note_result(training.state_dict())
+
+    def _make_step(self, process, training, step, judge):
+        if step.number in self.above:
+            judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
+        with step:
+            step.model.begun += 1
+            for turn in step.batches:
+                step.backward(turn)
+            if step.number in self.own_calls:
+                process.task_run.active().allgather(None, "the program's call")
+            process.task_run.replica.accumulation.step_optimizer()
+        if not step.committed:
+            return
+        judge.note_commit(step, step.model.history)
+        if step.number in self.edits:
+            step.model.history += ("edit",)
+        if step.number in self.below:
+            judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
+        if step.number in self.gathers:
+            judge.note_state(training.state_dict())

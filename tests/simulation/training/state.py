@@ -1,0 +1,210 @@
+"""State without tensors. Weights are a *history*: the steps and the edits that have made them."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from groupcomm.errors import MembershipChanged
+from groupcomm.torch.state.checkpoints import Checkpoints
+from groupcomm.torch.state.snapshot import WHOLE, Shard
+from tests.simulation.training.job import require
+
+GARBAGE = ("garbage",)
+
+
+@dataclass(frozen=True)
+class SimulatedSnapshot:
+    """`begun` stands for the state that all tasks have whole, and that a step changes early."""
+
+    history: tuple
+    begun: int
+    shard: Shard = WHOLE
+    skeleton: dict = field(default_factory=dict)
+
+    def with_entries(self, **entries):
+        return replace(self, skeleton=self.skeleton | entries)
+
+    def with_sharded_part(self, other):
+        return replace(self, history=other.history, shard=other.shard)
+
+    def copy_to_host(self):
+        return {"state": (self.history, self.begun)}
+
+
+class SimulatedState:
+    optimizer_paths = ()
+
+    def __init__(self, built, mesh, _):
+        self.is_sharded, self.mesh = built["is_sharded"], mesh
+        self.history, self.begun, self.parts = (), 0, {"model": self}
+        if self.is_sharded:
+            self.shard = Shard(mesh.rank % mesh.layout.shard_size, mesh.layout.shard_size)
+
+    def snapshot(self):
+        return SimulatedSnapshot(self.history, self.begun, getattr(self, "shard", WHOLE))
+
+    def restore(self, snapshot, keeps_snapshot=False):
+        require(snapshot.shard == getattr(self, "shard", WHOLE), "it loads another task's shard")
+        self.history, self.begun = snapshot.history, snapshot.begun
+
+    def rooms(self, in_place):
+        def overwrite():
+            self.history = GARBAGE if in_place else self.history
+
+        return overwrite
+
+    def read_file(self, path):
+        return path.snapshot
+
+    def outline(self):
+        return []
+
+    parameters = dismantle = check_new_optimizer_states = outline
+
+    def initialize(self, _):
+        pass
+
+
+class SimulatedRollback:
+    def __init__(self, state, _):
+        self._state, self.start = state, None
+
+    def save(self):
+        self.start = self._state.snapshot()
+
+    def is_possible(self):
+        return self.start.history == self._state.history
+
+    def restore(self):
+        self._state.restore(self.start)
+
+    def learn(self):
+        pass
+
+
+class SimulatedAccumulation:
+    """The gradient is the list of the micro-batches that all tasks have put into it."""
+
+    def __init__(self, state, _):
+        self._state, self.in_step = state, False
+        self.passes = state.is_sharded and SimpleNamespace(reshard=lambda: None)
+
+    def enter(self, generation):
+        self._generation = generation
+
+    def begin_step(self, _):
+        self.in_step, self._own, self._steps = True, [], 0
+
+    def begin_loop(self, *_):
+        pass
+
+    def release(self):
+        pass
+
+    @contextlib.contextmanager
+    def batch(self, is_last, is_stand_in):
+        self._is_stand_in = is_stand_in
+        yield
+
+    def backward(self, turn, *_):
+        self._own += [(turn.step, turn.batch)] * (not self._is_stand_in)
+
+    def end_loop(self):
+        own = self._own, self._state.history, self._state.begun
+        told = self._generation.allgather(own, "summing")
+        require(len({each[1:] for each in told}) == 1, f"tasks train different weights: {told}")
+        self._gradient = tuple(sorted(batch for batches, *_ in told for batch in batches))
+        return None, 0.0
+
+    def step_optimizer(self):
+        self._state.history += (self._gradient,)
+        self._steps += 1
+
+    def optimizer_report(self):
+        return {"optimizer": self._steps} if self._steps else {}, ""
+
+
+class SimulatedMirrors:
+    def __init__(self, generation, _, keepers, __):
+        self._generation, self._keepers, self.held, self._incoming = generation, keepers, {}, {}
+
+    def send(self, live):
+        if self._keepers:
+            told, me = self._generation.allgather(live, "mirroring"), self._generation.rank
+            self._incoming = {r: told[r] for r, keeper in self._keepers.items() if keeper == me}
+
+    def commit(self, live):
+        self.held |= self._incoming | {live.shard.number: live}
+        self.committed = live
+
+    def catch_up(self, live, exactly):
+        has_changed = live.history != self.committed.history
+        self.committed = self.held[live.shard.number] = live
+        return has_changed
+
+    def free_spare_memory(self):
+        self._incoming = {}
+
+
+def send(job, snapshot, source, takers, _, overwrite=None):
+    if overwrite:
+        overwrite()
+    received = job.transfer(snapshot, source, takers) if takers else None
+    return received if job.task in takers else None
+
+
+def _join_shards(group, held, holders, label):
+    if set().union(*holders) - set(group.members):
+        raise MembershipChanged("a holder is lost")
+    told = group.make_call(label, dict(held), on_failure="raise")
+    histories = {told[task][n].history for n, tasks in enumerate(holders) for task in tasks}
+    require(len(histories) == 1, f"the shards are of different steps: {histories}")
+    return histories.pop()
+
+
+def reshard(group, held, holders, _, wanted):
+    if set(wanted) - set(group.members):
+        raise MembershipChanged("a task of the layout is lost")
+    history = _join_shards(group, held, holders, "resharding")
+    return SimulatedSnapshot(history, 0, wanted[group.task]) if group.task in wanted else None
+
+
+def gather(group, held, holders, _, is_wanted):
+    history = _join_shards(group, held, holders, "gathering")
+    return SimulatedSnapshot(history, 0) if is_wanted else None
+
+
+class SimulatedFiles(Checkpoints):
+    """The real agreement on who writes, over a dict."""
+
+    def __init__(self, world, is_sharded):
+        self._world, self.identity = world, "shared"
+        self._saved = world.checkpoints if is_sharded == world.program.is_sharded else {}
+
+    def by_step(self):
+        steps = sorted(self._saved, reverse=True)
+        return [(step, SimpleNamespace(snapshot=self._saved[step])) for step in steps]
+
+    def _is_whole(self, _: Path):
+        return True
+
+    def _clear_leftovers(self):
+        pass
+
+    def _save(self, step, snapshot):
+        self._world.wait("writing")
+        self._world.judge.note_checkpoint(step, snapshot)
+        self._saved[step] = snapshot
+
+    def save(self, step, live, _, generation):
+        histories = set(generation.allgather(live.history, "saving"))
+        require(len(histories) == 1, "a checkpoint has shards of different steps")
+        if not generation.rank:
+            self._save(step, live)
+        generation.allgather(None, "saving")
+        return ""
+
+    def load(self, path, mesh, _):
+        size = mesh.layout.shard_size
+        return replace(path.snapshot, shard=Shard(mesh.rank % size, size))

@@ -1,0 +1,278 @@
+"""Schedules the tasks and the faults of one seed, and puts the simulated parts in place."""
+
+import contextlib
+import random
+from types import SimpleNamespace
+from unittest import mock
+
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from groupcomm.torch import rescue
+from groupcomm.torch.training import (
+    batches,
+    coordination,
+    decision,
+    evaluation,
+    folder,
+    rebuilding,
+    recovery,
+    replica,
+    run,
+    training,
+    transaction,
+)
+from tests.simulation.training import state
+from tests.simulation.training.job import Broken, Member, SimulatedGeneration, SimulatedJob, require
+from tests.simulation.training.judge import Judge
+from tests.simulation.training.program import Program
+
+FAULTS = ["kill"] * 4 + ["freeze", "retire", "retire", "retire all", "arrive", "arrive", "arrive"]
+FAULTS += ["outage"]
+MOST_TICKS = 20_000
+
+
+class Process(greenlet):
+    def __init__(self, world, name, is_founder):
+        super().__init__(self._main)
+        self.world, self.name, self.is_founder = world, name, is_founder
+        self.host = world.random.choice(world.hosts)
+        self.member = self.replica = self.outcome = self.task_run = None
+        self.is_retiring = self.is_stopped = self.was_frozen = False
+        self.place, self.is_ready = "starting", None
+
+    def _main(self):
+        world, error = self.world, None
+        try:
+            world.program.run(self, world.judge)
+        except (Exception, SystemExit) as raised:
+            error = raised
+        self.outcome = type(error).__name__ if error else "finished"
+        try:
+            world.judge.note_end(self, error)
+        except Broken as broken:
+            raise broken from error
+        world.job.remove(self.member, is_lost=False)
+
+
+class World:
+    def __init__(self, seed, trace=False):
+        self.random, self.is_traced, self._scheduler = random.Random(seed), trace, getcurrent()
+        self.program, self.job = Program(self.random), SimulatedJob(self)
+        self.judge, self.hosts = Judge(self), self.random.choice(["a", "a", "ab", "abc"])
+        self.generations, self.checkpoints, self.now, self.tick = {}, {}, 0.0, 0
+        self.losses, self.smallest_layout, self.struck = 0, 99, set()
+        self.processes = [Process(self, f"w{n}", True) for n in range(self.random.randint(1, 5))]
+        self._events, tick = [], 0  # each with the tick from which on it is due
+        horizon = (len(self.processes) + 1) * (5 * self.program.steps + 8)
+        for _ in range(self.random.choice([1, 2, 3, 3, 4, 6])):
+            is_soon_after = tick and self.random.random() < 0.5  # so it lands in the recovery
+            tick = (
+                tick + self.random.randint(0, 30)
+                if is_soon_after
+                else self.random.randint(1, horizon)
+            )
+            self._events.append((tick, self._strike))
+
+    def say(self, text):
+        if self.is_traced:
+            print(self.tick, text)
+
+    def wait(self, place, is_ready=None):
+        """In a task: let the others run, until `is_ready`."""
+        process = getcurrent()
+        process.place, process.is_ready = place, is_ready
+        self.say(f"{process.name}: {place}")
+        self._scheduler.switch()
+
+    def run(self):
+        for process in self.processes:
+            process.switch()
+        self.founding = tuple(each.name for each in self.processes), 0, 0, None
+        self.job.has_started = True
+        while any(not each.outcome for each in self.processes):
+            self.tick += 1
+            require(self.tick < MOST_TICKS, "the run never ends")
+            if due := [event for event in self._events if event[0] <= self.tick]:
+                self._events.remove(due[0])
+                due[0][1]()
+            elif self.job.can_complete():
+                self.job.complete()
+            elif ready := [each for each in self.processes if self._can_run(each)]:
+                self.random.choice(ready).switch()
+            else:
+                places = {each.name: each.place for each in self.processes if not each.outcome}
+                require(self._events, f"the tasks hang in {places}")
+                self.tick = min(tick for tick, _ in self._events)
+
+    def close(self):
+        for process in self.processes:
+            if process:  # it has not returned
+                with contextlib.suppress(Exception, Broken):
+                    process.throw(GreenletExit)
+
+    @staticmethod
+    def _can_run(process):
+        is_live = not (process.outcome or process.is_stopped)
+        return is_live and (not process.is_ready or process.is_ready())
+
+    def _later(self, action, longest=12):
+        self._events.append((self.tick + self.random.randint(0, longest), action))
+
+    def _strike(self):
+        fault = self.random.choice(FAULTS)
+        live = [
+            each for each in self.processes if each.member and not (each.outcome or each.is_stopped)
+        ]
+        if not live:
+            return
+        victim = self.random.choice(live)
+        self.say(f"fault: {fault} {victim.name}")
+        self.struck.add((fault, victim.place.split()[0].rstrip(",")))
+        if fault in ("kill", "freeze"):
+            self._stop(victim, for_good=fault == "kill")
+        elif fault == "arrive":
+            self._start(f"n{len(self.processes)}")
+        elif fault == "outage":
+            self.job.has_driver = False
+            self._later(lambda: setattr(self.job, "has_driver", True), 60)
+        for process in {"retire": [victim], "retire all": live}.get(fault, ()):
+            self._later(lambda process=process: setattr(process, "is_retiring", True))
+
+    def _stop(self, victim, for_good):
+        member, victim.is_stopped, victim.was_frozen = victim.member, True, not for_good
+        victim.outcome = "killed" if for_good else None
+        self.losses += 1
+
+        def evict():
+            member.evict()
+            if not for_good:
+                self._later(lambda: setattr(victim, "is_stopped", False), 40)
+            elif self.random.random() < 0.5:  # a replacement has its name
+                self._later(lambda: self._start(victim.name), 40)
+
+        self._later(evict)
+
+    def _start(self, name):
+        self.processes.append(Process(self, name, False))
+
+    def has_late_loss(self, leaving):
+        return bool(self.losses)
+
+
+def check(seed, trace=False):
+    """Run one schedule, inside `simulated()`. Raises `Broken` if a promise does not hold."""
+    world = World(seed, trace)
+    try:
+        world.say(vars(world.program))
+        world.run()
+    except Broken as broken:
+        broken.add_note(f"python -m tests.simulation.training --first {seed} --count 1 --trace")
+        raise
+    finally:
+        world.close()
+    return world
+
+
+def _world():
+    return getcurrent().world
+
+
+def _nothing(*_, **__):
+    pass
+
+
+def _join(_=None):
+    return Member(_world(), getcurrent()).join()
+
+
+def _make_replica(*arguments):
+    getcurrent().replica = made = replica.Replica(*arguments)
+    return made
+
+
+def _make_generation(member, layout, *rest):
+    _world().smallest_layout = min(_world().smallest_layout, len(layout.tasks))
+    return SimulatedGeneration(member, layout, *rest)
+
+
+def _decide(standings, me, settings):
+    action = decision.decide(standings, me, settings)
+    if _world().is_traced:
+        _world().say(f"{me} at {standings[me].intent} => {action}")
+    return action
+
+
+def _choose_restart(*arguments, **keywords):
+    restart = recovery.choose_restart(*arguments, **keywords)
+    if restart.notice:
+        _world().say(restart.notice)
+        _world().judge.note_restart(restart.step)
+    return restart
+
+
+def _evaluate(self, numbers):
+    generation, model = self._run.active(), self._run.replica.state
+    if model.is_sharded:
+        generation.allgather(None, "evaluating")
+    own = numbers[generation.rank :: generation.size]
+    return [(batch, (model.history, model.begun)) for batch in own]
+
+
+def _sleep(seconds):
+    _world().now += seconds
+    _world().wait("pausing")
+
+
+@contextlib.contextmanager
+def simulated():
+    """Replace what touches tensors, torch's tables, files and the clock."""
+    clock = SimpleNamespace(monotonic=lambda: _world().now, sleep=_sleep)
+    silent = SimpleNamespace(warning=_nothing)
+    replacements = {
+        training: {
+            "Replica": _make_replica,
+            "make_default": _nothing,
+            "mesh_before_joining": lambda _: contextlib.nullcontext(),
+            "choose_device": lambda *_: replica.CPU,
+            "log": silent,
+        },
+        run: {
+            "join_job": _join,
+            "rejoin_job": _join,
+            "forget_job": _nothing,
+            "_latest": mock.MagicMock(__bool__=lambda _: False, append=_nothing),
+        },
+        coordination: {"decide": _decide, "time": clock, "log": silent, "network_name": str},
+        rebuilding: {
+            "Generation": _make_generation,
+            "choose_restart": _choose_restart,
+            "announce_replicas": _nothing,
+            "checksum": lambda _: 0,
+            "log": silent,
+        },
+        replica: {
+            "RunState": state.SimulatedState,
+            "Rollback": state.SimulatedRollback,
+            "Accumulation": state.SimulatedAccumulation,
+            "Mirrors": state.SimulatedMirrors,
+            "moving": state,
+            "seed_generators": _nothing,
+        },
+        folder: {
+            "Checkpoints": lambda _: state.SimulatedFiles(_world(), is_sharded=False),
+            "ShardedCheckpoints": lambda _: state.SimulatedFiles(_world(), is_sharded=True),
+        },
+        transaction: {"digest_specs": lambda _: 0},
+        transaction.Transaction: {"seed": _nothing},
+        batches: {"load": lambda _, turns, *__: iter(turns), "check_loader_options": _nothing},
+        evaluation: {
+            "tree_map": lambda total, _: total,
+            "_add": lambda a, b: (a or []) + (b or []),
+        },
+        evaluation.Evaluation: {"_own_sum": _evaluate},
+        rescue: {"watch": _nothing},
+    }
+    with contextlib.ExitStack() as stack:
+        for owner, names in replacements.items():
+            stack.enter_context(mock.patch.multiple(owner, **names))
+        yield
