@@ -50,7 +50,9 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
             for module in model[0], model[3], model:
                 fully_shard(module, mesh=mesh)
             torch.rand_like(model[0].weight)  # a process's first draw on a DTensor is special
-        return {"model": model, "optimizer": getattr(torch.optim, optimizer)(model.parameters())}
+        made = getattr(torch.optim, optimizer)(model.parameters())
+        tally = {"calls": torch.zeros(1, device=mesh.device_type)}
+        return {"model": model, "optimizer": made, "tally": tally}
 
     options = {"shard_size": 2 if kind == "hsdp" else None} | options
     training = Training(build, DATA, global_batch=16, micro_batch=4, **options)
@@ -65,12 +67,16 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
             total = x.new_ones(1)
             dist.all_reduce(total)
             assert total.item() == dist.get_world_size()
+            step.state["tally"]["calls"] += total / dist.get_world_size()
             step.optimizer.step()
             reach("stepped")
-    weights = torch.cat([each.flatten() for each in training.state_dict()["model"].values()])
+    score = training.evaluate(lambda model, batch: model(batch[0]).sum(), DATA, batch_size=25)
+    state = training.state_dict()
+    assert state["tally"]["calls"].item() == steps
+    weights = np.concatenate([*(each.flatten() for each in state["model"].values()), [score]])
     if not on_cpu:
         assert accelerator.contexts() == [int(os.environ["SLURM_LOCALID"])]
-    return {"weights": weights.numpy(), "attempts": attempts, "counts": accelerator.counts}
+    return {"weights": weights, "attempts": attempts, "counts": accelerator.counts}
 
 
 def spawn(cluster, number, job, join=named, **arguments):

@@ -8,12 +8,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from groupcomm.errors import ArgumentError
-from groupcomm.torch import devices
-from groupcomm.torch.state.entries import TrainingState
+from groupcomm.torch import Elastic, devices
 from tests import accelerator
 from tests.accelerator import NAME
-from tests.cluster import caught
-from tests.torch_tasks import data, network, world
+from tests.cluster import caught, tell, until
+from tests.torch_tasks import data, network, stock_world, world
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -96,18 +95,27 @@ def test_host_memory_pins_only_what_was_asked_for_and_until_its_last_view_is_gon
     cluster.run(1, task)
 
 
-def test_restored_tensors_return_to_this_tasks_device(monkeypatch):
-    """The sender's tensor is labelled as on meta:3, and the receiver's model is on meta."""
-    away, usual = torch.ones(2), torch.serialization.location_tag
+def test_elastic_gives_a_newcomer_the_state_on_its_own_device(cluster):
+    def task(group):
+        accelerator.install()
+        index = int(group.task[1]) + 1
+        torch.accelerator.set_device_index(index)
+        model = network(seed=index).to(NAME)
+        optimizer = torch.optim.AdamW(model.parameters())
+        extra = {"total": [torch.zeros(1, device=NAME)], "seed": torch.full([1], index)}
+        elastic = Elastic(model, optimizer=optimizer, extra=extra)
+        for step in elastic.steps(4):
+            if step == 1 and group.task == "w0":
+                tell()
+                until(group.topology_changes)
+            elastic(data(step).to(NAME)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            extra["total"][0] += 1
+        assert extra["seed"].is_cpu and accelerator.contexts() == [index]
+        return extra["total"][0].item(), extra["seed"].item(), model[0].weight.tolist()
 
-    def label(storage):
-        return "meta:3" if storage.data_ptr() == away.data_ptr() else usual(storage)
-
-    monkeypatch.setattr(torch.serialization, "location_tag", label)
-    extra = {"average": [away], "seed": torch.ones(3)}
-    data = TrainingState({"model": torch.nn.Linear(1, 1), "extra": extra}).state_dict()
-    restored = {}
-    receiver = TrainingState({"model": torch.nn.Linear(1, 1, device="meta"), "extra": restored})
-    with pytest.warns(UserWarning, match="meta"):
-        receiver.load_state_dict(data)
-    assert (restored["average"][0].device.type, restored["seed"].device.type) == ("meta", "cpu")
+    founder = cluster.spawn("w0", task, join=stock_world)
+    founder.event()
+    found = cluster.spawn("w1", task, join=stock_world).result()
+    assert found == founder.result() and found[:2] == (4, 1)
