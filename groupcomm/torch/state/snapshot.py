@@ -5,6 +5,7 @@ this task's *piece* of each of those tensors. A piece of a sharded tensor is a r
 offset follows from the snapshot's `Shard`. Any other piece is the whole tensor.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -139,28 +140,8 @@ class Snapshot:
 
     def assemble(self, place: Callable[[int, str], Any] | None = None) -> Any:
         """Return the nested state. `place` gives what stands for a numbered piece at a path."""
-
-        def fill(slot: Slot | Tensor, path: str) -> Any:
-            if isinstance(slot, Tensor):
-                return _clone(slot)
-            if slot.subclass:
-                kind, slots, *arguments = slot.subclass
-                inner = {name: fill(each, path) for name, each in slots.items()}
-                tensor = kind.__tensor_unflatten__(inner, *arguments)
-            else:
-                tensor = place(slot.piece, path) if place else self.pieces[slot.piece]
-            if slot.view:
-                shape, strides, offset = slot.view
-                tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-            if slot.is_parameter:
-                tensor = nn.Parameter(tensor, slot.requires_grad)
-            elif slot.requires_grad or slot.attributes:
-                tensor = tensor.detach().requires_grad_(slot.requires_grad)
-            if slot.attributes:
-                vars(tensor).update(slot.attributes)
-            return tensor
-
-        return map_tensors(self.skeleton, fill)
+        give = place or (lambda number, _: self.pieces[number])
+        return map_tensors(self.skeleton, functools.partial(_fill, give))
 
     def copy_to_host(self) -> Any:
         """Return the nested state, with detached tensors on the CPU that share no live memory."""
@@ -223,6 +204,27 @@ def byte_spans(specs: list[TensorSpec], shard: Shard) -> tuple[list[range], int]
         spans.append(range(end, end + nbytes))
         end += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
     return spans, end
+
+
+def _fill(place: Callable[[int, str], Any], slot: Slot | Tensor, path: str) -> Any:
+    if isinstance(slot, Tensor):
+        return _clone(slot)
+    if slot.subclass:
+        kind, slots, *arguments = slot.subclass
+        inner = {name: _fill(place, each, path) for name, each in slots.items()}
+        tensor = kind.__tensor_unflatten__(inner, *arguments)
+    else:
+        tensor = place(slot.piece, path)
+    if slot.view:
+        shape, strides, offset = slot.view
+        tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+    if slot.is_parameter:
+        tensor = nn.Parameter(tensor, slot.requires_grad)
+    elif slot.requires_grad or slot.attributes:
+        tensor = tensor.detach().requires_grad_(slot.requires_grad)
+    if slot.attributes:
+        vars(tensor).update(slot.attributes)
+    return tensor
 
 
 class _Found(NamedTuple):

@@ -20,31 +20,27 @@ class TensorProxy:
 
 
 def map_tensors(
-    value: Any, replace: Callable[[Any, str], Any], *, longest: float = math.inf
+    value: Any, replace: Callable[[Any, str], Any], longest: float = math.inf, path: str = ""
 ) -> Any:
     """Return a deep copy, with what `replace` gives for each tensor and its dotted path.
 
     A dict, list or deque with more than `longest` items is copied without a look at its items.
     """
-
-    def walk(value: Any, path: str) -> Any:
-        if type(value) in _IMMUTABLE:
-            return value
-        if isinstance(value, Tensor | TensorProxy):
-            return replace(value, path[1:])
-        if isinstance(value, dict | list | deque):
-            mapped = copy.copy(value)  # a module's `state_dict` has attributes too
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, part in items if len(value) <= longest else ():
-                if type(part) not in _IMMUTABLE:
-                    mapped[key] = walk(part, f"{path}.{key}")
-            return mapped
-        if type(value) is tuple or hasattr(value, "_make"):
-            parts = [walk(part, f"{path}.{index}") for index, part in enumerate(value)]
-            return getattr(value, "_make", tuple)(parts)
-        return copy.deepcopy(value)
-
-    return walk(value, "")
+    if type(value) in _IMMUTABLE:
+        return value
+    if isinstance(value, Tensor | TensorProxy):
+        return replace(value, path[1:])
+    if isinstance(value, dict | list | deque):
+        mapped = copy.copy(value)  # a module's `state_dict` has attributes too
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, part in items if len(value) <= longest else ():
+            if type(part) not in _IMMUTABLE:
+                mapped[key] = map_tensors(part, replace, longest, f"{path}.{key}")
+        return mapped
+    if type(value) is tuple or hasattr(value, "_make"):
+        parts = [map_tensors(part, replace, longest, f"{path}.{i}") for i, part in enumerate(value)]
+        return getattr(value, "_make", tuple)(parts)
+    return copy.deepcopy(value)
 
 
 def tensors_in(value: Any) -> dict[str, Tensor]:
