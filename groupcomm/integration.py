@@ -4,7 +4,6 @@ It adds to `Group` what a framework needs and a program does not: the driver's n
 members, fixed ranks, admissions one at a time, and groups within the job.
 """
 
-import base64
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -274,7 +273,7 @@ def is_job_under_way() -> bool:
 def read_job_store(key: str) -> bytes | None:
     """Return a value from the job's store, without joining the job."""
     found = _ask_driver(Command("store", "default", store=StoreRequest("get", key)))
-    return base64.b64decode(found[0]) if found and found[0] else None
+    return found[0] if found and found[0] else None
 
 
 def _ask_driver(command: Command) -> Any:

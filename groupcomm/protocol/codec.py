@@ -1,4 +1,4 @@
-"""Encodes control messages and stored records as protobuf, and decodes them.
+"""Encodes control messages and stored records as protobuf, and data with no schema as msgpack.
 
 The dataclasses in `messages` and `actions` have the same names and fields as the schema in
 `proto/control.proto`, so one generic conversion serves them all.
@@ -11,6 +11,7 @@ from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple, TypeVar
 
+import msgpack
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
@@ -37,6 +38,7 @@ Envelope, _Record = _message_class("Envelope"), _message_class("GroupRecord")
 _BODIES = {
     kind.__name__.lower(): kind for kind in typing.get_args(messages.ToDriver | messages.ToTask)
 }
+_BIG_INTEGER = 0  # a msgpack extension type, as its own integers end at 64 bits
 
 
 class Garbled(ValueError):
@@ -103,6 +105,36 @@ def decode(data: bytes) -> Any:
         return _from_proto(_BODIES[body], getattr(envelope, body))
     except (DecodeError, ConfigError) as error:
         raise Garbled(f"bytes that are no message ({error})") from error
+
+
+def pack(plain: object) -> bytes:
+    """Encode None, numbers, text and bytes, in any lists, tuples and dicts with text keys."""
+    data: bytes = msgpack.packb(plain, default=_pack_big_integer, unicode_errors="surrogatepass")
+    return data
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    """Return what `pack` encoded, with tuples as lists, or raise `Garbled`."""
+    try:
+        # msgpack allocates each list at its declared length, so first check that the items exist.
+        checker = msgpack.Unpacker(max_buffer_size=len(data))
+        checker.feed(data)
+        checker.skip()
+        return msgpack.unpackb(data, ext_hook=_unpack_big_integer, unicode_errors="surrogatepass")
+    except (ValueError, msgpack.UnpackException) as error:
+        raise Garbled(f"bytes that are not msgpack ({str(error) or repr(error)})") from error
+
+
+def _pack_big_integer(number: object) -> Any:
+    if not isinstance(number, int):
+        raise TypeError(f"cannot pack a {type(number).__name__}")
+    return msgpack.ExtType(_BIG_INTEGER, number.to_bytes(number.bit_length() // 8 + 1, signed=True))
+
+
+def _unpack_big_integer(code: int, data: bytes) -> int:
+    if code != _BIG_INTEGER:
+        raise ValueError(f"unknown extension type {code}")
+    return int.from_bytes(data, signed=True)
 
 
 def encode_record(record: GroupRecord) -> bytes:

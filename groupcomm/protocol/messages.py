@@ -9,7 +9,7 @@ from functools import cached_property
 
 from groupcomm.protocol.topology import Rearrangement, Topology
 
-PROTOCOL = 2
+PROTOCOL = 3  # drivers refuse a `Hello` or a `Command` with any other
 # The roles in a group that runs rounds. A task that makes collective calls has none.
 COORDINATOR, SITE = "coordinator", "site"
 
@@ -384,13 +384,16 @@ class Command:
     admin_credential: bytes = field(default=b"", repr=False)
     launcher: LauncherReport | None = None
     store: StoreRequest | None = None
-    site: str = ""  # whose own secret comes with it, and that secret's serial; or else to `revoke`,
-    serial: int = 0  # the present time as a serial
+    site: str = ""  # the sender, if it uses a site's secret
+    serial: int = 0  # that secret's serial or, for `revoke`, the current time as a serial
+    protocol: int = PROTOCOL
 
 
 @dataclass(frozen=True)
 class Answer:
-    json: str = ""
+    """The driver's reply to a `Command`: a result or an error."""
+
+    result: bytes = b""  # msgpack
     error: str = ""
     unauthenticated: bool = False
     is_temporary: bool = False  # the error will pass when a takeover is complete
@@ -506,7 +509,7 @@ class Welcome:
     left: tuple[str, ...]
     heartbeat_timeout: float
     warning: str = ""
-    rounds: str = ""  # the job's settings for rounds, as JSON
+    rounds: bytes = b""  # the job's settings for rounds, as msgpack
     history: History | None = None  # for a task with a list of drivers
 
 

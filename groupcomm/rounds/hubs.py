@@ -75,7 +75,7 @@ def _forward(request: Request, upper: Site, lower: Coordinator, settings: dict[s
         "op": header.op if is_known else "mean" if header.kind == "relay" else _unknown_op,
         "trim": header.trim,
         "function": Pickled(*header.function)
-        if type(header.function) is tuple
+        if isinstance(header.function, list)
         else header.function,
     }
     push = {} if header.wants_reply else {"min_responses": 0, "grace": 0.0, "retain": header.retain}

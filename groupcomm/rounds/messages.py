@@ -12,19 +12,20 @@ OTHER_NAMES = "and others"  # stands for the rest, and is no valid name
 
 
 class Tag(IntEnum):
-    """The kinds of message."""
+    """The kinds of message. The comments say what each one's header holds.
 
-    HEADER = 1  # a `RequestHeader`, the seconds left and a push's size; a VALUE follows
-    VALUE = 2
+    Only VALUE, REPLY and SLICE also carry a value.
+    """
+
+    VALUE = 2  # a request: its `RequestHeader`, the seconds left, a push's size, and None
     OVER = 3  # the round has ended, and a reply would be dropped
     ABORT = 4  # with the reason, in either direction
     END = 5  # the coordinator has closed
-    REPLY = 6  # the weight and the value
+    REPLY = 6  # nothing; its value is a list of the weight, the site's value and any metrics
     FAIL = 7  # with the reason
-    # A large push: its `Manifest` follows a HEADER, in place of a VALUE.
-    MANIFEST = 8
+    MANIFEST = 8  # a large push: as VALUE, with its `Manifest` in place of the None
     SOURCE = 9  # the reader from which to get the slices, or None for the coordinator
-    SLICE = 10  # its index and its bytes
+    SLICE = 10  # its index; its value is the bytes
     RELEASE = 11  # nobody needs the push any more, whether or not it is complete
     PROGRESS = 12  # from a site: how many slices it has
     BAD_SOURCE = 13  # from a site: the reader that it could not get them from

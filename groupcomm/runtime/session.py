@@ -1,6 +1,5 @@
 """A task as the driver knows it, from its first hello to its leave."""
 
-import base64
 import contextlib
 import secrets
 import threading
@@ -244,15 +243,15 @@ class DriverSession:
             term, driver = follower.term, self._drivers[follower.current]
             try:
                 rest = max(deadline - time.monotonic(), TICK_SECONDS)
-                result, left = ask_one(driver, command, rest, self._keys, has_moved)
+                result, written = ask_one(driver, command, rest, self._keys, has_moved)
                 break
             except (DriverUnavailable, ConfigError) as error:
                 is_passing = isinstance(error, DriverUnavailable) or has_moved()
                 if state.dismissed or time.monotonic() >= deadline or not is_passing:
                     raise
                 time.sleep(TICK_SECONDS)
-        if left:
-            follower.keep(entry := codec.decode(base64.b64decode(left)))
+        if written:
+            follower.keep(entry := codec.decode(written))
             if follower.term != term:  # too late to be repeated with the others
                 state.post(entry)
         return result

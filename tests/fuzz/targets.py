@@ -3,9 +3,7 @@
 import contextlib
 import io
 import itertools
-import json
 import socket
-import struct
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -46,7 +44,7 @@ def drive(events):
                 codec.encode(action.message)
             elif isinstance(action, Store):
                 assert codec.decode_record(codec.encode_record(action.record)) == action.record
-    assert "groups" in json.loads(registry.run_command(m.Command("status"), 0.0).json)
+    assert "groups" in codec.unpack(registry.run_command(m.Command("status"), 0.0).result)
 
 
 def control(data):
@@ -73,15 +71,20 @@ class _Link:
 
 
 def frame(data):
-    """As a link's handshake, and as the messages of rounds."""
+    """As a command's result, as a link's handshake, and as the messages of rounds."""
+    with contextlib.suppress(codec.Garbled):
+        codec.unpack(data)
     with contextlib.suppress(OSError):
         list(hear(Connection(_Link(data)), "", Credentials(b"key"), None))
         raise AssertionError("it got in without the key")
     link = _Link(data)
     # The body is only reserved until its bytes come, and a reservation may be refused.
-    with contextlib.suppress(ConnectionResetError, BadValue, MemoryError, ImportError):
+    with contextlib.suppress(
+        ConnectionResetError, codec.Garbled, BadValue, MemoryError, ImportError
+    ):
         while (head := framing.read_head(link)).body_bytes < _SMALL:
-            framing.read_body(link, head)()
+            if head.description:
+                framing.read_body(link, head)()
 
 
 def link(data):
@@ -130,13 +133,17 @@ def _records(*pairs):
 
 
 def _round_message(serialized):
-    body = b"".join(segment.packed(serialized.arrays).tobytes() for segment in serialized.segments)
-    return struct.pack("<QqQ", 0, 1, len(serialized.description)) + serialized.description + body
+    recorder = _Recorder()
+    framing.write(recorder, 0, 2, [["train", None, True], 1.5, 2**70, {"a": b"b"}], serialized)
+    return recorder.data
 
 
 class _Recorder(_Link):
     def __init__(self):
         self.data = b""
+
+    def send(self, data):
+        return self.sendmsg([data])
 
     def sendmsg(self, buffers):
         self.data += (added := b"".join(buffers))

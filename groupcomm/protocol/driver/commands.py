@@ -1,7 +1,5 @@
 """Carries out the commands of the command line, of launchers, and of torch's store."""
 
-import base64
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
+from groupcomm.protocol.driver.hello_checks import check_protocol
 from groupcomm.protocol.driver.launches import Launches
 from groupcomm.protocol.driver.revocations import NOTICE, Revocations
 from groupcomm.protocol.driver.standby.groups import Standby
@@ -52,8 +51,9 @@ class Commands:
                 error=f"{command.site} is refused: {NOTICE.reason}", unauthenticated=True
             )
         try:
+            check_protocol("the command", command.protocol)
             verb = self._verbs[check_choice("a command", command.verb, self._verbs)]
-            return m.Answer(json.dumps(verb(command, now)))
+            return m.Answer(codec.pack(verb(command, now)))
         except (ConfigError, DriverUnavailable) as error:
             return m.Answer(error=str(error), is_temporary=isinstance(error, DriverUnavailable))
 
@@ -167,7 +167,7 @@ class Commands:
             raise ConfigError("the command has no request for the store")
         group = self._known(command.group).membership
         if not (quorum := group.quorum):
-            return [_as_text(group.store.apply(request)), None]
+            return [group.store.apply(request), None]
         # Each member brings the entries that it holds as it comes to follow this driver.
         awaited = (
             t for t in group.roster.members.values() if t.reachable or t.name in group.outage.absent
@@ -175,7 +175,7 @@ class Commands:
         if not (quorum.is_leading and all(task.name in quorum.promises for task in awaited)):
             raise DriverUnavailable("the driver is taking the group over")
         result, entry = quorum.store.apply(request, quorum.term.number)
-        return [_as_text(result), entry and _as_text(codec.encode(entry))]
+        return [result, entry and codec.encode(entry)]
 
     def _stands_by(self, name: str) -> bool:
         return self._standby.service(name).role == m.Role.STANDBY
@@ -194,7 +194,3 @@ def _present_task(group: GroupState, name: str) -> Task:
         present = listing([*group.roster.members, *group.roster.queue]) or "no tasks"
         raise ConfigError(f"group {group.name!r} has no task {name!r}; it has {present}")
     return task
-
-
-def _as_text(value: Any) -> Any:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else value

@@ -12,13 +12,18 @@ from groupcomm.protocol.driver.needs import Needs
 from groupcomm.protocol.task_state import Dismissal
 
 
-def check_hello(hello: m.Hello) -> None:
-    """Raise `ConfigError` if the hello is malformed or comes from another release."""
-    if hello.protocol != m.PROTOCOL:
+def check_protocol(sender: str, protocol: int) -> None:
+    """Raise `ConfigError` if the sender's release of groupcomm has another protocol."""
+    if protocol != m.PROTOCOL:
+        theirs = f"protocol {protocol}" if protocol else "an older protocol"
         raise ConfigError(
-            f"the task speaks protocol {hello.protocol} and the driver {m.PROTOCOL}: "
+            f"{sender} speaks {theirs} and the driver protocol {m.PROTOCOL}: "
             "install the same release of groupcomm on both"
         )
+
+
+def check_hello(hello: m.Hello) -> None:
+    """Raise `ConfigError` if the hello is malformed."""
     check_name("a group's name", hello.group)
     check_name("a task's name", hello.task)
     check_choice("a task's role", hello.role, ("", m.COORDINATOR, m.SITE))

@@ -26,7 +26,13 @@ from groupcomm.protocol.driver.commands import Commands
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.start_gate import find_successor
 from groupcomm.protocol.driver.group.state import ATTEMPT_ENDED, GroupState
-from groupcomm.protocol.driver.hello_checks import check_fit, check_hello, check_list, check_tls
+from groupcomm.protocol.driver.hello_checks import (
+    check_fit,
+    check_hello,
+    check_list,
+    check_protocol,
+    check_tls,
+)
 from groupcomm.protocol.driver.launches import Launches
 from groupcomm.protocol.driver.needs import needs_of
 from groupcomm.protocol.driver.network.link_rates import LinkRates
@@ -142,8 +148,14 @@ class Registry:
             self._receive(session, message, now)
 
     def _receive(self, session: str, message: m.ToDriver, now: float) -> None:
-        if isinstance(message, m.Hello) and self._is_revoked(session, message, now):
-            return
+        if isinstance(message, m.Hello):
+            try:  # of members too, as the driver may have restarted with another release
+                check_protocol("the task", message.protocol)
+            except ConfigError as error:
+                self._refuse(session, error)
+                return
+            if self._is_revoked(session, message, now):
+                return
         if not self._passes_standby(session, message, now):
             return
         group, task = self._find(session, message)

@@ -1,6 +1,5 @@
 """`coordinate` and `Coordinator`, the interface of the task that runs the rounds."""
 
-import json
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +20,7 @@ from groupcomm.errors import (
     TooFewReplies,
 )
 from groupcomm.log import log
+from groupcomm.protocol import codec
 from groupcomm.rounds.aggregation import Result
 from groupcomm.rounds.coordinator.kinds import Kind, find_kind
 from groupcomm.rounds.coordinator.round import Round
@@ -70,7 +70,7 @@ class Coordinator:
         welcome = sessions.last.commit_state.welcome
         assert welcome
         self._sessions, self._project = sessions, project
-        self._job: dict[str, Any] = json.loads(welcome.rounds)
+        self._job: dict[str, Any] = codec.unpack(welcome.rounds)
         self._abort: str | None = None
         self._in_round = threading.Lock()
 

@@ -110,7 +110,7 @@ class Round:
             wants_reply,
             plan.kind,
             built_in,
-            plan.trim,
+            None if plan.trim is None else float(plan.trim),
             bool(plan.transform),
             bool(plan.retain),
         )
@@ -130,7 +130,7 @@ class Round:
             self._collect(pending, aggregation, plan, deadline)
             result = replace(aggregation.result(), duration=exchange.now() - started)
         except BaseException as error:
-            abort = error.reason if isinstance(error, RoundAborted) else repr(error)
+            abort = str(error.reason) if isinstance(error, RoundAborted) else repr(error)
             raise
         finally:
             aggregation.close()

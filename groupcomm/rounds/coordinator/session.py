@@ -12,6 +12,7 @@ from groupcomm.collectives.watchdog import NOTICE_SECONDS, WARNING_SECONDS
 from groupcomm.config.names import listing, natural_key
 from groupcomm.log import log
 from groupcomm.protocol import messages as m
+from groupcomm.protocol.codec import Garbled
 from groupcomm.protocol.driver.group.rounds_rules import PUSHES_MISSED
 from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.rounds.aggregation import Reply, Result
@@ -48,7 +49,6 @@ _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
 _STEERING_SECONDS = 0.02
 _OF_PUSHES = Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED, Tag.UNREAD, Tag.TAKEN, Tag.TOLD
-_NOTHING = SerializedValue(None)
 
 
 class CoordinatorSession(Participant):
@@ -131,7 +131,9 @@ class CoordinatorSession(Participant):
                 if (connection := self._sites.get(site)) and not connection.lost:
                     self._awaited.add(connection)
                     connection.post(
-                        QueuedMessage(self._request_id, Tag.VALUE, serialized, header, deadline)
+                        QueuedMessage(
+                            self._request_id, Tag.VALUE, None, serialized, header, deadline
+                        )
                     )
                 else:
                     reason = connection.lost if connection else "it is not a site of the group"
@@ -268,9 +270,9 @@ class CoordinatorSession(Participant):
         with self.news:
             if abort is not None:
                 self._late.void(self._request_id)
-                notice = QueuedMessage(self._request_id, Tag.ABORT, SerializedValue(abort))
+                notice = QueuedMessage(self._request_id, Tag.ABORT, abort)
             else:
-                notice = QueuedMessage(self._request_id, Tag.OVER, _NOTHING)
+                notice = QueuedMessage(self._request_id, Tag.OVER)
             for connection in () if abort is None and accept_late else self._awaited:
                 connection.post(notice)
             self._awaited, self._targets = set(), ()
@@ -304,7 +306,7 @@ class CoordinatorSession(Participant):
             self.reports.add("close", PUSHES_MISSED, Result(None, missing=missing), self.now())
             self._send_reports()
         for connection in connections if ends_the_run else ():
-            connection.post(QueuedMessage(self._request_id + 1, Tag.END, _NOTHING))
+            connection.post(QueuedMessage(self._request_id + 1, Tag.END))
         # A reader that gets no END cannot know that it has all its pushes.
         started, must_know = self.now(), ends_the_run and self._pushes.has_pushed
         for connection in connections:
@@ -447,11 +449,13 @@ class CoordinatorSession(Participant):
         return True
 
     def _receive(self, connection: SiteConnection, link: socket.socket, head: Head) -> None:
+        if head.description and head.tag != Tag.REPLY:
+            raise Garbled("a value in a message that is not a reply")
         if head.tag in _OF_PUSHES:
-            self._hear_of_push(connection, head, framing.read_body(link, head)())
+            self._hear_of_push(connection, head, head.header)
             return
         if head.tag != Tag.REPLY:
-            reason = str(framing.read_body(link, head)())
+            reason = str(head.header)
             with self.news:
                 if head.number == self._request_id:
                     self._report(connection, Loss(connection.site, reason, head.tag == Tag.ABORT))

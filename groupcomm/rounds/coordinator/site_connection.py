@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from groupcomm.rounds.messages import Tag
 from groupcomm.rounds.push.backlog import Backlog, QueuedMessage
@@ -146,7 +145,7 @@ class SiteConnection:
         self._feeds[request_id] = slices, index + 1
         if index + 1 == slices.count:
             del self._feeds[request_id]
-        return QueuedMessage(request_id, Tag.SLICE, SerializedValue([index, slices[index].copy()]))
+        return QueuedMessage(request_id, Tag.SLICE, index, SerializedValue(slices[index].copy()))
 
     def _write_next(self, link: socket.socket) -> bool:
         with self._changed:
@@ -157,12 +156,11 @@ class SiteConnection:
             message = self._backlog.pop() if self._backlog.is_ready else self._next_slice()
             self._writing = True
         try:
+            header = message.content
             if message.header:
-                header: Any = [*message.header, message.deadline - time.monotonic(), message.nbytes]
-                self.sent += framing.write(
-                    link, message.request_id, Tag.HEADER, SerializedValue(header)
-                )
-            self.sent += framing.write(link, message.request_id, message.tag, message.serialized)
+                seconds = float(message.deadline - time.monotonic())
+                header = message.header, seconds, message.nbytes, message.content
+            self.sent += framing.write(link, message.request_id, message.tag, header, message.value)
         finally:
             with self._changed:
                 self._writing = False

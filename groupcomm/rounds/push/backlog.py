@@ -49,7 +49,8 @@ class QueuedMessage(NamedTuple):
 
     request_id: int
     tag: Tag
-    serialized: SerializedValue
+    content: object = None  # plain data, as `Tag` describes
+    value: SerializedValue | None = None
     header: RequestHeader | None = None  # of a request
     deadline: float = 0.0
     nbytes: int = 0  # the memory that a push takes at the site

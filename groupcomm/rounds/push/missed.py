@@ -5,7 +5,6 @@ from collections.abc import Collection
 from groupcomm.rounds.coordinator.site_connection import SiteConnection
 from groupcomm.rounds.messages import MAX_MISSED_NAMES, OTHER_NAMES, Tag
 from groupcomm.rounds.push.backlog import QueuedMessage
-from groupcomm.values.serialization import SerializedValue
 
 _REMEMBERED_SITES = 256  # of those that are out of the group, and may rejoin
 
@@ -74,5 +73,5 @@ class MissedPushes:
 
     def _tell(self, reader: SiteConnection, name: str) -> None:
         was_away = name in self._before.get(reader.site, ())
-        content = SerializedValue([name, was_away])
+        content = name, was_away
         reader.post(QueuedMessage(self._numbers[reader.site][name], Tag.MISSED, content))

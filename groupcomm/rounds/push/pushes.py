@@ -21,7 +21,6 @@ from groupcomm.values.serialization import SerializedValue
 STALLED_SECONDS = 10.0
 BUSY_SECONDS = 30.0  # for a reader that is full, and whose program takes nothing
 _PAUSED_SECONDS = 1.0
-_NOTHING = SerializedValue(None)
 
 
 @dataclass(eq=False)
@@ -252,7 +251,7 @@ class Pushes:
             if chains:
                 push.holders.add(reader)
             elif isinstance(slices, Slices):
-                reader.post(QueuedMessage(push.number, Tag.RELEASE, _NOTHING))
+                reader.post(QueuedMessage(push.number, Tag.RELEASE))
             self._tidy(push.header.name)
 
     def advance(self) -> None:
@@ -314,12 +313,12 @@ class Pushes:
             manifest, nbytes = content.manifest, push.nbytes
             if not reader.forwards:
                 manifest = manifest._replace(digests=b"", key=b"")
-            tag, serialized = Tag.MANIFEST, SerializedValue(tuple(manifest))
+            tag, value = Tag.MANIFEST, None
         else:
-            tag, serialized = Tag.VALUE, content(reader.site)
-            nbytes = size_of(serialized)
+            tag, manifest, value = Tag.VALUE, None, content(reader.site)
+            nbytes = size_of(value)
         details = push.header, now + push.seconds, nbytes + OVERHEAD_BYTES
-        reader.post(QueuedMessage(push.number, tag, serialized, *details))
+        reader.post(QueuedMessage(push.number, tag, manifest, value, *details))
 
     def _begin(self, push: Push, reader: SiteConnection) -> None:
         """A reader gets one push of a name at a time."""
@@ -353,7 +352,7 @@ class Pushes:
     def _point(self, push: Push, reader: SiteConnection, source: str, start: int) -> None:
         assert isinstance(push.content, Slices)
         if push.chains and reader.forwards:
-            reader.post(QueuedMessage(push.number, Tag.SOURCE, SerializedValue(source or None)))
+            reader.post(QueuedMessage(push.number, Tag.SOURCE, source or None))
         reader.feed(push.number, None if source else (push.content, start))
 
     def _seconds_left(self, push: Push) -> float:
@@ -371,7 +370,7 @@ class Pushes:
         push.holders.discard(reader)
         if isinstance(push.content, Slices):
             reader.feed(push.number, None)
-            reader.post(QueuedMessage(push.number, Tag.RELEASE, _NOTHING))
+            reader.post(QueuedMessage(push.number, Tag.RELEASE))
         if push.chains and was_in_chains:
             push.chains.remove(reader.site)
 

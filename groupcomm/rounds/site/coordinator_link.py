@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -150,7 +151,12 @@ class CoordinatorLink(Participant):
             log.warning(f"{task} has waited {waited:.0f} s for a coordinator: {trouble}")
 
     def _answer(
-        self, coordinator: m.Member, request_id: int, tag: Tag, serialized: SerializedValue
+        self,
+        coordinator: m.Member,
+        request_id: int,
+        tag: Tag,
+        header: object,
+        value: SerializedValue | None = None,
     ) -> None:
         with self._writing:
             link = self._link
@@ -158,7 +164,7 @@ class CoordinatorLink(Participant):
                 return
             try:
                 patience = partial(self._patience, coordinator, link)
-                self._sent += framing.write(link, request_id, tag, serialized, patience)
+                self._sent += framing.write(link, request_id, tag, header, value, patience)
             except BaseException as error:
                 framing.hang_up(link)  # nothing can be read after half a message
                 if not isinstance(error, OSError):
@@ -166,17 +172,12 @@ class CoordinatorLink(Participant):
 
     def _tell(self, number: int, tag: Tag, content: Any) -> None:
         if self._linked_to:
-            self._answer(self._linked_to, number, tag, SerializedValue(content))
+            self._answer(self._linked_to, number, tag, content)
 
     def _say_goodbye(self, error: str) -> None:
         self._transfers.finish_saying()
         if self._linked_to and self._last_request_id:
-            self._answer(
-                self._linked_to,
-                self._last_request_id,
-                Tag.FAIL,
-                SerializedValue(error or "it left"),
-            )
+            self._answer(self._linked_to, self._last_request_id, Tag.FAIL, error or "it left")
         if link := self._link:
             # Keep reading: a close with unread bytes resets the link, and loses the last reply.
             framing.hang_up(link, socket.SHUT_WR)
@@ -279,12 +280,13 @@ class CoordinatorLink(Participant):
         self, coordinator: m.Member, link: socket.socket, patience: framing.Patience
     ) -> None:
         head = framing.read_head(link, patience)
-        content = framing.read_body(link, head, patience)()
+        content, arrived = head.header, time.monotonic()
+        open_value = framing.read_body(link, head, patience)
         self._received += head.message_bytes
-        if head.tag == Tag.HEADER:
-            self._read_request(coordinator, head.number, content, link, patience)
+        if head.tag in (Tag.VALUE, Tag.MANIFEST):
+            self._take_request(coordinator, head, open_value, arrived)
         elif head.tag == Tag.SLICE:
-            self._transfers.take(head.number, *content)
+            self._transfers.take(head.number, content, open_value())
         elif head.tag == Tag.SOURCE:
             self._follow_source(head.number, content)
         elif head.tag == Tag.RELEASE:
@@ -304,24 +306,21 @@ class CoordinatorLink(Participant):
             self._reading = False
             self.news.notify_all()
 
-    def _read_request(
+    def _take_request(
         self,
         coordinator: m.Member,
-        number: int,
-        content: list[Any],
-        link: socket.socket,
-        patience: framing.Patience,
+        head: framing.Head,
+        open_value: Callable[[], Any],
+        arrived: float,
     ) -> None:
-        header, (seconds, nbytes) = RequestHeader(*content[:-2]), content[-2:]
-        value, arrived = framing.read_head(link, patience), time.monotonic()
-        open_value = framing.read_body(link, value, patience)
-        self._received += value.message_bytes
+        fields, seconds, nbytes, manifest = head.header
+        number, header = head.number, RequestHeader(*fields)
         if not header.wants_reply and self.inbox.has_had(number, header.name):
             self._transfers.say(number, Tag.RECEIVED)  # the first receipt was lost with its link
             self._transfers.say(number, Tag.TAKEN, header.name)
             return
-        if is_sliced := value.tag == Tag.MANIFEST:
-            open_value = self._transfers.begin(number, Manifest(*open_value()))
+        if is_sliced := head.tag == Tag.MANIFEST:
+            open_value = self._transfers.begin(number, Manifest(*manifest))
         answer, rest = (
             partial(self._answer, coordinator, number),
             seconds - (time.monotonic() - arrived),

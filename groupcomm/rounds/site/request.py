@@ -22,7 +22,7 @@ class Request:
         header: RequestHeader,
         seconds: float,
         open_value: Callable[[], Any],
-        answer: Callable[[Tag, SerializedValue], None],
+        answer: Callable[[Tag, object, SerializedValue | None], None],
         *,
         allow_pickle: bool,
     ) -> None:
@@ -60,19 +60,19 @@ class Request:
         `metrics` go to the result's `metrics` as they are, so they may hold NaN.
         """
         extra = [] if metrics is None else [metrics]
-        self._send(Tag.REPLY, SerializedValue([check_weight(weight), value, *extra]))
+        self._send(Tag.REPLY, None, SerializedValue([check_weight(weight), value, *extra]))
 
     def fail(self, reason: object = "it declined", *, abort: bool = False) -> None:
         """Decline, which puts this site in `missing`. With `abort`, end the round for all."""
         text = str(reason)[:_LONGEST_REASON].encode(errors="replace").decode()
-        self._send(Tag.ABORT if abort else Tag.FAIL, SerializedValue(text or repr(reason)))
+        self._send(Tag.ABORT if abort else Tag.FAIL, text or repr(reason))
 
-    def _send(self, tag: Tag, serialized: SerializedValue) -> None:
+    def _send(self, tag: Tag, header: object, value: SerializedValue | None = None) -> None:
         if self._answered:
             raise ConfigError(f"this request of round {self.name!r} has been answered already")
         self._answered = True
         if self._header.wants_reply:
-            self._answer(tag, serialized)
+            self._answer(tag, header, value)
 
     def __repr__(self) -> str:
         return f"<Request of round {self.name!r}, {self.remaining:.3g} s left>"

@@ -1,6 +1,5 @@
 """Keeps torch's key-value store at the driver, so that it outlives any task."""
 
-import base64
 import time
 from datetime import timedelta
 from typing import Any
@@ -31,7 +30,7 @@ class DriverStore(dist.Store):
 
     def get(self, key: str) -> bytes:
         """Return a key's value, once somebody has set it."""
-        return base64.b64decode(self._await("get", key, self.timeout))
+        return bytes(self._await("get", key, self.timeout))
 
     def add(self, key: str, value: int) -> int:
         """Add to a counter, and return its new value."""
@@ -39,7 +38,7 @@ class DriverStore(dist.Store):
 
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
         """Set a key if it has the expected value, and return the value that it then has."""
-        return base64.b64decode(self._ask("compare_set", key, desired, expected))
+        return bytes(self._ask("compare_set", key, desired, expected))
 
     def delete_key(self, key: str) -> bool:
         """Remove a key, and return whether it was there."""

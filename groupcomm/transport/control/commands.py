@@ -1,7 +1,6 @@
 """Gives a command to a driver, or to the right ones on a list, and returns the answer."""
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -74,7 +73,15 @@ def read_answer(answer: m.Answer) -> Any:
         raise DriverUnavailable(answer.error)
     if answer.error:
         raise (AuthenticationError if answer.unauthenticated else ConfigError)(answer.error)
-    return json.loads(answer.json)
+    if not answer.result:  # drivers before protocol 3 obey any command, and answer in another field
+        raise ConfigError(
+            "the driver speaks an older protocol, so its answer cannot be read, though it may have "
+            "obeyed: install the same release of groupcomm on both"
+        )
+    try:
+        return codec.unpack(answer.result)
+    except codec.Garbled as error:
+        raise ConfigError(f"the driver answered with {error}") from error
 
 
 def _ask_list(
@@ -187,7 +194,7 @@ def _locate(
     is_for_all = command.verb in _FOR_ALL or (command.verb == "status" and not command.group)
 
     def is_enough(answers: Answers) -> bool:
-        found = (json.loads(each.json)["groups"] for each in answers.values() if each.json)
+        found = (read_answer(each)["groups"] for each in answers.values() if each.result)
         services = (groups.get(command.group or "default") for groups in found)
         leads = any(s and s["role"] == m.Role.LEADER and not s["is_short"] for s in services)
         return leads and not is_for_all
@@ -195,9 +202,9 @@ def _locate(
     answers = _collect(resolved, m.Command("locate", command.group), timeout, keys, is_enough)
     if not answers:
         raise DriverUnavailable(f"no driver answered at {listing(map(str, drivers))}")
-    if all(each.error for each in answers.values()):
+    if not any(each.result for each in answers.values()):
         read_answer(next(iter(answers.values())))
-    return {d: read_answer(answers[d]) for d in drivers if d in answers and answers[d].json}
+    return {d: read_answer(answers[d]) for d in drivers if d in answers and answers[d].result}
 
 
 def _homes(located: dict[Address, Any]) -> dict[str, Address]:

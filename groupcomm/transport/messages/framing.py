@@ -1,4 +1,8 @@
-"""A round's message on a socket: an envelope, a value's description, then its arrays' bytes."""
+"""Reads and writes the messages of rounds on a non-blocking socket.
+
+A message is a fixed envelope and a msgpack header. If it carries a user's value, that value's
+description and its arrays' bytes follow.
+"""
 
 import contextlib
 import select
@@ -8,23 +12,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from groupcomm.protocol import codec
 from groupcomm.transport.links.handshake import Dial
 from groupcomm.values.leaves import raw
 from groupcomm.values.packing import Segment
 from groupcomm.values.serialization import SerializedValue, build, room_for_description, segments_of
 
 TICK_SECONDS = 0.1
-_ENVELOPE = struct.Struct("<QqQ")  # number, tag, length of the description
+_ENVELOPE = struct.Struct("<QqQQ")  # number, tag, and the lengths of header and description
 
 # Called whenever a wait has lasted a tick. It raises to end the wait.
 Patience = Callable[[], None]
 
 
 class Head(NamedTuple):
+    """All of a message but its arrays' bytes, which are still to be read."""
+
     number: int
     tag: int
-    description: bytes
+    header: Any
+    description: bytes  # empty if the message has no value
     segments: list[Segment]
+    nbytes: int  # without the arrays
 
     @property
     def body_bytes(self) -> int:
@@ -32,7 +41,7 @@ class Head(NamedTuple):
 
     @property
     def message_bytes(self) -> int:
-        return _ENVELOPE.size + len(self.description) + self.body_bytes
+        return self.nbytes + self.body_bytes
 
 
 def connect(dial: Dial, patience: Patience) -> socket.socket:
@@ -48,23 +57,29 @@ def write(
     link: socket.socket,
     number: int,
     tag: int,
-    serialized: SerializedValue,
+    header: object,
+    value: SerializedValue | None = None,
     patience: Patience | None = None,
 ) -> int:
     """Send one message, and return its size."""
-    head = Head(number, tag, serialized.description, serialized.segments)
-    write_bytes(
-        link, _ENVELOPE.pack(number, tag, len(head.description)) + head.description, patience
-    )
-    for segment in serialized.segments:
-        write_bytes(link, raw(segment.packed(serialized.arrays)), patience)
-    return head.message_bytes
+    packed, description = codec.pack(header), value.description if value else b""
+    head = _ENVELOPE.pack(number, tag, len(packed), len(description)) + packed + description
+    write_bytes(link, head, patience)
+    if not value:
+        return len(head)
+    for segment in value.segments:
+        write_bytes(link, raw(segment.packed(value.arrays)), patience)
+    return len(head) + sum(segment.nbytes for segment in value.segments)
 
 
 def read_head(link: socket.socket, patience: Patience | None = None) -> Head:
-    number, tag, length = _ENVELOPE.unpack(fill(link, bytearray(_ENVELOPE.size), patience))
-    description = fill(link, room_for_description(length), patience).tobytes()
-    return Head(number, tag, description, segments_of(description))
+    """Read a message up to its arrays. Bad bytes raise `Garbled` or `BadValue`."""
+    envelope = fill(link, bytearray(_ENVELOPE.size), patience)
+    number, tag, header_bytes, description_bytes = _ENVELOPE.unpack(envelope)
+    rest = fill(link, room_for_description(header_bytes + description_bytes), patience)
+    header, description = codec.unpack(rest[:header_bytes].data), rest[header_bytes:].tobytes()
+    segments = segments_of(description) if description else []
+    return Head(number, tag, header, description, segments, len(envelope) + len(rest))
 
 
 def read_body(

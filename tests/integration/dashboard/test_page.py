@@ -1,7 +1,6 @@
 """The page in a real browser, in the states in which it could mislead or become unreadable."""
 
 import itertools
-import json
 import re
 import socket
 import time
@@ -14,7 +13,7 @@ from groupcomm.dashboard.metrics import exposition
 from groupcomm.dashboard.server import Dashboard
 from groupcomm.protocol import messages as m
 from groupcomm.transport.addresses import parse_drivers
-from groupcomm.transport.control.commands import ask
+from groupcomm.transport.control.commands import ask, read_answer
 from tests import browser
 from tests.cluster import PATIENCE, hear, tell, until
 from tests.survey import MadeUpNetwork
@@ -125,7 +124,7 @@ def test_a_refused_password_is_called_that(cluster, chromium):
 
 def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium):
     def status():
-        return json.loads(network.driver.run_command(m.Command("status"), network.now).json)
+        return read_answer(network.driver.run_command(m.Command("status"), network.now))
 
     network = MadeUpNetwork(lambda one, other: 5e7 if (one - other) % 2 == 0 else 5e6)
     network.join(range(4))

@@ -1,6 +1,5 @@
 """A list of real drivers on loopback, of which the one that serves is killed or frozen."""
 
-import base64
 import ctypes
 import os
 import signal
@@ -209,7 +208,7 @@ def test_the_store_outlives_its_writers_and_a_takeover(listed):
     workers[0].event()
     listed.kill_driver(0)
     workers[0].say()
-    assert workers[0].result() == (4, base64.b64encode(b"w3").decode(), False, 4)
+    assert workers[0].result() == (4, b"w3", False, 4)
 
 
 def test_a_standby_that_has_paused_is_used_again(listed):

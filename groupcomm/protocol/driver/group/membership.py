@@ -13,6 +13,7 @@ from enum import StrEnum
 
 from groupcomm.config.job import GroupSpec
 from groupcomm.config.names import listing
+from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.actions import GroupRecord
 from groupcomm.protocol.driver.group.key_value import KeyValueStore
@@ -310,11 +311,11 @@ class GroupMembership:
         """Return the message that gives a member the whole of the current view."""
         verdict = self.verdict
         assert verdict
-        admitted_by, warning, rounds = "founding", "", ""
+        admitted_by, warning, rounds = "founding", "", b""
         if verdict.admission:
             admitted_by = "sync" if verdict.admission.with_state else "update_topology"
         if self.runs_rounds:
-            rounds = json.dumps({name: asdict(spec) for name, spec in self.spec.rounds.items()})
+            rounds = codec.pack({name: asdict(spec) for name, spec in self.spec.rounds.items()})
         elif not verdict.admission and self.ending is Dismissal.STATE_LOST:
             warning = f"the earlier members of group {self.name!r} died: it starts anew"
         return m.Welcome(
