@@ -5,8 +5,6 @@ from collections.abc import MutableMapping
 from functools import cache
 from typing import Any
 
-FIRST_WARNING_SECONDS = 5.0
-
 
 class Entry(dict[str, Any]):
     """An event that reads as a sentence, and keeps its fields for a formatter that wants them."""
@@ -32,15 +30,20 @@ def warn_once(message: str) -> None:
 
 
 class WarningSchedule:
-    """Spaces out the warnings about one long wait: after 5 s, 10 s, 20 s and so on."""
+    """Spaces out the warnings about one long wait: after 5 s, 10 s, 20 s and so on.
 
-    def __init__(self, first: float = FIRST_WARNING_SECONDS) -> None:
+    `first` and `second` are the seconds after which the first two are due. Each later one comes
+    after twice as long as the one before, as does the second by default.
+    """
+
+    def __init__(self, first: float = 5.0, second: float = 0.0) -> None:
         self.next = first  # the length of the wait at which the next warning is due
+        self._second = second
 
     def is_due(self, waited: float) -> bool:
         """Return whether to warn now that the wait has lasted this many seconds."""
         if waited < self.next:
             return False
         while self.next <= waited:  # a process that was frozen warns once, not for each interval
-            self.next *= 2
+            self.next = max(2 * self.next, self._second)
         return True

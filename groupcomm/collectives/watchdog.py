@@ -6,11 +6,11 @@ from collections.abc import Callable
 from groupcomm.collectives.failures import shorten
 from groupcomm.collectives.links import Links
 from groupcomm.config.names import listing
+from groupcomm.log import WarningSchedule
 from groupcomm.protocol.messages import Waiting
 from groupcomm.protocol.task.commit_state import CommitState
 
 NOTICE_SECONDS = 1.0
-WARNING_SECONDS = 5.0
 
 
 class Watchdog:
@@ -35,7 +35,7 @@ class Watchdog:
 
     def moved(self) -> None:
         self._still_since = self._clock()
-        self._next_notice, self._next_warning = NOTICE_SECONDS, WARNING_SECONDS
+        self._next_notice, self._warnings = NOTICE_SECONDS, WarningSchedule()
 
     def expired(self) -> bool:
         """Called whenever the call cannot go on."""
@@ -46,13 +46,12 @@ class Watchdog:
         still = now - self._still_since
         if still >= self._next_notice:
             # The last notice before a warning asks the driver who is late.
-            ask_at = self._next_warning - NOTICE_SECONDS
+            ask_at = self._warnings.next - NOTICE_SECONDS
             ask = still >= ask_at
             self._next_notice = math.inf if ask else ask_at
             self._tell(Waiting(self._commit_state.view.epoch, self._call, self._signature, ask))
-        elif still >= self._next_warning:
-            self._next_warning = 2 * still
-            self._next_notice = self._next_warning - NOTICE_SECONDS
+        elif self._warnings.is_due(still):
+            self._next_notice = self._warnings.next - NOTICE_SECONDS
             call = shorten(self._signature) or "a call"
             self._warn(
                 f"{self._commit_state.task} has waited {still:.0f} s in {call} for {self._whom()}"

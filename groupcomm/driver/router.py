@@ -61,7 +61,7 @@ class Router:
         router.handshake_ivl = int(HANDSHAKE_SECONDS * 1000)
         if keys:
             router.curve_server, router.curve_secretkey = True, keys.driver_private
-        self._next_warning = 0.0
+        self._quiet_until = 0.0
         # The timeout runs from the first ping that gets no answer, so the interval adds to it.
         router.heartbeat_ivl = max(1, min(int(heartbeat_timeout * 250), 1000))
         router.heartbeat_timeout = max(1, int(heartbeat_timeout * 1000))
@@ -129,8 +129,8 @@ class Router:
 
     def _warn_of_refusal(self, what: str, reason: str) -> None:
         """Log a refusal, but seldom, so that strangers cannot fill the log."""
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _QUIET_SECONDS
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
             log.warning(f"refused {what}", reason=reason)
 
     def _next_frames(self) -> Any:

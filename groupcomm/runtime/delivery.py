@@ -2,10 +2,9 @@
 
 import time
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import PeerLost
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task_state import Dismissal
 from groupcomm.runtime import exits
@@ -61,7 +60,7 @@ class Delivery:
         messenger, state = self._messenger, self._commit_state
         due = {peer: peer.outbox.written + peer.outbox.unwritten for peer in messenger.peers()}
         failures = {peer: peer.failures for peer in due}
-        self.since, next_warning = time.monotonic(), WARNING_SECONDS
+        self.since, warnings = time.monotonic(), WarningSchedule()
         linked_at = dict.fromkeys(due, self.since)
 
         def is_awaited(peer: Peer) -> bool:
@@ -80,8 +79,7 @@ class Delivery:
                 is_brief = has_failed or self._is_expelled()
                 if now - self.since >= (_FAILING_SECONDS if is_brief else self._timeout):
                     break
-                if now - self.since >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(now - self.since):
                     log.warning(
                         f"{state.task} has waited {now - self.since:.0f} s for its messages to "
                         f"arrive at {listing(self.names)}"

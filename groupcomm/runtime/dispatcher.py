@@ -10,11 +10,10 @@ from typing import Any
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.executor import Executor, Fixed, Policy
 from groupcomm.collectives.safe_point import Requests, SafePoints
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import ArgumentError, GroupCommError, GroupShutdown, OutOfGroup, Retired
 from groupcomm.interruptions import is_interruption, is_shared
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol.messages import View
 from groupcomm.runtime import exits
 from groupcomm.runtime.membership import Membership
@@ -52,7 +51,7 @@ class Dispatcher:
         self._reason: str | None = None  # once the task is out, why it failed, if it did
         self._leaving = threading.RLock()
         self._cut_short: list[Operation] = []  # calls whose futures are still to be told so
-        self._callback: tuple[int, float, float] | None = None  # its call, start and next warning
+        self._callback: tuple[int, float, WarningSchedule] | None = None  # its call and its start
         self.engine.dispatcher, membership.on_tick = self, self._watch_callbacks
         self._choose_path()
         self._after_fork = AfterFork(self._disown)
@@ -184,14 +183,13 @@ class Dispatcher:
             self._callback = None
             return
         if not self._callback or self._callback[0] != engine.begun:
-            self._callback = engine.begun, now, WARNING_SECONDS
-        call, since, next_warning = self._callback
+            self._callback = engine.begun, now, WarningSchedule()
+        _, since, warnings = self._callback
         problem = f"a future's callback has held up its calls for {now - since:.0f} s"
         if now - since >= self._read_policy(held).timeout:
             self._end(GroupShutdown(f"task {task} left the group, as {problem}"), problem)
             start_thread("groupcomm-leaving", self._leave)
-        elif now - since >= next_warning:
-            self._callback = call, since, 2 * next_warning
+        elif warnings.is_due(now - since):
             log.warning(f"on {task}, {problem}")
 
     # Leaving

@@ -10,11 +10,10 @@ from typing import Any
 
 from groupcomm.collectives.call import read_task
 from groupcomm.collectives.failures import dismissal_error
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, CollectiveTimeout, ConfigError, PeerLost
 from groupcomm.interruptions import CannotContinue
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout
@@ -106,7 +105,7 @@ class _Wait:
         self.call = f"{verb}({argument}={listing(self.names)}, tag={tag})"
         default = self._membership.settings.policy.timeout
         self._timeout = default if timeout is None else check_timeout(timeout)
-        self.since, self._next_warning = time.monotonic(), WARNING_SECONDS
+        self.since, self._warnings = time.monotonic(), WarningSchedule()
         self.future: Future[Any] = Future()
 
     def look(self) -> Any:
@@ -164,8 +163,7 @@ class _Wait:
             raise CollectiveTimeout(
                 f"{self.call} timed out waiting for {late} ({limit})", self.names
             )
-        if waited >= self._next_warning:
-            self._next_warning *= 2
+        if self._warnings.is_due(waited):
             log.warning(
                 f"{self._membership.settings.task} has waited {waited:.0f} s in {self.call}"
             )

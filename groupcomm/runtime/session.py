@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from groupcomm.collectives.failures import dismissal_error
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.limits import MAX_TEXT
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
 from groupcomm.errors import (
@@ -19,7 +18,7 @@ from groupcomm.errors import (
     DriverUnavailable,
     Retired,
 )
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.native import native
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
@@ -46,7 +45,6 @@ from groupcomm.transport.processes import own_process
 from groupcomm.transport.resources import check_headroom
 
 _FAREWELL_SECONDS = 2.0
-_FIRST_WARNING_SECONDS = 2.0
 
 
 class DriverSession:
@@ -63,7 +61,7 @@ class DriverSession:
         self._resources = contextlib.ExitStack()
         self.heartbeat_timeout = HEARTBEAT_TIMEOUT  # until the driver gives its own
         self._started = time.monotonic()
-        self._next_warning = _FIRST_WARNING_SECONDS
+        self._join_warnings = WarningSchedule(2.0, 10.0)  # early, as the address may be wrong
         self._figures: Callable[[], Figures] = lambda: Figures(busy=True)  # until it is admitted
         self.commit_state: CommitState
         self.follower: Follower
@@ -201,18 +199,16 @@ class DriverSession:
 
     def _time_to_speak(self) -> bool:
         waited = time.monotonic() - self._started
-        return waited >= min(self._next_warning, self.settings.policy.timeout)
+        return waited >= min(self._join_warnings.next, self.settings.policy.timeout)
 
     def _keep_waiting(self, reason: str, *, found: bool) -> None:
-        if not self._time_to_speak():
-            return
         task, group, timeout = self.settings.task, self.settings.group, self.settings.policy.timeout
         waited = time.monotonic() - self._started
         if waited >= timeout:
             error = CollectiveTimeout if found else DriverUnavailable
             raise error(f"{task} could not join group {group!r} in {timeout:g} s: {reason}")
-        self._next_warning = max(2 * self._next_warning, 2 * WARNING_SECONDS)
-        log.warning(f"{task} has waited {waited:.0f} s to join group {group!r}: {reason}")
+        if self._join_warnings.is_due(waited):
+            log.warning(f"{task} has waited {waited:.0f} s to join group {group!r}: {reason}")
 
     def _wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -283,14 +279,13 @@ class DriverSession:
     def _linger(self) -> None:
         """Go on answering, since the others may need this task for a majority."""
         state, started = self.commit_state, time.monotonic()
-        hopeful_at, next_warning = started, WARNING_SECONDS
+        hopeful_at, warnings = started, WarningSchedule()
         while not self._wait_until(lambda: bool(state.dismissed), TICK_SECONDS):
             now = time.monotonic()
             hopeful_at = hopeful_at if state.shortage else now
             if now > min(hopeful_at + _FAREWELL_SECONDS, started + self._longest_farewell()):
                 return
-            if now - started >= next_warning:
-                next_warning *= 2
+            if warnings.is_due(now - started):
                 log.warning(
                     f"{state.task} has waited {now - started:.0f} s for the others to confirm "
                     "that it has left"

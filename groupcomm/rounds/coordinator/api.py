@@ -8,7 +8,6 @@ from types import TracebackType
 from typing import Any, Self
 
 from groupcomm.collectives.executor import Policy
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import check_count, check_name, listing
 from groupcomm.driver.server import Drivers
 from groupcomm.errors import (
@@ -19,7 +18,7 @@ from groupcomm.errors import (
     RoundAborted,
     TooFewReplies,
 )
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol import codec
 from groupcomm.rounds.aggregation import Result
 from groupcomm.rounds.coordinator.kinds import Kind, find_kind
@@ -199,7 +198,7 @@ class Coordinator:
             count, names = 0, [check_name("a site's name", name) for name in names or sites]
         else:
             count = check_count("sites", sites, least=0)
-        started, next_warning = session.now(), WARNING_SECONDS
+        started, warnings = session.now(), WarningSchedule()
         while True:
             session = self._open_session()
             with session.news:
@@ -210,8 +209,7 @@ class Coordinator:
                 whom = listing(absent) or f"{count - len(present)} more sites"
                 if waited >= limit:
                     raise CollectiveTimeout(f"{whom} did not join within {limit:g} s", absent)
-                if waited >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(waited):
                     log.warning(f"{self.task} has waited {waited:.0f} s for {whom} to join")
                 session.news.wait(TICK_SECONDS)
 

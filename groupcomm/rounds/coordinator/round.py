@@ -11,10 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, RoundAborted, TooFewReplies
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.rounds.aggregation import Aggregation, Reply, Result
 from groupcomm.rounds.messages import RequestHeader
 from groupcomm.rounds.plan import RoundPlan, make_plan
@@ -145,7 +144,7 @@ class Round:
     ) -> None:
         exchange, needed = self._exchange, plan.min_responses or 0
         started = since = exchange.now()
-        next_warning, phase = WARNING_SECONDS, "open"
+        warnings, phase = WarningSchedule(), "open"
         allowed = {
             "open": math.inf,
             "met": plan.grace,
@@ -171,8 +170,7 @@ class Round:
                 for site in pending:
                     aggregation.missing[site] = f"no reply before {when}{exchange.why_silent(site)}"
                 return
-            elif now - started >= next_warning:
-                next_warning *= 2
+            elif warnings.is_due(now - started):
                 late = listing(pending)
                 log.warning(f"round {self.name!r} has waited {now - started:.0f} s for {late}")
 

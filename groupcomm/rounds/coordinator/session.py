@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from groupcomm.collectives.watchdog import NOTICE_SECONDS, WARNING_SECONDS
+from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.config.names import listing, natural_key
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.codec import Garbled
 from groupcomm.protocol.driver.group.rounds_rules import PUSHES_MISSED
@@ -170,11 +170,10 @@ class CoordinatorSession(Participant):
 
     def _await_room(self, name: str) -> None:
         """Wait until slow readers have taken enough of the earlier pushes."""
-        started, next_warning = self.now(), WARNING_SECONDS
+        started, warnings = self.now(), WarningSchedule()
         with self.news:
             while slow := self._pushes.awaited(name):
-                if (waited := self.now() - started) >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(waited := self.now() - started):
                     log.warning(f"the push {name!r} has waited {waited:.0f} s for {listing(slow)}")
                 self.news.wait(framing.TICK_SECONDS)
                 self.check_open()
@@ -191,14 +190,13 @@ class CoordinatorSession(Participant):
 
     def await_pushes(self) -> None:
         """Wait while any push is moving."""
-        started, next_warning = self.now(), WARNING_SECONDS
+        started, warnings = self.now(), WarningSchedule()
         with self.news:
             while not self.commit_state.dismissed:
                 self._expire_leavers()
                 if not (moving := listing(self._pushes.lacking()[0])):
                     return
-                if (waited := self.now() - started) >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(waited := self.now() - started):
                     log.warning(f"a push has been on its way to {moving} for {waited:.0f} s")
                 self.news.wait_for(self._pushes.have_all_arrived, framing.TICK_SECONDS)
 

@@ -13,9 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.errors import CollectiveTimeout
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.rounds_rules import PUSHES_MISSED
 from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
@@ -61,7 +60,7 @@ class CoordinatorLink(Participant):
         self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         self._last_request_id = 0
         self._trouble = ""
-        self._unlinked_since, self._next_notice = 0.0, WARNING_SECONDS
+        self._unlinked_since, self._warnings = 0.0, WarningSchedule()
         self._dialling, self._cut_off_until = True, 0.0
         self.run_is_over = False
         self._sent = self._received = self._taken = 0
@@ -146,8 +145,7 @@ class CoordinatorLink(Participant):
             self._cut_off_until = time.monotonic()
         if min(waited, time.monotonic() - self._cut_off_until) >= timeout:
             raise CollectiveTimeout(f"{task} had no coordinator for {timeout:g} s: {trouble}")
-        if waited >= self._next_notice:
-            self._next_notice = 2 * waited
+        if self._warnings.is_due(waited):
             log.warning(f"{task} has waited {waited:.0f} s for a coordinator: {trouble}")
 
     def _answer(
@@ -268,7 +266,7 @@ class CoordinatorLink(Participant):
             with self._writing, self.news:
                 self.inbox.end_link()
                 self._link, self._reading, self._last_request_id = None, False, 0
-                self._unlinked_since, self._next_notice = time.monotonic(), WARNING_SECONDS
+                self._unlinked_since, self._warnings = time.monotonic(), WarningSchedule()
                 why = "the run is over" if self.run_is_over else "the coordinator was lost"
                 for request in self._requests.values():
                     if request._header.wants_reply:
