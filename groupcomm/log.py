@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 
-class Entry(dict[str, Any]):
+class LogEvent(dict[str, Any]):
     """An event that reads as a sentence, and keeps its fields for a formatter that wants them."""
 
     def __str__(self) -> str:
@@ -18,7 +18,7 @@ class _Log(logging.LoggerAdapter[logging.Logger]):
     """Takes an event's fields as keywords. structlog would add a sixth to each task's start-up."""
 
     def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return Entry(event=msg, **kwargs), {}
+        return LogEvent(event=msg, **kwargs), {}
 
 
 log = _Log(logging.getLogger("groupcomm"))

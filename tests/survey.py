@@ -2,7 +2,7 @@
 
 from groupcomm.config.job import Job
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import SendMessage
+from groupcomm.protocol.driver.actions import SendMessage
 from groupcomm.protocol.driver.registry import Registry
 
 

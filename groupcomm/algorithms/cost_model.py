@@ -10,7 +10,7 @@ from math import ceil, log2
 from typing import NamedTuple
 
 from groupcomm.algorithms import moves, reductions, regional, trees
-from groupcomm.algorithms.regional import Region
+from groupcomm.algorithms.regional import RegionHosts
 from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 
@@ -38,7 +38,7 @@ class Placement:
     """The ranks on each host. Tasks that cannot share memory count as a host each."""
 
     hosts: tuple[tuple[int, ...], ...]
-    regions: tuple[Region, ...] = ()  # none, unless some links are much slower than the others
+    regions: tuple[RegionHosts, ...] = ()  # none, unless some links are much slower than the others
 
     @cached_property
     def size(self) -> int:

@@ -32,34 +32,38 @@ _SLOW_HOSTS_EACH = 4  # a slow link has at most a quarter of a fast one's rate
 _MOST_BLOCKS = 16  # a round waits for a slow link's latency, so large arrays need large blocks
 
 
-class Region(NamedTuple):
+class RegionHosts(NamedTuple):
     """The ranks on each of a region's fast hosts, of which there is at least one, and slow ones."""
 
     hosts: tuple[Host, ...]
     slow: tuple[Host, ...] = ()
 
 
-Regions = Sequence[Region]
+Regions = Sequence[RegionHosts]
 
 
-def among(regions: Regions, ranks: Collection[int]) -> tuple[Region, ...]:
+def among(regions: Regions, ranks: Collection[int]) -> tuple[RegionHosts, ...]:
     """Return the regions with only these ranks, or none if no slow link is left between them."""
 
     def keep(hosts: Sequence[Host]) -> tuple[Host, ...]:
         return tuple(filter(None, (tuple(r for r in host if r in ranks) for host in hosts)))
 
     parts = [(keep(region.hosts), keep(region.slow)) for region in regions]
-    kept = [Region(fast, slow) if fast else Region(slow) for fast, slow in parts if fast or slow]
+    kept = [
+        RegionHosts(fast, slow) if fast else RegionHosts(slow)
+        for fast, slow in parts
+        if fast or slow
+    ]
     return tuple(kept) if len(kept) > 1 or any(region.slow for region in kept) else ()
 
 
-def sides(regions: Regions) -> list[Region]:
+def sides(regions: Regions) -> list[RegionHosts]:
     """Return the parts that only slow links join: each region's fast hosts, and each slow host."""
-    slow = (Region((host,)) for region in regions for host in region.slow)
-    return [*(Region(region.hosts) for region in regions), *slow]
+    slow = (RegionHosts((host,)) for region in regions for host in region.slow)
+    return [*(RegionHosts(region.hosts) for region in regions), *slow]
 
 
-def inner_tree(region: Region, first: int = -1, fanout: int = _FANOUT) -> Tree:
+def inner_tree(region: RegionHosts, first: int = -1, fanout: int = _FANOUT) -> Tree:
     """Return a tree of one region. `first` is its root, if that is on a fast host here."""
     hosts = [sorted(host, key=lambda rank: rank != first) for host in region.hosts]
     hosts.sort(key=lambda host: host[0] != first)
@@ -144,7 +148,7 @@ def _ring(inner: list[Tree], place: int, space: str, keys: range, first: int) ->
     return ring_steps([each.root for each in inner], parts, place, space, keys, first)
 
 
-def _ranks(side: Region) -> list[int]:
+def _ranks(side: RegionHosts) -> list[int]:
     """Each host's first task, and then the rest, so that neighbours in the list share no link."""
     return list(inner_tree(side).order)
 

@@ -49,7 +49,7 @@ def _fitted(group: dict[str, Any]) -> dict[str, Any]:
 
     for each in group["regions"]:
         slow = set(each["slow"])
-        regions.append(regional.Region(by_host(set(each["tasks"]) - slow), by_host(slow)))
+        regions.append(regional.RegionHosts(by_host(set(each["tasks"]) - slow), by_host(slow)))
         for task in each["tasks"]:
             tasks[task]["role"] = f"{'slow host' if task in slow else 'member'} of {each['name']}"
     if fitted := regional.among(regions, range(len(names))):

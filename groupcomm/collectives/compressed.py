@@ -15,7 +15,7 @@ from groupcomm.algorithms import moves, regional
 from groupcomm.collectives.call import Attempt
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.planner import Planner
-from groupcomm.collectives.reduce import Reduction
+from groupcomm.collectives.reduce import ReduceCall
 from groupcomm.config.names import check_choice
 from groupcomm.errors import ArgumentError
 from groupcomm.values.compression import BLOCK, CODES
@@ -25,7 +25,7 @@ from groupcomm.values.leaves import NO_BYTES, Array, raw
 _PIECE_BLOCKS = 4096  # 4 MiB of floats: in shorter bursts, TCP does not find the link's rate
 
 
-class CompressedAllreduce(Reduction):
+class CompressedAllreduce(ReduceCall):
     """The engine packs and weighs the floats, and leaves their sum to Python."""
 
     def __init__(self, operation: Operation, task: str, compress: Any) -> None:
@@ -92,7 +92,11 @@ class CompressedAllreduce(Reduction):
         code.decode(incoming, values)
 
     def _reduce_across(
-        self, planner: Planner, sides: list[regional.Region], values: Array, buffers: list[Array]
+        self,
+        planner: Planner,
+        sides: list[regional.RegionHosts],
+        values: Array,
+        buffers: list[Array],
     ) -> Attempt:
         code, rank, count = self._code, planner.rank, len(sides)
         gateways = sorted(side.hosts[0][0] for side in sides)

@@ -6,20 +6,20 @@ from typing import Any
 
 from groupcomm.collectives.call import Call, NativeCall
 from groupcomm.collectives.engine import Kind, Operation
-from groupcomm.collectives.movement import Alltoall, Gather, Move, Scatter
-from groupcomm.collectives.reduce import ReduceScatter, Reduction
+from groupcomm.collectives.movement import Alltoall, Gather, MoveCall, Scatter
+from groupcomm.collectives.reduce import ReduceCall, ReduceScatter
 
 MakeCall = Callable[[Operation, str], Call]  # from the operation and this task's name
 
 _CALLS: dict[int, MakeCall] = {
-    Kind.ALLREDUCE: Reduction,
-    Kind.REDUCE: Reduction,
+    Kind.ALLREDUCE: ReduceCall,
+    Kind.REDUCE: ReduceCall,
     Kind.REDUCE_SCATTER: ReduceScatter,
     Kind.VOTE: NativeCall,
-    Kind.BROADCAST: Move,
+    Kind.BROADCAST: MoveCall,
     Kind.SCATTER: Scatter,
     Kind.GATHER: Gather,
-    Kind.ALLGATHER: Move,
+    Kind.ALLGATHER: MoveCall,
     Kind.ALLTOALL: Alltoall,
     Kind.BARRIER: NativeCall,
 }

@@ -14,7 +14,7 @@ from groupcomm.values import shares
 from groupcomm.values.tree import OutMismatch
 
 
-class Move(NativeCall):
+class MoveCall(NativeCall):
     """A call whose receivers learn the values' shapes from the senders."""
 
     def attempt(self, planner: Planner) -> Attempt:
@@ -28,7 +28,7 @@ class Move(NativeCall):
             raise Abort("mismatch", tasks, [unfit.result, unfit.out]) from unfit
 
 
-class Scatter(Move):
+class Scatter(MoveCall):
     """Its argument is None, or `counts` and `order`. The root cuts the shares for each view."""
 
     root: Root
@@ -81,7 +81,7 @@ def _read_counts(counts: Any, takers: int, total: int) -> list[int]:
     return numbers
 
 
-class Gather(Move):
+class Gather(MoveCall):
     """On an operator's root, which gives nothing, its argument is a tuple of the `order`."""
 
     root: Root
@@ -105,7 +105,7 @@ class Gather(Move):
         return [by_name.get(name) for name in (by_name if self._order is None else self._order)]
 
 
-class Alltoall(Move):
+class Alltoall(MoveCall):
     """It has a value for each rank, and so cannot heal."""
 
     def __init__(self, operation: Operation, task: str) -> None:

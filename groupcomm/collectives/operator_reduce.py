@@ -7,7 +7,7 @@ from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.function_reduce import hand_down
 from groupcomm.collectives.planner import Planner, Root
 from groupcomm.collectives.program import Program
-from groupcomm.collectives.reduce import Reduction
+from groupcomm.collectives.reduce import ReduceCall
 from groupcomm.errors import ArgumentError
 from groupcomm.values.kernels import ELEMENTS
 from groupcomm.values.operands import Operands
@@ -16,7 +16,7 @@ from groupcomm.values.serialization import SerializedValue, build, segments_of
 NO_VALUE: Any = type("NoValue", (), {"__repr__": lambda self: "<no value>"})()
 
 
-class OperatorReduce(Reduction):
+class OperatorReduce(ReduceCall):
     """The root may give nothing, and so not know the shape: it first hears what will come."""
 
     root: Root

@@ -10,7 +10,6 @@ from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 from groupcomm.collectives.engine import Engine, Kind, Operation
 from groupcomm.collectives.program import NEVER, Program, compile_schedule
-from groupcomm.protocol.driver.network.regions import by_host
 from groupcomm.protocol.messages import View
 
 T = TypeVar("T")
@@ -51,10 +50,10 @@ class Root(NamedTuple):
 def place(view: View) -> Placement:
     """Return where the view's ranks are."""
     regions = [
-        regional.Region(by_host(view, {*each.tasks} - {*each.slow}), by_host(view, each.slow))
+        regional.RegionHosts(view.by_host({*each.tasks} - {*each.slow}), view.by_host(each.slow))
         for each in view.regions
     ]
-    hosts = by_host(view, view.names, by_machine=False)
+    hosts = view.by_host(view.names, by_machine=False)
     return Placement(hosts, regional.among(regions, range(len(view.members))))
 
 

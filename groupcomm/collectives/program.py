@@ -12,7 +12,7 @@ NEVER = 1 << 62
 _SPACES = INPUT, OUTPUT, SCRATCH
 
 
-class Step(IntEnum):
+class Opcode(IntEnum):
     """What an instruction does. A round's sends and receives run together, and its merges last."""
 
     ROUND = 0  # `width` instructions follow, of which the first `peer` are sends
@@ -27,7 +27,7 @@ class Step(IntEnum):
 class Instruction(NamedTuple):
     """One step of a program. `block` is an index among the program's blocks."""
 
-    step: Step
+    step: Opcode
     block: int = 0
     peer: int = 0
     width: int = 0
@@ -59,10 +59,10 @@ def compile_schedule(
             continue
         for turn, peer in enumerate(step.peers):
             twins = 0 if turn else len(step.peers)
-            rounds[step.round][0].append(Instruction(Step.SEND, index[step.block], peer, twins))
+            rounds[step.round][0].append(Instruction(Opcode.SEND, index[step.block], peer, twins))
     code = []
     for _, (sends, rest) in sorted(rounds.items()):
-        code += [Instruction(Step.ROUND, 0, len(sends), len(sends) + len(rest)), *sends, *rest]
+        code += [Instruction(Opcode.ROUND, 0, len(sends), len(sends) + len(rest)), *sends, *rest]
     names = [(_SPACES.index(space), key) for space, key in blocks]
     return native.Program(name, code, names, shares, slice_bytes, direct_bytes)
 
@@ -74,18 +74,18 @@ def _merge(step: Merge, index: dict[Block, int], contributors: int) -> list[Inst
     """
     target, parts = index[step.block], sum(source.parts for source in step.sources)
     sources = [
-        Instruction(Step.LOCAL, index[origin], scale=scale)
+        Instruction(Opcode.LOCAL, index[origin], scale=scale)
         if isinstance(origin, Block)
-        else Instruction(Step.REMOTE, target, origin, scale=scale)
+        else Instruction(Opcode.REMOTE, target, origin, scale=scale)
         for origin, own_parts in step.sources
         for scale in [_power_above(own_parts) / _power_above(parts)]
     ]
     if len(sources) > 1:
         divisor = parts / _power_above(parts) if parts == contributors else 1.0
-        return [Instruction(Step.MERGE, target, 0, len(sources), divisor), *sources]
-    if sources[0].step == Step.REMOTE:
-        return [sources[0]._replace(step=Step.RECEIVE)]
-    return [Instruction(Step.COPY, target), *sources]
+        return [Instruction(Opcode.MERGE, target, 0, len(sources), divisor), *sources]
+    if sources[0].step == Opcode.REMOTE:
+        return [sources[0]._replace(step=Opcode.RECEIVE)]
+    return [Instruction(Opcode.COPY, target), *sources]
 
 
 def _power_above(count: int) -> int:

@@ -31,7 +31,7 @@ _INTEGER_FOLDS: dict[str, Function] = {
 }
 
 
-class Reduction(NativeCall):
+class ReduceCall(NativeCall):
     """Its argument is the op. Python folds with a function, and integers beyond 64 bits."""
 
     root_contributes = True
@@ -119,7 +119,7 @@ def read_weight(weight: Any, op: Any) -> float:
     return float(weight)
 
 
-class ReduceScatter(Reduction):
+class ReduceScatter(ReduceCall):
     """The engine folds one array share by share. Any other value is allreduced, and then cut."""
 
     def __init__(self, operation: Operation, task: str) -> None:

@@ -20,7 +20,7 @@ from groupcomm.algorithms import cost_model, regional, trees
 from groupcomm.collectives.call import Attempt, Call, read_task
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.kinds import custom, refusal
-from groupcomm.collectives.movement import Move
+from groupcomm.collectives.movement import MoveCall
 from groupcomm.collectives.planner import Planner
 from groupcomm.collectives.program import Program
 from groupcomm.config.limits import MAX_TASKS
@@ -82,7 +82,7 @@ class _Admit(Call):
         self.signature, self.admission = f"{label}, admitting", admission
 
 
-class _StateTransfer(Move):
+class _StateTransfer(MoveCall):
     def __init__(self, state: Any, takers: list[str], operation: Operation, task: str) -> None:
         self._source, self._takers = operation.root, takers
         if task == self._source:

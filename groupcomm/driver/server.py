@@ -22,7 +22,14 @@ from groupcomm.driver.store import RevocationStore, StateStore
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable
 from groupcomm.log import log
 from groupcomm.protocol import codec
-from groupcomm.protocol.actions import Action, Forget, Log, SendMessage, Store, StoreRevocation
+from groupcomm.protocol.driver.actions import (
+    Action,
+    Forget,
+    Log,
+    SendMessage,
+    Store,
+    StoreRevocation,
+)
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.registry import Registry
 from groupcomm.protocol.messages import Answer, Command

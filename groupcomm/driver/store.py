@@ -14,8 +14,9 @@ import platformdirs
 
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import codec
-from groupcomm.protocol.actions import GroupRecord, StoreRevocation
+from groupcomm.protocol.driver.actions import StoreRevocation
 from groupcomm.protocol.messages import Revocation
+from groupcomm.protocol.records import GroupRecord
 from groupcomm.transport.keys import Keys
 
 # Format 2 has revocations. State with none stays format 1, which earlier releases can open.

@@ -1,6 +1,6 @@
 """Encodes control messages and stored records as protobuf, and data with no schema as msgpack.
 
-The dataclasses in `messages` and `actions` have the same names and fields as the schema in
+The dataclasses in `messages` and `records` have the same names and fields as the schema in
 `proto/control.proto`, so one generic conversion serves them all.
 """
 
@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages
-from groupcomm.protocol.actions import GroupRecord
+from groupcomm.protocol.records import GroupRecord
 from groupcomm.protocol.task_state import Dismissal, TaskState
 
 T = TypeVar("T")

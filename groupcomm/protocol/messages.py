@@ -3,6 +3,7 @@
 Every message is idempotent: after a reconnection both sides repeat what still matters.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -12,6 +13,8 @@ from groupcomm.protocol.topology import Rearrangement, Topology
 PROTOCOL = 3  # drivers refuse a `Hello` or a `Command` with any other
 # The roles in a group that runs rounds. A task that makes collective calls has none.
 COORDINATOR, SITE = "coordinator", "site"
+# After an outage, the longest time between the first task's reconnection and the last one's.
+REDIAL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -478,7 +481,19 @@ class View:
     def operators(self) -> dict[str, Topology]:
         return {topology.operator: topology for topology in self.topologies}
 
+    def by_host(
+        self, tasks: Iterable[str], *, by_machine: bool = True
+    ) -> tuple[tuple[int, ...], ...]:
+        """Group the ranks of tasks that share memory or, with `by_machine`, a machine."""
+        hosts: dict[object, list[int]] = {}
+        for rank in sorted(self.ranks[task] for task in tasks):
+            contact = self.members[rank].contact
+            host = contact.domain or contact.machine * by_machine or rank
+            hosts.setdefault(host, []).append(rank)
+        return tuple(map(tuple, hosts.values()))
+
     def after(self, verdict: Verdict) -> "View":
+        """Return the view that results from applying the verdict."""
         left = {departure.task for departure in verdict.left}
         stayed = tuple(member for member in self.members if member.name not in left)
         topologies = tuple(

@@ -9,7 +9,7 @@ import numpy as np
 
 from groupcomm.collectives.engine import Status
 from groupcomm.collectives.links import LinkFault
-from groupcomm.collectives.program import Instruction, Step
+from groupcomm.collectives.program import Instruction, Opcode
 from groupcomm.reference.link import Link, Transfer
 from groupcomm.values.leaves import Array
 
@@ -33,9 +33,11 @@ class Program:
         _direct_bytes: int,
     ) -> None:
         self.name, self.blocks, self.shares, self.slice_bytes = name, blocks, shares, slice_bytes
-        starts = [(at + 1, step.width) for at, step in enumerate(code) if step.step == Step.ROUND]
+        starts = [(at + 1, step.width) for at, step in enumerate(code) if step.step == Opcode.ROUND]
         self.rounds = [code[start : start + width] for start, width in starts]
-        self.peers = {s.peer for s in code if s.step in (Step.SEND, Step.RECEIVE, Step.REMOTE)}
+        self.peers = {
+            s.peer for s in code if s.step in (Opcode.SEND, Opcode.RECEIVE, Opcode.REMOTE)
+        }
 
 
 class Progress:
@@ -97,16 +99,16 @@ class Progress:
         operands: dict[int, Array] = {}
         present = [(at, step) for at, step in enumerate(steps) if step.block in parts]
         for at, (kind, block, peer, *_) in present:
-            if kind == Step.SEND:
+            if kind == Opcode.SEND:
                 transfers[peer, select.POLLOUT].append(self.links[peer].send(tag, parts[block]))
-            elif kind == Step.RECEIVE:
+            elif kind == Opcode.RECEIVE:
                 transfers[peer, select.POLLIN].append(receive(peer, parts, block))
-            elif kind == Step.REMOTE:
+            elif kind == Opcode.REMOTE:
                 operands[at] = np.empty_like(parts[block])
                 transfers[peer, select.POLLIN].append(receive(peer, operands, at))
-            elif kind == Step.LOCAL:
+            elif kind == Opcode.LOCAL:
                 operands[at] = parts[block]
-            elif kind == Step.COPY:
+            elif kind == Opcode.COPY:
                 source = parts[steps[at + 1].block]
                 parts[block] = parts[block][: len(source)]
                 parts[block][:] = source
@@ -116,7 +118,7 @@ class Progress:
             yield Status.BLOCKED
         self.awaited = []
         for at, step in present:
-            if step.step == Step.MERGE and kernel and len(parts[step.block]):
+            if step.step == Opcode.MERGE and kernel and len(parts[step.block]):
                 sources = range(at + 1, at + 1 + step.width)
                 scales = [steps[index].scale for index in sources]
                 kernel(

@@ -16,7 +16,7 @@ _Part = tuple[str, str, list[int]]  # its text, that without the types, and its 
 
 
 @dataclass(frozen=True)
-class Layout:
+class OperandLayout:
     """What tasks must agree on. `text` is the same for two values if they can be reduced."""
 
     text: str
@@ -33,7 +33,7 @@ class Operands:
         self.arrays: list[Any] = []
         self._leaves: list[Leaf] = []
         text, shapes, order = tree_map(value, self._add_leaf, _join)
-        self.layout = Layout(text, shapes, order, self._leaves)
+        self.layout = OperandLayout(text, shapes, order, self._leaves)
         sizes = (prod(filter(None, shape)) * dtype.itemsize for _, dtype, shape in self._leaves)
         if sum(sizes) > MAX_VALUE_BYTES:
             refuse("size")

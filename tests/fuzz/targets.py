@@ -16,7 +16,7 @@ from groupcomm.collectives.program import compile_schedule
 from groupcomm.native import native
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import SendMessage, Store
+from groupcomm.protocol.driver.actions import SendMessage, Store
 from groupcomm.protocol.driver.registry import Registry
 from groupcomm.rounds.aggregation import Aggregation, Reply
 from groupcomm.rounds.plan import RoundPlan

@@ -3,7 +3,7 @@
 from collections import deque
 
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import SendMessage, Store
+from groupcomm.protocol.driver.actions import SendMessage, Store
 from groupcomm.protocol.driver.registry import Registry
 from tests.simulation import workload
 

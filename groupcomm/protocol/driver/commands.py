@@ -11,7 +11,7 @@ from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
 from groupcomm.protocol.driver.hello_checks import check_protocol
 from groupcomm.protocol.driver.launches import Launches
-from groupcomm.protocol.driver.revocations import NOTICE, Revocations
+from groupcomm.protocol.driver.revocations import NOTICE, RevocationList
 from groupcomm.protocol.driver.standby.groups import Standby
 from groupcomm.protocol.driver.standby.takeover import BY_OPERATOR
 from groupcomm.protocol.driver.status import describe_group, describe_version
@@ -26,7 +26,7 @@ class Commands:
         groups: Mapping[str, GroupState],
         launches: Launches,
         standby: Standby,
-        revocations: Revocations,
+        revocations: RevocationList,
     ) -> None:
         self._groups, self._launches, self._standby = groups, launches, standby
         self._revocations = revocations

@@ -13,16 +13,16 @@ from groupcomm.config.limits import MAX_GROUPS, MAX_TEXT
 from groupcomm.config.names import TRANSIENT_PREFIX, suggest
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import (
+from groupcomm.protocol.driver.actions import (
     Action,
     Forget,
-    GroupRecord,
     Log,
     SendMessage,
     Store,
     StoreRevocation,
 )
 from groupcomm.protocol.driver.commands import Commands
+from groupcomm.protocol.driver.group.overdue import overdue_members
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.start_gate import find_successor
 from groupcomm.protocol.driver.group.state import ATTEMPT_ENDED, GroupState
@@ -36,10 +36,10 @@ from groupcomm.protocol.driver.hello_checks import (
 from groupcomm.protocol.driver.launches import Launches
 from groupcomm.protocol.driver.needs import needs_of
 from groupcomm.protocol.driver.network.link_rates import LinkRates
-from groupcomm.protocol.driver.overdue import overdue_members
-from groupcomm.protocol.driver.revocations import Revocations
+from groupcomm.protocol.driver.revocations import RevocationList
 from groupcomm.protocol.driver.standby.groups import Standby
 from groupcomm.protocol.driver.standby.seals import Seals
+from groupcomm.protocol.records import GroupRecord
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 from groupcomm.protocol.topology import Edge
 
@@ -93,7 +93,7 @@ class Registry:
         on_lead = self._launches.start_over
         self._standby = Standby(self.groups, self._renew, new_id, heartbeat_timeout, on_lead, sign)
         self._sign = sign
-        self._revocations = Revocations(self.groups, sign, revoked, self._standby.sessions)
+        self._revocations = RevocationList(self.groups, sign, revoked, self._standby.sessions)
         self._commands = Commands(self.groups, self._launches, self._standby, self._revocations)
         for name in job.groups:
             self._group(name)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from groupcomm.config.limits import MAX_REVOCATIONS
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import Action, SendMessage, StoreRevocation
+from groupcomm.protocol.driver.actions import Action, SendMessage, StoreRevocation
 from groupcomm.protocol.driver.group.state import GroupState
 from groupcomm.protocol.driver.standby.seals import Seals
 from groupcomm.protocol.task_state import Dismissal
@@ -26,7 +26,7 @@ _POSTDATED = m.Dismissed(
 )
 
 
-class Revocations:
+class RevocationList:
     """`actions` has the revocations that are yet to be stored, and `messages` those to be sent.
 
     `listed` gives a group's sessions that have this driver on their list, whoever leads them.

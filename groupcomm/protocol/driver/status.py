@@ -10,7 +10,6 @@ from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
-from groupcomm.protocol.driver.network.regions import by_host
 from groupcomm.protocol.driver.network.status import describe_links
 from groupcomm.protocol.task_state import TaskState
 from groupcomm.protocol.topology import Topology
@@ -67,7 +66,7 @@ def describe_version(group: GroupState, version: int) -> dict[str, Any]:
         member.name: _describe_member(member) | asdict(known.get(member, m.Resources()))
         for member in view.members
     }
-    hosts = by_host(view, view.names)
+    hosts = view.by_host(view.names)
     return _describe_view(group, view) | {
         "tasks": details,
         "hosts": [[view.names[r] for r in h] for h in hosts],

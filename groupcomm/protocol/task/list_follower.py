@@ -12,7 +12,7 @@ from dataclasses import replace
 from groupcomm.config.limits import REMEMBERED_TASKS
 from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.outage import REDIAL_SECONDS
+from groupcomm.protocol.messages import REDIAL_SECONDS
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task.follower import Follower, Send
 from groupcomm.protocol.task_state import Dismissal

@@ -16,7 +16,7 @@ from groupcomm.protocol.codec import Garbled
 from groupcomm.protocol.driver.group.rounds_rules import PUSHES_MISSED
 from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.rounds.aggregation import Reply, Result
-from groupcomm.rounds.bodies import Slots, StoredBody
+from groupcomm.rounds.coordinator.bodies import Slots, StoredBody
 from groupcomm.rounds.coordinator.late_replies import LateReplies
 from groupcomm.rounds.coordinator.reports import Reports
 from groupcomm.rounds.coordinator.round import Loss

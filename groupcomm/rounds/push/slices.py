@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from groupcomm.rounds.bodies import aligned, extent, lay_out, map_memory
+from groupcomm.rounds.memory import aligned, extent, lay_out, map_memory
 from groupcomm.rounds.messages import Manifest
 from groupcomm.values.leaves import Array
 from groupcomm.values.serialization import SerializedValue, build, segments_of

@@ -21,7 +21,7 @@ from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.push.transfers import Transfers
 from groupcomm.rounds.rejoining import may_rejoin
-from groupcomm.rounds.site.inbox import Entry, Inbox
+from groupcomm.rounds.site.inbox import InboxEntry, RequestInbox
 from groupcomm.rounds.site.request import Request
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
@@ -43,7 +43,7 @@ class CoordinatorLink(Participant):
         self,
         settings: Settings,
         patience: framing.Patience,
-        earlier: Inbox | None,
+        earlier: RequestInbox | None,
         *,
         allow_pickle: bool,
         forward: bool,
@@ -55,7 +55,7 @@ class CoordinatorLink(Participant):
         self._linked_to: m.Member | None = None
         self._writing = threading.Lock()
         self._reading = False
-        self.inbox = Inbox(settings.task) if earlier is None else earlier
+        self.inbox = RequestInbox(settings.task) if earlier is None else earlier
         self._has_rejoined = earlier is not None
         self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         self._last_request_id = 0
@@ -326,7 +326,7 @@ class CoordinatorLink(Participant):
         request = Request(header, rest, open_value, answer, allow_pickle=self._allow_pickle)
         with self.news:
             self._requests[number], self._last_request_id = request, number
-            self.inbox.add(Entry(number, request, nbytes))
+            self.inbox.add(InboxEntry(number, request, nbytes))
             if not is_sliced:
                 self._complete(number)
 

@@ -20,7 +20,7 @@ class PushMissed(GroupCommError):
 
 
 @dataclass(eq=False)
-class Entry:
+class InboxEntry:
     """A request, with the coordinator's number for it and the memory that it takes as a push."""
 
     number: int
@@ -30,7 +30,7 @@ class Entry:
     replaces_a_missed_push: bool = False
 
 
-class Inbox:
+class RequestInbox:
     """A large push takes its place when it begins, since later requests may rely on it.
 
     It keeps that place if its link breaks. The inbox outlives links, coordinators and rejoins.
@@ -38,10 +38,10 @@ class Inbox:
 
     def __init__(self, task: str) -> None:
         self._task = task
-        self._entries: OrderedDict[Entry, None] = OrderedDict()  # oldest first
-        self._by_key: dict[str, list[Entry]] = {}
-        self._arriving: dict[int, Entry] = {}  # on this link, by number
-        self._interrupted: dict[str, Entry] = {}  # incomplete when their link broke, by name
+        self._entries: OrderedDict[InboxEntry, None] = OrderedDict()  # oldest first
+        self._by_key: dict[str, list[InboxEntry]] = {}
+        self._arriving: dict[int, InboxEntry] = {}  # on this link, by number
+        self._interrupted: dict[str, InboxEntry] = {}  # incomplete when their link broke, by name
         self._missed: dict[str, None] = {}
         self._coordinator: Member | None = None
         self._highest = 0  # a coordinator sends its requests in the order of their numbers
@@ -56,7 +56,7 @@ class Inbox:
         """Whether `report_loss` would raise."""
         return bool(self._missed) or self._is_unsure
 
-    def take(self) -> Entry:
+    def take(self) -> InboxEntry:
         """Remove and return the next request, which must be ready.
 
         Raises `PushMissed` in its place if it may rely on a push that never came.
@@ -108,7 +108,7 @@ class Inbox:
         is_incomplete = number in self._arriving or name in self._interrupted
         return 0 < number <= self._highest and not is_incomplete
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: InboxEntry) -> None:
         """Add a request. Once it is complete, it replaces older ones with its `queue_key`."""
         header = entry.request._header
         self.expects_pushes |= not header.wants_reply
@@ -154,7 +154,7 @@ class Inbox:
         for entry in list(self._entries):
             self._remove(entry)
 
-    def _replace_older(self, entry: Entry) -> None:
+    def _replace_older(self, entry: InboxEntry) -> None:
         key, entry.is_complete = entry.request._header.queue_key, True
         for older in self._by_key[key][: self._by_key[key].index(entry)]:
             entry.replaces_a_missed_push |= older.replaces_a_missed_push
@@ -169,7 +169,7 @@ class Inbox:
             if as_missed:
                 self.miss(name)
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: InboxEntry) -> None:
         key = entry.request._header.queue_key
         del self._entries[entry]
         self._by_key[key].remove(entry)

@@ -21,7 +21,7 @@ from groupcomm.transport.links.handshake import MESSAGES, Connection, Greeted
 from groupcomm.transport.links.listener import Listener, identity
 from groupcomm.transport.links.shared_memory import Arena, open_message_arena
 from groupcomm.transport.messages.framing import TICK_SECONDS
-from groupcomm.transport.messages.peer import CLOSING, Peer, Turn
+from groupcomm.transport.messages.peer import CLOSING, Peer, Recheck
 from groupcomm.transport.resources import start_thread
 from groupcomm.transport.routing.routes import AnyDial, Routes
 
@@ -254,20 +254,20 @@ class Messenger:
 
     def _take_turns(self) -> None:
         self._poll.register(self._wakeup, select.POLLIN)
-        turns: dict[Turn, set[Peer]] = {Turn.AT_ONCE: set(), Turn.SOON: set()}
+        turns: dict[Recheck, set[Peer]] = {Recheck.AT_ONCE: set(), Recheck.SOON: set()}
         next_soon = next_tick = 0.0
         while not self._closed:
-            due, turns[Turn.AT_ONCE] = turns[Turn.AT_ONCE], set()
+            due, turns[Recheck.AT_ONCE] = turns[Recheck.AT_ONCE], set()
             needs_tick = self._queues or self._watched
-            rest = _SOON_SECONDS if turns[Turn.SOON] else TICK_SECONDS if needs_tick else None
+            rest = _SOON_SECONDS if turns[Recheck.SOON] else TICK_SECONDS if needs_tick else None
             ready = self._poll.poll(0 if due else rest and 1000 * rest)
             due.update(self._polled[number] for number, _ in ready if number in self._polled)
             self._wakeup.clear()
             due.update(self._nudged.popleft() for _ in range(len(self._nudged)))
             tags = self._file_posted()
             if (now := time.monotonic()) >= next_soon:
-                due |= turns[Turn.SOON]
-                turns[Turn.SOON], next_soon = set(), now + _SOON_SECONDS
+                due |= turns[Recheck.SOON]
+                turns[Recheck.SOON], next_soon = set(), now + _SOON_SECONDS
             if now >= next_tick:  # a `recv` may have read a message before this thread woke for it
                 due.update(p for p in self._watched if p.inbox.owes_receipt or p.retry_at)
             for peer in due:
@@ -278,13 +278,13 @@ class Messenger:
                 tags, next_tick = set(self._queues), now + TICK_SECONDS
             self._step_queues([*tags, None])
 
-    def _serve_peer(self, peer: Peer, turns: dict[Turn, set[Peer]]) -> None:
+    def _serve_peer(self, peer: Peer, turns: dict[Recheck, set[Peer]]) -> None:
         for number in self._descriptors.pop(peer, ()):
             self._poll.unregister(number)
             del self._polled[number]
         is_last = self.is_closing
         for need in (peer.read(is_last=is_last), peer.confirm(at_once=is_last), peer.write()):
-            if isinstance(need, Turn):
+            if isinstance(need, Recheck):
                 turns[need].add(peer)
             elif need:
                 self._poll.register(*need)
@@ -298,7 +298,7 @@ class Messenger:
         """Confirm all that has come, so that its senders do not take it for lost."""
         deadline, peers = time.monotonic() + _FINISH_SECONDS, self.peers()
         while peers and time.monotonic() < deadline:
-            moving = [peer for peer in peers if peer.read(is_last=True) is Turn.AT_ONCE]
+            moving = [peer for peer in peers if peer.read(is_last=True) is Recheck.AT_ONCE]
             for peer in peers:
                 peer.confirm(at_once=True)
             peers = [peer for peer in peers if peer in moving or peer.is_finishing()]

@@ -29,7 +29,7 @@ _RETRY_SECONDS = 0.2
 _LAST_RECEIPT_SECONDS = 0.5  # by which the news of a receiver's death may overtake its receipt
 
 
-class Turn(Enum):
+class Recheck(Enum):
     """When a link needs attention again, if polling its socket will not say."""
 
     AT_ONCE = 0
@@ -37,7 +37,7 @@ class Turn(Enum):
 
 
 # What a link waits for: a turn, or a descriptor and its poll events, or nothing.
-Need = Turn | tuple[int, int] | None
+Need = Recheck | tuple[int, int] | None
 
 
 class Peer:
@@ -103,17 +103,17 @@ class Peer:
             attended, inbox.attended = inbox.attended, False
             # A socket would wake this thread for each message that a `recv` is about to read.
             if inbox.busy or (attended and not connection.maps and not wanted):
-                return Turn.SOON
+                return Recheck.SOON
             self._is_reading = self._is_reading or inbox.attach(connection)
             limit = _NO_LIMIT if wanted or self.is_cut or self.is_closing else UNCLAIMED_BYTES
             status = Status.BROKEN if inbox.fault else inbox.drain(limit, wanted)
             if status in (Status.MOVED, Status.DECLINED):
-                return Turn.AT_ONCE if status == Status.MOVED else Turn.SOON
+                return Recheck.AT_ONCE if status == Status.MOVED else Recheck.SOON
             is_replaced = self.is_remote and len(self.incoming) > 1
             if status == Status.BLOCKED and not (self.is_cut or is_replaced):
                 return connection.socket.fileno(), select.POLLIN
             if not inbox.attach(None):
-                return Turn.SOON
+                return Recheck.SOON
             self._is_reading = False
             self.incoming.popleft().close()
         return None
@@ -125,18 +125,18 @@ class Peer:
             return None
         if self.incoming[0] is not self.unanswered:
             inbox.confirm(at_once)
-        return Turn.SOON if inbox.owes_receipt else None
+        return Recheck.SOON if inbox.owes_receipt else None
 
     def write(self) -> Need:
         """Send what is queued, over a new link if need be, and read the receipts."""
         outbox, connection, patience = self.outbox, self._outgoing, self._routes.meetings.patience
         if outbox.busy:
-            return Turn.SOON
+            return Recheck.SOON
         is_open = connection is not None and self._read_receipts()
         if self.gone:
             deadline = self.gone_at + (_LAST_RECEIPT_SECONDS if self.is_cut else patience)
             if is_open and self.unconfirmed and time.monotonic() < deadline:
-                return Turn.SOON
+                return Recheck.SOON
             return self._give_up(ConnectionError("it is no longer in the group"))
         if not connection:
             return self._connect()
@@ -148,11 +148,11 @@ class Peer:
             return self._replace_link()
         status = outbox.flush()
         if status == Status.MOVED:
-            return Turn.AT_ONCE
+            return Recheck.AT_ONCE
         if status == Status.BROKEN:
             if not self._read_receipts():
                 return self._replace_link()
-            return Turn.AT_ONCE if self._hang_up() else Turn.SOON  # a message was cut short
+            return Recheck.AT_ONCE if self._hang_up() else Recheck.SOON  # a message was cut short
         is_full = status == Status.BLOCKED and not connection.maps
         return connection.socket.fileno(), select.POLLIN | select.POLLOUT * is_full
 
@@ -208,7 +208,7 @@ class Peer:
 
     def _replace_link(self) -> Need:
         if not self._hang_up():
-            return Turn.SOON
+            return Recheck.SOON
         if not (self.outbox.pending or self.unconfirmed):
             return None
         now, setbacks = time.monotonic(), self._setbacks
@@ -217,7 +217,7 @@ class Peer:
         patience = self._routes.meetings.patience * self.is_remote
         if len(setbacks) >= _MOST_SETBACKS and now >= setbacks[0] + patience:
             return self._give_up(ConnectionError(str(self.stall or "its link keeps breaking")))
-        return Turn.AT_ONCE
+        return Recheck.AT_ONCE
 
     def _connect(self) -> Need:
         if time.monotonic() < self.retry_at:
@@ -232,7 +232,7 @@ class Peer:
                 if not self._dialling.needs_clock:
                     return next((link.fileno(), events) for link, events in self._dialling.polls())
                 if self._dialling.unanswered_seconds() < patience:
-                    return Turn.SOON
+                    return Recheck.SOON
                 raise OSError(errno.EHOSTUNREACH, "no route leads to it, direct or relayed")
             liveness.keep_alive(self._dialling.connection.socket, patience)
         except OSError as error:
@@ -242,14 +242,14 @@ class Peer:
         self.outbox.keeps_copies = self.is_remote
         self.outbox.is_relayed = bool(self._outgoing.relay)
         self.outbox.attach(self._outgoing, self._arena.memory if self._arena else None)
-        return Turn.AT_ONCE
+        return Recheck.AT_ONCE
 
     def _give_up(self, failure: Exception) -> Need:
         """End the sends that wait. Those that have returned are tried again, unless it is gone."""
         self.failure, self._setbacks = failure, []
         self.outbox.cancel(self.gone)
         if not self._hang_up():
-            return Turn.SOON
+            return Recheck.SOON
         self.retry_at = 0.0 if self.gone else time.monotonic() + _MOST_SETBACKS * _RETRY_SECONDS
         if self.is_remote and self.unconfirmed and not self.gone:
             ends = self._routes.task, self.name

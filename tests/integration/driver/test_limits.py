@@ -18,8 +18,8 @@ import groupcomm
 from groupcomm import Job
 from groupcomm.config import limits
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import Forget, SendMessage
 from groupcomm.protocol.driver import hello_checks, registry
+from groupcomm.protocol.driver.actions import Forget, SendMessage
 from groupcomm.protocol.driver.group import key_value
 from groupcomm.transport.addresses import parse_drivers
 from groupcomm.transport.control.commands import ask

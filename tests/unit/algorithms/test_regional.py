@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from groupcomm.algorithms import moves, reductions, regional
-from groupcomm.algorithms.regional import Pipeline, Region
+from groupcomm.algorithms.regional import Pipeline, RegionHosts
 from groupcomm.algorithms.schedule import Send
 from tests.unit.algorithms.test_schedules import execute, once_each, parts
 
@@ -21,7 +21,7 @@ def networks():
         places = [([], []) for _ in range(draw.randint(1, 5))]
         for host in hosts:
             draw.choice(places)[draw.random() < 0.2].append(tuple(host))
-        if regions := regional.among([Region(*place) for place in places], range(size)):
+        if regions := regional.among([RegionHosts(*place) for place in places], range(size)):
             yield size, regions
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import GroupRecord
 from groupcomm.protocol.driver.group.roster import Roster, Task
+from groupcomm.protocol.records import GroupRecord
 from groupcomm.protocol.task_state import TRANSITIONS, Dismissal, TaskState
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from groupcomm.collectives.engine import Kind, Status
-from groupcomm.collectives.program import NEVER, Instruction, Step
+from groupcomm.collectives.program import NEVER, Instruction, Opcode
 from groupcomm.errors import ConfigError
 from groupcomm.native import native
 from groupcomm.values import kernels
@@ -20,9 +20,9 @@ def in_c(sources, element, fold, scales, divisor):
     """Runs a program that folds the shares of one array into the first share of its result."""
     count = len(sources)
     code = [
-        Instruction(Step.ROUND, width=count + 1),
-        Instruction(Step.MERGE, count, width=count, scale=divisor),
-        *(Instruction(Step.LOCAL, index, scale=scale) for index, scale in enumerate(scales)),
+        Instruction(Opcode.ROUND, width=count + 1),
+        Instruction(Opcode.MERGE, count, width=count, scale=divisor),
+        *(Instruction(Opcode.LOCAL, index, scale=scale) for index, scale in enumerate(scales)),
     ]
     blocks = [*((0, index) for index in range(count)), (1, 0)]
     program = native.Program("fold", code, blocks, count, 1 << 20, NEVER)

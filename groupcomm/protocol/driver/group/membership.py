@@ -15,8 +15,8 @@ from groupcomm.config.job import GroupSpec
 from groupcomm.config.names import listing
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import GroupRecord
 from groupcomm.protocol.driver.group.key_value import KeyValueStore
+from groupcomm.protocol.driver.group.outage import Outage
 from groupcomm.protocol.driver.group.outbox import GroupOutbox
 from groupcomm.protocol.driver.group.recovery import NO_CALLS, Decision, Repair
 from groupcomm.protocol.driver.group.roster import Roster, Task
@@ -26,7 +26,7 @@ from groupcomm.protocol.driver.network.monitor import Network
 from groupcomm.protocol.driver.network.regions import fit_regions
 from groupcomm.protocol.driver.standby.quorum import Quorum
 from groupcomm.protocol.driver.standby.seals import Seals
-from groupcomm.protocol.outage import Outage
+from groupcomm.protocol.records import GroupRecord
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 from groupcomm.protocol.topology import Edge, Topology
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from groupcomm.protocol.actions import Action, Log, SendMessage
+from groupcomm.protocol.driver.actions import Action, Log, SendMessage
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.messages import ToTask
 from groupcomm.protocol.task_state import LinkState

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from groupcomm.config.limits import REMEMBERED_TASKS
-from groupcomm.protocol.actions import TaskRecord
 from groupcomm.protocol.messages import (
     Contact,
     Departure,
@@ -15,6 +14,7 @@ from groupcomm.protocol.messages import (
     Vitals,
     Waiting,
 )
+from groupcomm.protocol.records import TaskRecord
 from groupcomm.protocol.task_state import TRANSITIONS, Dismissal, LinkState, TaskState, state_after
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from groupcomm.protocol.driver.network.link_rates import LinkRates
-from groupcomm.protocol.messages import Member, Region, View
+from groupcomm.protocol.messages import Member, Region
 
 UNLABELLED = "unlabelled"
 
@@ -11,17 +11,6 @@ UNLABELLED = "unlabelled"
 def has_labels(members: Iterable[Member]) -> bool:
     """Whether the user has said where the tasks are, which replaces measuring."""
     return any(member.contact.region for member in members)
-
-
-def by_host(
-    view: View, tasks: Iterable[str], *, by_machine: bool = True
-) -> tuple[tuple[int, ...], ...]:
-    """Return the tasks' ranks by host: those that share memory, or if `by_machine` a machine."""
-    hosts: dict[object, list[int]] = {}
-    for rank in sorted(view.ranks[task] for task in tasks):
-        contact = view.members[rank].contact
-        hosts.setdefault(contact.domain or contact.machine * by_machine or rank, []).append(rank)
-    return tuple(map(tuple, hosts.values()))
 
 
 def fit_regions(members: Sequence[Member], links: LinkRates) -> tuple[Region, ...]:

@@ -13,14 +13,14 @@ from functools import partial
 from groupcomm.config.limits import MAX_GROUPS, MAX_TASKS
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
-from groupcomm.protocol.actions import Action, Log, SendMessage
+from groupcomm.protocol.driver.actions import Action, Log, SendMessage
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
 from groupcomm.protocol.driver.hello_checks import check_memory
-from groupcomm.protocol.driver.standby.presences import Connection, Presences
+from groupcomm.protocol.driver.standby.presences import ListedTask, Presences
 from groupcomm.protocol.driver.standby.seals import Seals, driver_of
 from groupcomm.protocol.driver.standby.takeover import Takeover
-from groupcomm.protocol.outage import REDIAL_SECONDS
+from groupcomm.protocol.messages import REDIAL_SECONDS
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 
 _RECALL_SECONDS = 0.5
@@ -189,7 +189,7 @@ class Standby:
 
     # What follows from them
 
-    def _note(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> Connection:
+    def _note(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> ListedTask:
         name = self._table_of.get(session, hello.group)
         table = self._tables.get(name) or Presences()
         earlier = table.up.get(session)
@@ -223,7 +223,7 @@ class Standby:
         self._id, self._highest = self._id or self._new_id(), self._highest + 1
         return Seals(name, self._sign).term(self._highest, self._id)
 
-    def _is_superseded(self, takeover: Takeover, connection: Connection) -> bool:
+    def _is_superseded(self, takeover: Takeover, connection: ListedTask) -> bool:
         hello, term, view = connection.hello, takeover.quorum.term, takeover.state.membership.view
         if hello.group_id == view.group_id and hello.epoch > view.epoch:
             return True
@@ -235,7 +235,7 @@ class Standby:
         self._renew(name)
         self._tables[name].changed = True
 
-    def _turn_away(self, takeover: Takeover, connection: Connection) -> None:
+    def _turn_away(self, takeover: Takeover, connection: ListedTask) -> None:
         group, hello, presence = takeover.state.membership, connection.hello, connection.presence
         if hello.group_id == group.view.group_id:
             known = group.roster.former.get(hello.task)
@@ -245,7 +245,7 @@ class Standby:
         elif driver_of(presence.term) == self._id and presence.term < takeover.quorum.term:
             self._actions.append(SendMessage((connection.session,), _WENT_ON))
 
-    def _wanted(self, name: str, table: Presences) -> list[Connection]:
+    def _wanted(self, name: str, table: Presences) -> list[ListedTask]:
         """Return the members with the newest view, if this driver is asked for and lacks that."""
         members = list(table.members.values())
         sought = Counter(each.hello.group_id for each in members if each.presence.seeks)

@@ -13,7 +13,7 @@ from groupcomm.protocol.task_state import LinkState
 
 
 @dataclass(eq=False)
-class Connection:
+class ListedTask:
     """A session, and the last that it said of itself."""
 
     session: str
@@ -34,8 +34,8 @@ class Connection:
 class Presences:
     """`up` has the connections that work, by session, and `members` those that hold a view."""
 
-    up: dict[str, Connection] = field(default_factory=dict)
-    members: dict[str, Connection] = field(default_factory=dict)
+    up: dict[str, ListedTask] = field(default_factory=dict)
+    members: dict[str, ListedTask] = field(default_factory=dict)
     last_arrival: float = 0.0
     changed: bool = False
     service: m.Service = field(default_factory=m.Service)  # as the tasks were last told
@@ -44,14 +44,14 @@ class Presences:
     recall_at: float = 0.0  # when to ask another member for its memory
     recalls: int = 0
     evicted: dict[m.Member, str] = field(default_factory=dict)  # to settle a shortage, and why
-    _by_token: dict[str, Connection] = field(default_factory=dict)
-    _lost: deque[Connection] = field(default_factory=deque)
+    _by_token: dict[str, ListedTask] = field(default_factory=dict)
+    _lost: deque[ListedTask] = field(default_factory=deque)
 
-    def note(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> Connection:
+    def note(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> ListedTask:
         """Record a hello, and return its connection."""
         if session not in self.up:
             self.last_arrival = now
-        connection = Connection(session, hello, presence)
+        connection = ListedTask(session, hello, presence)
         self.up[session] = self._by_token[_key(hello.task, hello.contact)] = connection
         if hello.group_id:
             self.members[session] = connection
@@ -78,7 +78,7 @@ class Presences:
         other = None if self.members else next(trusted, None)
         return other is not None and other.presence.is_first != presence.is_first
 
-    def find(self, member: m.Member) -> Connection | None:
+    def find(self, member: m.Member) -> ListedTask | None:
         """Return the latest connection of the task that joined as this member, if one is known."""
         return self._by_token.get(_key(member.name, member.contact))
 

@@ -14,7 +14,7 @@ from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
 from groupcomm.protocol.driver.standby import quorum as counting
 from groupcomm.protocol.driver.standby.presences import Presences
-from groupcomm.protocol.outage import REDIAL_SECONDS
+from groupcomm.protocol.messages import REDIAL_SECONDS
 from groupcomm.protocol.task_state import Dismissal, LinkState
 
 BY_OPERATOR = "`groupcomm evict` removed it"

@@ -6,10 +6,10 @@ So once the first member is back, the others get a grace period in which to reco
 
 from collections.abc import Iterable
 
+from groupcomm.protocol.messages import REDIAL_SECONDS
+
 # How long the driver waits before it takes the loss of every connection for the group's death.
 RECONNECT_SECONDS = 0.5
-# How far apart tasks may find their way back to the driver after an outage.
-REDIAL_SECONDS = 2.0
 
 
 class Outage:

@@ -4,29 +4,23 @@ Only a few large replies are read into memory at a time, while the other sites w
 would wait for long, behind a slow link, goes to a temporary file. So does one that is late.
 """
 
-import contextlib
-import mmap
 import socket
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from itertools import accumulate
 from typing import IO, Any
 
-import numpy as np
-
+from groupcomm.rounds.memory import extent, lay_out, map_memory
 from groupcomm.transport.messages import framing
 from groupcomm.transport.messages.framing import Head
 from groupcomm.values.leaves import Array, raw
-from groupcomm.values.packing import Segment
 from groupcomm.values.serialization import build
 
 SMALL_BYTES = 64 << 10
 _SLOTS = 2
 _STALL_SECONDS = 0.25
 _PIECE_BYTES = 128 << 10
-_ALIGNMENT = 64
 
 
 class Slots:
@@ -106,30 +100,3 @@ class StoredBody:
         if self._small:
             return [segment.allocate() for segment in segments]
         return lay_out(segments, map_memory(extent(segments)))
-
-
-def extent(segments: list[Segment]) -> int:
-    """Return the bytes that `lay_out` needs."""
-    return sum(aligned(segment.nbytes) for segment in segments)
-
-
-def aligned(nbytes: int) -> int:
-    """Round up, so that whatever follows suits any dtype."""
-    return nbytes + -nbytes % _ALIGNMENT
-
-
-def map_memory(nbytes: int) -> mmap.mmap:
-    """Return memory that goes back to the system when it is freed, as malloc's would not."""
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # far fewer page faults, where it works
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-def lay_out(segments: list[Segment], memory: Any, start: int = 0) -> list[Array]:
-    """Return an array for each segment, one after another in the memory."""
-    starts = accumulate((aligned(segment.nbytes) for segment in segments), initial=start)
-    return [
-        np.ndarray(segment.shape, segment.dtype, memory, offset)
-        for segment, offset in zip(segments, starts, strict=False)
-    ]
