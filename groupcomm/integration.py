@@ -1,6 +1,6 @@
 """The one interface through which `groupcomm.torch` and the Trainers reach the runtime.
 
-It adds to `Group` what a framework needs and a program does not: the driver's newest word on the
+It adds to `Group` what a framework needs and a program does not: the driver's newest view of the
 members, fixed ranks, admissions one at a time, and groups within the job.
 """
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class LogEvent(dict[str, Any]):
-    """An event that reads as a sentence, and keeps its fields for a formatter that wants them."""
+    """A log record that prints as a sentence, and keeps its fields for structured formatters."""
 
     def __str__(self) -> str:
         fields = "".join(f" {key}={value}" for key, value in self.items() if key != "event")

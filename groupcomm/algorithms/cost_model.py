@@ -168,9 +168,10 @@ def allgather(rank: int, placement: Placement) -> tuple[str, Schedule]:
 
 
 def closing(rank: int, placement: Placement) -> Schedule:
-    """In both forms, once any task is through, some other can get through with no more help.
+    """Return the schedule of the closing round, which shows that all tasks hold the result.
 
-    So a call that returned on a task that then died is not run again without it.
+    Once any task has finished it, some other task can finish it with no further help. So a call
+    that returned on a task that then died is not run again without that task.
     """
     if placement.size <= (_CLOSING_FANOUT if placement.medium is MEMORY else 3):
         return reductions.exchange(rank, placement.size)

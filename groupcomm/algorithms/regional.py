@@ -33,7 +33,7 @@ _MOST_BLOCKS = 16  # a round waits for a slow link's latency, so large arrays ne
 
 
 class RegionHosts(NamedTuple):
-    """The ranks on each of a region's fast hosts, of which there is at least one, and slow ones."""
+    """A region's ranks by host: at least one fast host, and any slow ones."""
 
     hosts: tuple[Host, ...]
     slow: tuple[Host, ...] = ()
@@ -100,7 +100,7 @@ class Pipeline(NamedTuple):
 
     @classmethod
     def suiting(cls, regions: Regions, nbytes: int, slice_bytes: int) -> "Pipeline":
-        """Return the cut for an array. A small one is exchanged, which saves round trips."""
+        """Return the pipeline for an array. A small one is exchanged whole, to save round trips."""
         count = len(regions)
         width = count if count > 2 and nbytes * (count - 1) > slice_bytes // 4 else 1
         return cls(max(1, min(nbytes // slice_bytes, _MOST_BLOCKS) // width), width)
@@ -149,7 +149,7 @@ def _ring(inner: list[Tree], place: int, space: str, keys: range, first: int) ->
 
 
 def _ranks(side: RegionHosts) -> list[int]:
-    """Each host's first task, and then the rest, so that neighbours in the list share no link."""
+    """Return each host's first rank and then the rest, so that neighbours use different links."""
     return list(inner_tree(side).order)
 
 
@@ -168,7 +168,7 @@ def _proxies(regions: Regions, rank: int) -> tuple[list[int], dict[int, tuple[in
     return own, proxies
 
 
-def _strangers(own: list[int], size: int) -> list[tuple[int, int, int]]:
+def _remote_ranks(own: list[int], size: int) -> list[tuple[int, int, int]]:
     """Return each rank of the other sides, with its proxy on this one and that proxy's turn."""
     ranks = sorted(set(range(size)) - set(own))
     return [(rank, own[i % len(own)], i // len(own)) for i, rank in enumerate(ranks)]
@@ -182,7 +182,7 @@ def allgather(rank: int, regions: Regions, size: int) -> Schedule:
         Send(0, mine, (*(proxy for proxy, _ in proxies.values()), *near)),
         *(take(0, Block(OUTPUT, peer), mine if peer == rank else peer) for peer in own),
     ]
-    for origin, proxy, turn in _strangers(own, size):
+    for origin, proxy, turn in _remote_ranks(own, size):
         block = Block(OUTPUT, origin)
         if proxy == rank:
             steps += [take(0, block, origin), Send(1 + turn, block, near)]
@@ -201,7 +201,7 @@ def reduce_scatter(rank: int, regions: Regions, size: int) -> Schedule:
 
     steps: list[Step] = [Send(0, Block(INPUT, peer), (peer,)) for peer in own if peer != rank]
     steps.append(Merge(0, result, everyone(rank)))
-    for owner, proxy, turn in _strangers(own, size):
+    for owner, proxy, turn in _remote_ranks(own, size):
         partial = Block(SCRATCH, owner)
         if proxy == rank:
             steps.append(Merge(1 + 2 * turn, partial, everyone(owner)))

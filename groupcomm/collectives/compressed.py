@@ -1,4 +1,4 @@
-"""An allreduce that sends floats in a lossy code.
+"""An allreduce that sends floats with lossy compression.
 
 Each task sums one share of everyone's coded values and codes the sum. All, that task too, then
 decode the same bytes. So they get the same bits, and in a group of any size a value is coded twice.
@@ -26,7 +26,7 @@ _PIECE_BLOCKS = 4096  # 4 MiB of floats: in shorter bursts, TCP does not find th
 
 
 class CompressedAllreduce(ReduceCall):
-    """The engine packs and weighs the floats, and leaves their sum to Python."""
+    """The engine packs and weights the floats, and Python compresses and sums them."""
 
     def __init__(self, operation: Operation, task: str, compress: Any) -> None:
         self._code, op = CODES[check_choice("compress", compress, CODES)], operation.argument

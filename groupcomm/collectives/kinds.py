@@ -1,4 +1,4 @@
-"""Gives each kind of operation the `Call` that sees it through in Python."""
+"""Maps each kind of operation to the `Call` that runs it in Python."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +32,7 @@ def make_call(operation: Operation, task: str) -> Call:
 
 
 def custom(make: MakeCall, kind: Kind, argument: Any = None) -> MakeCall:
-    """Return the argument of a custom operation, which `make` gets as one of this kind."""
+    """Return the argument of a custom operation. `make` receives the operation as this `kind`."""
 
     def convert(operation: Operation, task: str) -> Call:
         operation.kind, operation.argument = kind, argument

@@ -29,7 +29,7 @@ class MoveCall(NativeCall):
 
 
 class Scatter(MoveCall):
-    """Its argument is None, or `counts` and `order`. The root cuts the shares for each view."""
+    """A scatter. Its argument is None, or `counts` and `order`. Each view has new shares."""
 
     root: Root
 
@@ -82,7 +82,7 @@ def _read_counts(counts: Any, takers: int, total: int) -> list[int]:
 
 
 class Gather(MoveCall):
-    """On an operator's root, which gives nothing, its argument is a tuple of the `order`."""
+    """A gather. On an operator's root, which gives no value, its argument holds the `order`."""
 
     root: Root
 
@@ -106,7 +106,7 @@ class Gather(MoveCall):
 
 
 class Alltoall(MoveCall):
-    """It has a value for each rank, and so cannot heal."""
+    """An alltoall. It has one value for each rank, and so cannot heal."""
 
     def __init__(self, operation: Operation, task: str) -> None:
         super().__init__(operation, task)

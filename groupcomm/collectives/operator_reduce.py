@@ -17,7 +17,7 @@ NO_VALUE: Any = type("NoValue", (), {"__repr__": lambda self: "<no value>"})()
 
 
 class OperatorReduce(ReduceCall):
-    """The root may give nothing, and so not know the shape: it first hears what will come."""
+    """A reduce whose root may give no value, and so first receives the shape from the others."""
 
     root: Root
 

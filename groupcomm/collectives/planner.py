@@ -58,7 +58,7 @@ def place(view: View) -> Placement:
 
 
 class Planner:
-    """The engine asks it for programs. A *route* is a root's rank or, past those, an operator."""
+    """Gives the engine its programs. A *route* is a root's rank or, above those, an operator."""
 
     def __init__(self, view: View, task: str, tuning: Tuning, engine: Engine) -> None:
         self.view, self.task, self.tuning, self.engine = view, task, tuning, engine
@@ -221,7 +221,7 @@ class Planner:
         return self.cached(key, lambda: regional.tree(regions, root, nbytes))
 
     def star(self, route: int) -> Tree:
-        """Return the tree for data that differs by task, which passing on would not shrink."""
+        """Return a flat tree, for data that differs by task and gains nothing from forwarding."""
         return self.configured_tree(route) or self.named_tree("flat", route)
 
     def named_tree(self, name: str, route: int) -> Tree:

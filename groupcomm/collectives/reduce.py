@@ -32,7 +32,7 @@ _INTEGER_FOLDS: dict[str, Function] = {
 
 
 class ReduceCall(NativeCall):
-    """Its argument is the op. Python folds with a function, and integers beyond 64 bits."""
+    """An allreduce or a reduce. Python handles a function as `op`, and integers beyond 64 bits."""
 
     root_contributes = True
 

@@ -31,7 +31,7 @@ from groupcomm.protocol.messages import Admission, View
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.values.state import digest_state, export_state, import_state
 
-# What a task's own state is worth.
+# Which task's state is used: that of the first task with the highest of these.
 _NEWCOMER, _FOUNDER, _HOLDER = 0, 1, 2
 # The bits of a ballot. A vote is their `or`, so `STAYING` alone means that nothing is to be done.
 STAYING, _WAITING, _OFFLINE, _LACKING = 1, 2, 4, 8
@@ -128,13 +128,15 @@ class SafePoints:
         self._commit_state = commit_state
         assert commit_state.welcome
         self._welcome = commit_state.welcome
-        self._worth = _FOUNDER if self._welcome.admitted_by == "founding" else _NEWCOMER
+        self._priority = _FOUNDER if self._welcome.admitted_by == "founding" else _NEWCOMER
         self._begun = False
         self._source: str | None = None
         self._undelivered: list[Any] = []  # the state that came, until a `sync` has returned it
         self._failed_at = 0  # the last call of the `sync` that did not return it
         self._after_error = False  # a call has raised since the last `sync`
-        self._detour: tuple[bool, bytes] | None = None  # if it made this a member, and the state
+        # Set if the last `sync` admitted tasks after an error: whether this task is one of them,
+        # and a digest of the state. The tasks then compare their next calls.
+        self._detour: tuple[bool, bytes] | None = None
         self.is_steady = False  # the next `sync` needs only its vote, if that finds nothing
         self.all_retiring = False  # as the last `sync` found, if it was to keep the last members
 
@@ -198,7 +200,7 @@ class SafePoints:
         if self._undelivered and self._failed_at == self._commit_state.returned:
             (state,) = self._undelivered  # this is the retry of the call that brought it
         elif self._undelivered:
-            self._undelivered, self._worth = [], _NEWCOMER
+            self._undelivered, self._priority = [], _NEWCOMER
         self.is_steady = False
         try:
             state = yield from self._sync(state, before, terms, vote)
@@ -243,13 +245,15 @@ class SafePoints:
         """Move the state to those who lack it, and then release those who are retiring."""
         commit_state, timeout = self._commit_state, terms.timeout
         while True:
-            standing = (self._worth, self._source, commit_state.retiring, commit_state.connected)
+            standing = (self._priority, self._source, commit_state.retiring, commit_state.connected)
             own, label = (*standing, newcomer, detour), "sync(), surveying"
             standings = yield Request(Kind.ALLGATHER, own, argument=label, timeout=timeout)
-            worths, sources, retiring, connected, newcomers, detours = zip(*standings, strict=True)
+            priorities, sources, retiring, connected, newcomers, detours = zip(
+                *standings, strict=True
+            )
             named = next(filter(None, sources), None)
             try:
-                state = yield from self._move_state(state, worths, named, timeout)
+                state = yield from self._move_state(state, priorities, named, timeout)
                 break
             except RootLost:
                 if named:
@@ -275,7 +279,7 @@ class SafePoints:
                 raise
             yield Request(Kind.CUSTOM, argument=refusal(error), timeout=terms.timeout)
         if vote is None:
-            lacks = with_state and (self._worth != _HOLDER or self._source is not None)
+            lacks = with_state and (self._priority != _HOLDER or self._source is not None)
             given = {"wait_for": admission.count or admission.names, "source": self._source}
             label = f"{name}({', '.join(f'{k}={v}' for k, v in given.items() if v)})"
             ballot, options = self.ballot() | _LACKING * lacks, (terms.timeout, terms.on_failure)
@@ -293,16 +297,16 @@ class SafePoints:
         return True
 
     def _move_state(
-        self, state: Any, worths: tuple[int, ...], named: str | None, timeout: Any
+        self, state: Any, priorities: tuple[int, ...], named: str | None, timeout: Any
     ) -> Requests:
         task, names = self._commit_state.task, self._commit_state.view.names
-        if not named and max(worths) == _NEWCOMER:
+        if not named and max(priorities) == _NEWCOMER:
             raise StateLost(
                 f"every task that held the state is gone; {listing(names)} never had it"
             )
-        source = named or names[worths.index(max(worths))]
-        standings = zip(names, worths, strict=True)
-        takers = [n for n, worth in standings if n != source and (named or worth != _HOLDER)]
+        source = named or names[priorities.index(max(priorities))]
+        standings = zip(names, priorities, strict=True)
+        takers = [n for n, priority in standings if n != source and (named or priority != _HOLDER)]
         if takers or source not in names:
             received = yield transfer_request(state, source, takers, timeout)
             if task in takers:
@@ -315,7 +319,7 @@ class SafePoints:
                         f"task {task} could not load the state of {source}: {error}"
                     ) from error
                 self._undelivered = [state]
-        self._worth = _HOLDER
+        self._priority = _HOLDER
         return state
 
 

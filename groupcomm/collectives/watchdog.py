@@ -1,4 +1,4 @@
-"""No silent wait: a call that stands still tells the driver, then warns, and at last times out."""
+"""Watches a stalled call: it tells the driver, then warns, and finally times out."""
 
 import math
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Watchdog:
         self._next_notice, self._warnings = NOTICE_SECONDS, WarningSchedule()
 
     def expired(self) -> bool:
-        """Called whenever the call cannot go on."""
+        """Send any notice or warning that is due, and return whether the call has timed out."""
         now, traffic = self._clock(), self._links.traffic()
         if traffic != self._traffic:
             self._traffic = traffic

@@ -264,7 +264,7 @@ class Driver:
     def _keep_revocations(
         self, revoked: list[StoreRevocation], actions: list[Action]
     ) -> list[Action]:
-        """Store them without a state folder. If that fails, so must `groupcomm revoke`."""
+        """Store revocations when there is no state folder. A failure goes to `groupcomm revoke`."""
         try:
             if self._revocation_store:
                 self._revocation_store.save(revoked)

@@ -1,4 +1,4 @@
-"""What tasks and the driver say to each other. `proto/control.proto` has the same fields.
+"""The messages between tasks and the driver. `proto/control.proto` has the same fields.
 
 Every message is idempotent: after a reconnection both sides repeat what still matters.
 """
@@ -19,11 +19,12 @@ REDIAL_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Contact:
-    """Where a task listens. Tasks of one non-empty `domain` can share memory.
+    """Where a task listens, and where it runs.
 
-    `token` is random. It names the listener's Unix socket, and tells it from any other.
-    Tasks of one `machine` share its network, and `region` is the label that the user gave.
-    By `process`, a launcher or a driver on the task's host can tell whether it has ended.
+    Tasks with the same non-empty `domain` can share memory, and those with the same `machine` share
+    a network interface. `region` is the user's label. `token` is a random id of the listener, and
+    names its Unix socket. `process` lets a launcher or a driver on the same host check whether the
+    task has ended.
     """
 
     host: str = ""
@@ -52,6 +53,8 @@ class Region:
 
 @dataclass(frozen=True)
 class Member:
+    """One incarnation of a task, as a view lists it."""
+
     name: str
     incarnation: int
     contact: Contact
@@ -92,7 +95,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Revocation:
-    """Bars a site whose secret's serial is not above this. A driver has made the `seal`."""
+    """Revokes the site's secrets up to this serial. `seal` is a driver's signature."""
 
     site: str
     serial: int
@@ -101,14 +104,14 @@ class Revocation:
 
 @dataclass(frozen=True)
 class Revocations:
-    """All of a group's. Its tasks keep them, and repeat them to any driver that they greet."""
+    """All of a group's revocations. Tasks keep them, and repeat them in every hello."""
 
     revoked: tuple[Revocation, ...] = ()
 
 
 @dataclass(frozen=True, order=True)
 class Term:
-    """One driver's time in charge of a group. `driver` is unique to its process."""
+    """A period in which one driver leads a group. `driver` is unique to that process."""
 
     number: int = 0
     driver: str = ""
@@ -116,7 +119,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Presence:
-    """How a task that has a list of drivers stands with one of them."""
+    """The state of a task that has a list of drivers, as it reports it to one of them."""
 
     term: Term = Term()  # the highest that it has followed
     incarnation: int = 0  # once it is a member
@@ -127,8 +130,8 @@ class Presence:
     heard: int = 0  # the number of the highest term that any driver has named
     offer: "Offer | None" = None  # the last that it accepted for its next epoch
     parent: str = ""  # the group whose majority decides for this one too
-    seal: bytes = field(default=b"", repr=False)  # that of its last verdict
-    is_first: bool = False  # this driver heads its list
+    seal: bytes = field(default=b"", repr=False)  # the signature of its last verdict
+    is_first: bool = False  # this driver is first on its list
 
 
 @dataclass(frozen=True)
@@ -159,13 +162,13 @@ class Hello:
     launched_as: str = field(default="", repr=False)  # with an attempt: "RANK LAUNCHER"
 
     def has_rank_of(self, other: "Hello") -> bool:
-        """Whether two launchers have given these tasks the same rank."""
+        """Whether two different launchers have given these tasks the same rank."""
         own, theirs = self.launched_as.split(), other.launched_as.split()
         return own != theirs and own[:1] == theirs[:1]
 
     @property
     def replaces_a_member(self) -> bool:
-        """Whether it needs the state of a running group. Rounds keep none."""
+        """Whether the task needs a running group's state. A group that runs rounds has none."""
         return self.replacement and not self.role
 
 
@@ -181,7 +184,7 @@ class LinkVitals:
 
 @dataclass(frozen=True)
 class Vitals:
-    """Sent on a timer. The rates and the waiting share are of the last two seconds."""
+    """A task's periodic statistics. Rates and the waiting share cover the last two seconds."""
 
     uptime: float = 0.0
     memory_used: int = 0
@@ -212,7 +215,7 @@ class Attendance:
 
 @dataclass(frozen=True)
 class RoundReport:
-    """From a coordinator. `sites` has only some of them if there are very many."""
+    """A coordinator's summary of one round. With very many sites, `sites` lists only some."""
 
     name: str
     number: int
@@ -242,9 +245,11 @@ class Measured:
 
 @dataclass(frozen=True)
 class Stall:
-    """The link between `ends` has fallen silent on `path`: between those two, or on a relay's leg.
+    """Reports that packets are being lost on the link between the two tasks in `ends`.
 
-    With `messages`, the first end has sent so many to the second, and finds no route for the last.
+    `path` is where: between those two, or between one of them and a relay. If `messages` is set,
+    the first task has sent that many messages to the second, and has no route left for the last
+    one.
     """
 
     ends: tuple[str, ...]
@@ -269,10 +274,11 @@ class Stall:
 
 @dataclass(frozen=True)
 class Meet:
-    """Asks `task`, through the driver, to dial `at` with this ticket. With no `at`, it says yes.
+    """Asks `task`, through the driver, to dial the member `at` and show this ticket.
 
-    The driver passes it on with the sender's name as `task`, and with the `contact` of `at`.
-    With a `stall` it asks for nothing, and goes to the tasks on that link.
+    The driver forwards it with the sender's name in `task` and the address of `at` in `contact`.
+    With no `at`, it acknowledges such a request. With a `stall`, it only reports that stall to the
+    tasks on the link.
     """
 
     task: str
@@ -284,12 +290,17 @@ class Meet:
 
 @dataclass(frozen=True)
 class Ack:
+    """Confirms that the task has received the view of this epoch."""
+
     epoch: int
 
 
 @dataclass(frozen=True)
 class Report:
-    """A promise to advance no further in `epoch`. Sent unasked, it starts a repair."""
+    """A task's position in its calls, and its promise to go no further in `epoch`.
+
+    It answers a `Fence`. Sent without one, it starts a repair.
+    """
 
     epoch: int
     returned: int
@@ -305,7 +316,10 @@ class Report:
 
 @dataclass(frozen=True)
 class Waiting:
-    """The task has waited a while in `call`, or, with 0, waits no more."""
+    """Says that the task is stalled in `call`, or with 0 that it no longer is.
+
+    With `ask`, the driver answers with `Late`.
+    """
 
     epoch: int
     call: int
@@ -315,11 +329,13 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Retire:
-    pass
+    """Asks the driver to release the task at the next safe point."""
 
 
 @dataclass(frozen=True)
 class Leave:
+    """Says that the task is leaving after call `returned`, with an `error` if it has failed."""
+
     returned: int = 0
     result: bytes = b""
     error: str = ""
@@ -328,7 +344,7 @@ class Leave:
 
 @dataclass(frozen=True)
 class Ping:
-    """From the driver, a question; from a task, the answer."""
+    """Checks that a task is alive. The task sends it back."""
 
 
 @dataclass(frozen=True)
@@ -344,14 +360,14 @@ class LauncherReport:
     port: int = 0
     ranks: tuple[int, ...] = ()  # none until the driver has given them
     attempt: int = 0
-    state: str = "new"  # then running, stopped or finished; at last done, or left if it is not
-    ended: tuple[str, ...] = ()  # for good; under restarts, those whose loss is the `failure`
+    state: str = "new"  # running, stopped or finished; on exit, done, or left if unfinished
+    ended: tuple[str, ...] = ()  # tasks that ended for good or, under restarts, caused `failure`
     failure: str = ""
-    has_list: bool = False  # of drivers, so the job's other launchers may be at another
+    has_list: bool = False  # it has a list of drivers, so other launchers may report elsewhere
     attempt_id: str = field(default="", repr=False)
     failed: tuple[str, ...] = ()  # those of `ended` that did not exit with 0
     dead: tuple[str, ...] = ()  # processes that the driver has asked about, and that have ended
-    place: str = ""  # by which hosts are put in order, if they can be told apart
+    place: str = ""  # the sort key of its host, or empty if the whole job is on one host
     former_ranks: tuple[int, ...] = ()  # those that this host had in the job's last run
 
 
@@ -368,7 +384,7 @@ class StoreRequest:
 
 @dataclass(frozen=True)
 class StoreEntry:
-    """What a write has left in the store. Tasks hold it, for a driver that takes over."""
+    """A key's state after a write. Tasks keep copies, for a driver that takes over."""
 
     key: str
     revision: int
@@ -379,6 +395,8 @@ class StoreEntry:
 
 @dataclass(frozen=True)
 class Command:
+    """A request from the command line, a launcher or torch's store. The reply is an `Answer`."""
+
     verb: str  # status, topology, retire, evict, revoke, shutdown, excuse, launch, store, locate
     group: str = ""
     task: str = ""  # for `evict`, any number of them, with spaces between
@@ -404,19 +422,21 @@ class Answer:
 
 @dataclass(frozen=True)
 class Queued:
-    """What a task that is not yet a member waits for."""
+    """Tells a task that is not yet a member what it is waiting for."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Fence:
+    """Tells the members to stop and send a `Report`."""
+
     epoch: int
 
 
 @dataclass(frozen=True)
 class Departure:
-    """A task that is out, with all that a driver which takes over must know of it."""
+    """A task that has left the group, with what a driver needs to know of it in a takeover."""
 
     task: str
     reason: str
@@ -444,9 +464,9 @@ class Verdict:
     rearrangements: tuple[Rearrangement, ...] = ()
     failure: Failure | None = None
     admission: Admission | None = None
-    refitted: bool = False  # or else the regions only lose those who have left
+    refitted: bool = False  # `regions` replaces the view's; otherwise those only lose tasks
     regions: tuple[Region, ...] = ()
-    seal: bytes = field(default=b"", repr=False)  # where sites must not be able to forge one
+    seal: bytes = field(default=b"", repr=False)  # a signature, in rounds with standbys
 
     @property
     def settled(self) -> int:
@@ -500,13 +520,13 @@ class View:
             self.operators[change.operator].rearranged(change) for change in verdict.rearrangements
         )
         regions = verdict.regions if verdict.refitted else (r.without(left) for r in self.regions)
-        members, peopled = stayed + verdict.joined, tuple(r for r in regions if r.tasks)
-        return View(self.group_id, verdict.epoch, verdict.version, members, topologies, peopled)
+        members, nonempty = stayed + verdict.joined, tuple(r for r in regions if r.tasks)
+        return View(self.group_id, verdict.epoch, verdict.version, members, topologies, nonempty)
 
 
 @dataclass(frozen=True)
 class History:
-    """How a view came about: its verdict, and the tasks that are out, oldest first."""
+    """The verdict that made a view, and the group's former members, oldest first."""
 
     verdict: Verdict
     departed: tuple[Departure, ...] = ()
@@ -529,7 +549,7 @@ class Welcome:
 
 
 class Role(IntEnum):
-    """What a listed driver is to a group. The highest is the best one to turn to."""
+    """A driver's role in a group with standbys. Tasks prefer the driver with the highest."""
 
     NONE = 0
     ENDED = 1  # it led the group to its end
@@ -540,7 +560,7 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Service:
-    """A listed driver's `Role`. `shortage` says which members it lacks for a majority."""
+    """Tells a task a driver's `Role`. If that has no majority, `shortage` explains why."""
 
     role: int = Role.NONE
     term: Term = Term()
@@ -570,7 +590,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Offer:
-    """A verdict that is not yet confirmed. `question` rises whenever the driver asks anew."""
+    """A verdict that a majority must accept. `question` numbers the vote on it."""
 
     term: Term
     question: int
@@ -579,6 +599,8 @@ class Offer:
 
 @dataclass(frozen=True)
 class Accept:
+    """A member's vote for an `Offer`."""
+
     term: Term
     question: int
 
@@ -594,12 +616,16 @@ class Pending:
 
 @dataclass(frozen=True)
 class Late:
+    """Names the members that the others are waiting for in this call."""
+
     call: int
     tasks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Dismissed:
+    """Tells a task that it is out of the group, or will not be admitted."""
+
     kind: str  # left, retired, evicted, shutdown, closed, state_lost, forgotten, refused...
     reason: str
     lost: tuple[str, ...] = ()  # when the job restarts, the tasks whose loss caused that

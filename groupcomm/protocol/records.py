@@ -19,10 +19,10 @@ class TaskRecord:
 
 @dataclass(frozen=True)
 class GroupRecord:
-    """All that a restarted driver needs of a group. Tasks repeat the rest when they reconnect.
+    """What a restarted driver needs to resume a group. Tasks resend the rest when they reconnect.
 
-    `farewell` is the `Leave` of the task that left after the most calls. `ending` is the dismissal
-    for tasks that come too late, if the group has ended before.
+    `farewell` is the `Leave` of the task that left after completing the most calls. If the group
+    has ended, `ending` is the `Dismissal` to give tasks that arrive afterwards.
     """
 
     name: str

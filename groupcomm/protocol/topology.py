@@ -35,7 +35,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Rearrangement:
-    """What one version changes in a topology."""
+    """The changes to one operator's topology from one version of the group to the next."""
 
     operator: str
     size: int

@@ -29,10 +29,10 @@ class Aggregator(Protocol):
 def make_aggregator(op: Op, trim: float | None) -> Aggregator:
     """Return an aggregator for a built-in op, a user's function, or None."""
     if not isinstance(op, str):
-        return _Whole(op)
+        return _KeepAll(op)
     if op in ("mean", "sum"):
-        return _Running(op)
-    return _Middle(trim if op == "trimmed_mean" else 0.5)
+        return _RunningSum(op)
+    return _TrimmedMean(trim if op == "trimmed_mean" else 0.5)
 
 
 def shape_of(value: Any) -> str:
@@ -60,7 +60,7 @@ def _is_finite_leaf(value: Any) -> bool:
     return all(piece.dtype.names or np.isfinite(piece).all() for piece in pieces)
 
 
-class _Whole:
+class _KeepAll:
     """Keeps every reply, to pass them to the user's function or to return them by site."""
 
     def __init__(self, function: Callable[[list[Any], list[float]], Any] | None) -> None:
@@ -78,7 +78,7 @@ class _Whole:
         return dict(zip(sites, values, strict=True))
 
 
-class _Form:
+class _Flattener:
     """Flattens replies and rebuilds the result, widening each leaf's dtype to fit every reply."""
 
     def __init__(self, op: str) -> None:
@@ -106,11 +106,11 @@ class _Form:
         return rebuild(self._model, (parts[index] for index in range(len(parts))))
 
 
-class _Running:
+class _RunningSum:
     """Computes the sum or the weighted mean, in memory that does not grow with the replies."""
 
     def __init__(self, op: str) -> None:
-        self._form, self._mean = _Form(op), op == "mean"
+        self._form, self._mean = _Flattener(op), op == "mean"
         self._totals: list[Array] = []
         self._weight = 0.0
 
@@ -135,11 +135,11 @@ class _Running:
         return self._form.value(self._totals)
 
 
-class _Middle:
+class _TrimmedMean:
     """Computes each element's trimmed mean. Trimming half at either end gives the median."""
 
     def __init__(self, trim: float | None) -> None:
-        self._form, self._trim = _Form("mean"), trim
+        self._form, self._trim = _Flattener("mean"), trim
         self._replies: list[list[Array]] = []
 
     def add(self, site: str, value: Any, weight: float) -> None:

@@ -54,7 +54,7 @@ def hub(upper: Site, lower: Coordinator, **settings: Any) -> None:
 
 
 def _unknown_op(*_: object) -> NoReturn:
-    """Stands for a function of the upper coordinator's, which a hub never imports."""
+    """A placeholder for the upper coordinator's custom op, which a hub never imports."""
     raise ConfigError(_NO_OP)
 
 

@@ -7,8 +7,8 @@ from groupcomm.protocol.messages import Member, View
 from groupcomm.transport.keys import SITE_ID_BYTES, site_id
 from groupcomm.transport.links.listener import identity
 
-MAX_MISSED_NAMES = 1024  # that are remembered for one site
-OTHER_NAMES = "and others"  # stands for the rest, and is no valid name
+MAX_MISSED_NAMES = 1024  # how many names of missed pushes are remembered for one site
+OTHER_NAMES = "and others"  # stands for any further ones, and cannot be a real name
 
 
 class Tag(IntEnum):
@@ -32,7 +32,7 @@ class Tag(IntEnum):
     RECEIVED = 14  # from a site, for a push of any size
     # These bound the memory of the pushes that a site's program has yet to take.
     UNREAD = 15  # from a site, first on each link: the sizes of those that it holds, by name
-    TAKEN = 16  # from a site: the name of one that no longer waits there
+    TAKEN = 16  # from a site: the name of a push that its program has taken
     MISSED = 17  # the name of a push that will not come, and whether the site was out of the group
     TOLD = 18  # from a site: the name in a MISSED that it has read
 

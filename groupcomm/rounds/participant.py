@@ -55,7 +55,7 @@ class Participant(DriverSession):
                 self.ended = GroupShutdown(f"task {self.commit_state.task} has left the group")
                 self.news.notify_all()
             try:
-                self._say_goodbye(error)
+                self._finish_with_peers(error)
             finally:
                 self.leave(error)
                 atexit.unregister(self._at_exit)
@@ -85,8 +85,8 @@ class Participant(DriverSession):
         """Return the totals for the task's next report to the driver."""
         raise NotImplementedError
 
-    def _say_goodbye(self, error: str) -> None:
-        """Finish with the peers, before the driver is told that this task leaves."""
+    def _finish_with_peers(self, error: str) -> None:
+        """Finish the exchanges with peers, before the driver is told that this task is leaving."""
         raise NotImplementedError
 
     def _disown(self) -> None:

@@ -1,4 +1,4 @@
-"""Brings a site or a coordinator back after an outage has cost it its place."""
+"""Lets a site or a coordinator join again after an outage has got it evicted."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _PAUSE_SECONDS = 0.5
 
 
 def may_rejoin(session: Participant) -> bool:
-    """Whether the task is out through an outage, and not by anybody's decision."""
+    """Whether the task is out because of an outage, and was not retired or evicted on purpose."""
     dismissed = session.commit_state.dismissed
     if not dismissed or dismissed.by_operator or session.commit_state.retiring:
         return False

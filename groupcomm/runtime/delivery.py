@@ -16,7 +16,7 @@ _FAILING_SECONDS = 1.0  # a task that has failed must not hold up the others' he
 
 
 class Delivery:
-    """One task's wait for its last receipts, which the messenger sees as a `Wait`."""
+    """Waits for the receipts of a task's last messages. It implements the messenger's `Wait`."""
 
     call = "close()"
     tag: int | None = None
@@ -33,7 +33,7 @@ class Delivery:
         self._loss: PeerLost | None = None  # until it has been raised
 
     def step(self) -> bool:
-        """It is never posted."""
+        """Do nothing: only posted calls are stepped, and this is never one."""
         return True
 
     def wait(self, *, has_failed: bool = False) -> None:
@@ -49,7 +49,7 @@ class Delivery:
             raise loss
 
     def fail_at_exit(self, *, is_exiting: bool) -> None:
-        """Have the process end with a failure, unless `raise_loss` tells the program before."""
+        """Make the process exit with a failure if messages were lost and nobody is told."""
         if is_exiting:
             self._set_exit_code()
         elif self._loss:
@@ -98,7 +98,7 @@ class Delivery:
             waited = f"no receipt came in {time.monotonic() - self.since:.0f} s"
             text = f"the last {count} from {state.task} to {peer.name} may not have arrived: "
             log.warning(text := text + str(peer.failure or waited))
-            has_healed = peer.is_cut and peer.member not in state.view.members
+            has_healed = peer.is_lost and peer.member not in state.view.members
             if not (has_healed or peer.written_when_lost == peer.outbox.written):
                 unknown[peer.name] = text
         if unknown and not (has_failed or self._is_expelled()):

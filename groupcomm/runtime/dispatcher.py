@@ -1,4 +1,4 @@
-"""Does for the engine what it cannot do alone: sees calls through faults, and leaves the group."""
+"""The engine's slow path: takes calls through faults and long waits, and leaves the group."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ _CALLBACK_LOOK_SECONDS = 0.001
 
 
 class Dispatcher:
-    """The engine calls its `resume`, `show`, `abandon` and `start_server`."""
+    """A task's Python side of the engine, which calls the methods under "For the engine"."""
 
     def __init__(self, membership: Membership) -> None:
         self.membership, self.engine = membership, membership.links.engine
@@ -50,7 +50,7 @@ class Dispatcher:
             self.fix_members("its ranks are fixed, so the job will be restarted")
         self._reason: str | None = None  # once the task is out, why it failed, if it did
         self._leaving = threading.RLock()
-        self._cut_short: list[Operation] = []  # calls whose futures are still to be told so
+        self._cut_short: list[Operation] = []  # unfinished calls whose futures have yet to fail
         self._callback: tuple[int, float, WarningSchedule] | None = None  # its call and its start
         self.engine.dispatcher, membership.on_tick = self, self._watch_callbacks
         self._choose_path()
@@ -177,7 +177,7 @@ class Dispatcher:
         self.engine.detour = broken or self.safe_points.sees_next_call
 
     def _watch_callbacks(self) -> None:
-        """On the control thread: a stuck callback must not hold later calls for ever."""
+        """Warn of a future's callback that blocks later calls, and leave at the timeout."""
         engine, now, task = self.engine, time.monotonic(), self._commit_state.task
         if not (engine.in_callback and (held := engine.first)):
             self._callback = None
@@ -202,7 +202,7 @@ class Dispatcher:
             for finish in self.before_close:
                 finish()
         self._end(GroupShutdown(f"task {self._commit_state.task} has left the group"), error)
-        # Under a signal handler, the call that it has interrupted leaves on its way out.
+        # In a signal handler, the interrupted call does the leaving when it unwinds.
         if engine.owner != threading.get_ident() or engine.in_callback:
             self._leave()
 

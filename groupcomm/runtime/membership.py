@@ -153,7 +153,7 @@ class Membership(DriverSession):
                     self.messenger.drop_relay(gone.task)
                 if member := self._known.pop(gone.task, None):
                     peer = self.messenger.peer(self.commit_state.newest, member)
-                    self.messenger.part_with(peer, graceful=gone.graceful)
+                    self.messenger.mark_gone(peer, graceful=gone.graceful)
         if isinstance(message, m.Welcome | m.Verdict):
             self._known = {member.name: member for member in self.commit_state.newest.members}
         if isinstance(message, m.Dismissed):

@@ -1,6 +1,7 @@
-"""`send` and `recv` as a task sees them: names, timeouts and errors.
+"""The slow path of `send` and `recv`: resolving names, waiting, timeouts and errors.
 
-A call that has been made once goes straight to its box the next time. It comes here only to wait.
+After the first call to a peer, later ones use its cached queue directly, and come here only to
+wait.
 """
 
 import time
@@ -76,7 +77,7 @@ def _await_sent(dispatcher: Dispatcher, peer: Peer, message: Any, timeout: Any) 
 
 
 class _Wait:
-    """One call, from the checks of its arguments to its end."""
+    """One `send` or `recv`, from the checks of its arguments to its result."""
 
     peers: tuple[Peer, ...]
     tag: int | None = None
@@ -218,7 +219,7 @@ class _Sending(_Wait):
 
 
 class _Receiving(_Wait):
-    """Tasks that had a name earlier come first, so that their messages are never skipped."""
+    """A `recv`. It reads a name's earlier incarnations first, so that no message is skipped."""
 
     def __init__(self, dispatcher: Dispatcher, sources: list[Any], tag: Any, timeout: Any) -> None:
         super().__init__(dispatcher, "recv", "source", sources, tag, timeout)

@@ -1,4 +1,4 @@
-"""A task as the driver knows it, from its first hello to its leave."""
+"""A task's session with its driver: joining, using the store, retiring and leaving."""
 
 import contextlib
 import secrets
@@ -44,7 +44,7 @@ from groupcomm.transport.messages.framing import TICK_SECONDS, Patience
 from groupcomm.transport.processes import own_process
 from groupcomm.transport.resources import check_headroom
 
-_FAREWELL_SECONDS = 2.0
+_LEAVE_SECONDS = 2.0
 
 
 class DriverSession:
@@ -129,7 +129,7 @@ class DriverSession:
         control.start(self.follower, self._hear, vitals)
 
     def _check_site(self, site: str) -> None:
-        """The driver would refuse it too, but could not say as much."""
+        """Refuse a misused site's secret here, with a clearer error than the driver's."""
         if self.role != m.SITE:
             raise AuthenticationError(f"the secret only lets {site!r} serve(), as a site")
         if self.settings.task != site:
@@ -137,7 +137,7 @@ class DriverSession:
 
     def _make_follower(self) -> Follower:
         def warn(text: str) -> None:
-            if not settings.parent:  # which says the same
+            if not settings.parent:  # whose group gives the same warning
                 log.warning(text)
 
         settings, names = self.settings, [str(driver) for driver in self._drivers]
@@ -175,7 +175,7 @@ class DriverSession:
         while not self._wait_until(self._answered, TICK_SECONDS):
             patience()
             self._check_notice()
-            if self._time_to_speak() and (reason := self._reason_to_wait()):
+            if self._is_warning_due() and (reason := self._reason_to_wait()):
                 self._keep_waiting(reason, found=commit_state.connected)
         if not commit_state.welcome:
             raise dismissal_error(commit_state)
@@ -197,7 +197,7 @@ class DriverSession:
             return ""
         return commit_state.reason_to_wait or self.follower.reason_to_wait()
 
-    def _time_to_speak(self) -> bool:
+    def _is_warning_due(self) -> bool:
         waited = time.monotonic() - self._started
         return waited >= min(self._join_warnings.next, self.settings.policy.timeout)
 
@@ -219,7 +219,7 @@ class DriverSession:
             self._heard.wait(seen, min(rest, TICK_SECONDS))
 
     def _hear(self, message: m.ToTask | None) -> None:
-        """On the control thread, after the commit state has taken the message."""
+        """Wake the threads that wait for the driver. It runs on the control thread."""
         self._heard.set()
         with self.news:
             self.news.notify_all()
@@ -248,7 +248,7 @@ class DriverSession:
                 time.sleep(TICK_SECONDS)
         if written:
             follower.keep(entry := codec.decode(written))
-            if follower.term != term:  # too late to be repeated with the others
+            if follower.term != term:  # a takeover came first, so the new driver lacks it
                 state.post(entry)
         return result
 
@@ -265,25 +265,25 @@ class DriverSession:
             follower = getattr(self, "follower", None)
             if not follower or (state := follower.state).dismissed:
                 return
-            lingers = follower.lingers and state.welcome
-            if state.connected or lingers:
+            stays_until_dismissed = follower.stays_until_dismissed and state.welcome
+            if state.connected or stays_until_dismissed:
                 reason = error[:MAX_TEXT].encode(errors="replace").decode()
                 state.leave(reason, exiting=self.exiting)
-            if lingers:
-                self._linger()
+            if stays_until_dismissed:
+                self._await_dismissal()
             else:
                 self._wait_until(
-                    lambda: bool(state.dismissed or not state.connected), _FAREWELL_SECONDS
+                    lambda: bool(state.dismissed or not state.connected), _LEAVE_SECONDS
                 )
 
-    def _linger(self) -> None:
-        """Go on answering, since the others may need this task for a majority."""
+    def _await_dismissal(self) -> None:
+        """Stay connected until dismissed, since a majority may need this task's vote."""
         state, started = self.commit_state, time.monotonic()
         hopeful_at, warnings = started, WarningSchedule()
         while not self._wait_until(lambda: bool(state.dismissed), TICK_SECONDS):
             now = time.monotonic()
             hopeful_at = hopeful_at if state.shortage else now
-            if now > min(hopeful_at + _FAREWELL_SECONDS, started + self._longest_farewell()):
+            if now > min(hopeful_at + _LEAVE_SECONDS, started + self._longest_leave()):
                 return
             if warnings.is_due(now - started):
                 log.warning(
@@ -291,7 +291,7 @@ class DriverSession:
                     "that it has left"
                 )
 
-    def _longest_farewell(self) -> float:
+    def _longest_leave(self) -> float:
         return max(self.settings.policy.timeout, 3 * self.heartbeat_timeout)
 
 

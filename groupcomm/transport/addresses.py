@@ -128,9 +128,10 @@ def read_ports(text: str | None) -> range:
 
 
 def nearest_driver(drivers: Sequence[Address]) -> tuple[Address, Address]:
-    """Return the driver by whose route a task chooses its own address, as named and as resolved.
+    """Return the driver to use when choosing the network interface to listen on.
 
-    That is one on another host if there is any, as this host's own name may mean loopback here.
+    The result is its address as given and as resolved. A driver on another host is preferred, as
+    this host's own name may resolve to loopback.
     """
     found, errors = [], []
     for driver in drivers:

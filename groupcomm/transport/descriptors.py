@@ -1,4 +1,4 @@
-"""A forked child closes the sockets that it inherits. Else it would hide its parent's death."""
+"""Closes inherited sockets in a forked child, which would otherwise hide its parent's death."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ class AfterFork:
 
 
 class Port:
-    """A listener and its connections, whose descriptors a library keeps to itself."""
+    """After a fork, closes a library's listener and its connections, found by their address."""
 
     def __init__(self, host: str, port: int) -> None:
         self._host, self._port = host, port

@@ -24,11 +24,11 @@ from groupcomm.transport.routing.probes import TrafficMeter
 from groupcomm.transport.routing.routes import DIRECT, AnyDial, Routes
 
 _REPORTED_LINKS = 32
-_SUSPECT_SECONDS = 1.0  # links that fell silent together are found out in one repair
+_SUSPECT_SECONDS = 1.0  # short, so that links which fail together are reported in one repair
 
 
 class EpochLinks:
-    """The real `Links`, and the engine that uses them."""
+    """Implements `Links` over real sockets and shared memory, and owns the engine."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class EpochLinks:
         return status
 
     def _check_for_stall(self) -> None:
-        """New links start the call over, so each time in one call the silence must be longer."""
+        """Raise `LinkStalled` if a link is silent. That restarts the call, so it backs off."""
         call = self._commit_state.returned
         count = self._stalls[1] * (self._stalls[0] == call)
         with self._changing:

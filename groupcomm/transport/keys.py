@@ -21,7 +21,7 @@ SECRET, ADMIN_SECRET = "GROUPCOMM_SECRET", "GROUPCOMM_ADMIN_SECRET"
 _GROUP_SECRET = re.compile(r"group:(.+):([0-9a-f]{64})([0-9a-f]{64})")
 # Names have no commas. The serial is the time of the secret's making, in microseconds.
 _SITE_SECRET = re.compile(r"site:(.+),(.+),([1-9][0-9]{0,17}),([0-9a-f]{64})([0-9a-f]{64})")
-SITE_ID_BYTES = 12  # too many for a site to find another name or serial with its id
+SITE_ID_BYTES = 12  # long enough that a site cannot find another name or serial with the same id
 
 
 def new_secret() -> str:
@@ -75,7 +75,7 @@ def serial_now() -> int:
 
 
 def site_id(name: str, serial: int) -> bytes:
-    """Return what a site with its own secret shows on a link, and from which its key is derived."""
+    """Return the id that a site with its own secret shows on a link. Its key derives from it."""
     return hashlib.blake2b(ascii((name, serial)).encode(), digest_size=SITE_ID_BYTES).digest()
 
 
@@ -87,8 +87,8 @@ def site_link_key(group_link_key: bytes, site: bytes) -> bytes:
 class Keys:
     """The keys that a job's, a group's or a site's secret yields.
 
-    With one of the last two, `only_group` names that group, and asking for any other key raises
-    `AuthenticationError`. With a site's, so do `only_site` and `serial`.
+    With a group's or a site's secret, `only_group` names that group, and asking for any other key
+    raises `AuthenticationError`. With a site's, `only_site` and `serial` are set too.
     """
 
     def __init__(self, secret: str) -> None:

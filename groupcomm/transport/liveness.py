@@ -39,28 +39,29 @@ def keep_alive(link: socket.socket, patience: float) -> None:
 
 
 def unanswered_seconds(link: socket.socket, tries: int = 2) -> float:
-    """Return how long the peer has been silent, if it has ignored so many tries, or else 0."""
+    """Return how long the peer has been silent, or 0 if fewer than `tries` packets were lost."""
     if not _is_watchable(link):
         return 0.0
     info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
     retransmissions, probes, backoff, unacknowledged, _, milliseconds = _SILENCE.unpack(info)
     # A packet from the peer can clear the count, while a lost one still waits out the back-off.
     ignored = max(retransmissions, backoff * bool(unacknowledged))
-    is_silent = probes >= 2 or (ignored >= tries and not _is_refused_for_room(link))
+    is_silent = probes >= 2 or (ignored >= tries and not _is_window_full(link))
     return float(milliseconds + 1) / 1000 if is_silent else 0.0
 
 
-def _is_refused_for_room(link: socket.socket) -> bool:
-    """A peer that is not reading may drop packets too, but it answers each of them."""
+def _is_window_full(link: socket.socket) -> bool:
+    """Whether the peer drops packets only because its receive window is full."""
     info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _WINDOW.size)
     since_sent, since_answer, window = _WINDOW.unpack(info.ljust(_WINDOW.size, b"\xff"))
     return bool(not window and since_answer <= since_sent)
 
 
 def has_stalled(link: socket.socket, earlier: int, patience: float) -> bool:
-    """Return whether to replace a link. That repeats work, so each `earlier` stall delays it.
+    """Whether a link has been silent for long enough to replace it.
 
-    A link that has never got far past its handshake has little to lose, and little hope.
+    Replacing it repeats work, so the limit doubles with each `earlier` stall. It stays low for a
+    link that has carried little more than its handshake.
     """
     silence = unanswered_seconds(link)
     if silence <= STALL_SECONDS:
@@ -77,7 +78,7 @@ def unacknowledged_bytes(link: socket.socket) -> int:
 
 
 def was_read_to_end(link: socket.socket) -> bool:
-    """Return whether the peer has closed the link with nothing unread, which would reset it."""
+    """Whether the peer read everything before it closed. Unread data would have caused a reset."""
     if not _is_watchable(link) or unacknowledged_bytes(link):
         return False
     return link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == _CLOSE_WAIT

@@ -18,7 +18,7 @@ def digest_network_stack(*more: object, size: int = 8) -> bytes:
 
 
 def own_process() -> str:
-    """Return this process's name, or nothing where hosts cannot be told apart."""
+    """Return an id of this process and its host, or an empty string if the host has none."""
     host = _own_host()
     return host and f"{host} {os.getpid()}"
 
@@ -38,7 +38,7 @@ def has_ended(process: str) -> bool:
 
 
 def _own_host() -> str:
-    """Containers count as hosts of their own, as they number their processes apart."""
+    """Return an id of this host. A container has its own, since it has its own process ids."""
     with contextlib.suppress(OSError):
         # Machines that were restored from one snapshot differ in nothing but their names.
         return digest_network_stack(socket.gethostname(), os.readlink("/proc/self/ns/pid")).hex()

@@ -1,4 +1,4 @@
-"""Names a lack of threads or descriptors, which libraries would meet with an abort or a hang."""
+"""Gives clear errors when threads or descriptors run out, where libraries would abort or hang."""
 
 import _thread
 import contextlib
@@ -12,7 +12,7 @@ from groupcomm.interruptions import CannotContinue, is_interruption, is_socket_e
 
 _SPARE_DESCRIPTORS = 32  # a task takes about 20, and three more for each peer on its host
 _SPARE_THREADS = 3  # ZeroMQ starts two, and aborts the process if it cannot
-_CURES = {
+_REMEDIES = {
     errno.EMFILE: "raise `ulimit -n`",
     errno.ENFILE: "the host has too many open files",
     errno.ENOMEM: "free some memory, or raise `ulimit -v`",
@@ -22,9 +22,11 @@ _CURES = {
 
 
 def shortage(error: BaseException, action: str) -> CannotContinue | None:
-    """Return the error to raise if a system call failed for a lack on this side, or else None."""
-    cure = isinstance(error, OSError) and is_socket_error(error) and _CURES.get(error.errno or 0)
-    return CannotContinue(f"cannot {action} ({error}): {cure}") if cure else None
+    """Return the error to raise if a system call failed for lack of a local resource, or None."""
+    remedy = (
+        isinstance(error, OSError) and is_socket_error(error) and _REMEDIES.get(error.errno or 0)
+    )
+    return CannotContinue(f"cannot {action} ({error}): {remedy}") if remedy else None
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
@@ -35,7 +37,7 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
 
 
 def start_bare_thread(target: Callable[[], object]) -> None:
-    """As `start_thread`, in one step: Ctrl-C in the middle of `Thread.start` spoils its locks."""
+    """Start a thread in one step, since Ctrl-C during `Thread.start` can corrupt its locks."""
     _start(partial(_thread.start_new_thread, target, ()))
 
 

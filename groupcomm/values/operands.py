@@ -17,7 +17,7 @@ _Part = tuple[str, str, list[int]]  # its text, that without the types, and its 
 
 @dataclass(frozen=True)
 class OperandLayout:
-    """What tasks must agree on. `text` is the same for two values if they can be reduced."""
+    """A value's structure. Two values can be reduced together if their `text` is equal."""
 
     text: str
     shapes: str  # the text without the types
@@ -26,7 +26,7 @@ class OperandLayout:
 
 
 class Operands:
-    """Checks a value for `op`. `arrays` are its leaves, among which Python's integers stay such."""
+    """Checks and flattens a value for `op`. `arrays` has its leaves, and any Python integers."""
 
     def __init__(self, value: object, op: str, *, weighted: bool) -> None:
         self._value, self._op, self._weighted = value, op, weighted

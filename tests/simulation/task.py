@@ -81,7 +81,7 @@ class Task:
             commit_state.leave(error)
             hopeful_at = self.world.now
             while not commit_state.dismissed and self.world.now <= hopeful_at + 2:
-                if not (self.follower.lingers or commit_state.connected):
+                if not (self.follower.stays_until_dismissed or commit_state.connected):
                     return
                 hopeful_at = hopeful_at if commit_state.shortage else self.world.now
                 yield

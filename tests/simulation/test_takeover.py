@@ -31,7 +31,7 @@ def all_the_dead_are_left_out(patch):
 
 def a_reset_counts_as_a_death(patch):
     def closed(self):
-        return frozenset(name for name, task in self.roster.members.items() if task.has_hung_up)
+        return frozenset(name for name, task in self.roster.members.items() if task.has_closed)
 
     patch.setattr(quorum.Quorum, "_dead", closed)
 

@@ -1,4 +1,4 @@
-"""Holds a job's first launchers until all have come, so that no race decides their ranks.
+"""Delays a job's first rank assignment until all launchers are there, so that ranks are stable.
 
 A script often saves on rank 0, to that host's own disk, and must find the file in its next run.
 """
@@ -6,15 +6,18 @@ A script often saves on rank 0, to that host's own disk, and must find the file 
 from groupcomm.config.names import natural_key
 from groupcomm.protocol.messages import LauncherReport
 
-_GATHER_SECONDS = 10.0  # after the latest arrival, those that are there go ahead without the rest
+_GATHER_SECONDS = 10.0  # how long after the latest arrival to wait for further launchers
 
 
 class Arrivals:
-    """The launchers of one job that wait for their first ranks, until `patience` of silence."""
+    """The launchers of one job that wait for their first ranks.
+
+    A launcher is dropped after `patience` seconds without a report.
+    """
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._waiting: dict[str, tuple[LauncherReport, float]] = {}  # and when each was heard
+        self._waiting: dict[str, tuple[LauncherReport, float]] = {}  # with its time
         self._latest = 0.0
 
     def __contains__(self, launcher: str) -> bool:
@@ -23,8 +26,8 @@ class Arrivals:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def forget_the_silent(self, now: float) -> None:
-        """Stop holding launchers that seem to have ended."""
+    def forget_silent(self, now: float) -> None:
+        """Drop the launchers that have stopped reporting."""
         waiting = self._waiting.items()
         self._waiting = {key: each for key, each in waiting if now < each[1] + self._patience}
 
@@ -32,12 +35,13 @@ class Arrivals:
         """Stop holding a launcher that has got its ranks in another way."""
         self._waiting.pop(report.id, None)
 
-    def turns(
+    def release(
         self, report: LauncherReport, unclaimed: int, now: float, *, is_patient: bool
     ) -> list[LauncherReport]:
-        """Note a request, and return the launchers that get ranks now, in the order of their hosts.
+        """Record a request for ranks, and return the launchers to assign now, in host order.
 
-        `unclaimed` counts the ranks that nobody has had. With `is_patient`, all must be asked for.
+        `unclaimed` counts the ranks that were never assigned. The result is empty until that many
+        are requested or, unless `is_patient`, until no launcher has arrived for a while.
         """
         self._latest = self._latest if report.id in self._waiting else now
         self._waiting[report.id] = report, now

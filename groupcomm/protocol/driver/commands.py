@@ -19,7 +19,7 @@ from groupcomm.protocol.task_state import Dismissal, LinkState
 
 
 class Commands:
-    """`never_coming` has the tasks that their launcher will not start again."""
+    """Runs each `Command`. `never_coming` names the tasks that no launcher will start again."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Commands:
         return {"time": now, "groups": groups, "standing_by": standing_by}
 
     def _locate(self, command: m.Command, now: float) -> dict[str, Any]:
-        """Say what this driver is to each group, for a client that has a list of drivers."""
+        """Return this driver's role in each group, so that a client can choose among drivers."""
         groups = {}
         for name in dict.fromkeys([*self._groups, *self._standby.names()]):
             if command.group in ("", name):
@@ -90,7 +90,10 @@ class Commands:
         group.membership.retire(_present_task(group, command.task))
 
     def _evict(self, command: m.Command, _: float) -> int | None:
-        """Evict all or none. Return the term in which the members must confirm it, if they must."""
+        """Evict all the named tasks, or none if a name is wrong.
+
+        Returns the current term if a majority must still confirm the eviction, or else None.
+        """
         group = self._known(command.group)
         quorum, members = group.membership.quorum, group.roster.members
         lacking, out, present = [], [], []
@@ -100,7 +103,7 @@ class Commands:
             if quorum and quorum.shortage and is_absent:
                 lacking.append(members[name])
             # Evicting some of the lost members gives a majority, which then removes the rest.
-            # And a task of rounds that is out for its silence might rejoin, unless it learns this.
+            # A site that was evicted for silence would rejoin, unless an operator evicts it too.
             elif task and task.dismissal is Dismissal.EVICTED and (quorum or task.member.role):
                 out.append(task)
             else:
@@ -114,7 +117,7 @@ class Commands:
         return quorum.term.number if quorum and present else None
 
     def _revoke(self, command: m.Command, _: float) -> str:
-        """Return a warning, if the revocation may not do what was meant."""
+        """Revoke a site's secrets. Returns a warning if that may not have the intended effect."""
         name = check_name("a group's name", command.group)
         site, stands_by = check_name("a site's name", command.task), self._stands_by(name)
         group = None if stands_by else self._groups.get(name)
@@ -139,6 +142,7 @@ class Commands:
             group.shut_down()
 
     def _excuse(self, command: m.Command, _: float) -> None:
+        """Stop waiting at any group's start for a task that has ended for good."""
         self.never_coming |= {command.task}
         for group in self._groups.values():
             group.expect_fewer(self.never_coming)
@@ -162,13 +166,13 @@ class Commands:
         return answer._replace(doubted=tuple(doubted))._asdict()
 
     def _store(self, command: m.Command, _: float) -> list[Any]:
-        """Return the result and, where another driver may take over, the entry that it leaves."""
+        """Return a store request's result and, if the group has standbys, the written entry."""
         if not (request := command.store):
             raise ConfigError("the command has no request for the store")
         group = self._known(command.group).membership
         if not (quorum := group.quorum):
             return [group.store.apply(request), None]
-        # Each member brings the entries that it holds as it comes to follow this driver.
+        # After a takeover, the store is incomplete until every member has sent its copies.
         awaited = (
             t for t in group.roster.members.values() if t.reachable or t.name in group.outage.absent
         )

@@ -1,4 +1,4 @@
-"""Checks what a task says of itself and of its group, before the driver acts on it."""
+"""Validates what tasks send, before the driver acts on it."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -42,7 +42,7 @@ def check_hello(hello: m.Hello) -> None:
 
 
 def check_memory(memory: m.Memory) -> None:
-    """Raise `ConfigError` if no driver could have made this view."""
+    """Raise `ConfigError` if a member's copy of the view is inconsistent."""
     view = memory.view
     if not 0 < len(view.members) == len(view.ranks) or memory.history.verdict.epoch != view.epoch:
         raise ConfigError("its view of the group makes no sense")
@@ -74,7 +74,7 @@ def check_tls(hello: m.Hello, roster: Roster) -> None:
 
 
 def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
-    """Raise `ConfigError` unless the task has a list of drivers exactly if the others have."""
+    """Raise `ConfigError` if the task has a list of drivers and the others not, or the reverse."""
     if not has_list and roster.all_gone():
         first = next(_trusted_newcomers(roster), None)
         has_list = first.has_list if first else bool(hello.presence)
@@ -87,5 +87,8 @@ def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
 
 
 def _trusted_newcomers(roster: Roster) -> Iterator[Task]:
-    """A site with its own secret must not keep the coordinator out by coming first."""
+    """Yield the queued tasks that set the group's options. Sites with their own secrets do not.
+
+    Otherwise such a site could lock the coordinator out by arriving first with other options.
+    """
     return (task for task in roster.queue.values() if not task.member.serial)

@@ -23,7 +23,7 @@ REPORT_SECONDS = 1.0
 # A launcher that has been silent for this long, and whose tasks have died, is taken for dead.
 SILENCE_SECONDS = 3 * REPORT_SECONDS
 _OVERDUE_SECONDS = 2 * REPORT_SECONDS
-_TIME_DIGITS = 18  # with which an attempt's id begins
+_TIME_DIGITS = 18  # an attempt's id begins with its time in microseconds
 _SITE_LAUNCHERS = 8  # at a time, for a site with its own secret
 _ATTEMPT_ID = re.compile(rf"([0-9]{{{_TIME_DIGITS}}}-.{{1,100}})?")
 
@@ -46,7 +46,7 @@ class Assignment(NamedTuple):
     # Where survivors heal: whether each task of the job is running, or has finished or failed.
     outcomes: dict[str, str] | None = None
     is_early: bool = False  # nothing runs yet, and launchers have not come for all ranks
-    doubted: tuple[str, ...] = ()  # processes of members that a majority lacks
+    doubted: tuple[str, ...] = ()  # absent members' processes, for the launcher to check
 
 
 @dataclass
@@ -62,6 +62,8 @@ class _Launcher:
 
 @dataclass(eq=False)
 class _Launch:
+    """One job: its launchers, their ranks and the current restart attempt."""
+
     group: str  # the one that the launchers' secret opens, or else the default one
     size: int
     max_restarts: int
@@ -98,7 +100,7 @@ class _Launch:
         return {rank for each in self.launchers.values() for rank in each.ranks()}
 
     def free_ranks(self) -> list[int]:
-        """Below the job's size, with those that nobody has had yet first."""
+        """Return the ranks that no launcher holds, with those never assigned first."""
         free = set(range(self.size)) - self.held_ranks()
         return sorted(free, key=lambda rank: (rank in self.given, rank))
 
@@ -107,7 +109,7 @@ class _Launch:
         return all(r.attempt == self.attempt and r.state in states for r in reports)
 
     def reason_to_wait(self, state: str) -> str:
-        if self.failing:  # a failed attempt ends once all have come to know of it
+        if self.failing:  # a failed attempt ends once every launcher has stopped its tasks
             return ""
         missing = {*self.free_ranks()} - (self.finished if state == "finished" else set())
         if not self.attempt and state != "finished":  # tasks need only rank 0's address to start
@@ -154,7 +156,7 @@ class Launches:
         self.started: float | None = None
 
     def start_over(self) -> None:
-        """After a takeover, learn anew from the launchers, which have been reporting elsewhere."""
+        """Forget all launches after a takeover. The launchers' next reports rebuild them."""
         self._launches, self._lost, self._informed_at = [], {}, None
 
     def has_launchers(self, now: float) -> bool:
@@ -174,19 +176,19 @@ class Launches:
         return {task for tasks in jobs if not tasks.isdisjoint(peers) for task in tasks}
 
     def check_site(self, job: str, site: str, report: LauncherReport, now: float) -> None:
-        """Raise `ConfigError` if a site's launcher speaks of other tasks, or is one of many."""
+        """Raise `ConfigError` if a site's launcher names other tasks, or the site has too many."""
         if {*report.tasks, *report.ended} != {site} or len(report.tasks) > 1:
             raise ConfigError(f"the secret lets only {site!r} serve: give -n 1, and no prefix")
-        self._forget_the_silent(report.id, now)
+        self._forget_silent_launchers(report.id, now)
         ours = [launch for launch in self._launches if launch.group == job]
         if sum(len(each.launchers.keys() - {report.id}) or 1 for each in ours) > _SITE_LAUNCHERS:
             raise ConfigError(f"{site} has more than {_SITE_LAUNCHERS} launchers")
 
     def hear(self, group: str, report: LauncherReport, now: float) -> Assignment:
-        """Take a launcher's report, and tell it what to do."""
+        """Handle a launcher's report, and return its instructions."""
         _check(report)
         informed = self._is_informed(report, now)
-        self._forget_the_silent(report.id, now)
+        self._forget_silent_launchers(report.id, now)
         if not (report.ranks or informed):
             return Assignment("the driver gives the launchers that hold ranks time to say so")
         launch = self._launch_of(group, report, now)
@@ -198,7 +200,7 @@ class Launches:
         if not (report.ranks or report.id in launch.launchers):
             self._give_ranks(launch, report, now)
         if known := launch.launchers.get(report.id):
-            # It may have missed the answer that gave them.
+            # It may have missed the answer that gave it its ranks.
             report = replace(report, ranks=known.report.ranks) if report.ranks else known.report
         elif report.ranks:
             report = self._readmit(launch, report)
@@ -228,16 +230,16 @@ class Launches:
         former, free = report.former_ranks, launch.free_ranks()
         if len({*former} & {*free}) == len(former) == len(report.tasks):
             launch.arrivals.forget(report)
-            self._seat(launch, report, former, now)
+            self._assign(launch, report, former, now)
             return
         unclaimed = [] if launch.ran else [rank for rank in free if rank not in launch.given]
-        # Others that have had their ranks before suggest that rank 0's host is yet to come.
+        # If other hosts have reclaimed their former ranks, wait for rank 0's host to do so too.
         is_patient = bool(launch.given) and 0 in unclaimed
-        for each in launch.arrivals.turns(report, len(unclaimed), now, is_patient=is_patient):
+        for each in launch.arrivals.release(report, len(unclaimed), now, is_patient=is_patient):
             if each.id == report.id or len(each.tasks) <= len(launch.free_ranks()):
-                self._seat(launch, each, _find_ranks(launch, each), now)
+                self._assign(launch, each, _find_ranks(launch, each), now)
 
-    def _seat(
+    def _assign(
         self, launch: _Launch, report: LauncherReport, ranks: tuple[int, ...], now: float
     ) -> None:
         if not launch.ran.isdisjoint(ranks):
@@ -245,7 +247,7 @@ class Launches:
         self._take(launch, replace(report, ranks=ranks, attempt=launch.attempt), now)
 
     def _next_attempt_id(self, launch: _Launch, now: float) -> str:
-        """It goes by the clock, so that it also passes attempts that only other drivers knew."""
+        """Return an id based on the time, so that it also sorts after other drivers' attempts."""
         earlier = int(launch.attempt_id[:_TIME_DIGITS] or 0)
         return f"{max(earlier + 1, int(now * 1e6)):0{_TIME_DIGITS}}-{self._new_id()}"
 
@@ -308,7 +310,7 @@ class Launches:
         return same_program or (same_size and needs_others)
 
     def _awaits_holders(self, launch: _Launch, report: LauncherReport, now: float) -> bool:
-        """Whether ranks may be about to come free, as their holders have yet to show life."""
+        """Whether a new launcher should wait, as some ranks' holders may turn out to be dead."""
         since = self._asking_since.setdefault(report.id, now)
         short = len(launch.free_ranks()) < len(report.tasks)
         wanted = since if short else since - _OVERDUE_SECONDS
@@ -316,7 +318,7 @@ class Launches:
         return unheard and now < since + self._patience
 
     def _readmit(self, launch: _Launch, report: LauncherReport) -> LauncherReport:
-        """For a launcher that was taken for dead, or that an earlier driver knew."""
+        """Take back a launcher that was presumed dead, or that only an earlier driver knew."""
         if launch.max_restarts >= 0 and not set(report.ranks) <= set(launch.free_ranks()):
             raise ConfigError("this launcher was out of the driver's reach, and lost its ranks")
         if report.attempt > launch.attempt:
@@ -328,6 +330,7 @@ class Launches:
         return replace(report, ranks=_find_ranks(launch, report))
 
     def _take(self, launch: _Launch, report: LauncherReport, now: float) -> None:
+        """Record a launcher's report in its job."""
         launch.launchers[report.id] = _Launcher(report, now)
         self._lost.pop(report.id, None)
         launch.given.update(report.ranks)
@@ -369,14 +372,14 @@ class Launches:
             launch.done = launch.finished.issuperset(range(launch.size))
 
     def _stop_tasks(self, launch: _Launch) -> None:
-        """Every call of a failed attempt raises at once, in whichever group it waits."""
+        """Dismiss a failed attempt's tasks from every group, so that their calls raise at once."""
         if launch.failing:
             for group in self._groups.values():
                 group.stop_for_restart(launch.attempt_id, launch.failure, launch.lost)
 
-    def _forget_the_silent(self, speaker: str, now: float) -> None:
+    def _forget_silent_launchers(self, speaker: str, now: float) -> None:
         for launch in self._launches:
-            launch.arrivals.forget_the_silent(now)
+            launch.arrivals.forget_silent(now)
             for key, launcher in list(launch.launchers.items()):
                 if key != speaker and self._is_dead(launcher, now):
                     self._remove(launch, key, "was lost")

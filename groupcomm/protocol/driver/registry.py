@@ -104,7 +104,7 @@ class Registry:
 
     @property
     def needs_clock(self) -> bool:
-        """Whether time alone may bring a change, so that `drain` should be called again soon."""
+        """Whether a timer is running, so that `drain` must be called soon even with no event."""
         waits = self._claims or self._standby.needs_clock
         return bool(waits) or any(group.needs_clock for group in self.groups.values())
 
@@ -114,7 +114,7 @@ class Registry:
         return [t for t in tasks if t.link is LinkState.SILENT and t.session and not t.dismissal]
 
     def confirm_deaths(self, has_ended: Callable[[str], bool]) -> None:
-        """Ask, about each member's process that is in doubt, whether it is known to have ended."""
+        """Mark absent members as dead where `has_ended` confirms that their process is gone."""
         for group in self.groups.values():
             for process, task in group.members_in_doubt().items():
                 if has_ended(process):
@@ -193,7 +193,7 @@ class Registry:
         return bool(refusal)
 
     def _passes_standby(self, session: str, message: m.ToDriver, now: float) -> bool:
-        """Handle what concerns a list of drivers. Returns whether there is more to be done."""
+        """Handle a message's part in takeovers. Returns whether it needs ordinary handling too."""
         try:
             if isinstance(message, m.Memory):
                 self._standby.hear_memory(session, message)
@@ -216,7 +216,7 @@ class Registry:
         return is_applying
 
     def reachable(self, session: str, now: float) -> None:
-        """Take note that a task's connection is back, though the task itself has not spoken."""
+        """Record that a task's connection answers pings again, before it has sent anything."""
         group, task = self._find(session)
         if group and task:
             with self.contained(group.name):
@@ -249,7 +249,7 @@ class Registry:
         # A group that follows another is settled after it, and so knows of its losses.
         for name in dict.fromkeys([*self.groups, *self._standby.names()]):
             with self.contained(name):
-                self._evict_the_overdue(name, now)
+                self._evict_overdue(name, now)
                 self._standby.advance(name, now)
                 if group := self.groups.get(name):
                     self._stop_awaiting_lost_tasks(group)
@@ -261,14 +261,14 @@ class Registry:
             unsaved, drained = group.outbox.unsaved, group.outbox.drain(now)
             if unsaved and self._durable:
                 stores.append(Store(group.membership.record()))
-            # What happens in a transient group, the log already says of its tasks' main one.
+            # A transient group's events would only repeat those of its tasks' main group.
             is_transient = name.startswith(TRANSIENT_PREFIX)
             actions += (a for a in drained if not (is_transient and isinstance(a, Log)))
             if is_transient and not group.in_use:
                 actions.append(Forget(self.groups.pop(name).name))
         return stores + actions
 
-    def _evict_the_overdue(self, name: str, now: float) -> None:
+    def _evict_overdue(self, name: str, now: float) -> None:
         if self._evict_after is None or not (group := self.groups.get(name)):
             return
         reason = f"it was out of reach for the {self._evict_after:g} s of --evict-after"
@@ -302,7 +302,7 @@ class Registry:
         return self.groups[name]
 
     def _renew(self, name: str) -> GroupState:
-        """Put an empty group in this one's place, with no word to its tasks."""
+        """Replace a group with an empty one, without notifying its tasks."""
         old = self.groups.pop(name, None)
         self._claims = {key: each for key, each in self._claims.items() if each.hello.group != name}
         group = self._group(name)
@@ -356,15 +356,15 @@ class Registry:
             self._claims.pop(session, None)
             group.membership.enqueue(session, hello)
             if hello.role == m.COORDINATOR and not group.roster.members:
-                self._refuse_misfits(group)
+                self._refuse_mismatched_sites(group)
         elif session not in self._claims:
             self._claims[session] = _NameClaim(hello, holder, now)
             group.outbox.send([holder], m.Ping())
         else:
             self._reply(session, m.Queued(f"an earlier task named {holder.name} may be alive"))
 
-    def _refuse_misfits(self, group: GroupState) -> None:
-        """Sites with their own secrets must fit the coordinator, even if they came before it."""
+    def _refuse_mismatched_sites(self, group: GroupState) -> None:
+        """Refuse queued sites whose TLS or driver settings differ from the coordinator's."""
         for task in list(group.roster.queue.values()):
             try:
                 if task.hello and task.hello.serial:

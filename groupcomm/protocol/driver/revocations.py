@@ -1,8 +1,8 @@
-"""The sites that an operator has barred from each group.
+"""The sites whose secrets an operator has revoked, in each group.
 
-A site's secret carries the time of its making as its serial, so one number bars all that were made
-for the name so far. The list only grows. Drivers and tasks merge it whenever they meet, and so it
-outlives any of them.
+A site's secret has its creation time as its serial, so one number revokes all earlier secrets of
+that name. The list only grows. Drivers and tasks merge their copies at each hello, so it survives
+the loss of any of them.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -27,9 +27,9 @@ _POSTDATED = m.Dismissed(
 
 
 class RevocationList:
-    """`actions` has the revocations that are yet to be stored, and `messages` those to be sent.
+    """Every group's revocations. `actions` and `messages` wait to be stored and sent.
 
-    `listed` gives a group's sessions that have this driver on their list, whoever leads them.
+    `listed` returns a group's sessions that list this driver, even if another driver leads them.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class RevocationList:
         return known is not None and serial <= known.serial
 
     def revoke(self, group: str, site: str, serial: int) -> None:
-        """Bar the secrets up to this serial, and the one that the site uses, whatever its clock."""
+        """Revoke the site's secrets up to this serial, and the one in use even if that is later."""
         state, known = self._groups.get(group), self._revoked.get(group, {})
         if site not in known and len(known) >= MAX_REVOCATIONS:
             raise ConfigError(f"a group can have at most {MAX_REVOCATIONS} revoked names")
@@ -65,7 +65,7 @@ class RevocationList:
         self._add(group, [Seals(group, self._sign).revocation(site, serial)])
 
     def refusal(self, hello: m.Hello, now: float) -> m.Dismissed | None:
-        """Return what a site is told if it is barred."""
+        """Return the dismissal for a revoked site, or None if it may join."""
         group, site = hello.group, hello.task
         if hello.role != m.SITE or site not in self._revoked.get(group, ()):
             return None
@@ -77,7 +77,7 @@ class RevocationList:
         return None
 
     def merge(self, session: str, hello: m.Hello) -> None:
-        """Learn what a task has heard from other drivers, and tell it what it lacks."""
+        """Add the revocations in a task's hello, and send the task those that it lacks."""
         seals = Seals(hello.group, self._sign)
         news = (
             each for each in hello.revoked if not self.bars(hello.group, each.site, each.serial)
@@ -104,7 +104,7 @@ class RevocationList:
             self.enforce(state)
 
     def enforce(self, state: GroupState) -> None:
-        """Dismiss the group's sites that are barred."""
+        """Dismiss the group's sites that are revoked."""
         roster = state.roster
         for site in self._revoked.get(state.name, ()):
             for task in filter(None, (roster.members.get(site), roster.queue.get(site))):

@@ -1,4 +1,4 @@
-"""Describes a group as JSON, for `groupcomm status`, `groupcomm topology` and the dashboard."""
+"""Describes a group as plain data, for `groupcomm status`, `topology` and the dashboard."""
 
 import statistics
 from collections.abc import Callable, Collection
@@ -20,7 +20,7 @@ _STRAGGLER_GAP = 0.15
 _EQUALS_GAP = 0.1
 LISTED_LATE = 32
 
-# From some tasks' names to those of all that their launchers start.
+# Given some tasks' names, returns the names of all the tasks in their jobs.
 Launched = Callable[[Collection[str]], set[str]]
 
 

@@ -21,10 +21,10 @@ from groupcomm.protocol import messages as m
 
 
 class CommitState(native.Position):  # type: ignore[misc]
-    """The engine's `Position`, with all that the driver has said about it."""
+    """A task's position in its calls, and the driver's messages that it has yet to apply."""
 
     returned: int  # the last call that this task has returned from
-    kept: bytes  # that call's result, if others may still lack it
+    kept: bytes  # that call's result, kept while other tasks may still lack it
     attention: bool  # a fence, a verdict or a dismissal waits
     in_call: bool
 
@@ -69,7 +69,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         return replace(hello, revoked=tuple(self.revoked.values()))
 
     def greet(self) -> None:
-        """Tell the driver, which may be a new one, all that it must know of this task."""
+        """Send a hello and repeat every outstanding message, as the driver may be a new one."""
         with self._mutex:
             self.post(self.hello())
             ack = m.Ack(self.newest.epoch) if self.welcome else None
@@ -122,6 +122,7 @@ class CommitState(native.Position):  # type: ignore[misc]
     # Either thread
 
     def answer_if_idle(self) -> None:
+        """Answer a fence now, if the task is not in a call."""
         with self._mutex:
             if self.fenced and not self._report and not self.in_call:
                 self._file(m.Report(self.newest.epoch, *self._position(), retiring=self.retiring))
@@ -144,9 +145,10 @@ class CommitState(native.Position):  # type: ignore[misc]
     # The caller's thread, in a call
 
     def stop(self, **grounds: Any) -> None:
-        """Promise to go no further in the current call until a verdict; `grounds` say why.
+        """Report to the driver, and promise to go no further in this call until a verdict.
 
-        With a verdict already waiting, the grounds are out of date and nothing is reported.
+        `grounds` are the `Report` fields that say why. If a verdict is already waiting, they are
+        out of date, and nothing is sent.
         """
         with self._mutex:
             if not self._verdicts:
@@ -160,7 +162,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         return bool(self._verdicts or self.dismissed)
 
     def next_verdict(self) -> m.Verdict | None:
-        """The oldest verdict not yet applied. Applies it, unless it commits the current call."""
+        """Return the oldest unapplied verdict, and apply it unless it commits the current call."""
         with self._mutex:
             if not self._verdicts:
                 return None

@@ -1,4 +1,4 @@
-"""A task's dealings with its one driver, between the connection and the commit state."""
+"""Connects a task's commit state to its driver, when there is only one driver."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,33 +9,35 @@ Send = Callable[[int, m.ToDriver], None]
 
 
 class Follower:
-    """Drivers go by their places in `names`. All methods are for the control thread."""
+    """Passes messages both ways, on the control thread. A driver is an index into `names`."""
 
     current = 0  # the driver that the commit state talks to
     term = m.Term()
     heartbeat_timeout = 0.0  # once a driver has given it
-    lingers = False  # when the task leaves, the others need it until the driver dismisses it
-    _SEQUEL = "Calls go on, but a loss cannot be healed until it is back"
+    stays_until_dismissed = False  # a leaving task must keep voting until it is dismissed
+    _CONSEQUENCE = "Calls go on, but a loss cannot be healed until it is back"
 
     def __init__(
         self, state: CommitState, names: Sequence[str], send: Send, warn: Callable[[str], None]
     ) -> None:
         self.state, self._names, self._send, self._warn = state, names, send, warn
 
-    def connected(self, place: int) -> None:
+    def connected(self, index: int) -> None:
         """Take note of a new connection to a driver."""
         self.state.connected = True
         self.state.greet()
 
-    def disconnected(self, place: int, *, is_absent: bool = False) -> None:
-        """Take note that a driver is out of reach. `is_absent` means that none runs there."""
+    def disconnected(self, index: int, *, is_absent: bool = False) -> None:
+        """Record that a driver is unreachable. `is_absent` means that none runs at its address."""
         state = self.state
         if state.connected and state.welcome and not (state.is_leaving or state.relay):
-            self._warn(f"{state.task} has lost its driver at {self._names[place]}. {self._SEQUEL}")
+            self._warn(
+                f"{state.task} has lost its driver at {self._names[index]}. {self._CONSEQUENCE}"
+            )
         state.connected = False
 
-    def receive(self, place: int, message: m.ToTask) -> bool:
-        """Take a driver's message. Returns whether it has gone to the commit state."""
+    def receive(self, index: int, message: m.ToTask) -> bool:
+        """Handle a driver's message. Returns whether it was passed to the commit state."""
         self.state.receive(message)
         if isinstance(message, m.Welcome):
             self.heartbeat_timeout = message.heartbeat_timeout
@@ -47,7 +49,7 @@ class Follower:
             self._send(self.current, message)
 
     def tick(self) -> None:
-        """Act on the passing of time."""
+        """Check the timers."""
 
     def quit(self) -> None:
         """Take note that the task is about to close its connections."""

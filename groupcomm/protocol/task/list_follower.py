@@ -1,9 +1,9 @@
-"""A task's dealings with a list of drivers: which one it follows, and what it has accepted.
+"""Chooses which of several drivers a task follows, and votes on its verdicts.
 
-A member changes drivers only for a higher term. While it lacks a driver with a majority, it *seeks*
-the first that answers, and then one more at a time. A newcomer goes to the driver that leads its
-group, or else to the first on the list, once it knows that no other serves the group. It carries
-the revocations of each driver to all the others.
+A member changes drivers only for a higher term. While it has no driver with a majority, it *seeks*
+one: it asks the first driver that answers to take over, and then one more at a time. A newcomer
+joins at the driver that leads its group, or else at the first on the list, once it knows that no
+other serves the group. Each task also passes every driver's revocations to the others.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,14 +23,14 @@ _REASON_CHARACTERS = 200  # so that all the departures fit in one message
 
 
 class ListFollower(Follower):
-    """With a `parent`, the group is wherever that one is.
+    """The `Follower` of a task that has a list of drivers.
 
-    With `founds_at`, a start gate already ensures that there can be only one such group. It is then
-    founded at the first driver that answers, counting from that place. `is_local` says that all
-    the drivers are on this host.
+    With a `parent`, the task uses the same driver as that follower. `founds_at` is for a group that
+    cannot exist twice, as a start gate rules that out: it is founded at that driver, or else at the
+    first that answers. `is_local` says that all the drivers are on this host.
     """
 
-    _SEQUEL = "Calls go on while it looks for another"
+    _CONSEQUENCE = "Calls go on while it looks for another"
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class ListFollower(Follower):
     ) -> None:
         super().__init__(state, names, send, warn)
         self._clock, self._parent, self._founds_at = clock, parent, founds_at
-        self.lingers, self._is_local = parent is None, is_local
+        self.stays_until_dismissed, self._is_local = parent is None, is_local
         self._stored: dict[str, m.StoreEntry] = {}
         self._up: set[int] = set()
         self._absent: set[int] = set()
@@ -64,35 +64,35 @@ class ListFollower(Follower):
         self._widen_at = 0.0
         self._reason = f"no driver answers at {listing(names)}"
 
-    def connected(self, place: int) -> None:
-        self._up.add(place)
-        self._absent.discard(place)
-        self._told.pop(place, None)
-        if place == self.current and (self.state.welcome or self._chosen):
-            self._follow(place)
+    def connected(self, index: int) -> None:
+        self._up.add(index)
+        self._absent.discard(index)
+        self._told.pop(index, None)
+        if index == self.current and (self.state.welcome or self._chosen):
+            self._follow(index)
         self.tick()
 
-    def disconnected(self, place: int, *, is_absent: bool = False) -> None:
-        self._up.discard(place)
-        self._services.pop(place, None)
-        self._absent = self._absent | {place} if is_absent else self._absent - {place}
-        if place == self.current:
-            super().disconnected(place)
+    def disconnected(self, index: int, *, is_absent: bool = False) -> None:
+        self._up.discard(index)
+        self._services.pop(index, None)
+        self._absent = self._absent | {index} if is_absent else self._absent - {index}
+        if index == self.current:
+            super().disconnected(index)
         self.tick()
 
-    def receive(self, place: int, message: m.ToTask) -> bool:
+    def receive(self, index: int, message: m.ToTask) -> bool:
         state = self.state
-        is_current = place == self.current and state.connected
-        if place not in self._up and isinstance(message, m.Service | m.Claim):
-            return False  # the news of its driver's end has overtaken it
+        is_current = index == self.current and state.connected
+        if index not in self._up and isinstance(message, m.Service | m.Claim):
+            return False  # sent before that driver disconnected
         if isinstance(message, m.Service):
-            self._hear_service(place, message)
+            self._hear_service(index, message)
         elif self._is_out:
             return False
         elif isinstance(message, m.Claim):
-            self._hear_claim(place, message.term)
+            self._hear_claim(index, message.term)
         elif isinstance(message, m.Offer):
-            self._hear_offer(place, message)
+            self._hear_offer(index, message)
         elif isinstance(message, m.Revocations):
             return self._hear_revocations(message)
         elif isinstance(message, m.StoreEntry):
@@ -101,7 +101,7 @@ class ListFollower(Follower):
             history = m.History(
                 self._verdict, tuple(self._departed.values()), self._forgotten_incarnation
             )
-            self._send(place, m.Memory(state.newest, history))
+            self._send(index, m.Memory(state.newest, history))
         elif is_current or (isinstance(message, m.Dismissed) and self._is_final(message)):
             self._pass_on(message)
             return True
@@ -120,12 +120,12 @@ class ListFollower(Follower):
             self.state.receive(dismissed)
         if not self._is_out:
             self._seek() if self.state.welcome else self._choose()
-        for place in sorted(self._up):
-            if self._told.get(place) != self._presence(place):
-                self._announce(place)
+        for index in sorted(self._up):
+            if self._told.get(index) != self._presence(index):
+                self._announce(index)
 
     def quit(self) -> None:
-        """Tell the drivers, since a connection that merely closes may have been reset."""
+        """Tell the drivers that this task is out. They cannot infer it from a closed connection."""
         self._is_out = True
         self.tick()
 
@@ -139,11 +139,11 @@ class ListFollower(Follower):
 
     # Terms and offers
 
-    def _hear_service(self, place: int, service: m.Service) -> None:
-        self._services[place] = service
+    def _hear_service(self, index: int, service: m.Service) -> None:
+        self._services[index] = service
         self._heard = max(self._heard, service.term.number)
         self.heartbeat_timeout = self.heartbeat_timeout or service.heartbeat_timeout
-        if self.state.welcome and place == self.current and service.term != self.term:
+        if self.state.welcome and index == self.current and service.term != self.term:
             self.state.connected = False
         self.tick()
 
@@ -158,35 +158,38 @@ class ListFollower(Follower):
             self.tick()
         return bool(news)
 
-    def _hear_claim(self, place: int, term: m.Term) -> None:
+    def _hear_claim(self, index: int, term: m.Term) -> None:
         if term < self.term:
             return
         if term > self.term and self._seeking_since is not None:
-            self._sought, self._widen = {place}, 2 * self._widen
+            self._sought, self._widen = {index}, 2 * self._widen
             self._widen_at = self._clock() + self._widen
-        self.current = place  # first, as a thread that has read the term then asks this driver
-        self.term, self._chosen, self._is_claimed = term, (place, term), True
+        self.current = index  # before the term, as other threads read the term and then this
+        self.term, self._chosen, self._is_claimed = term, (index, term), True
         for entry in list(self._stored.values()):
-            self._send(place, entry)
-        self._follow(place)
+            self._send(index, entry)
+        self._follow(index)
         self.tick()
 
-    def _hear_offer(self, place: int, offer: m.Offer) -> None:
+    def _hear_offer(self, index: int, offer: m.Offer) -> None:
         is_next = self.state.welcome and offer.verdict.epoch == self.state.newest.epoch + 1
         if offer.term == self.term and is_next:
             self._offer = offer
-            self._send(place, m.Accept(offer.term, offer.question))
+            self._send(index, m.Accept(offer.term, offer.question))
 
-    def _follow(self, place: int) -> None:
-        self.current, self.state.connected = place, True
-        self._told[place] = self._presence(place)  # the greeting is about to say so
+    def _follow(self, index: int) -> None:
+        self.current, self.state.connected = index, True
+        self._told[index] = self._presence(index)  # the greeting is about to say so
         self.state.greet()
 
     def _is_final(self, dismissed: m.Dismissed) -> bool:
-        """Any driver may dismiss a member, which it does only on what is confirmed or commanded."""
+        """Whether to obey a dismissal from a driver other than the current one.
+
+        A member always does, since a driver only dismisses on a confirmed verdict or a command.
+        """
         if self.state.welcome:
             return dismissed.kind in {*Dismissal}
-        # One that has been claimed is a member, whose welcome the group's end has overtaken.
+        # A claimed task is a member, even if the group ended before its welcome arrived.
         has_ended = dismissed.kind in (Dismissal.CLOSED, Dismissal.SHUTDOWN, Dismissal.RESTART)
         return dismissed.kind in ("refused", "unauthenticated") or (has_ended and self._is_claimed)
 
@@ -216,30 +219,30 @@ class ListFollower(Follower):
             oldest = departed.pop(next(iter(departed)))
             self._forgotten_incarnation = max(self._forgotten_incarnation, oldest.incarnation)
 
-    def _presence(self, place: int) -> m.Presence:
+    def _presence(self, index: int) -> m.Presence:
         state, parent = self.state, self._parent
         view = state.newest
         return m.Presence(
             self.term,
             view.members[view.ranks[state.task]].incarnation if state.welcome else 0,
-            place == self.current and bool(state.welcome or self._chosen),
-            place in self._sought,
-            self._may_found and place == self.current and not state.welcome,
+            index == self.current and bool(state.welcome or self._chosen),
+            index in self._sought,
+            self._may_found and index == self.current and not state.welcome,
             self._is_out,
             0 if state.welcome else self._heard,
             parent=parent.state.hello().group if parent else "",
-            is_first=place == 0,
+            is_first=index == 0,
         )
 
-    def _announce(self, place: int) -> None:
-        presence = self._told[place] = self._presence(place)
+    def _announce(self, index: int) -> None:
+        presence = self._told[index] = self._presence(index)
         hello = self.state.hello()
         presence = replace(presence, seal=self._verdict.seal if self._verdict else b"")
-        offer = self._offer if place == self.current else None
-        self._send(place, replace(hello, presence=replace(presence, offer=offer)))
+        offer = self._offer if index == self.current else None
+        self._send(index, replace(hello, presence=replace(presence, offer=offer)))
 
-    def _service(self, place: int) -> m.Service:
-        return self._services.get(place, m.Service())
+    def _service(self, index: int) -> m.Service:
+        return self._services.get(index, m.Service())
 
     # A member's search
 
@@ -274,63 +277,65 @@ class ListFollower(Follower):
 
     def _choose(self) -> None:
         services = self._services
-        ended = {place: each.term for place, each in services.items() if each.role == m.Role.ENDED}
+        ended = {index: each.term for index, each in services.items() if each.role == m.Role.ENDED}
         self.term = max([self.term, *ended.values()])  # which deposes a driver that missed the end
         leaders = {
-            place: each.term
-            for place, each in services.items()
+            index: each.term
+            for index, each in services.items()
             if each.role == m.Role.LEADER and not m.Term() < each.term < self.term
         }
         own = self._service(self.current)
         if self._chosen and own.role == m.Role.CANDIDATE and own.term == self.term > m.Term():
             return  # it has claimed this task, whose welcome was lost
-        serving = [place for place, each in services.items() if each.role > m.Role.ENDED]
-        place, self._may_found = None, False
+        serving = [index for index, each in services.items() if each.role > m.Role.ENDED]
+        index, self._may_found = None, False
         if self._parent:
-            place, self._may_found = self._parent.current, True
+            index, self._may_found = self._parent.current, True
         elif leaders:
-            place = max(leaders, key=leaders.__getitem__)
+            index = max(leaders, key=leaders.__getitem__)
         elif serving:
             shortage = max(services[each].shortage for each in serving)
             self._reason = shortage or "the group has members, but no driver that leads it answers"
         elif ended and self.state.hello().replacement:
-            place = max(ended, key=ended.__getitem__)
+            index = max(ended, key=ended.__getitem__)
         else:
-            place = self._founder()
-            self._may_found = place is not None
-        if place is not None and not self._chosen and self._lacks_revocations():
-            place = None
-        if place not in services or place is None:
+            index = self._founder()
+            self._may_found = index is not None
+        if index is not None and not self._chosen and self._lacks_revocations():
+            index = None
+        if index not in services or index is None:
             self._chosen, self.state.connected = None, False
-        elif self._chosen != (chosen := (place, leaders.get(place, m.Term()))):
+        elif self._chosen != (chosen := (index, leaders.get(index, m.Term()))):
             self._chosen = chosen
-            self._follow(place)
+            self._follow(index)
 
     def _lacks_revocations(self) -> bool:
-        """Whether a coordinator must hear from more drivers before it may have sites.
+        """Whether a coordinator must wait for more drivers, to be sure of all revocations.
 
-        `groupcomm revoke` reaches a majority of the list, so any other half has one that knows.
+        `groupcomm revoke` reaches a majority of the drivers, so any half of them includes one that
+        knows.
         """
         hello, names = self.state.hello(), self._names
         if hello.role != m.COORDINATOR or not hello.credential:
             return False
-        lacking = [place for place in range(len(names)) if place not in self._services]
+        lacking = [index for index in range(len(names)) if index not in self._services]
         if self._may_found and self._founds_at is None and 2 * len(lacking) > len(names):
             self._reason = (
-                f"no driver answers at {listing([names[place] for place in lacking])}, and half of "
+                f"no driver answers at {listing([names[index] for index in lacking])}, and half of "
                 "those listed must say which sites are revoked"
             )
             return True
         return bool({*lacking} - self._absent) and self._clock() < self._started + REDIAL_SECONDS
 
     def _founder(self) -> int | None:
-        places, names = range(len(self._names)), self._names
-        unknown = [p for p in places if p not in self._services and p not in self._absent]
+        """Return the driver at which to found the group, or None while that is not safe."""
+        indexes, names = range(len(self._names)), self._names
+        unknown = [p for p in indexes if p not in self._services and p not in self._absent]
         if self._founds_at is not None:
             is_late = self._clock() >= self._started + REDIAL_SECONDS
-            for place in sorted(places, key=lambda place: place != self._founds_at):
-                if place in self._services or (place in unknown and not is_late):
-                    return place
+            for index in sorted(indexes, key=lambda index: index != self._founds_at):
+                if index in self._services or (index in unknown and not is_late):
+                    return index
         is_replacement = self.state.hello().replaces_a_member
         if is_replacement and self._services and not unknown:
             return min(self._services)  # to be told that it comes too late
@@ -338,11 +343,11 @@ class ListFollower(Follower):
             self._reason = f"no driver answers at {names[0]}, the first listed, where groups start"
         elif unknown:
             self._reason = (
-                f"nothing is heard from {listing([names[place] for place in unknown])}, which may "
+                f"nothing is heard from {listing([names[index] for index in unknown])}, which may "
                 "be serving the group: take a host that is gone off the list"
             )
         elif 2 * len(self._services) <= len(names) and not self._is_local:
-            refusing = listing([names[place] for place in places if place not in self._services])
+            refusing = listing([names[index] for index in indexes if index not in self._services])
             self._reason = (
                 f"no driver answers at {refusing}, and a group starts only when most of those "
                 "listed do, as a firewall may be hiding a running job"

@@ -185,7 +185,7 @@ class Coordinator:
             session = self._open_session()
             session.await_pushes()
             if not (session.rejoins and session.is_out_by_outage()):
-                return session.name_the_unreached()
+                return session.report_unreached()
 
     def wait_for(
         self, sites: int | Iterable[str], *, timeout: float | None = None

@@ -32,7 +32,7 @@ class LateReplies:
             del self._rounds_begun[next(iter(self._rounds_begun))]
 
     def issue(self, request_id: int, now: float = 0.0) -> None:
-        """Remember which round a new request belongs to."""
+        """Record a new request as the next one of the current round."""
         name, asked = self._key
         self._key = name, asked + 1
         self._asked[request_id] = self._key, self._rounds_begun[name], now

@@ -12,7 +12,7 @@ _LISTED_SITES, _REASON_CHARACTERS = 1000, 200
 
 
 class Reports:
-    """One thread may add while another takes."""
+    """A queue of round summaries, which one thread may add to while another takes."""
 
     def __init__(self) -> None:
         self._rounds: deque[tuple[float, int, str, str, Result]] = deque(maxlen=REMEMBERED_ROUNDS)

@@ -47,7 +47,7 @@ from groupcomm.values.serialization import SerializedValue
 _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
-_STEERING_SECONDS = 0.02
+_CHAIN_UPDATE_SECONDS = 0.02
 _OF_PUSHES = Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED, Tag.UNREAD, Tag.TAKEN, Tag.TOLD
 
 
@@ -59,7 +59,7 @@ class CoordinatorSession(Participant):
 
     role = m.COORDINATOR
     rejoins = False
-    on_outage: Callable[[], object] | None = None  # called when that has cost the task its place
+    on_outage: Callable[[], object] | None = None  # called when an outage has got this task evicted
 
     def __init__(
         self, settings: Settings, port: int, patience: framing.Patience = lambda: None
@@ -77,7 +77,7 @@ class CoordinatorSession(Participant):
         self._leaving: dict[SiteConnection, tuple[float, Loss]] = {}
         self._check: Callable[[], None] = lambda: None
         self._pushes = Pushes(self.now, lambda: self.commit_state.newest)
-        self._is_steering = self._has_hung_up = False
+        self._is_updating_chains = self._has_hung_up = False
         self._revoked: set[bytes] = set()  # the ids of sites' own secrets
         self.reports = Reports()
         self.unreached: tuple[str, ...] = ()  # by the last push, once the session is closed
@@ -97,7 +97,7 @@ class CoordinatorSession(Participant):
         return listener.contact
 
     def _credentials(self, epoch: int, caller: bytes) -> Credentials:
-        """A site with its own secret has a key that opens only the links under its own id."""
+        """Return the credentials for an incoming link. A site's own secret gives its own key."""
         own, site = self.endpoint.own, caller[:SITE_ID_BYTES]
         if epoch != SITE:
             return own
@@ -181,7 +181,7 @@ class CoordinatorSession(Participant):
                 self._expire_leavers()
 
     def _readers(self, targets: Collection[str], to_all: bool) -> list[SiteConnection]:
-        """A site whose link is down gets a push when that is back."""
+        """Return a push's recipients, including sites whose link is down. They get it later."""
         return [
             self._sites[site]
             for site in (self._sites if to_all else dict.fromkeys(targets))
@@ -189,7 +189,7 @@ class CoordinatorSession(Participant):
         ]
 
     def await_pushes(self) -> None:
-        """Wait while any push is moving."""
+        """Wait until every push has arrived or has stopped making progress."""
         started, warnings = self.now(), WarningSchedule()
         with self.news:
             while not self.commit_state.dismissed:
@@ -200,11 +200,11 @@ class CoordinatorSession(Participant):
                     log.warning(f"a push has been on its way to {moving} for {waited:.0f} s")
                 self.news.wait_for(self._pushes.have_all_arrived, framing.TICK_SECONDS)
 
-    def name_the_unreached(self) -> tuple[str, ...]:
+    def report_unreached(self) -> tuple[str, ...]:
         """Warn of the sites that have not got their pushes, and return them."""
         with self.news:
             lacking = self._lacking()
-            self._pushes.forget_the_lost()
+            self._pushes.clear_unreached()
         if lacking:
             log.warning(f"the last push did not reach {listing(lacking)}")
         return lacking
@@ -214,9 +214,10 @@ class CoordinatorSession(Participant):
             return tuple(sorted(chain(*self._pushes.lacking()), key=natural_key))
 
     def is_out_by_outage(self) -> bool:
-        """After a round has failed: whether that is because the driver has evicted this task.
+        """Whether a round has failed because an outage got this coordinator evicted.
 
-        The sites hang up on an evicted coordinator, which may learn of that a little later.
+        The sites may hang up before the coordinator learns of its eviction, so this waits briefly
+        for the driver.
         """
         state = self.commit_state
         if self._sites and not self.sites() and not state.dismissed:
@@ -280,19 +281,20 @@ class CoordinatorSession(Participant):
                 self._keep_late(event.site, self._request_id, event.body)
 
     def _expire_leavers(self) -> None:
+        """Stop waiting for the last reply of departed sites whose link or time has run out."""
         for connection, (limit, loss) in list(self._leaving.items()):
             if self.now() >= limit or not connection.link:
                 del self._leaving[connection]
                 connection.hang_up()
-                self._pushes.part_with(connection)
+                self._pushes.remove_reader(connection)
                 self._report(connection, loss)
 
-    def _say_goodbye(self, error: str) -> None:
+    def _finish_with_peers(self, error: str) -> None:
         self._send_reports()
         if not error:
             self.await_pushes()
         is_coming_back = self.rejoins and may_rejoin(self) and not error
-        self.unreached = self._lacking() if is_coming_back else self.name_the_unreached()
+        self.unreached = self._lacking() if is_coming_back else self.report_unreached()
         if error or self.commit_state.dismissed:
             return
         with self.news:
@@ -324,14 +326,15 @@ class CoordinatorSession(Participant):
 
     # Other threads
 
-    def _steer(self) -> None:
+    def _update_chains(self) -> None:
+        """Keep the forwarding chains up to date, on a thread, while any push is being forwarded."""
         while True:
             with self.news:
                 if self._has_hung_up or not self._pushes.is_forwarding:
-                    self._is_steering = False
+                    self._is_updating_chains = False
                     return
                 self._pushes.advance()
-            time.sleep(_STEERING_SECONDS)
+            time.sleep(_CHAIN_UPDATE_SECONDS)
 
     def _send_reports(self) -> None:
         for report in self.reports.take(self.now()):
@@ -363,7 +366,11 @@ class CoordinatorSession(Participant):
     def _apply_view(self, view: m.View, left: dict[str, m.Departure]) -> None:
         """Bring the connections into line with the members that the driver has announced."""
         sites = (each for each in view.members if each.role == m.SITE)
-        keys = {link_key(view, each): each for each in sites if not self._bar(view, each)}
+        keys = {
+            link_key(view, each): each
+            for each in sites
+            if not self._disconnect_if_revoked(view, each)
+        }
         self._expire_leavers()
         for key, connection in list(self._connections.items()):
             if key not in keys and (connection.site or not connection.link):
@@ -375,8 +382,8 @@ class CoordinatorSession(Participant):
                 connection.site, connection.forwards = member.name, bool(member.contact.port)
                 self._pushes.greet(connection, is_new=True)
 
-    def _bar(self, view: m.View, site: m.Member) -> bool:
-        """Cut a revoked site off, even before the others have confirmed its removal."""
+    def _disconnect_if_revoked(self, view: m.View, site: m.Member) -> bool:
+        """Disconnect the site if it is revoked, even before a verdict. Returns whether it is."""
         revocation = self.commit_state.revoked.get(site.name)
         if not revocation or site.serial > revocation.serial:
             return False
@@ -412,7 +419,7 @@ class CoordinatorSession(Participant):
         greeted.answer()
         with self.news:
             if greeted.epoch == SITE and greeted.caller not in self._connections:
-                self._drop_strays(greeted.caller[:SITE_ID_BYTES])
+                self._drop_unmatched_links(greeted.caller[:SITE_ID_BYTES])
             connection = self._connection_for(greeted.caller)
             if connection.link:
                 self._lose(connection, "its connection broke")
@@ -422,8 +429,8 @@ class CoordinatorSession(Participant):
                 self._pushes.greet(connection, is_new=False)
             connection.attach(link)
 
-    def _drop_strays(self, site: bytes) -> None:
-        """A site's secret may have only one link that belongs to no member."""
+    def _drop_unmatched_links(self, site: bytes) -> None:
+        """Close a site's links that match no member, so that it cannot accumulate them."""
         for key, connection in list(self._connections.items()):
             if key.startswith(site) and not connection.site:
                 self._connections.pop(key).hang_up()
@@ -431,7 +438,7 @@ class CoordinatorSession(Participant):
     def _lose(self, connection: SiteConnection, reason: str) -> None:
         with self.news:
             if connection in self._leaving:
-                self._pushes.part_with(connection)
+                self._pushes.remove_reader(connection)
             elif self._sites.get(connection.site) is connection:
                 self._pushes.unlink(connection)
             _, loss = self._leaving.pop(connection, (0.0, Loss(connection.site, reason)))
@@ -479,9 +486,9 @@ class CoordinatorSession(Participant):
                 self._pushes.note_told(connection, head.number, str(content))
             else:
                 self._pushes.hear(connection, head.number, head.tag, content)
-            if not self._is_steering and self._pushes.is_forwarded(head.number):
-                start_thread("groupcomm-pushes", self._steer)
-                self._is_steering = True
+            if not self._is_updating_chains and self._pushes.is_forwarded(head.number):
+                start_thread("groupcomm-pushes", self._update_chains)
+                self._is_updating_chains = True
             if head.tag == Tag.RECEIVED:
                 self.news.notify_all()
 
@@ -498,7 +505,7 @@ class CoordinatorSession(Participant):
 
 
 def _copy_each(values: Mapping[str, Any]) -> dict[str, SerializedValue]:
-    """A slow site may still be reading a value when the caller has gone on to change it."""
+    """Copy each distinct value, as the caller may change it while a slow site is still reading."""
     distinct = {id(value): value for value in values.values()}
     copies = {key: SerializedValue(SerializedValue(each).copy()) for key, each in distinct.items()}
     return {site: copies[id(value)] for site, value in values.items()}

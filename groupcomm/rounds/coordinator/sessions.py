@@ -22,7 +22,7 @@ _LAST_REJOIN_SECONDS = 30.0
 
 
 class CoordinatorSessions:
-    """It rejoins on a thread, so that sites have a coordinator while its program computes."""
+    """Holds the current session. It rejoins on a thread, even while the program is busy."""
 
     def __init__(self, first: CoordinatorSession, *, rejoin: bool) -> None:
         self.last = first
@@ -44,7 +44,7 @@ class CoordinatorSessions:
         return self.last
 
     def close(self, error: str = "") -> None:
-        """Only a member can end the run, so one that turns out to be evicted rejoins for that."""
+        """End the run. An evicted coordinator rejoins first, since only a member can do that."""
         atexit.unregister(self._at_exit)
         if error or self._give_up_at < math.inf or (self.last.ended and not self._next):
             self._give_up_at = 0.0
@@ -60,7 +60,7 @@ class CoordinatorSessions:
         except (GroupCommError, Retired):
             task = self.last.commit_state.task
             log.warning(f"{task} is out of the group, and cannot tell its sites that the run ends")
-            self.last.unreached = self.last.name_the_unreached()
+            self.last.unreached = self.last.report_unreached()
 
     def _at_exit(self) -> None:
         self.close(describe(getattr(sys, "last_value", None)))
@@ -89,7 +89,7 @@ class CoordinatorSessions:
 
         count = sum(each.role == SITE for each in old.commit_state.newest.members)
         try:
-            with self._starting:  # so that nobody finds it closed with no successor under way
+            with self._starting:  # wait until `_next` is set, before the old session closes
                 pass
             old.close()
             new = join_again(old, lambda settings: CoordinatorSession(settings, old.port, patience))

@@ -57,7 +57,7 @@ class SiteConnection:
             self._changed.notify_all()
 
     def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
-        """Send a push's slices from this one on, whenever no message waits. None ends that."""
+        """Send a push's slices from the given index whenever the link is free. None stops that."""
         with self._changed:
             self._feeds.pop(request_id, None)
             if rest and rest[1] < rest[0].count:
@@ -140,7 +140,7 @@ class SiteConnection:
                 pass
 
     def _next_slice(self) -> QueuedMessage:
-        """It is a copy, so that a site which has stopped reading holds on to no more than that."""
+        """Return the next slice, as a copy, so that a stalled site does not pin the whole push."""
         request_id, (slices, index) = next(iter(self._feeds.items()))
         self._feeds[request_id] = slices, index + 1
         if index + 1 == slices.count:

@@ -13,11 +13,11 @@ _LARGE_AT_ONCE = 8  # on their way to one site; a forwarded one takes threads an
 
 
 class Sizes:
-    """The bytes of some waiting pushes, each under a key, oldest first."""
+    """The sizes of the pushes that are waiting, by key, oldest first."""
 
     def __init__(self) -> None:
         self.by_key: dict[Any, int] = {}
-        self._counts: Counter[int] = Counter()  # so that thousands of pushes take no longer
+        self._counts: Counter[int] = Counter()  # by size, to find the largest quickly
         self._total = 0
 
     def set(self, key: object, nbytes: int) -> None:
@@ -36,7 +36,7 @@ class Sizes:
                 del self._counts[nbytes]
 
     def has_room(self, replaced: Iterable[object]) -> bool:
-        """Whether one more push may come. The largest is exempt, as a value may have any size."""
+        """Whether there is room for another push. The largest is not counted, so any size fits."""
         if self._total < BACKLOG_BYTES:
             return True
         gone = Counter(self.by_key[key] for key in replaced if key in self.by_key)
@@ -65,7 +65,9 @@ class Backlog:
 
     def __init__(self) -> None:
         self._notices: deque[QueuedMessage] = deque()
-        self._requests: OrderedDict[int, list[QueuedMessage]] = OrderedDict()  # and what follows
+        self._requests: OrderedDict[int, list[QueuedMessage]] = (
+            OrderedDict()
+        )  # each with its notices
         self._by_key: dict[str, int] = {}
         self._knows_unread = False
         self._unread = Sizes()  # by name, the pushes that the site's program has yet to take
@@ -140,12 +142,12 @@ class Backlog:
             del self._by_key[header.queue_key]
 
     def start_link(self) -> None:
-        """Begin anew with another link. Pushes that are sent again go back to their places."""
+        """Reset for a new link, and put the requests that must be resent back in order."""
         self._requests = OrderedDict(sorted(self._requests.items()))
         self._knows_unread, self._unread, self._numbers, self._arriving = False, Sizes(), {}, {}
 
     def note_unread(self, sizes: Mapping[str, int]) -> None:
-        """Take the site's word of the pushes that it holds from earlier links."""
+        """Record the pushes from earlier links that the site's program has yet to take."""
         self._knows_unread = True
         for name, nbytes in sizes.items():
             self._unread.set(str(name), int(nbytes))
@@ -155,7 +157,7 @@ class Backlog:
         self._arriving.pop(number, None)
 
     def note_taken(self, number: int, name: str) -> None:
-        """Note that a push no longer waits at the site."""
+        """Record that the site's program has taken a push, which frees its memory."""
         if self._numbers.get(name, number) == number:
             self._numbers.pop(name, None)
             self._unread.discard(name)

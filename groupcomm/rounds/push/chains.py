@@ -1,10 +1,11 @@
 """Decides from whom each forwarding reader gets the slices of one push.
 
 The readers of a region form a chain, so each link carries the push once, and each region's chain
-goes on from the end of the one before. A reader that falls behind its source, or falls silent, is
-moved to a side chain, where only others like it wait for it. A chain's first reader has nobody to
-fall behind, so now and then another fetches from the coordinator for a moment, for comparison.
-One that is alone in its chain does so itself.
+continues from the end of the one before. A reader that is slower than its source, or silent, moves
+to a side chain, where it delays only other slow readers.
+
+A chain's first reader has no source in the chain to be compared with. So in a short *trial* another
+reader, or a lone reader itself, fetches directly from the coordinator, and the rates are compared.
 """
 
 from collections import Counter
@@ -19,7 +20,7 @@ _LAGGING_SHARE = 0.6
 _STALLED_SECONDS = 3.0
 _TRIAL_SECONDS, _TRIAL_GAP = 0.4, 3
 _FIRST_TRIAL_SECONDS, _BETWEEN_TRIALS_SECONDS = 0.25, (2.0, 8.0)
-_FEWEST_SLICES = 4  # a smaller lead shows nothing
+_FEWEST_SLICES = 4  # a smaller difference between two readers is noise
 
 
 @dataclass(eq=False)
@@ -31,7 +32,7 @@ class _Reader:
     moved: float  # when it last got a slice, or had none to get
     slices: int = 0
     source: str | None = None
-    mark: tuple[float, int, int] = (0.0, 0, 0)  # a window's start: its and its source's slices
+    mark: tuple[float, int, int] = (0.0, 0, 0)  # time, own and source's slices at a window's start
     failed: set[str] = field(default_factory=set)  # the sources that it could not use
 
 
@@ -41,7 +42,7 @@ class _Chain:
     readers: list[_Reader] = field(default_factory=list)
     side: "_Chain | None" = None
     is_direct: bool = False  # its source has proved slow, so it starts at the coordinator
-    findings: int = 0
+    findings: int = 0  # how many trials have found its first reader slow
     trial: tuple[_Reader, _Reader, int, int] | None = None  # the two, and their slices at its start
     trial_at: float = 0.0  # when the next one starts, or this one ends
     before: tuple[float, int] = (0.0, 0)  # when the wait for it began, and the first one's slices
@@ -54,7 +55,7 @@ class _Chain:
 
 
 class Chains:
-    """`count` is the number of slices. Regions have numbers, and 0 is the nearest."""
+    """The chains of one push of `count` slices. Regions are numbered, and 0 is the nearest."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -68,18 +69,18 @@ class Chains:
         return name in self._readers
 
     def add(self, name: str, region: int, place: Any, now: float, *, is_slow: bool = False) -> None:
-        """Take in a reader that is ready for slices."""
+        """Add a reader that is ready for slices."""
         while len(self._regions) <= region:
             self._regions.append(_Chain(self._regions[-1] if self._regions else None))
         home = self._regions[region]
         reader = self._readers[name] = _Reader(name, place, home, now, now)
         chain = self._chain_of[name] = home.aside() if is_slow else home
-        # Those that have begun must not wait for it.
+        # Insert it after the readers that already have slices, so that they do not wait for it.
         before = (i for i, each in enumerate(chain.readers) if each.slices or each.place < place)
         chain.readers.insert(max(before, default=-1) + 1, reader)
 
     def remove(self, name: str) -> None:
-        """Do without a reader."""
+        """Remove a reader from its chain."""
         if reader := self._readers.pop(name, None):
             self._move(reader, None)
             self._silent.discard(name)
@@ -94,7 +95,10 @@ class Chains:
             self._move(reader, reader.home.aside())
 
     def fail(self, name: str, source: str) -> None:
-        """Note that a reader cannot use its source. If that happens twice, the fault is its own."""
+        """Record that a reader cannot use its source, and take one of them out of the chain.
+
+        The source is blamed the first time, and the reader if a second source fails too.
+        """
         reader, other = self._readers[name], self._readers.get(source)
         if not other or reader.source != source:
             return
@@ -112,8 +116,8 @@ class Chains:
                 self._silent.add(name)
         for chain in list(self._chains()):
             chain.readers.sort(key=lambda reader: reader.slices < self._count)
-            self._drop_a_laggard(chain, now)
-            self._compare_the_first(chain, now)
+            self._demote_slow_reader(chain, now)
+            self._check_first_reader(chain, now)
         sources = dict.fromkeys(self._readers.keys() - self._silent, DIRECT)
         for chain in self._chains():
             sources |= self._sources(chain)
@@ -160,7 +164,7 @@ class Chains:
         source = self._readers.get(reader.source or DIRECT)
         return source is not None and source.slices - reader.slices >= _FEWEST_SLICES
 
-    def _drop_a_laggard(self, chain: _Chain, now: float) -> None:
+    def _demote_slow_reader(self, chain: _Chain, now: float) -> None:
         for index, reader in enumerate(chain.readers):
             source = self._readers.get(reader.source or DIRECT)
             if not source or source.slices <= reader.slices:
@@ -184,7 +188,7 @@ class Chains:
                     self._mark(each, now)  # it has been waiting for the laggard
                 return
 
-    def _compare_the_first(self, chain: _Chain, now: float) -> None:
+    def _check_first_reader(self, chain: _Chain, now: float) -> None:
         busy = [reader for reader in chain.readers if reader.slices < self._count]
         if chain.trial:
             if now >= chain.trial_at:

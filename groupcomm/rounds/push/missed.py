@@ -10,11 +10,11 @@ _REMEMBERED_SITES = 256  # of those that are out of the group, and may rejoin
 
 
 class MissedPushes:
-    """A record lasts until the site confirms it, so it outlives a link and a rejoin."""
+    """Keeps each record until the site confirms it, even across reconnections and rejoins."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, dict[str, int]] = {}  # by site and name; 0 if it is not known
-        self._away: dict[str, None] = {}  # longest first
+        self._away: dict[str, None] = {}  # sites that are out of the group, oldest first
         self._before: dict[str, set[str]] = {}  # by site, what an earlier task of its name missed
 
     def add(self, site: str, name: str, number: int, reader: SiteConnection | None = None) -> None:
@@ -28,7 +28,7 @@ class MissedPushes:
         if reader:
             self._tell(reader, name)
 
-    def add_for_the_absent(self, name: str, number: int, only: Collection[str] | None) -> None:
+    def add_for_absent_sites(self, name: str, number: int, only: Collection[str] | None) -> None:
         """Record a push for those of its targets that are out of the group."""
         for site in self._away:
             if only is None or site in only:
@@ -50,7 +50,7 @@ class MissedPushes:
             self._forget(next(iter(self._away)), keep_records=False)
 
     def greet(self, reader: SiteConnection) -> None:
-        """Tell a site that has joined, or that has a new link, all that it has not confirmed."""
+        """Send a site that has joined or reconnected the records that it has not confirmed."""
         names = self._numbers.get(reader.site, {})
         if reader.site in self._away:
             del self._away[reader.site]

@@ -1,7 +1,7 @@
 """The coordinator's pushes: who has yet to get each, which are retained, and who sends the slices.
 
-Of each name it keeps the newest push for each reader, and at most one older one that readers are
-still receiving. When too many bytes are owed, the trainer waits or stalled readers miss pushes.
+For each name it keeps each reader's newest push, and at most one older one that is still arriving.
+When too many bytes are undelivered, the next push waits, or stalled readers miss their oldest ones.
 """
 
 import math
@@ -25,7 +25,7 @@ _PAUSED_SECONDS = 1.0
 
 @dataclass(eq=False)
 class _Delivery:
-    """One reader's share of a push."""
+    """The progress of one push to one reader."""
 
     since: float
     slices: int = 0
@@ -35,7 +35,10 @@ class _Delivery:
 
 @dataclass(eq=False)
 class Push:
-    """`content` is a small push's value, by site if they differ, or a large one's slices."""
+    """One push. `content` returns a small one's value for a site, or is a large one's slices.
+
+    `owed` has the readers that have yet to receive it.
+    """
 
     number: int
     header: RequestHeader
@@ -53,15 +56,15 @@ class Push:
 
 
 class Pushes:
-    """The session's lock guards all of this."""
+    """All the pushes that are undelivered or retained. The caller must hold the session's lock."""
 
     def __init__(self, clock: Callable[[], float], view: Callable[[], m.View]) -> None:
         self._clock, self._view = clock, view
         self._by_name: dict[str, list[Push]] = {}  # oldest first
         self._by_number: dict[int, Push] = {}
         self._lost: dict[str, set[str]] = {}  # by name, the sites that left without its newest
-        self._moving: dict[SiteConnection, tuple[float, int]] = {}  # when, and its bytes by then
-        self._held = Sizes()  # by number, those that are kept only as they are owed
+        self._moving: dict[SiteConnection, tuple[float, int]] = {}  # last progress, and bytes then
+        self._held = Sizes()  # by number, the undelivered pushes that are not retained
         self._given_up: set[SiteConnection] = set()  # until they make progress again
         self._missed = MissedPushes()
         self.has_pushed = False
@@ -69,7 +72,7 @@ class Pushes:
 
     @property
     def is_forwarding(self) -> bool:
-        """Whether `advance` has work."""
+        """Whether any push is being forwarded between readers, so that `advance` must be called."""
         return any(push.chains and push.owed for push in self._by_number.values())
 
     def have_all_arrived(self) -> bool:
@@ -77,7 +80,7 @@ class Pushes:
         return not any(push.owed for push in reversed(self._by_number.values()))
 
     def is_forwarded(self, number: int) -> bool:
-        """Whether `advance` has work for this push."""
+        """Whether this push is being forwarded between readers."""
         return bool((push := self._by_number.get(number)) and push.chains and push.owed)
 
     def unfinished(self) -> Iterator[tuple[Push, set[str]]]:
@@ -88,9 +91,9 @@ class Pushes:
     def inherit_losses(
         self, earlier: "Pushes", readers: Collection[SiteConnection], absent: set[str]
     ) -> None:
-        """Take over the sites that are yet to be named, or to be told what they have missed.
+        """Take over an earlier session's records of the pushes that sites have missed.
 
-        The `absent` sites were in the earlier session's group, and are not in this one's.
+        The `absent` sites were in that session's group, and are not in this one's.
         """
         self.has_pushed |= earlier.has_pushed
         for name, sites in earlier._lost.items():
@@ -106,7 +109,7 @@ class Pushes:
 
     def note_missed_while_away(self, push: Push) -> None:
         """Remember a new push for the sites that are out of the group, and may rejoin."""
-        self._missed.add_for_the_absent(push.header.name, push.number, push.only)
+        self._missed.add_for_absent_sites(push.header.name, push.number, push.only)
 
     def awaited(self, name: str) -> list[str]:
         """Return the readers that a push of this name must wait for, as too many bytes are owed.
@@ -130,7 +133,7 @@ class Pushes:
                 self._give_up(push, reader)
 
     def drop_replaced(self, header: RequestHeader, readers: Collection[SiteConnection]) -> None:
-        """Of the pushes that newer ones replace, keep only the one that a reader has soonest."""
+        """Drop the older pushes that a new one replaces, except the one closest to completion."""
         served, replaced = set(readers), list[Push]()
         for push in reversed(self._by_name.get(header.name, [])):
             push.header = push.header._replace(retain=False)
@@ -164,7 +167,7 @@ class Pushes:
         self._tidy(name)
 
     def note_absent(self, name: str, sites: set[str]) -> None:
-        """Note targets of the newest push that are no sites of the group."""
+        """Record targets of the newest push that are not in the group."""
         if sites:
             self._lost.setdefault(name, set()).update(sites)
 
@@ -187,7 +190,7 @@ class Pushes:
             self._tidy(name)
 
     def unlink(self, reader: SiteConnection) -> None:
-        """Have nobody wait for a reader whose link has ended."""
+        """Take a reader whose link has ended out of the forwarding chains."""
         for push in self._by_number.values():
             if push.chains and (reader in push.owed or reader in push.holders):
                 push.chains.remove(reader.site)
@@ -196,15 +199,15 @@ class Pushes:
                 push.owed[reader].has_begun = False
 
     def note_departure(self, reader: SiteConnection, *, may_return: bool) -> None:
-        """Have nobody wait for a site that has left. If it rejoins, it learns what it missed."""
+        """Stop forwarding through a site that has left. If it may return, note what it misses."""
         self.unlink(reader)
         self._missed.note_departure(reader.site, may_return=may_return)
         for push in self._by_number.values() if may_return else ():
             if reader in push.owed:
                 self._missed.add(reader.site, push.header.name, push.number)
 
-    def part_with(self, reader: SiteConnection) -> None:
-        """Give up on a site that has left."""
+    def remove_reader(self, reader: SiteConnection) -> None:
+        """Cancel all deliveries to a site that has left, and count it as unreached."""
         for name in list(self._by_name):
             if self._owed_to(reader, name):
                 self._lost.setdefault(name, set()).add(reader.site)
@@ -214,17 +217,17 @@ class Pushes:
         self._given_up.discard(reader)
 
     def note_taken(self, reader: SiteConnection, number: int, name: str) -> None:
-        """Take a site's word that its program has taken a push."""
+        """Record a site's report that its program has taken a push."""
         with reader.backlog() as backlog:
             backlog.note_taken(number, name)
         self._note_progress(reader)
 
     def note_told(self, reader: SiteConnection, number: int, name: str) -> None:
-        """Take a site's word that it knows of a push that it has missed."""
+        """Record a site's confirmation that it knows of a missed push."""
         self._missed.discard(reader.site, name, number)
 
     def hear(self, reader: SiteConnection, number: int, tag: int, content: object) -> None:
-        """Take a site's word of a push."""
+        """Handle a site's report of progress, of a bad source or of a complete push."""
         push, now = self._by_number.get(number), self._clock()
         if not push or not (reader in push.owed or reader in push.holders):
             return
@@ -262,7 +265,7 @@ class Pushes:
             for reader, delivery in push.owed.items():
                 source = changes.get(reader.site)
                 if source is not None and (source == DIRECT or source in view.ranks):
-                    self._point(push, reader, source, delivery.slices)
+                    self._set_source(push, reader, source, delivery.slices)
 
     def lacking(self) -> tuple[list[str], list[str]]:
         """Return the sites to which a push is still moving, and those that will not get one."""
@@ -273,8 +276,8 @@ class Pushes:
             (moving if self._is_moving(reader, since) else stalled).add(reader.site)
         return sorted(moving, key=natural_key), sorted(stalled - moving, key=natural_key)
 
-    def forget_the_lost(self) -> None:
-        """They have been named."""
+    def clear_unreached(self) -> None:
+        """Clear the record of unreached sites, once they have been reported."""
         self._lost = {}
 
     def _note_progress(self, reader: SiteConnection) -> None:
@@ -321,7 +324,7 @@ class Pushes:
         reader.post(QueuedMessage(push.number, tag, manifest, value, *details))
 
     def _begin(self, push: Push, reader: SiteConnection) -> None:
-        """A reader gets one push of a name at a time."""
+        """Start to send a reader a push's slices, unless it still lacks an older one."""
         oldest = next(each for each in self._by_name[push.header.name] if reader in each.owed)
         if oldest is not push:
             return
@@ -332,7 +335,7 @@ class Pushes:
             place = view.members[view.ranks[reader.site]].contact.host, natural_key(reader.site)
             push.chains.add(reader.site, region, place, self._clock(), is_slow=is_slow)
         else:
-            self._point(push, reader, DIRECT, 0)
+            self._set_source(push, reader, DIRECT, 0)
 
     def _place(self, view: m.View, site: str) -> tuple[int, bool]:
         """Return the site's region, where the coordinator's is 0, and whether its host is slow."""
@@ -349,7 +352,8 @@ class Pushes:
             )
         return self._places[1].get(site, (0, False))
 
-    def _point(self, push: Push, reader: SiteConnection, source: str, start: int) -> None:
+    def _set_source(self, push: Push, reader: SiteConnection, source: str, start: int) -> None:
+        """Tell a reader where to get its slices, and feed it directly if it has no other source."""
         assert isinstance(push.content, Slices)
         if push.chains and reader.forwards:
             reader.post(QueuedMessage(push.number, Tag.SOURCE, source or None))
@@ -388,7 +392,7 @@ class Pushes:
 
     def _tidy(self, name: str) -> None:
         for push in list(self._by_name.get(name, ())):
-            # The trainer never waits for a retained push, so holders must not keep one for long.
+            # Nothing waits for a retained push, so readers must not hold it for idle others.
             is_idle = push.header.retain and all(_is_unsent(push, each) for each in push.owed)
             if is_idle or not push.owed:
                 for reader in list(push.holders):

@@ -49,7 +49,10 @@ class _Transfer:
 
 
 class Transfers:
-    """`on_complete` is called with a push's number, before the coordinator is told."""
+    """A site's incoming large pushes, and its reports on them to the coordinator.
+
+    `on_complete` is called with a push's number, before the coordinator is told.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class Transfers:
     ) -> None:
         self._endpoint, self._tell, self._on_complete = endpoint, tell, on_complete
         self._transfers: dict[int, _Transfer] = {}
-        self._unsaid: list[tuple[int, Tag, Any]] = []
+        self._unsent_reports: list[tuple[int, Tag, Any]] = []
         self._changed, self._telling = threading.Condition(), threading.Lock()
         self._is_reporting = False
         self.sent = self.received = 0  # to other readers, and from them
@@ -72,7 +75,7 @@ class Transfers:
         transfer = _Transfer(number, Slices(manifest, is_passed_on=bool(own)), own)
         with self._changed:
             self._transfers[number] = transfer
-            self.say(number, Tag.PROGRESS, 0)
+            self.report(number, Tag.PROGRESS, 0)
         return transfer.slices.open
 
     def take(self, number: int, index: int, data: Array) -> None:
@@ -96,21 +99,21 @@ class Transfers:
             self._transfers = {key: each for key, each in kept if key != number}
             self._changed.notify_all()
 
-    def say(self, number: int, tag: Tag, content: Any = None) -> None:
-        """Tell the coordinator, on a thread that can wait while a long reply is being written."""
+    def report(self, number: int, tag: Tag, content: Any = None) -> None:
+        """Queue a report to the coordinator. A thread sends it, as a reply may hold the link."""
         with self._changed:
-            self._unsaid.append((number, tag, content))
+            self._unsent_reports.append((number, tag, content))
             self._changed.notify_all()
             if not self._is_reporting:
-                start_thread("groupcomm-receipts", self._report)
+                start_thread("groupcomm-receipts", self._send_reports)
                 self._is_reporting = True
 
-    def finish_saying(self) -> None:
-        """Return once all that is due has been written."""
+    def flush_reports(self) -> None:
+        """Send the queued reports, and return once they are written."""
         with self._telling:
             with self._changed:
-                unsaid, self._unsaid = self._unsaid, []
-            for message in unsaid:
+                unsent, self._unsent_reports = self._unsent_reports, []
+            for message in unsent:
                 self._tell(*message)
 
     # The listener's thread
@@ -135,27 +138,29 @@ class Transfers:
 
     # Threads of their own
 
-    def _report(self) -> None:
-        """A reader that keeps a push for others says so too, as its silence would mean a freeze."""
+    def _send_reports(self) -> None:
+        """Send reports until no push is left, even when idle, so as not to seem frozen."""
         due = 0.0
         while True:
-            self.finish_saying()
+            self.flush_reports()
             with self._changed:
                 rest = due - time.monotonic() if self._transfers else _IDLE_REPORT_SECONDS
-                self._changed.wait_for(lambda: self._unsaid, rest)
-                if not (self._transfers or self._unsaid):
+                self._changed.wait_for(lambda: self._unsent_reports, rest)
+                if not (self._transfers or self._unsent_reports):
                     self._is_reporting = False
                     return
                 if (now := time.monotonic()) >= due:
                     transfers = self._transfers.values()
-                    self._unsaid += [(each.number, Tag.PROGRESS, each.held) for each in transfers]
+                    self._unsent_reports += [
+                        (each.number, Tag.PROGRESS, each.held) for each in transfers
+                    ]
                     is_busy = any(each.held < each.slices.count for each in transfers)
                     due = now + (_REPORT_SECONDS if is_busy else _IDLE_REPORT_SECONDS)
 
     def _keep(self, transfer: _Transfer, index: int, data: Array) -> None:
         with self._changed:
             if index != transfer.held or not self._is_wanted(transfer):
-                return  # an earlier source's, which another has brought meanwhile
+                return  # a duplicate from an earlier source, or a push that was released
             transfer.slices[index][:] = data
             transfer.held += 1
             self._changed.notify_all()
@@ -192,7 +197,7 @@ class Transfers:
                     self._keep(transfer, index, data)
         except (OSError, ValueError):
             if is_current():
-                self.say(transfer.number, Tag.BAD_SOURCE, source.name)
+                self.report(transfer.number, Tag.BAD_SOURCE, source.name)
 
     def _forward(self, transfer: _Transfer, link: socket.socket) -> None:
         def patience() -> None:

@@ -104,7 +104,7 @@ class CoordinatorLink(Participant):
                     entry = self.inbox.take()
                     self._taken, self._has_work = self._taken + 1, True
                     if entry.nbytes and self._link:
-                        self._transfers.say(entry.number, Tag.TAKEN, entry.request.name)
+                        self._transfers.report(entry.number, Tag.TAKEN, entry.request.name)
                     return entry.request
                 if self._dialling:
                     self._check_wait()
@@ -124,14 +124,15 @@ class CoordinatorLink(Participant):
         return None
 
     def show_progress(self) -> None:
-        """Keep the coordinator from giving up on a site that has good reason to take nothing."""
-        self._transfers.say(0, Tag.TAKEN, "")
+        """Tell the coordinator that this site is making progress, though it takes no push."""
+        self._transfers.report(0, Tag.TAKEN, "")
 
     def _count(self) -> Figures:
         traffic = self._sent + self._transfers.sent, self._received + self._transfers.received
         return Figures(self._taken, *traffic, self._waited, self._has_work)
 
     def _caught_up(self) -> bool:
+        """Whether the reader's thread has handled every message that has arrived."""
         return not self._reading and not (self._link and framing.readable(self._link, 0))
 
     def _check_wait(self) -> None:
@@ -172,8 +173,8 @@ class CoordinatorLink(Participant):
         if self._linked_to:
             self._answer(self._linked_to, number, tag, content)
 
-    def _say_goodbye(self, error: str) -> None:
-        self._transfers.finish_saying()
+    def _finish_with_peers(self, error: str) -> None:
+        self._transfers.flush_reports()
         if self._linked_to and self._last_request_id:
             self._answer(self._linked_to, self._last_request_id, Tag.FAIL, error or "it left")
         if link := self._link:
@@ -236,7 +237,7 @@ class CoordinatorLink(Participant):
         """Raise, to end a wait on the socket, if the coordinator or the link is gone."""
         dismissed = self.commit_state.dismissed
         if link and dismissed and dismissed.kind == "closed" and framing.readable(link, 0):
-            return  # the driver's word has overtaken the coordinator's last messages
+            return  # the dismissal came before the coordinator's last messages were read
         if (
             dismissed
             or self.commit_state.newest.coordinator != coordinator
@@ -252,7 +253,7 @@ class CoordinatorLink(Participant):
         try:
             with self.news:
                 self._link, self._linked_to = link, coordinator
-                self._transfers.say(0, Tag.UNREAD, self.inbox.start_link(coordinator))
+                self._transfers.report(0, Tag.UNREAD, self.inbox.start_link(coordinator))
             while not self.run_is_over:
                 if framing.readable(link, framing.TICK_SECONDS):
                     self._reading = True
@@ -262,7 +263,7 @@ class CoordinatorLink(Participant):
         finally:
             framing.hang_up(link)
             self._transfers.release()
-            self._transfers.finish_saying()  # to nobody: a successor's numbers mean other pushes
+            self._transfers.flush_reports()  # drops them: the next coordinator has its own numbers
             with self._writing, self.news:
                 self.inbox.end_link()
                 self._link, self._reading, self._last_request_id = None, False, 0
@@ -314,8 +315,8 @@ class CoordinatorLink(Participant):
         fields, seconds, nbytes, manifest = head.header
         number, header = head.number, RequestHeader(*fields)
         if not header.wants_reply and self.inbox.has_had(number, header.name):
-            self._transfers.say(number, Tag.RECEIVED)  # the first receipt was lost with its link
-            self._transfers.say(number, Tag.TAKEN, header.name)
+            self._transfers.report(number, Tag.RECEIVED)  # the first receipt was lost with its link
+            self._transfers.report(number, Tag.TAKEN, header.name)
             return
         if is_sliced := head.tag == Tag.MANIFEST:
             open_value = self._transfers.begin(number, Manifest(*manifest))
@@ -333,15 +334,15 @@ class CoordinatorLink(Participant):
     def _complete(self, number: int) -> None:
         with self.news:
             if self.inbox.complete(number):
-                self._transfers.say(number, Tag.RECEIVED)
+                self._transfers.report(number, Tag.RECEIVED)
             self.news.notify_all()
 
     def _note_missed(self, number: int, name: str, was_away: bool) -> None:
-        # A new process is owed nothing that an earlier one of its name has missed.
+        # A new process ignores pushes that an earlier process of the same name missed.
         is_own = not was_away or self._has_rejoined or self.inbox.expects_pushes
         if is_own and not self.inbox.has_had(number, name):
             self.inbox.miss(name)
-        self._transfers.say(number, Tag.TOLD, name)
+        self._transfers.report(number, Tag.TOLD, name)
 
     def _follow_source(self, number: int, name: str | None) -> None:
         def find() -> m.Member | None:
@@ -350,5 +351,5 @@ class CoordinatorLink(Participant):
 
         # The coordinator may have heard of that reader a moment before this site does.
         if name and not self._wait_until(lambda: bool(find()), _REDIAL_SECONDS):
-            self._transfers.say(number, Tag.BAD_SOURCE, name)
+            self._transfers.report(number, Tag.BAD_SOURCE, name)
         self._transfers.fetch_from(number, find())

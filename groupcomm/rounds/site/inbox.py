@@ -21,7 +21,7 @@ class PushMissed(GroupCommError):
 
 @dataclass(eq=False)
 class InboxEntry:
-    """A request, with the coordinator's number for it and the memory that it takes as a push."""
+    """A request, with the coordinator's number for it and, for a push, its size in memory."""
 
     number: int
     request: Request
@@ -31,9 +31,10 @@ class InboxEntry:
 
 
 class RequestInbox:
-    """A large push takes its place when it begins, since later requests may rely on it.
+    """Queues a site's requests, across reconnections, coordinators and rejoins.
 
-    It keeps that place if its link breaks. The inbox outlives links, coordinators and rejoins.
+    A large push takes its place in the queue when it starts to arrive, since later requests may
+    rely on it. It keeps that place if its link breaks.
     """
 
     def __init__(self, task: str) -> None:
@@ -68,7 +69,7 @@ class RequestInbox:
         return entry
 
     def report_loss(self) -> None:
-        """Raise `PushMissed`, once, if the site lacks pushes or cannot know."""
+        """Raise `PushMissed`, once, if the site has missed pushes or may have."""
         if names := tuple(self._missed):
             self._missed = {}
             message = f"{self._task} did not get the pushes {listing(map(repr, names))}"
@@ -98,13 +99,13 @@ class RequestInbox:
         self._arriving = {}
 
     def end_run(self, *, is_confirmed: bool) -> None:
-        """Note that nothing more will come. The coordinator may not have confirmed what it sent."""
+        """Record the end of the run. With `is_confirmed`, the coordinator itself announced it."""
         self.end_link()
         self._drop_interrupted(as_missed=True)
         self._is_unsure = self.expects_pushes and not (is_confirmed or self._missed)
 
     def has_had(self, number: int, name: str) -> bool:
-        """Whether this push of the present coordinator's has arrived whole."""
+        """Whether this push from the current coordinator has already arrived in full."""
         is_incomplete = number in self._arriving or name in self._interrupted
         return 0 < number <= self._highest and not is_incomplete
 
@@ -125,7 +126,7 @@ class RequestInbox:
         self._arriving[entry.number], self._highest = entry, max(self._highest, entry.number)
 
     def complete(self, number: int) -> bool:
-        """Note that a request has arrived whole. Returns whether it is a push of this link's."""
+        """Mark a request as fully received. Returns whether it is a push that needs a receipt."""
         if not (entry := self._arriving.pop(number, None)):
             return False
         if entry in self._entries:

@@ -15,7 +15,7 @@ from groupcomm.transport.resources import start_thread
 
 
 class SiteSessions:
-    """It rejoins on a thread, so that a program which only polls is never held up."""
+    """Holds the current session. It rejoins on a thread, so that `poll` never blocks on that."""
 
     def __init__(self, settings: Settings, options: dict[str, bool]) -> None:
         self._options, self.task = options, settings.task
@@ -54,7 +54,7 @@ class SiteSessions:
         return None
 
     def show_progress(self) -> None:
-        """Keep the coordinator from giving up on a site that has good reason to take nothing."""
+        """Tell the coordinator that this site is making progress, though it takes no push."""
         self._link.show_progress()
 
     def retire(self, exit_code: int) -> None:

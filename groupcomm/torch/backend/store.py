@@ -79,7 +79,7 @@ class DriverStore(dist.Store):
         return answer
 
     def _missing(self) -> frozenset[str]:
-        """The tasks that still have a rank in the program's eyes, but are gone."""
+        """Return the tasks that are gone, but still have a rank in the program's view."""
         return frozenset(self.handle.view.names) - {*self.handle.newest_view.names}
 
     def _ask(

@@ -29,11 +29,11 @@ from groupcomm.transport.resources import start_thread
 _TICK_SECONDS = 1.0
 _LEAST_SILENCE_SECONDS = 0.75  # more than the time between two pings
 _REDIAL_SECONDS = 1.0
-_LAST_WORD_MS = 100  # how long closing may wait to send what is queued
+_LINGER_MS = 100  # how long closing may wait to send what is queued
 
 
 class ControlLink:
-    """`known` has the address of each driver whose name has been looked up already."""
+    """Runs a task's control thread. `known` has the drivers' addresses that are resolved."""
 
     def __init__(
         self, drivers: Sequence[Address], known: Mapping[Address, Address], keys: Keys | None
@@ -57,14 +57,14 @@ class ControlLink:
         return self._connections[self._follower.current].address
 
     def post(self, message: m.ToDriver) -> None:
-        """From any thread, or a signal handler. Dropped if the driver is out of reach."""
+        """Queue a message, from any thread or a signal handler. With no driver, it is dropped."""
         self._outbox.append(message)
         if threading.current_thread() is not self._thread:
             self._wakeup.ring()
 
-    def send(self, place: int, message: m.ToDriver) -> None:
-        """For the follower, on the control thread."""
-        if (dealer := self._connections[place].dealer) and dealer.is_up:
+    def send(self, index: int, message: m.ToDriver) -> None:
+        """Send a message to one driver. Only the control thread may call this."""
+        if (dealer := self._connections[index].dealer) and dealer.is_up:
             if isinstance(message, m.Hello):
                 message = replace(message, relay=dealer.relay)
             dealer.socket.send(encode(message))
@@ -111,7 +111,7 @@ class ControlLink:
                 self._turn(self._poll(max(0, math.ceil(1000 * rest))))
             self._follower.quit()
             for dealer in filter(None, (each.dealer for each in self._connections)):
-                dealer.socket.linger = _LAST_WORD_MS * dealer.is_up
+                dealer.socket.linger = _LINGER_MS * dealer.is_up
 
     def _look_soon(self) -> None:
         with self._ringing:
@@ -127,11 +127,11 @@ class ControlLink:
     def _turn(self, ready: dict[Any, int]) -> None:
         if self._wakeup.fileno() in ready:
             self._wakeup.clear()
-        for place, connection in enumerate(self._connections):
+        for index, connection in enumerate(self._connections):
             if (dealer := connection.dealer) and dealer.monitor in ready:
-                self._note(place, dealer.next_event())
+                self._note(index, dealer.next_event())
             elif dealer and dealer.socket in ready:
-                self._receive(place, dealer.socket.recv())
+                self._receive(index, dealer.socket.recv())
         if (now := time.monotonic()) >= self._next_look:
             self._look(now)
         if now >= self._next_tick:
@@ -141,17 +141,17 @@ class ControlLink:
         while self._outbox:
             self._follower.send(self._outbox.popleft())
 
-    def _receive(self, place: int, data: bytes) -> None:
-        connection, follower = self._connections[place], self._follower
+    def _receive(self, index: int, data: bytes) -> None:
+        connection, follower = self._connections[index], self._follower
         try:
             message = codec.decode(data)
         except codec.Garbled as error:
             warn_once(f"what answers at {connection.name} does not speak this protocol: {error}")
             return
-        if place not in self._up and connection.dealer and connection.dealer.is_up:
-            self._set_up(place)
+        if index not in self._up and connection.dealer and connection.dealer.is_up:
+            self._set_up(index)
         patience = follower.heartbeat_timeout
-        is_taken = follower.receive(place, message)
+        is_taken = follower.receive(index, message)
         if follower.heartbeat_timeout != patience:
             for each in self._connections:
                 self._limit_silence(each)
@@ -159,12 +159,12 @@ class ControlLink:
             connection.release_former()
         self._on_news(message if is_taken else None)
 
-    def _note(self, place: int, event: int) -> None:
-        connection = self._connections[place]
+    def _note(self, index: int, event: int) -> None:
+        connection = self._connections[index]
         if event == zmq.EVENT_CONNECTED:
             self._limit_silence(connection)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._set_up(place)
+            self._set_up(index)
         elif event == zmq.EVENT_CLOSED:
             connection.has_failed = True
             if self._next_look == math.inf:
@@ -173,66 +173,67 @@ class ControlLink:
             connection.has_failed = True
             self._explain_refusal(connection, event)
         else:
-            self._set_down(place)
+            self._set_down(index)
         self._on_news(None)
 
     def _explain_refusal(self, connection: DriverConnection, event: int) -> None:
         is_relayed = connection.dealer and connection.dealer.relay
-        cause = "" if is_relayed else connection.doubts.explain(event)
+        cause = "" if is_relayed else connection.diagnosis.explain(event)
         if cause and self._state.welcome:
             warn_once(cause)  # the group may well go on without that driver
         elif cause:
             self._state.receive(m.Dismissed("unauthenticated", cause))
 
-    def _set_up(self, place: int) -> None:
-        connection = self._connections[place]
+    def _set_up(self, index: int) -> None:
+        connection = self._connections[index]
         connection.has_failed = connection.is_absent = False
-        self._up.add(place)
-        self._absent.discard(place)
-        self._redialling.pop(place, None)
-        if place == self._follower.current:
+        self._up.add(index)
+        self._absent.discard(index)
+        self._redialling.pop(index, None)
+        if index == self._follower.current:
             self._next_tick = 0.0
             self._outbox.clear()
-        self._follower.connected(place)
+        self._follower.connected(index)
 
-    def _set_down(self, place: int) -> None:
-        self._up.discard(place)
-        self._redialling.pop(place, None)
-        self._follower.disconnected(place, is_absent=place in self._absent)
+    def _set_down(self, index: int) -> None:
+        self._up.discard(index)
+        self._redialling.pop(index, None)
+        self._follower.disconnected(index, is_absent=index in self._absent)
 
     def _look(self, now: float) -> None:
+        """Check each connection, and replace or report those that have failed."""
         state, follower, connections = self._state, self._follower, self._connections
         is_sure = len(connections) == len(self._up) == 1 and self.driver.is_loopback
         self._next_look = math.inf if is_sure else now + LOOK_SECONDS
         was_dismissed = state.dismissed
-        for place, connection in enumerate(connections):
-            may_relay = place == follower.current and bool(state.welcome)
+        for index, connection in enumerate(connections):
+            may_relay = index == follower.current and bool(state.welcome)
             must_know = len(connections) > 1 and not state.welcome
-            options = {"answers": place in self._up, "may_relay": may_relay, "must_know": must_know}
+            options = {"answers": index in self._up, "may_relay": may_relay, "must_know": must_know}
             if not state.dismissed and connection.look(now, **options):
-                self._redialling[place] = now + _REDIAL_SECONDS
+                self._redialling[index] = now + _REDIAL_SECONDS
             has_gone, is_connected = (
-                self._has_gone(place, now),
+                self._has_gone(index, now),
                 connection.dealer and connection.dealer.is_up,
             )
-            if place in self._up:
+            if index in self._up:
                 if has_gone:
-                    self._set_down(place)
-            elif is_connected and not has_gone:  # it has woken, and may have nothing to say
-                self._set_up(place)
-            elif connection.is_absent != (place in self._absent):
-                self._absent ^= {place}
-                self._set_down(place)
+                    self._set_down(index)
+            elif is_connected and not has_gone:  # a frozen driver has resumed
+                self._set_up(index)
+            elif connection.is_absent != (index in self._absent):
+                self._absent ^= {index}
+                self._set_down(index)
         follower.tick()
         self._note_relay()
         if state.dismissed is not was_dismissed:
             self._on_news(state.dismissed)
 
-    def _has_gone(self, place: int, now: float) -> bool:
-        """A task with a list gives a silent driver up, but does not hang up on it."""
-        dealer, patience = self._connections[place].dealer, self._follower.heartbeat_timeout
+    def _has_gone(self, index: int, now: float) -> bool:
+        """Whether a driver is unreachable. On a list, one that is connected but silent is too."""
+        dealer, patience = self._connections[index].dealer, self._follower.heartbeat_timeout
         if not (dealer and dealer.is_up):
-            return now >= self._redialling.get(place, 0.0)
+            return now >= self._redialling.get(index, 0.0)
         has_choice = len(self._connections) > 1 and patience
         return bool(has_choice) and dealer.quiet_seconds() > max(patience, _LEAST_SILENCE_SECONDS)
 
@@ -244,6 +245,6 @@ class ControlLink:
             state.relay = dealer.relay
 
     def _limit_silence(self, connection: DriverConnection) -> None:
-        """Across a partition, give up after the driver has, and dial again without backing off."""
+        """Time a partitioned connection out, later than the driver does, so that it redials."""
         if connection.dealer and (patience := self._follower.heartbeat_timeout):
             connection.dealer.limit_silence(1.5 * patience)

@@ -1,4 +1,4 @@
-"""Gives a command to a driver, or to the right ones on a list, and returns the answer."""
+"""Sends a command to a driver, or to the right ones on a list, and returns the result."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from groupcomm.transport.addresses import Address
 from groupcomm.transport.control.dealer import (
     FAILED_HANDSHAKE,
     Dealer,
-    Doubts,
+    HandshakeDiagnosis,
     encode,
     new_identity,
 )
@@ -56,7 +56,7 @@ def ask_one(
     keys: Keys | None,
     gives_up: Callable[[], bool] = bool,
 ) -> Any:
-    """Give a command to this driver. `gives_up` is asked now and then while it waits."""
+    """Send a command to this driver. The wait ends early if `gives_up` returns True."""
     try:
         resolved = driver.resolve()
     except OSError as error:
@@ -88,39 +88,42 @@ def _ask_list(
     drivers: Sequence[Address], command: m.Command, timeout: float, keys: Keys | None
 ) -> Any:
     located = _locate(drivers, command, timeout, keys)
-    homes = _homes(located)
+    owners = _owners(located)
 
     def ask_at(driver: Address) -> Any:
         served = located[driver]["groups"].items()
-        terms = {name: each["term"] for name, each in served if homes[name] == driver}
+        terms = {name: each["term"] for name, each in served if owners[name] == driver}
         others = [other for other in drivers if other != driver]
-        return ask_one(driver, command, timeout, keys, _succession(others, terms, command, keys))
+        return ask_one(
+            driver, command, timeout, keys, _takeover_check(others, terms, command, keys)
+        )
 
     if command.verb == "revoke":
-        return _revoke(drivers, located, homes, ask_at)
+        return _revoke(drivers, located, owners, ask_at)
     if command.verb in _FOR_ALL:
-        return _ask_all(located, homes, ask_at)
-    if command.verb == "status" and not command.group and homes:
-        answers = {home: ask_at(home) for home in set(homes.values())}
-        found = ((name, answers[home]["groups"].get(name)) for name, home in homes.items())
-        groups = {name: group | {"driver": str(homes[name])} for name, group in found if group}
-        unserved = [name for name, home in homes.items() if name in answers[home]["standing_by"]]
+        return _ask_all(located, owners, ask_at)
+    if command.verb == "status" and not command.group and owners:
+        answers = {owner: ask_at(owner) for owner in set(owners.values())}
+        found = ((name, answers[owner]["groups"].get(name)) for name, owner in owners.items())
+        groups = {name: group | {"driver": str(owners[name])} for name, group in found if group}
+        unserved = [name for name, owner in owners.items() if name in answers[owner]["standing_by"]]
         if unserved:
             raise DriverUnavailable(f"the driver of group {unserved[0]!r} does not answer")
         return {**next(iter(answers.values())), "groups": groups, "standing_by": []}
-    home = _home_for(command, drivers, located, homes)
-    answer = ask_at(home)
+    owner = _driver_for(command, drivers, located, owners)
+    answer = ask_at(owner)
     for group in answer["groups"].values() if command.verb == "status" else ():
-        group["driver"] = str(home)
+        group["driver"] = str(owner)
     return answer
 
 
-def _succession(
+def _takeover_check(
     others: Sequence[Address], terms: dict[str, Any], command: m.Command, keys: Keys | None
 ) -> Callable[[], bool]:
-    """Return a check that another driver has taken one of the groups over, in a higher term.
+    """Return a function that says whether another driver has taken over one of the groups.
 
-    Silence alone is no reason to ask again: a driver that is only slow would obey twice.
+    Only then is it safe to send a command again, since a driver that is merely slow would run it
+    twice.
     """
     next_look = time.monotonic() + _SILENCE_SECONDS
 
@@ -143,11 +146,11 @@ def _succession(
 
 
 def _ask_all(
-    located: dict[Address, Any], homes: dict[str, Address], ask_at: Callable[[Address], Any]
+    located: dict[Address, Any], owners: dict[str, Address], ask_at: Callable[[Address], Any]
 ) -> Any:
     """Give the command to every driver. Those that serve a group must take it."""
-    _check_served(located, homes)
-    serving = dict.fromkeys(homes.values() or [next(iter(located))])
+    _check_served(located, owners)
+    serving = dict.fromkeys(owners.values() or [next(iter(located))])
     for driver in located.keys() - serving:
         with contextlib.suppress(DriverUnavailable, ConfigError):
             ask_at(driver)
@@ -157,17 +160,17 @@ def _ask_all(
 def _revoke(
     drivers: Sequence[Address],
     located: dict[Address, Any],
-    homes: dict[str, Address],
+    owners: dict[str, Address],
     ask_at: Callable[[Address], Any],
 ) -> Any:
-    """Have a majority store it, as a later run starts once half of the drivers have answered."""
+    """Store a revocation at a majority of the drivers, so that any later run learns of it."""
     answers, cause = {}, ""
-    for driver in dict.fromkeys([*homes.values(), *located]):  # the group's own may refuse it
+    for driver in dict.fromkeys([*owners.values(), *located]):  # the leader first: it may refuse
         try:
             answers[driver] = ask_at(driver)
         except DriverUnavailable as error:
             cause = f" ({error})"
-    _check_served(located, homes)
+    _check_served(located, owners)
     if 2 * len(answers) <= len(drivers):
         lacking = listing(str(driver) for driver in drivers if driver not in answers)
         raise DriverUnavailable(
@@ -177,16 +180,16 @@ def _revoke(
     return next(iter(answers.values()))
 
 
-def _check_served(located: dict[Address, Any], homes: dict[str, Address]) -> None:
-    for name, home in homes.items():
-        if located[home]["groups"][name]["role"] == m.Role.STANDBY:
+def _check_served(located: dict[Address, Any], owners: dict[str, Address]) -> None:
+    for name, owner in owners.items():
+        if located[owner]["groups"][name]["role"] == m.Role.STANDBY:
             raise DriverUnavailable(f"the driver of group {name!r} does not answer")
 
 
 def _locate(
     drivers: Sequence[Address], command: m.Command, timeout: float, keys: Keys | None
 ) -> dict[Address, Any]:
-    """Return what each driver that answers is to the groups, in the list's order."""
+    """Ask every driver for its role in the groups, and return the answers in the list's order."""
     resolved = {}
     for driver in drivers:
         with contextlib.suppress(OSError):
@@ -207,9 +210,9 @@ def _locate(
     return {d: read_answer(answers[d]) for d in drivers if d in answers and answers[d].result}
 
 
-def _homes(located: dict[Address, Any]) -> dict[str, Address]:
-    """Return the driver that knows best of each group."""
-    homes = {}
+def _owners(located: dict[Address, Any]) -> dict[str, Address]:
+    """Return, for each group, the driver that has its most recent state."""
+    owners = {}
     for name in dict.fromkeys(name for each in located.values() for name in each["groups"]):
         known = {d: each["groups"][name] for d, each in located.items() if name in each["groups"]}
         ended = max(each["term"][0] * (each["role"] == m.Role.ENDED) for each in known.values())
@@ -217,24 +220,25 @@ def _homes(located: dict[Address, Any]) -> dict[str, Address]:
         for driver, each in known.items():
             is_live = each["role"] >= m.Role.CANDIDATE and not 0 < each["term"][0] < ended
             ranks[driver] = is_live, each["term"], each["role"], each["tasks"]
-        homes[name] = max(ranks, key=ranks.__getitem__)
-    return homes
+        owners[name] = max(ranks, key=ranks.__getitem__)
+    return owners
 
 
-def _home_for(
+def _driver_for(
     command: m.Command,
     drivers: Sequence[Address],
     located: dict[Address, Any],
-    homes: dict[str, Address],
+    owners: dict[str, Address],
 ) -> Address:
-    name = command.group or ("default" if "default" in homes else next(iter(homes), ""))
+    """Return the one driver that should get this command."""
+    name = command.group or ("default" if "default" in owners else next(iter(owners), ""))
     if not (launcher := command.launcher):
-        return homes.get(name, next(iter(located)))
+        return owners.get(name, next(iter(located)))
     # All of a job's launchers must meet at one driver, or two would give out the same ranks.
-    role = located[homes[name]]["groups"][name]["role"] if name in homes else m.Role.NONE
+    role = located[owners[name]]["groups"][name]["role"] if name in owners else m.Role.NONE
     hosts = [driver for driver, each in located.items() if each["has_launchers"]]
     if role >= m.Role.CANDIDATE or (role == m.Role.ENDED and launcher.ranks):
-        return homes[name]
+        return owners[name]
     if role == m.Role.STANDBY or not (hosts or launcher.ranks or drivers[0] in located):
         raise DriverUnavailable("the job's driver does not answer")
     return next(iter(hosts or located))
@@ -257,13 +261,16 @@ def _collect(
         waiting = {}
         for name, address in drivers.items():
             dealer = Dealer(context, address, keys, new_identity())
-            waiting[name] = stack.enter_context(contextlib.closing(dealer)), Doubts(address, keys)
+            waiting[name] = (
+                stack.enter_context(contextlib.closing(dealer)),
+                HandshakeDiagnosis(address, keys),
+            )
             with contextlib.suppress(zmq.Again):
                 dealer.socket.send(data, zmq.DONTWAIT)
         while waiting and (rest := deadline - time.monotonic()) > 0:
             sources = [s for dealer, _ in waiting.values() for s in (dealer.socket, dealer.monitor)]
             ready, _, _ = zmq.select(sources, [], [], min(rest, _PAUSE_SECONDS))
-            for name, (dealer, doubts) in list(waiting.items()):
+            for name, (dealer, diagnosis) in list(waiting.items()):
                 if dealer.socket in ready:
                     del waiting[name]
                     with contextlib.suppress(codec.Garbled):
@@ -272,7 +279,7 @@ def _collect(
                 elif dealer.monitor in ready and (event := dealer.next_event()):
                     if event == zmq.EVENT_CLOSED:
                         failed.add(name)
-                    elif event & FAILED_HANDSHAKE and (cause := doubts.explain(event)):
+                    elif event & FAILED_HANDSHAKE and (cause := diagnosis.explain(event)):
                         del waiting[name]
                         answers[name] = m.Answer(error=cause, unauthenticated=True)
             if is_enough(answers) or (answers and failed.issuperset(waiting)):

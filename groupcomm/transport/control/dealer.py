@@ -36,13 +36,13 @@ def new_identity() -> bytes:
 
 
 def identity_in(routing_id: bytes) -> bytes:
-    """Return the session's identity, without the count of moves that orders its routing ids."""
+    """Return the session's identity, without the count of route changes that may follow it."""
     has_moved = len(routing_id) == _IDENTITY_BYTES + _MOVES_BYTES
     return routing_id[:_IDENTITY_BYTES] if has_moved else routing_id
 
 
 def encode(message: m.ToDriver) -> bytes:
-    """The driver would hang up on a message past its limit, and could not say why."""
+    """Encode a message, or raise `ConfigError`. The driver silently drops one that is too large."""
     try:
         data = codec.encode(message)
     except ValueError as error:
@@ -57,16 +57,17 @@ def encode(message: m.ToDriver) -> bytes:
     return data
 
 
-class Doubts:
-    """Whether a failed handshake means a wrong secret. ZeroMQ does not say.
+class HandshakeDiagnosis:
+    """Works out whether a failed handshake means a wrong secret, which ZeroMQ does not say.
 
-    A proxy with no driver behind it fails handshakes too. So does a driver that is just dying.
+    Handshakes also fail at a proxy with no driver behind it, and at a driver that is exiting.
     """
 
     def __init__(self, driver: Address, keys: Keys | None) -> None:
         self._driver, self._keys, self._failures = driver, keys, 0
 
     def explain(self, event: int) -> str:
+        """Return why the handshake failed, or an empty string if that is not yet certain."""
         mechanism, driver = self._mechanism(), f"the driver at {self._driver}"
         self._failures = self._failures + 1 if mechanism else 0
         if mechanism == b"CURVE" and not self._keys:
@@ -79,7 +80,7 @@ class Doubts:
         return f"the secret is not that of {driver}" if mechanism == b"CURVE" and sure else ""
 
     def _mechanism(self) -> bytes:
-        """As ZeroMQ's greeting names it."""
+        """Return the security mechanism in the driver's ZeroMQ greeting, if one comes."""
         with contextlib.suppress(OSError), socket.create_connection(self._driver, 1.0) as probe:
             probe.sendall(_ZMTP_SIGNATURE)
             with probe.makefile("rb") as greeting:
@@ -98,9 +99,10 @@ class _Descriptor:
 
 
 class Dealer:
-    """`relay` names the member at `address`, if not the driver, which it dials until it is closed.
+    """A DEALER socket that keeps dialling `address` until it is closed.
 
-    `moves` counts the dealers that this identity has had before.
+    `relay` names the member at that address, if it is not the driver's. `moves` counts the earlier
+    dealers of this identity.
     """
 
     def __init__(
@@ -127,7 +129,7 @@ class Dealer:
         # relayed connection, whose relay may be the frozen one.
         dealer.heartbeat_ivl = 500
         dealer.heartbeat_timeout = _RELAY_SILENCE_MS if relay else _NEVER_MS
-        if relay:  # which may yet deliver on the old connection, so a new dealer must dial again
+        if relay:  # never reconnect, as the relay may still deliver on the old connection
             dealer.handshake_ivl, dealer.reconnect_ivl = _RELAY_SILENCE_MS, _NEVER_MS // 2
         self.monitor = dealer.get_monitor_socket(_EVENTS | _FAILURES)
         dealer.connect(str(address))
@@ -147,20 +149,20 @@ class Dealer:
         return int(event["event"])
 
     def duplicate(self) -> socket.socket | None:
-        """Return the TCP connection, which then stays open until this too is closed."""
+        """Return a duplicate of the TCP socket. The connection stays open until it is closed."""
         with contextlib.suppress(OSError):
             if (number := self._descriptor.number) is not None:
                 return close_on_fork(socket.fromfd(number, self.address.family, socket.SOCK_STREAM))
         return None
 
     def is_silent(self) -> bool:
-        """Whether the other end's kernel has missed a packet, and has not answered since."""
+        """Whether a packet has gone unacknowledged by the other end's kernel."""
         with contextlib.suppress(OSError), self.duplicate() or contextlib.nullcontext() as link:
             return bool(link and liveness.unanswered_seconds(link, tries=1))
         return False
 
     def quiet_seconds(self) -> float:
-        """How long nothing has come, although ZeroMQ answers pings while its process runs."""
+        """Return the time since data last arrived. A running driver always answers pings."""
         with contextlib.suppress(OSError), self.duplicate() or contextlib.nullcontext() as link:
             return liveness.quiet_seconds(link) if link else 0.0
         return 0.0

@@ -1,4 +1,4 @@
-"""A task's connection to one driver, which follows that driver's name to wherever it leads."""
+"""A task's connection to one driver, which is replaced when its address or route changes."""
 
 import socket
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ import zmq
 
 from groupcomm.interruptions import CannotContinue
 from groupcomm.transport.addresses import Address
-from groupcomm.transport.control.dealer import Dealer, Doubts, new_identity
+from groupcomm.transport.control.dealer import Dealer, HandshakeDiagnosis, new_identity
 from groupcomm.transport.control.driver_routes import DriverRoutes
 from groupcomm.transport.keys import Keys
 from groupcomm.transport.resources import start_thread
@@ -17,7 +17,7 @@ _LOOKUP_SECONDS = 1.0
 
 
 class DriverConnection:
-    """`on_found` is called, on another thread, when a lookup has news for `look`."""
+    """Owns the current `Dealer`. `on_found` is called on another thread after each name lookup."""
 
     def __init__(
         self,
@@ -29,8 +29,8 @@ class DriverConnection:
     ) -> None:
         self._context, self.name, self._keys, self._on_found = context, name, keys, on_found
         self.dealer: Dealer | None = None
-        self.doubts = Doubts(name, keys)
-        self.has_failed = False  # an attempt to connect, since the last that worked
+        self.diagnosis = HandshakeDiagnosis(name, keys)
+        self.has_failed = False  # an attempt to connect has failed since the last success
         self.is_absent = False  # its name is unknown, or its host refuses the connection
         self._routes = DriverRoutes(context, name, keys, relays)
         self._identity, self._former = new_identity(), list[socket.socket]()
@@ -44,15 +44,15 @@ class DriverConnection:
         return self._routes.driver
 
     def open(self, address: Address) -> None:
-        """Dial the driver at this address, to which its name now leads."""
+        """Dial the driver at this newly resolved address."""
         self._routes.close()
-        self._routes.driver, self.doubts = address, Doubts(address, self._keys)
+        self._routes.driver, self.diagnosis = address, HandshakeDiagnosis(address, self._keys)
         self._dial(address, "")
 
     def look(self, now: float, *, answers: bool, may_relay: bool, must_know: bool) -> bool:
-        """Find a better way if this one fails. Returns whether the dealer has been replaced.
+        """Switch to another address or route if this one fails. Returns whether it switched.
 
-        With `must_know`, find out whether a driver that does not answer `is_absent`.
+        With `must_know`, also find out whether a driver that does not answer `is_absent`.
         """
         dealer, found, self._found = self.dealer, self._found, None
         if answers and dealer and dealer.is_up and not dealer.relay and not dealer.is_silent():
@@ -84,7 +84,7 @@ class DriverConnection:
         self.release_former()
 
     def _dial(self, address: Address, relay: str) -> None:
-        """The old connection stays open for now, as the driver would take its end for a death."""
+        """Replace the dealer. The old socket stays open, since its end would look like a death."""
         if self.dealer:
             self._former += filter(None, [self.dealer.duplicate()])
             self.dealer.close()

@@ -12,7 +12,7 @@ from groupcomm.transport.routing.relay import Relay
 
 
 class DriverRelay:
-    """It checks nobody. The driver does, in a handshake that runs from end to end."""
+    """Forwards such connections unauthenticated, since the driver's own handshake is end to end."""
 
     def __init__(
         self,
@@ -42,5 +42,5 @@ class DriverRelay:
             for end in (member, driver):
                 liveness.keep_alive(end.socket, self._patience())
             on_error.pop_all()
-        # No leg is watched for silence, as the driver would take the break for a death.
+        # A stalled connection is not reset, because the driver would take that for a death.
         return lambda: self.relay.splice(member, driver)

@@ -20,7 +20,7 @@ _RELAY_SECONDS = 1.0  # after which others are tried
 
 
 class DriverRoutes:
-    """`relays` gives the members that might pass a connection on, with their addresses."""
+    """Tries routes to the driver in parallel. `relays` returns each candidate's address."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ NO_PATH = bytes(16)
 
 
 class Encryption:
-    """TLS under one key. With `spares_host`, a link that provably stays on this host has none."""
+    """The TLS settings for one key. With `spares_host`, links within this host skip TLS."""
 
     def __init__(self, key: bytes, *, spares_host: bool) -> None:
         self.spares_host, self._key = spares_host, key

@@ -36,9 +36,9 @@ from groupcomm.transport.links.encryption import NO_PATH, Encryption
 from groupcomm.transport.links.shared_memory import Arena
 
 MESSAGES = 0  # in place of an epoch: a link for messages, which outlasts repairs
-# These carry no data of their own, and so have no TLS. A meeting's `caller` is its ticket.
+# Links to a meeting point and for probes need no TLS. A meeting's `caller` is its ticket.
 MEETING, PROBE = _PLAIN = 2**64 - 1, 2**64 - 2
-# Links with keys of their own: a site's that has its own secret, and one that forwards a push.
+# Links with their own keys: from a site that has its own secret, and for forwarding a push.
 SITE, PUSH = 2**64 - 3, 2**64 - 4
 _NAME, _VERSION = b"groupcm", b"3"
 _GREETING = struct.Struct("<8s?Q16s16s16s16s")
@@ -57,7 +57,7 @@ class Refused(ConnectionRefusedError):
 
 
 class Credentials(NamedTuple):
-    """What a task opens links with. With no secret, the key is empty."""
+    """The key and TLS settings for a task's links. With no secret, the key is empty."""
 
     key: bytes = b""
     tls: Encryption | None = None
@@ -76,7 +76,7 @@ def make_credentials(key: bytes, encrypted: bool, *, spares_host: bool = False) 
 
 @dataclass(eq=False)
 class Connection:
-    """A socket and, within a host, the shared memory that carries the data in its place."""
+    """A link's socket and, within a host, the shared memory that carries its data instead."""
 
     socket: socket.socket
     dialled: bool = False
@@ -94,12 +94,12 @@ class Connection:
         return self.socket, self.socket.fileno(), stream, page, arena, self.dialled, process
 
     def hang_up(self) -> None:
-        """Make whoever reads the link find its end."""
+        """Shut the socket down, so that its readers see the end of the stream."""
         with ignoring_socket_errors():
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self, *, reset: bool = False) -> None:
-        """A reset also voids what the peer has not yet read, so an evicted one cannot finish."""
+        """Close the link. A `reset` drops unread data, so an evicted peer cannot end a call."""
         if reset:
             with ignoring_socket_errors():
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
@@ -109,7 +109,7 @@ class Connection:
 
 
 class Greeted(NamedTuple):
-    """A dialler that has proved itself. It goes ahead once `answer` is called."""
+    """An authenticated dialler, which waits until `answer` is called to complete the handshake."""
 
     epoch: int
     caller: bytes
@@ -178,7 +178,7 @@ def greet(
     caller: bytes,
     arena: Arena | None = None,
 ) -> Steps:
-    """The dialler's steps, on a socket that leads to the listener in whatever way."""
+    """The dialler's side of the handshake, on a connected socket, direct or relayed."""
     _check_user(connection)
     tls = None if connection.local or epoch in _PLAIN else own.tls
     nonce = secrets.token_bytes(_NONCE_BYTES)
@@ -202,7 +202,7 @@ def greet(
 
 
 def hear(connection: Connection, token: str, own: Credentials, arena: Arena | None) -> Steps:
-    """The listener's steps, which return `Greeted`."""
+    """The listener's side of the handshake. The generator returns `Greeted`."""
     _check_user(connection)
     said = b""
     for expected in _NAME:  # a byte at a time, so that stray bytes are refused at once

@@ -1,4 +1,4 @@
-"""Data links between tasks: listens and answers on a thread, and dials for the caller."""
+"""Accepts data links from other tasks on a thread, and dials direct ones."""
 
 import contextlib
 import hashlib
@@ -55,7 +55,7 @@ def _unix_name(token: str) -> str:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a task listens, what it tells the others, and how it reaches them."""
+    """A task's network settings: where it listens, what it advertises, and its credentials."""
 
     bind: str
     ports: range
@@ -80,18 +80,17 @@ class Endpoint:
 
 
 class Listener:
-    """Keeps the links that others have dialled until they are claimed, or passes them on."""
+    """Accepts links, and passes each to a handler or keeps it until `claim` takes it."""
 
     def __init__(
         self, endpoint: Endpoint, arena: Arena | None, on_link: Callable[[], None]
     ) -> None:
         self.arena = arena
-        # By the number in place of an epoch. If a handler raises `OSError`, the link is closed.
+        # By kind of link, such as `PROBE`. If a handler raises `OSError`, the link is closed.
         self.handlers: dict[int, Callable[[Greeted, Connection], None]] = {}
         self.on_zeromq: Callable[[Connection], None] | None = None
-        self.tidy: Callable[[], bool] = (
-            bool  # is called on the thread, and again soon if it says so
-        )
+        # Called on the listener's thread after each wake-up. It returns True to be called soon.
+        self.tidy: Callable[[], bool] = bool
         self.on_failure: Callable[[str], None] = warn_once
         self.starved: CannotContinue | None = None  # while it cannot accept a link
         self._starved_since: float | None = None
@@ -129,9 +128,10 @@ class Listener:
         return Dial(_unix_name(token), token, endpoint.own, epoch, caller, arena or self.arena)
 
     def adopt(self, connection: Connection, steps: Steps) -> None:
-        """Run the steps of an outgoing connection, from any thread.
+        """Have the listener's thread finish opening an outgoing connection. Any thread may ask.
 
-        They return what is to be done with it, or nothing if a dialler is at its other end.
+        `steps` returns a function to call when it is open, or None to handle it as an incoming
+        link.
         """
 
         def all_steps() -> Steps:
@@ -139,7 +139,7 @@ class Listener:
             connection.dialled = False
             return action or (yield from self._listen_on(connection))
 
-        connection.dialled = True  # so its failure is no stranger's fault to warn of
+        connection.dialled = True  # so that a failure is not logged as a refused connection
         self._adopted.append((connection, all_steps()))
         self._wakeup.ring()
 
@@ -181,8 +181,8 @@ class Listener:
                     self._accept(key.data)
                 elif key.data in self._unfinished:
                     self._hear(key.data)
-            self._drop_the_slow()
-            self._drop_the_silent()
+            self._drop_slow_handshakes()
+            self._drop_silent_handshakes()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -210,13 +210,13 @@ class Listener:
         return partial(self.handlers.get(greeted.epoch, self._keep), greeted, connection)
 
     def _begin(self, connection: Connection, steps: Steps) -> None:
-        """The steps return what is to be done with the connection."""
+        """Start a handshake. `steps` returns the function to call when it is complete."""
         descriptor = connection.socket.fileno()
         self._unfinished[connection] = descriptor, steps, time.monotonic() + HANDSHAKE_SECONDS
         self._selector.register(descriptor, selectors.EVENT_READ, connection)
         self._hear(connection)
 
-    def _drop_the_slow(self) -> None:
+    def _drop_slow_handshakes(self) -> None:
         while self._unfinished:
             oldest, (_, _, deadline) = next(iter(self._unfinished.items()))
             if len(self._unfinished) > MAX_UNFINISHED_HANDSHAKES:
@@ -226,8 +226,8 @@ class Listener:
             else:
                 return
 
-    def _drop_the_silent(self) -> None:
-        """Only this end sees that its packets are lost. The dialler would take it for busy."""
+    def _drop_silent_handshakes(self) -> None:
+        """Reset handshakes whose packets are lost, or the dialler would take this end for busy."""
         if (now := time.monotonic()) >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
             for each in [c for c in self._unfinished if liveness.unanswered_seconds(c.socket)]:

@@ -30,7 +30,10 @@ def create(size: int) -> int:
 
 
 class Arena:
-    """What a task sends lies here. Each link that it dials for it has a page of `page_bytes`."""
+    """The shared buffer in which a task puts what it sends.
+
+    Each link that the task dials also gets a control page of `page_bytes`.
+    """
 
     def __init__(self, size: int, page_bytes: int, domain: str = "") -> None:
         self.page_bytes = page_bytes
@@ -43,7 +46,7 @@ class Arena:
             raise
 
     def close(self) -> None:
-        """Let go of the memory, which lasts until its readers have too."""
+        """Unmap the memory. It is freed once its readers have done so too."""
         self.memory.close()
         os.close(self.descriptor)
 

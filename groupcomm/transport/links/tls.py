@@ -33,7 +33,7 @@ _FUNCTIONS = (
 
 
 class TlsContext:
-    """What all the links under one key share."""
+    """The certificate and OpenSSL settings that all links with one key share."""
 
     def __init__(self, link_key: bytes) -> None:
         key = Ed25519PrivateKey.from_private_bytes(derive(link_key, "tls"))
@@ -81,9 +81,10 @@ def _advance_handshake(session: SSL.Connection, plain: socket.socket) -> bool:
 
 
 class SecureSocket(socket.socket):
-    """A non-blocking socket, on which one thread may read while another writes.
+    """A non-blocking TLS socket, on which one thread may read while another writes.
 
-    A send counts only the bytes that the kernel has. The next one must begin with the others.
+    `send` counts only the bytes that have reached the kernel. The next call must start with the
+    rest.
     """
 
     def __init__(self, plain: socket.socket, session: SSL.Connection) -> None:
@@ -92,7 +93,7 @@ class SecureSocket(socket.socket):
         self.setblocking(False)
 
     def pending(self) -> bool:
-        """Whether bytes wait that polling the socket would not show."""
+        """Whether decrypted bytes are buffered, which polling the socket would not show."""
         return bool(self.stream.pending())
 
     def send(self, data: Any, flags: int = 0) -> int:

@@ -21,7 +21,7 @@ from groupcomm.values.serialization import SerializedValue, build, room_for_desc
 TICK_SECONDS = 0.1
 _ENVELOPE = struct.Struct("<QqQQ")  # number, tag, and the lengths of header and description
 
-# Called whenever a wait has lasted a tick. It raises to end the wait.
+# Called every `TICK_SECONDS` during a wait. It raises to end the wait.
 Patience = Callable[[], None]
 
 
@@ -85,7 +85,10 @@ def read_head(link: socket.socket, patience: Patience | None = None) -> Head:
 def read_body(
     link: socket.socket, head: Head, patience: Patience | None = None
 ) -> Callable[[], Any]:
-    """A function that gives the value. It may import torch, so it is left to the user's thread."""
+    """Read a message's arrays, and return a function that builds its value.
+
+    Building may import torch, so it is left to the user's thread.
+    """
     buffers = [segment.allocate() for segment in head.segments]
     for buffer in buffers:
         fill(link, raw(buffer), patience)
@@ -112,7 +115,7 @@ def readable(link: socket.socket, seconds: float) -> bool:
 
 
 def hang_up(link: socket.socket, how: int = socket.SHUT_RDWR) -> None:
-    """Wakes the threads that wait on the link, which closing it would not."""
+    """Shut the socket down. Unlike closing it, this wakes the threads that wait on it."""
     with contextlib.suppress(OSError):
         link.shutdown(how)
 

@@ -39,11 +39,14 @@ class Wait(Protocol):
     since: float
 
     def step(self) -> bool:
-        """Look again, and return whether a posted call has ended."""
+        """Check the call's progress, and return whether it has ended."""
 
 
 class Messenger:
-    """`outboxes` and `inboxes` hold, by rank and name, the boxes that need no further checks."""
+    """Owns a task's links for `send` and `recv`, and the thread that serves them.
+
+    `outboxes` and `inboxes` cache each peer's queues by rank and by name, for the fast path.
+    """
 
     def __init__(
         self, listener: Listener, routes: Routes, on_failure: Callable[[str], None]
@@ -53,21 +56,21 @@ class Messenger:
         self.routes_forgotten = 0
         self.activity = native.Event()  # set whenever a message has come or gone
         self.departed: deque[Peer] = deque()  # whose messages may still be claimed
-        self.is_closing = False  # all that comes is read, so that no sender waits for this task
+        self.is_closing = False  # read without limit, so that no sender waits for this task
         self._listener, self._routes, self._on_failure = listener, routes, on_failure
         self._peers: dict[bytes, Peer] = {}
         self._waits: set[Wait] = set()
         self._waited = 0.0
         self._wakeup, self._closed = Wakeup(), False
         self._thread: threading.Thread | None = None
-        self._nudged: deque[Peer] = deque()
+        self._scheduled: deque[Peer] = deque()
         self._posted: deque[Wait] = deque()
         # These belong to the thread.
         self._poll = select.poll()
         self._polled: dict[int, Peer] = {}
         self._descriptors: dict[Peer, list[int]] = {}
         self._queues: dict[int | None, dict[tuple[Peer, ...], deque[Wait]]] = {}
-        self._watched: set[Peer] = set()  # may need a turn that polling does not show
+        self._watched: set[Peer] = set()  # to check on a timer, as well as by polling
         listener.handlers[MESSAGES], listener.handlers[CLOSING] = self._accept, self._hear_closing
 
     def start(self) -> None:
@@ -75,7 +78,7 @@ class Messenger:
         self._thread = start_thread("groupcomm-messages", self._serve)
 
     def peer(self, view: View, member: Member) -> Peer:
-        """Return the links with this member."""
+        """Return the `Peer` for this member."""
         peer = self._find(identity(view.group_id, member))
         if not peer.name:
             peer.member, peer.is_remote = member, self._routes.is_remote(member)
@@ -83,11 +86,11 @@ class Messenger:
         return peer
 
     def peers(self) -> list[Peer]:
-        """Return the links with each task that is remembered."""
+        """Return every `Peer`, including those of former members."""
         return list(self._peers.copy().values())
 
     def open(self, view: View, member: Member, task: str) -> Peer:
-        """Return the links with this member, ready for `task` to send on."""
+        """Return the `Peer` for this member, set up so that `task` can send to it."""
         peer, me = self.peer(view, member), identity(view.group_id, view.members[view.ranks[task]])
         peer.dial = peer.dial or partial(self._dial, member, me)
         return peer
@@ -99,7 +102,7 @@ class Messenger:
         self.inboxes.clear()
 
     def begin(self, wait: Wait, *, posted: bool = False) -> None:
-        """Have the links served for a wait. The thread itself steps one that is `posted`."""
+        """Register a wait, so that its links are served. The thread completes a `posted` one."""
         self._waits.add(wait)
         for peer in wait.peers:
             if wait.tag is not None:
@@ -108,7 +111,7 @@ class Messenger:
                 peer.retry_at = 0.0
         if posted:
             self._posted.append(wait)
-        self._nudged.extend(wait.peers)
+        self._scheduled.extend(wait.peers)
         self._wakeup.ring()
         if posted and self._closed:
             self._end_posted()
@@ -121,12 +124,12 @@ class Messenger:
         if not self._waits:
             self._waited += time.monotonic() - wait.since
 
-    def part_with(self, peer: Peer, *, graceful: bool) -> None:
-        """Note that the peer is gone. What it has sent can still be received."""
+    def mark_gone(self, peer: Peer, *, graceful: bool) -> None:
+        """Record that the peer has left the group. What it has sent can still be received."""
         self.departed.append(peer)
-        peer.is_cut, peer.gone_at = not graceful, time.monotonic()
+        peer.is_lost, peer.gone_at = not graceful, time.monotonic()
         self.forget_routes()
-        self._nudge(peer)
+        self._schedule(peer)
         if len(self.departed) > REMEMBERED_TASKS:
             earlier = list(self.departed)[:-1]
             idle = (p for p in earlier if not (p.inbox.queues or p.incoming or p.unconfirmed))
@@ -135,19 +138,19 @@ class Messenger:
                 del self._peers[next(k for k, p in self._peers.copy().items() if p is oldest)]
 
     def look_at_links(self) -> None:
-        """Have the thread check them for silence, and for messages in shared memory."""
+        """Have the thread check every link for stalls, and for messages in shared memory."""
         for peer in self.peers():
             if peer.connections():
-                self._nudge(peer)
+                self._schedule(peer)
 
     def ask_for_receipts(self, peers: Iterable[Peer]) -> None:
         """Have these peers read all that was sent to them, and look for their receipts."""
         for peer in peers:
             peer.wants_receipt = True
-            self._nudge(peer)
+            self._schedule(peer)
 
     def hear_stall(self, view: View, stall: Stall) -> None:
-        """Note what a relay or a sender has found out about a link of this task's."""
+        """Record a stall that a relay or a sender has reported on one of this task's links."""
         others = set(stall.ends) - {self._routes.task}
         if len(others) == 1 and (name := others.pop()) in view.ranks:
             peer = self.peer(view, view.members[view.ranks[name]])
@@ -189,7 +192,7 @@ class Messenger:
         return min(self._waits.copy(), key=lambda wait: wait.since, default=None)
 
     def close(self) -> None:
-        """Stop the thread and close every link. The posted calls must fail when next stepped."""
+        """Stop the thread and close every link. Posted calls fail in a last step."""
         self._closed = True
         self._wakeup.ring()
         if self._thread:
@@ -214,8 +217,8 @@ class Messenger:
             on_error.pop_all()
         return dial, arena
 
-    def _nudge(self, peer: Peer) -> None:
-        self._nudged.append(peer)
+    def _schedule(self, peer: Peer) -> None:
+        self._scheduled.append(peer)
         self._wakeup.ring()
 
     def _accept(self, greeted: Greeted, connection: Connection) -> None:
@@ -223,7 +226,7 @@ class Messenger:
         if peer.inbox.fault:
             connection.close()
             return
-        # The answer follows the record of the link, so that no recv can miss a sent message.
+        # Record the link before answering, so that no recv can miss a message that was sent.
         peer.unanswered = connection
         peer.incoming.append(connection)
         try:
@@ -232,12 +235,12 @@ class Messenger:
         except OSError:
             connection.hang_up()
         peer.unanswered = None
-        self._nudge(peer)
+        self._schedule(peer)
 
     def _hear_closing(self, greeted: Greeted, connection: Connection) -> None:
         peer = self._find(greeted.caller)
         peer.is_closing = True
-        self._nudge(peer)
+        self._schedule(peer)
         greeted.answer()
         connection.close()
 
@@ -263,7 +266,7 @@ class Messenger:
             ready = self._poll.poll(0 if due else rest and 1000 * rest)
             due.update(self._polled[number] for number, _ in ready if number in self._polled)
             self._wakeup.clear()
-            due.update(self._nudged.popleft() for _ in range(len(self._nudged)))
+            due.update(self._scheduled.popleft() for _ in range(len(self._scheduled)))
             tags = self._file_posted()
             if (now := time.monotonic()) >= next_soon:
                 due |= turns[Recheck.SOON]
@@ -311,7 +314,7 @@ class Messenger:
         return {wait.tag for wait in waits}
 
     def _step_queues(self, tags: list[int | None]) -> None:
-        """Calls with the same peers and tag end in the order in which they were posted."""
+        """Complete the posted calls that are ready, in order for each tag and set of peers."""
         for tag in tags:
             queues = self._queues.get(tag, {})
             for peers, queue in list(queues.items()):

@@ -24,24 +24,28 @@ _NO_LIMIT = 2**64 - 1
 _OVERHEAD_BYTES = 512  # what an unclaimed message counts for, beyond its length
 # In place of an epoch: a link that only says that its dialler is closing, and wants receipts.
 CLOSING = 2**64 - 16
-_MOST_SETBACKS = 5
+_MOST_LINK_FAILURES = 5
 _RETRY_SECONDS = 0.2
-_LAST_RECEIPT_SECONDS = 0.5  # by which the news of a receiver's death may overtake its receipt
+_LAST_RECEIPT_SECONDS = 0.5  # how long to wait for a receipt after a receiver's death
 
 
 class Recheck(Enum):
-    """When a link needs attention again, if polling its socket will not say."""
+    """When to serve a link again, in cases where polling its socket would not show the need."""
 
     AT_ONCE = 0
     SOON = 1
 
 
-# What a link waits for: a turn, or a descriptor and its poll events, or nothing.
+# What a link waits for: a `Recheck`, or a descriptor and its poll events, or nothing.
 Need = Recheck | tuple[int, int] | None
 
 
 class Peer:
-    """Any thread may use `inbox` and `outbox`. Only the messenger's thread moves them on."""
+    """The message queues and links to one other task.
+
+    Any thread may use `inbox` and `outbox`. Only the messenger's thread calls `read`, `confirm` and
+    `write`.
+    """
 
     def __init__(self, activity: object, routes: Routes) -> None:
         self._routes = routes
@@ -49,20 +53,20 @@ class Peer:
         self.member: Member | None = None
         self.inbox, self.outbox = native.Inbox(activity), native.Outbox()
         self.incoming: deque[Connection] = deque()  # the first is being read
-        self.unanswered: Connection | None = None  # no receipt may overtake its handshake
+        self.unanswered: Connection | None = None  # still in its handshake, so it takes no receipt
         self.dial: Callable[[int], tuple[AnyDial, Arena | None]] | None = None
         self.waits: set[object] = set()
         self.inbox.waits = self.waits
-        self.is_remote = False  # it is on another machine, so a new link makes up for an old one
+        self.is_remote = False  # on another machine, so unconfirmed messages are resent
         self.gone_at = 0.0
-        self.is_cut = False  # it did not say goodbye, so its link may never close
-        self.is_closing = False  # what it has sent is read however much is unclaimed
+        self.is_lost = False  # it died or was evicted, so its link may never close
+        self.is_closing = False  # it is closing, so `UNCLAIMED_BYTES` does not apply
         self.wants_receipt = False
         self.failure: Exception | None = None  # why the last messages to it were given up
         self.failures = 0
         self.written_when_lost = -1  # how many had been sent when a call last raised `PeerLost`
         self.stall: Stall | None = None  # the last one on the way to it
-        self.cut_off: Stall | None = None  # its word that it has no route to this task
+        self.cut_off: Stall | None = None  # its report that it has no route to this task
         self.retry_at = 0.0
         self._is_reading = False
         self._dialling: AnyDial | None = None
@@ -70,24 +74,24 @@ class Peer:
         self._has_announced = False
         self._outgoing: Connection | None = None
         self._arena: Arena | None = None
-        self._setbacks: list[float] = []  # when links have failed, since the last receipt
+        self._link_failures: list[float] = []  # when links have failed, since the last receipt
         self._read_to_end = 0  # how many had been sent when it closed a link with nothing unread
 
     @property
     def gone(self) -> bool:
-        """Whether it is out of the group."""
+        """Whether the peer is out of the group."""
         return bool(self.gone_at)
 
     @property
     def is_linked(self) -> bool:
-        """Whether a link to it is open."""
+        """Whether the outgoing link is open."""
         return self._outgoing is not None
 
     @property
     def unconfirmed(self) -> int:
         """How many of the messages that were sent to it are not known to have arrived."""
         # A receiver that dies at once sends no receipt. While it lives, a proxy may have hung up.
-        implied = self._read_to_end if self.is_cut or not self.is_remote else 0
+        implied = self._read_to_end if self.is_lost or not self.is_remote else 0
         confirmed = max(self.outbox.confirmed, implied)
         return int(self.outbox.written - confirmed)
 
@@ -96,7 +100,7 @@ class Peer:
         return [*self.incoming.copy(), *filter(None, [self._outgoing])]
 
     def read(self, *, is_last: bool) -> Need:
-        """Keep the messages that have come. With `is_last`, this task is closing."""
+        """Move newly arrived messages into the inbox. With `is_last`, this task is closing."""
         inbox = self.inbox
         while self.incoming:
             connection, wanted = self.incoming[0], bool(self.waits) or is_last
@@ -105,12 +109,12 @@ class Peer:
             if inbox.busy or (attended and not connection.maps and not wanted):
                 return Recheck.SOON
             self._is_reading = self._is_reading or inbox.attach(connection)
-            limit = _NO_LIMIT if wanted or self.is_cut or self.is_closing else UNCLAIMED_BYTES
+            limit = _NO_LIMIT if wanted or self.is_lost or self.is_closing else UNCLAIMED_BYTES
             status = Status.BROKEN if inbox.fault else inbox.drain(limit, wanted)
             if status in (Status.MOVED, Status.DECLINED):
                 return Recheck.AT_ONCE if status == Status.MOVED else Recheck.SOON
             is_replaced = self.is_remote and len(self.incoming) > 1
-            if status == Status.BLOCKED and not (self.is_cut or is_replaced):
+            if status == Status.BLOCKED and not (self.is_lost or is_replaced):
                 return connection.socket.fileno(), select.POLLIN
             if not inbox.attach(None):
                 return Recheck.SOON
@@ -119,7 +123,7 @@ class Peer:
         return None
 
     def confirm(self, *, at_once: bool) -> Need:
-        """Tell it how many of its messages have arrived."""
+        """Send the peer a receipt with the number of its messages that have arrived."""
         inbox = self.inbox
         if inbox.fault or not inbox.owes_receipt:
             return None
@@ -134,14 +138,14 @@ class Peer:
             return Recheck.SOON
         is_open = connection is not None and self._read_receipts()
         if self.gone:
-            deadline = self.gone_at + (_LAST_RECEIPT_SECONDS if self.is_cut else patience)
+            deadline = self.gone_at + (_LAST_RECEIPT_SECONDS if self.is_lost else patience)
             if is_open and self.unconfirmed and time.monotonic() < deadline:
                 return Recheck.SOON
             return self._give_up(ConnectionError("it is no longer in the group"))
         if not connection:
             return self._connect()
         if self.is_remote and liveness.has_stalled(
-            connection.socket, len(self._setbacks), patience
+            connection.socket, len(self._link_failures), patience
         ):
             self.stall, is_open = self._routes.report_stall(self.name, connection), False
         if not is_open:
@@ -157,7 +161,7 @@ class Peer:
         return connection.socket.fileno(), select.POLLIN | select.POLLOUT * is_full
 
     def ask_for_receipt(self) -> None:
-        """Make it read what this task has sent, if it might not do so of itself."""
+        """Prompt the peer to read and confirm all that this task has sent, even past its limit."""
         outbox, connection, is_wanted = self.outbox, self._outgoing, self.wants_receipt
         self.wants_receipt = False
         if not (is_wanted and connection and self.dial):
@@ -179,7 +183,7 @@ class Peer:
                     closing.pop_all()
 
     def is_finishing(self) -> bool:
-        """Whether a message from it, or the receipt for one, is under way."""
+        """Whether an incoming message, or the receipt for one, is still in transit."""
         inbox = self.inbox
         if inbox.fault or not self.incoming:
             return False
@@ -203,7 +207,7 @@ class Peer:
         """Return whether the link is still open."""
         before, is_open = self.outbox.confirmed, self.outbox.read_receipts()
         if self.outbox.confirmed > before:
-            self._setbacks, self.stall = [], None
+            self._link_failures, self.stall = [], None
         return bool(is_open)
 
     def _replace_link(self) -> Need:
@@ -211,11 +215,11 @@ class Peer:
             return Recheck.SOON
         if not (self.outbox.pending or self.unconfirmed):
             return None
-        now, setbacks = time.monotonic(), self._setbacks
-        self.retry_at = now + _RETRY_SECONDS * len(setbacks)
-        setbacks.append(now)
+        now, failed_at = time.monotonic(), self._link_failures
+        self.retry_at = now + _RETRY_SECONDS * len(failed_at)
+        failed_at.append(now)
         patience = self._routes.meetings.patience * self.is_remote
-        if len(setbacks) >= _MOST_SETBACKS and now >= setbacks[0] + patience:
+        if len(failed_at) >= _MOST_LINK_FAILURES and now >= failed_at[0] + patience:
             return self._give_up(ConnectionError(str(self.stall or "its link keeps breaking")))
         return Recheck.AT_ONCE
 
@@ -245,12 +249,14 @@ class Peer:
         return Recheck.AT_ONCE
 
     def _give_up(self, failure: Exception) -> Need:
-        """End the sends that wait. Those that have returned are tried again, unless it is gone."""
-        self.failure, self._setbacks = failure, []
+        """Fail the sends that wait. Earlier ones are still retried, unless the peer is gone."""
+        self.failure, self._link_failures = failure, []
         self.outbox.cancel(self.gone)
         if not self._hang_up():
             return Recheck.SOON
-        self.retry_at = 0.0 if self.gone else time.monotonic() + _MOST_SETBACKS * _RETRY_SECONDS
+        self.retry_at = (
+            0.0 if self.gone else time.monotonic() + _MOST_LINK_FAILURES * _RETRY_SECONDS
+        )
         if self.is_remote and self.unconfirmed and not self.gone:
             ends = self._routes.task, self.name
             path = self.stall.path if self.stall else ends

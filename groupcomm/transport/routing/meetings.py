@@ -1,8 +1,9 @@
-"""Connects two tasks when one cannot dial the other: both go to a listener that both can reach.
+"""Connects two tasks when one cannot dial the other, through a listener that both can reach.
 
-The dialler makes up a ticket, and asks the other task through the driver to bring it to a member.
-That member relays between the two who bring the same ticket, or else is the dialler itself. The
-ordinary handshake then runs from end to end, so a relay sees no more than a router does.
+The dialler makes a random ticket, and asks the other task, through the driver, to show it at a
+*meeting point*. That is the dialler's own listener, or a third member, which relays between the two
+connections with that ticket. The usual handshake then runs end to end, so a relay sees no more than
+a router does.
 """
 
 import contextlib
@@ -28,24 +29,24 @@ from groupcomm.transport.links.handshake import (
 from groupcomm.transport.links.listener import Endpoint, Listener
 from groupcomm.transport.routing.relay import Relay
 
-TICKET_BYTES = 12  # in a greeting, the bearer's `badge` follows
+TICKET_BYTES = 12  # in a greeting, the sender's `member_tag` follows the ticket
 _LONGEST_HANDOVER_SECONDS = 60.0
 
 
-def badge(contact: m.Contact) -> bytes:
-    """Return what tells a relay which member a leg leads to, which NAT would hide."""
+def member_tag(contact: m.Contact) -> bytes:
+    """Return a short id by which a relay recognises a member, whose address NAT may hide."""
     return zlib.crc32(contact.token.encode()).to_bytes(4)
 
 
 class Invitation:
-    """A dialler's request that is under way."""
+    """The state of a dialler's request that another task dial a meeting point."""
 
     is_heard = False  # the other task has said that it is coming
     arrival: Connection | None = None  # if it has come to the dialler's own listener
 
 
 class Meetings:
-    """A task's part in meetings: as the one who asks, as the one who is asked, and as the place."""
+    """Handles a task's three roles in meetings: inviter, invitee and meeting point."""
 
     def __init__(
         self,
@@ -56,16 +57,16 @@ class Meetings:
     ) -> None:
         self._endpoint, self._listener, self.post, self._wake = endpoint, listener, post, wake
         self.relay = Relay()
-        # Is given a relayed link's two legs, each with its badge.
+        # Checks the two connections of a relayed link, each given with its member's `member_tag`.
         self.has_stalled: Callable[[list[tuple[bytes, Connection]]], bool] = lambda _: False
         self.patience = HANDSHAKE_SECONDS
         self._invitations: dict[bytes, Invitation] = {}
         self._early: dict[bytes, tuple[Greeted, Connection, float]] = {}  # the first of two to come
         self._arriving = threading.Lock()
-        listener.handlers[MEETING], listener.tidy = self._receive, self._drop_the_lonely
+        listener.handlers[MEETING], listener.tidy = self._receive, self._drop_unpaired
 
     def invite(self, task: str, at: str, ticket: bytes) -> Invitation:
-        """Ask a task to come to the member `at`."""
+        """Ask a task to dial the member `at` and show this ticket."""
         invitation = self._invitations[ticket] = Invitation()
         self.post(m.Meet(task, ticket, at))
         return invitation
@@ -78,19 +79,19 @@ class Meetings:
             invitation.arrival.close()
 
     def go_to(self, place: m.Contact, ticket: bytes) -> tuple[Connection, Steps]:
-        """Return a connection, and the steps after which it leads to the other task."""
+        """Dial a meeting point. Returns the connection, and the steps that open it to the peer."""
         address = self._endpoint.address_of(place)
         connection = Connection(prepared(socket.socket(address.family)))
 
         def steps() -> Steps:
             yield from connect(connection, address)
-            caller = ticket + badge(self._listener.contact)
+            caller = ticket + member_tag(self._listener.contact)
             yield from greet(connection, place.token, self._endpoint.own, MEETING, caller)
 
         return connection, steps()
 
     def hear(self, meet: m.Meet) -> None:
-        """Act on what the driver has passed on."""
+        """Handle an invitation from another task, or the acknowledgement of this task's own."""
         if meet.contact:
             self.post(m.Meet(meet.task, meet.ticket))
             with contextlib.suppress(OSError):
@@ -101,13 +102,13 @@ class Meetings:
             invitation.is_heard = True
 
     def close(self) -> None:
-        """Close all, once the listener has stopped."""
+        """Close every connection. The listener must have stopped."""
         for _, connection, _ in self._early.values():
             connection.close()
         self.relay.close(_LONGEST_HANDOVER_SECONDS)
 
     def _receive(self, greeted: Greeted, connection: Connection) -> None:
-        """Each of the two is answered only when the other is there."""
+        """Accept a connection at this meeting point, and answer it once both ends have arrived."""
         ticket = greeted.caller[:TICKET_BYTES]
         with self._arriving:
             if invitation := self._invitations.get(ticket):
@@ -133,7 +134,7 @@ class Meetings:
             ]
             self.relay.splice(other, connection, has_stalled=partial(self.has_stalled, legs))
 
-    def _drop_the_lonely(self) -> bool:
+    def _drop_unpaired(self) -> bool:
         for ticket, (_, connection, deadline) in list(self._early.items()):
             if time.monotonic() < deadline and len(self._early) < MAX_UNFINISHED_HANDSHAKES:
                 break

@@ -46,7 +46,7 @@ def answer_probe(greeted: Greeted, connection: Connection) -> None:
 
 
 def start_probe(dial: Dialler, probe: m.Probe, post: Callable[[m.Measured], None]) -> None:
-    """Measure on a thread, and tell the driver. It does without the answer if there is none."""
+    """Measure a link on a thread and report to the driver, which copes if no report comes."""
     with contextlib.suppress(CannotContinue):
         start_thread("groupcomm-probe", partial(_probe, dial, probe, post))
 
@@ -67,9 +67,10 @@ def _probe(start: Dialler, probe: m.Probe, post: Callable[[m.Measured], None]) -
 
 
 def _time_stream(link: socket.socket) -> float:
-    """Each rate counts from the start, so a stall of this thread can only make a link seem slower.
+    """Return the rate at which data arrives on the link, in bytes a second.
 
-    The kernel fills a whole chunk at a time, since this thread may wait long for the GIL.
+    Each sample counts from the start, so a pause of this thread can only lower it. Each read takes
+    a whole chunk, since the thread may then wait long for the GIL.
     """
     link.setblocking(True)
     buffer, started, count, best = bytearray(_CHUNK_BYTES), time.monotonic(), 0, 0.0
@@ -99,7 +100,7 @@ class TrafficMeter:
         return max(self._samples, default=0.0)
 
     def read(self, link: socket.socket, calls: int) -> bool:
-        """Return whether `rate` is new, and of enough samples. `calls` counts the task's calls."""
+        """Take a sample, and return whether `rate` is new and reliable. `calls` is a total."""
         now = *liveness.progress(link), calls
         if link is not self._link:
             self._link, self._start = link, now

@@ -31,7 +31,7 @@ class _Pair:
 
 
 class Relay:
-    """Each direction has a thread, which holds the GIL only between two system calls."""
+    """Forwards bytes between pairs of connections, with a thread for each direction."""
 
     def __init__(self) -> None:
         self._pairs: set[_Pair] = set()
@@ -43,9 +43,10 @@ class Relay:
         return len(self._pairs) >= MAX_RELAYED
 
     def splice(self, *ends: Connection, has_stalled: Callable[[], bool] = bool) -> None:
-        """Join two connections, which from now on are the relay's to close.
+        """Start forwarding between two connections, which the relay then owns.
 
-        Each end sees only its own leg, so the relay resets both once either `has_stalled`.
+        Neither task can see a stall on the other's connection, so the relay resets both once
+        `has_stalled` returns True.
         """
         pair = _Pair(ends, has_stalled)
         with self._changed:
@@ -61,7 +62,7 @@ class Relay:
                 self._end(pair, broken=True)
 
     def close(self, seconds: float) -> None:
-        """Hang up once the others have finished or fallen quiet, or else after this long."""
+        """Hang up once the relayed links have ended or are idle, or after this many seconds."""
         moved_at = started = time.monotonic()
         delivered = 0
         with self._changed:

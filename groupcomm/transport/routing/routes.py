@@ -15,7 +15,7 @@ from groupcomm.transport.links.handshake import PROBE, Connection, Dial, connect
 from groupcomm.transport.links.listener import Endpoint, Listener
 from groupcomm.transport.links.shared_memory import Arena
 from groupcomm.transport.resources import shortage
-from groupcomm.transport.routing.meetings import TICKET_BYTES, Invitation, Meetings, badge
+from groupcomm.transport.routing.meetings import TICKET_BYTES, Invitation, Meetings, member_tag
 from groupcomm.transport.routing.stalls import Stalls
 
 DIRECT = ""  # any other route has the name of the member at which the two ends meet
@@ -44,12 +44,12 @@ class Routes:
         return not (is_here or self._listener.is_local(peer.contact))
 
     def report_stall(self, peer: str, connection: Connection) -> Stall:
-        """Make it known that this task's own part of a link has fallen silent."""
+        """Report that this task's connection to the peer, or to its relay, has stalled."""
         self.stalls.report(stall := Stall((self.task, peer), (self.task, connection.relay or peer)))
         return stall
 
     def penalty(self, peer: str, route: str) -> int:
-        """Return how much speaks against a route. A direct one is forgiven its first stall."""
+        """Return a route's number of recent stalls. The first on a direct route does not count."""
         if route in (DIRECT, self.task):
             return max(self.stalls.count(self.task, peer) - 1, 0)
         return max(self.stalls.count(self.task, route), self.stalls.count(route, peer))
@@ -63,10 +63,10 @@ class Routes:
         return RoutedDial(self, peer, epoch, caller, [] if epoch == PROBE else self._relays(peer))
 
     def _has_leg_stalled(self, legs: list[tuple[bytes, Connection]]) -> bool:
-        """Look at a link that this task relays."""
+        """Check both connections of a link that this task relays, and report a stalled one."""
         if not any(liveness.unanswered_seconds(leg.socket) for _, leg in legs):
             return False
-        names = {badge(member.contact): member.name for member in self.view().members}
+        names = {member_tag(member.contact): member.name for member in self.view().members}
         ends = tuple(names.get(each, "a former member") for each, _ in legs)
         for name, (_, leg) in zip(ends, legs, strict=True):
             earlier = self.stalls.count(self.task, name)
@@ -76,18 +76,20 @@ class Routes:
         return False
 
     def _relays(self, peer: Member) -> list[str]:
-        """Return a member of each third machine: the proven ones first, and others evenly."""
+        """Return a possible relay on each third machine: known good ones first, then by hash."""
         ends, proven = (
             (peer.contact.machine, self._listener.contact.machine),
             {*self.taken.values()},
         )
         thirds = {m.contact.machine: m.name for m in self.view().members[::-1]}
 
-        def merit(name: str) -> tuple[bool, bool, int]:
+        def preference(name: str) -> tuple[bool, bool, int]:
             spread = zlib.crc32(f"{self.task} {peer.name} {name}".encode())
             return self.taken.get(name) != DIRECT, name not in proven, spread
 
-        return sorted((name for machine, name in thirds.items() if machine not in ends), key=merit)
+        return sorted(
+            (name for machine, name in thirds.items() if machine not in ends), key=preference
+        )
 
 
 @dataclass(eq=False)
@@ -104,7 +106,7 @@ class _Attempt:
 
 
 class RoutedDial:
-    """As `Dial`. Routes race for a connection, and the handshake runs on one of those at a time."""
+    """A `Dial` that tries several routes at once, and uses the first one that connects."""
 
     needs_clock = True  # it must be stepped now and then, whatever polling shows
 
@@ -136,11 +138,11 @@ class RoutedDial:
         return [(each.connection.socket, each.events) for each in attempts if each.connection]
 
     def unanswered_seconds(self) -> float:
-        """Return how long all routes have failed, since the peer showed that it is not busy."""
+        """Return how long every route has failed since the peer acknowledged an invitation."""
         return time.monotonic() - self._heard_at if self._heard_at and not self._chosen else 0.0
 
     def step(self) -> bool:
-        """Go on, and return whether `connection` is open."""
+        """Advance the attempts, and return whether `connection` is open."""
         if not self._chosen:
             self._try_more(time.monotonic())
             self._chosen = next(filter(self._has_connected, list(self._attempts)), None)
@@ -163,7 +165,7 @@ class RoutedDial:
             # A direct connection would win each race, and lose the same packet of its handshake.
             self._chosen, self._next_direct = None, max(self._next_direct, now + _ATTEMPT_SECONDS)
         elif now > chosen.since + 2 * _ATTEMPT_SECONDS:
-            # The peer is busy, or something else has accepted the connection. Other routes tell.
+            # The peer is busy, or something else accepted the connection. Try other routes.
             self._drop(chosen)
             self._chosen, self._heard_at, self._next_direct = None, 0.0, now + _ATTEMPT_SECONDS
         return False

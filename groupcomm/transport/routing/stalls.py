@@ -14,7 +14,7 @@ _SAME_STALL_SECONDS = 1.0  # all links on a path fall silent together, and both 
 
 
 class Stalls:
-    """Only a task whose packets are lost sees a stall. It tells the others through the driver."""
+    """Recent stalls by path. Only the sender of the lost packets sees one, and tells the others."""
 
     def __init__(self, view: Callable[[], View], post: Callable[[Meet], None]) -> None:
         self._view, self._post = view, post

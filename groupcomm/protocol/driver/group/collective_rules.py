@@ -1,4 +1,4 @@
-"""When the members change in a group that makes collective calls.
+"""Decides when the members change in a group that makes collective calls.
 
 All members must see a change at the same call. So the driver fences them, waits for a report from
 each, and only then issues the verdict. Newcomers enter only when the members ask, at a safe point.
@@ -61,7 +61,7 @@ class CollectiveRules(GroupRules):
         """Issue the verdict, unless reports or newcomers are still awaited."""
         group, members = self._group, self._group.roster.members
         if repair.is_measuring and repair.overdue_at is not None:
-            group.network.hurry()  # the members give the driver up soon after their timeout
+            group.network.stop_survey()  # after a timeout, the members will not wait long
         overdue = repair.overdue_at is not None and now >= repair.overdue_at
         if (repair.unanswered or group.outage.in_grace(now)) and not overdue:
             return
@@ -126,7 +126,7 @@ class CollectiveRules(GroupRules):
         return enough or (not queue and self._all_retiring())
 
     def _grant(self, admission: m.Admission) -> list[Task]:
-        """Release the retiring members if they can be spared, and return the tasks to admit."""
+        """Release the retiring members unless they are still needed, and return those to admit."""
         roster = self._group.roster
         newcomers = list(roster.queue.values()) if admission.admit else []
         # A retiring task may be the only holder of the state, which must move first.

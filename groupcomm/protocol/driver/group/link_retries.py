@@ -7,7 +7,7 @@ from groupcomm.config.names import listing
 from groupcomm.protocol.messages import Report, Stall
 
 TaskPair = frozenset[str]
-_MOST_STALLS = 5  # of one link in one call; a task tries other routes, and waits longer, in between
+_MOST_STALLS = 5  # of one link in one call; each retry tries other routes and waits longer
 
 
 def broken_links(reports: Mapping[str, Report]) -> set[TaskPair]:
@@ -21,7 +21,7 @@ def broken_links(reports: Mapping[str, Report]) -> set[TaskPair]:
 
 
 class LinkRetries:
-    """Gives a broken link one more try, and a silent one several. Then one end must go."""
+    """Retries a broken link once and a stalled link several times, and then evicts one end."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
@@ -30,7 +30,7 @@ class LinkRetries:
         self._stalls: set[Stall] = set()
 
     def forget(self) -> None:
-        """Start anew, as when a call has completed."""
+        """Clear the history of failures, as when a call has completed."""
         self._retried, self._stalled_at, self._stalls = set(), {}, set()
 
     def choose_eviction(
@@ -50,7 +50,9 @@ class LinkRetries:
         self._stalls.update(stalls)
         for link in stalled:
             self._stalled_at.setdefault(link, []).append(now)
-        failed = {link for link in stalled if self._is_beyond_repair(link, link in broken, now)}
+        failed = {
+            link for link in stalled if self._has_run_out_of_retries(link, link in broken, now)
+        }
         retried = {link for link in self._retried if link <= ranks.keys()}
         broken = broken - stalled  # a relay breaks a link when one of its legs stalls
         self._retried = broken | retried if broken or stalled else set()
@@ -65,7 +67,7 @@ class LinkRetries:
         self._retried = {link for link in self._retried if task not in link}
         return task, self._reason(task, {link for link in failed if task in link})
 
-    def _is_beyond_repair(self, link: TaskPair, is_broken: bool, now: float) -> bool:
+    def _has_run_out_of_retries(self, link: TaskPair, is_broken: bool, now: float) -> bool:
         times = self._stalled_at[link]
         if len(times) >= _MOST_STALLS:
             return now >= times[0] + self._patience

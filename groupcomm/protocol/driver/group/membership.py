@@ -72,19 +72,19 @@ class GroupMembership:
         self.verdict: m.Verdict | None = None
         self.furthest_leave = m.Leave()  # of the task that completed the most calls, and then left
         self.last_waiting: m.Waiting | None = None  # the latest stalled call in this epoch
-        self.pending = m.Pending()  # as the members were last told
-        self.queue_changed = False  # the start gate and `pending` need another look
+        self.pending = m.Pending()  # the last one sent to the members
+        self.queue_changed = False  # the start gate and `pending` must be checked again
         self.never_coming: frozenset[str] = frozenset()  # tasks that no launcher will start again
-        self.ending: Dismissal | None = None  # for tasks that come too late, once it has ended
+        self.ending: Dismissal | None = None  # the reply to tasks that arrive after the group's end
         self.outcome = GroupOutcome.NONE
-        self.lost_rank_0 = ""  # the first founder, once the others have gone on without it
-        self.straggler: str | None = None  # as it was last shown
+        self.lost_rank_0 = ""  # the name of the original rank 0, if it was lost
+        self.straggler: str | None = None  # the one that the last status named
         self.quorum: Quorum | None = None  # if its tasks have a list of drivers
         self.seals = Seals(name)
         self.rounds: deque[tuple[float, m.RoundReport]] = deque(maxlen=REMEMBERED_ROUNDS)
-        self.absent_since: dict[Task, float] = {}  # while they keep the group from going on
+        self.absent_since: dict[Task, float] = {}  # for absent members that block the group
         self._first_founder: m.Member | None = None
-        # If the group ended only because connections closed: their tasks, and the group until then.
+        # To undo an end that only closed connections caused: those tasks, and the last record.
         self._presumed_dead: set[m.Contact] = set()
         self._before_end: GroupRecord | None = None
 
@@ -120,7 +120,7 @@ class GroupMembership:
             self.history.append(record.view)
 
     def recall(self, memory: m.Memory, parent: str) -> None:
-        """Take the group over from what a member remembers, as a candidate."""
+        """Rebuild the group from a member's `Memory`, as the first step of a takeover."""
         self.view, self.verdict = memory.view, memory.history.verdict
         self.runs_rounds = any(member.role for member in memory.view.members)
         self.roster.recall(memory.view.members, memory.history)
@@ -179,14 +179,18 @@ class GroupMembership:
         return bool(counts) and self.roster.members.get(task.name) is task
 
     def notify(self, task: Task) -> None:
-        """Tell a dismissed task that it is out, as soon as the others can do without it."""
+        """Send a task its dismissal, or defer that while its vote may still be needed."""
         if task.hello or task.dismissal in _FINAL:
             self.outbox.send_to_sessions([task.session], task.notice)
         elif not self.must_stay(task):
             self.notify_former_member(task.session, task.notice)
 
     def notify_former_member(self, session: str, notice: m.Dismissed) -> None:
-        """A takeover may need its answer until a majority of the new view has the verdict."""
+        """Send a removed member its dismissal.
+
+        With standbys this waits until a majority of the new view has applied the verdict, because a
+        takeover before then may need the task's vote.
+        """
         if self.quorum and self.roster.members and not self.quorum.parent:
             self.quorum.notices[session], self.quorum.changed = notice, True
         else:
@@ -261,7 +265,7 @@ class GroupMembership:
             self.apply(verdict)
 
     def apply(self, verdict: m.Verdict) -> None:
-        """Begin the epoch of a verdict that is confirmed. It may be an earlier driver's."""
+        """Start the epoch of a confirmed verdict, which an earlier driver may have made."""
         members = self.roster.members
         gone = [members[departure.task] for departure in verdict.left]
         for task, departure in zip(gone, verdict.left, strict=True):
@@ -294,7 +298,7 @@ class GroupMembership:
             self.outbox.log("info", "new version", version=verdict.version, **changes)
 
     def _refit(self, decision: Decision, newcomers: list[Task]) -> tuple[m.Region, ...] | None:
-        """Return the next view's regions, unless they only lose the tasks that have left."""
+        """Return new regions for the next view, or None if the current ones still hold."""
         if not (newcomers or (decision.admission and decision.admission.admit)):
             return None
         tasks = [task for task in (*self.roster.members.values(), *newcomers) if not task.dismissal]
@@ -333,7 +337,7 @@ class GroupMembership:
     def _history(self, verdict: m.Verdict) -> m.History:
         former = (task for task in self.roster.former.values() if task.last_call is not None)
         forgotten = self.roster.forgotten_incarnation
-        # A name's last incarnation may never have got in, and its count must not start anew.
+        # Tasks that were never admitted are not listed, but their incarnations must not be reused.
         turned_away = (task for task in self.roster.former.values() if task.last_call is None)
         forgotten = max([forgotten, *(task.member.incarnation - 1 for task in turned_away)])
         departed = (
@@ -362,16 +366,17 @@ class GroupMembership:
         Silence from all of them is not enough, as they may be working on without the driver.
         """
         all_dismissed = all(task.dismissal for task in self.roster.members.values())
-        # Those that leave would otherwise wait for a silent minority, which can never go on.
+        # Leaving members must not wait for a silent minority, which cannot continue alone anyway.
         is_given_up = self.quorum and self.may_decide and not self.roster.any_reachable()
         is_dead = self._seems_dead() and self.outage.too_late_to_reconnect(now)
         if all_dismissed or is_dead or (is_given_up and not self.roster.all_gone()):
             self.dissolve()
 
     def _seems_dead(self) -> bool:
-        """Whether every member has gone or hung up, and nobody is needed in case one is alive.
+        """Whether every member is dismissed or disconnected, and the group can safely end.
 
-        The end would release those that are leaving, whose answers a takeover may need.
+        Ending releases the members that are leaving. That is unsafe while a disconnected member may
+        be alive and need their votes for a takeover.
         """
         roster, members = self.roster, self.roster.members.values()
         if not roster.all_gone():
@@ -414,11 +419,11 @@ class GroupMembership:
         self.outbox.log("info", "group ended", finished=finished)
 
     def was_ended_by_mistake(self, hello: m.Hello) -> bool:
-        """Whether the group ended as this task seemed dead, when its connection was reset."""
+        """Whether this task's connection was only reset, and the group ended as if it had died."""
         return hello.contact in self._presumed_dead and not self.roster.queue
 
     def undo_end(self) -> None:
-        """Go back to the members that the group had, as a restarted driver would."""
+        """Restore the members that the group had before it was ended by mistake."""
         assert self._before_end
         record, self._presumed_dead = replace(self._before_end, timeline=""), set()
         self.roster.former, self.outcome = {}, GroupOutcome.NONE
@@ -427,7 +432,7 @@ class GroupMembership:
         self.outbox.log("warning", "group resumed", reason="only its connections were reset")
 
     def reject_replacements(self) -> None:
-        """Those that find no driver of their group must not run the job again from its start."""
+        """Dismiss replacements whose group no driver serves, so that the job does not run twice."""
         for task in list(self.roster.queue.values()):
             hello = task.hello
             if hello and hello.presence and hello.presence.may_found and hello.replaces_a_member:

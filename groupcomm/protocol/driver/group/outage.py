@@ -27,7 +27,7 @@ class Outage:
         self._grace_ends = now + self._heartbeat_timeout + REDIAL_SECONDS
 
     def await_redial(self, member: str, now: float) -> None:
-        """Give a member time to find another way, as it may have lost only its relay."""
+        """Give a member time to reconnect by another route, as only its relay may have failed."""
         self.extend_grace([member], now + 2 * REDIAL_SECONDS)
 
     def extend_grace(self, members: Iterable[str], until: float) -> None:

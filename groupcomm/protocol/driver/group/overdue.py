@@ -1,4 +1,4 @@
-"""Finds the members that `--evict-after` gives up on: those that a group cannot go on without."""
+"""Finds the members that `--evict-after` evicts: unreachable ones that block their group."""
 
 from groupcomm.protocol.driver.group.membership import GroupMembership
 from groupcomm.protocol.driver.group.roster import Task
@@ -6,9 +6,9 @@ from groupcomm.protocol.task_state import LinkState
 
 
 def overdue_members(group: GroupMembership, seconds: float, now: float) -> list[Task]:
-    """Return the members that have held the group up for this long by being out of reach.
+    """Return the members that have blocked the group for this long by being unreachable.
 
-    While a group can go on, it removes its silent members by itself.
+    A group that is not blocked evicts its silent members by itself.
     """
     quorum, roster = group.quorum, group.roster
     is_stuck = quorum.shortage and not quorum.parent if quorum else not roster.any_reachable()

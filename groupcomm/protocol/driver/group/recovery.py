@@ -14,7 +14,7 @@ from groupcomm.protocol.messages import Admission, Failure, Leave, Report
 
 @dataclass
 class Repair:
-    """The reports that the driver has collected since it fenced the members, and who owes one."""
+    """A recovery in progress: the reports received since the fence, and who has yet to report."""
 
     unanswered: set[str]
     reports: dict[str, Report] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Repair:
 
 @dataclass(frozen=True)
 class Decision:
-    """What a repair comes to: calls up to `committed` stand, and the next one runs again.
+    """A repair's outcome: calls up to `committed` stand, and the next one runs again.
 
     With a `failure` that next call raises instead, and with an `admission` it is a safe point that
     is now complete. `result` is the committed call's result, if some survivor lacks it. `evict`
@@ -44,7 +44,7 @@ NO_CALLS = Decision(0, b"")  # for a group that is just starting, or that runs r
 def decide(
     reports: Mapping[str, Report], furthest_leave: Leave, unresponsive: Sequence[str]
 ) -> Decision:
-    """Return the decision that the survivors' reports call for.
+    """Return the outcome that follows from the survivors' reports.
 
     `unresponsive` names the live members that did not report in time. `furthest_leave` counts as
     one more report, since a task that has left may have returned from a call that no other has.

@@ -31,7 +31,7 @@ class Task:
     acknowledged: int = 0  # the last version that it confirmed
     last_call: int | None = None  # the last call that it took part in, once it is out
     predecessor: "Task | None" = None  # the last member of this name, until this one is admitted
-    is_of_earlier_run: bool = False  # the group has been founded anew, and counts its calls anew
+    is_of_earlier_run: bool = False  # it ended before the group was last founded
     waiting: Waiting | None = None
     hello: Hello | None = None
     met_members: bool = False  # the group was alive when this task began to wait
@@ -39,9 +39,9 @@ class Task:
     vitals: Vitals = field(default_factory=Vitals)
     reported_at: float = 0.0
     tls: bool | None = None  # unknown after a restart, until it says hello
-    has_list: bool = False  # of drivers
+    has_list: bool = False  # it was given a list of drivers
     attempt: str = ""
-    is_dead: bool = False  # it has said so, or its host has, that it will never answer again
+    is_dead: bool = False  # confirmed by the task itself, or by a process on its host
     exited: bool = False  # it left because its process was ending
     by_operator: bool = False  # `groupcomm evict` removed it
     relay: str = ""  # the member through which it reaches the driver
@@ -53,7 +53,7 @@ class Task:
 
     @property
     def machine(self) -> str:
-        """What tells the task's machine from others, or nothing if it opens no links."""
+        """The id of the task's machine, or an empty string if the task opens no links."""
         return self.member.contact.machine
 
     @property
@@ -62,13 +62,13 @@ class Task:
         return self.link is LinkState.UP and not self.dismissal
 
     @property
-    def has_hung_up(self) -> bool:
-        """Whether its own connection has closed. That is no proof of death, as firewalls do it."""
+    def has_closed(self) -> bool:
+        """Whether its direct connection has closed. A firewall can do that, so it may be alive."""
         return self.link is LinkState.CLOSED and not self.relay
 
     @property
     def gone_for_good(self) -> bool:
-        """Whether its process is known to take no part in any later group."""
+        """Whether the task's process is known never to join another group."""
         return self.exited or self.dismissal in (Dismissal.EVICTED, Dismissal.RETIRED)
 
     @property
@@ -83,12 +83,15 @@ class Task:
         self.state = state
 
     def update_from(self, hello: Hello) -> None:
-        """Take over the facts that a task repeats in each hello, as they are not stored."""
+        """Copy the facts that are not stored, which a task therefore repeats in each hello."""
         self.resources, self.tls, self.attempt = hello.resources, hello.tls, hello.attempt
         self.relay, self.has_list = hello.relay, bool(hello.presence)
 
-    def succeed(self, earlier: "Task | None") -> None:
-        """Keep the member that this one was to replace, by which launchers judge the job's end."""
+    def set_predecessor(self, earlier: "Task | None") -> None:
+        """Remember the member that this task replaces, until this task is admitted.
+
+        Launchers need that member's last call to tell whether the job finished.
+        """
         if earlier and not earlier.is_of_earlier_run:
             was_member = earlier.last_call is not None or earlier.acknowledged
             is_member = self.last_call is not None or self.acknowledged
@@ -130,7 +133,7 @@ class Roster:
     queue: dict[str, Task] = field(default_factory=dict)
     former: dict[str, Task] = field(default_factory=dict)  # oldest first
     by_session: dict[str, Task] = field(default_factory=dict)
-    # Names that are no longer remembered count on from here, so an incarnation is never reused.
+    # The highest incarnation dropped from `former`. Unknown names start above it, to avoid reuse.
     forgotten_incarnation: int = 0
 
     def latest(self, name: str) -> Task | None:
@@ -153,7 +156,7 @@ class Roster:
         member = Member(name, incarnation, hello.contact, hello.role, hello.serial)
         task = Task(member, session, hello=hello)
         task.update_from(hello)
-        task.succeed(self.former.get(name))
+        task.set_predecessor(self.former.get(name))
         self.queue[name] = self.by_session[session] = task
         return task
 
@@ -170,7 +173,7 @@ class Roster:
         return task
 
     def bind(self, task: Task, session: str) -> None:
-        """Let a member speak through this session, and through no other."""
+        """Make this the member's only session."""
         self._forget(task)
         task.session, self.by_session[session] = session, task
 
@@ -184,7 +187,7 @@ class Roster:
     def remove(self, members: list[Task], committed: int | None) -> None:
         """Move these members to the former ones.
 
-        `committed` is their last call, unless they said.
+        `committed` is recorded as the last call of those that did not report their own.
         """
         for task in members:
             task.last_call = committed if task.last_call is None else task.last_call
@@ -195,7 +198,7 @@ class Roster:
         earlier = self.former.pop(task.name, None)
         if earlier:
             earlier, task = sorted((earlier, task), key=lambda t: t.member.incarnation)
-            task.succeed(earlier)
+            task.set_predecessor(earlier)
             self._forget(earlier)
         self.former[task.name] = task
         if len(self.former) > REMEMBERED_TASKS:
@@ -214,7 +217,7 @@ class Roster:
         return tuple(task.record() for table in tables for task in table.values())
 
     def recall(self, members: tuple[Member, ...], history: History) -> None:
-        """Rebuild the roster from what a member remembers. Every task is silent."""
+        """Rebuild the roster from a member's `Memory`. Every task starts as silent."""
         self.forgotten_incarnation = history.forgotten_incarnation
         for gone in history.departed:
             member = Member(gone.task, gone.incarnation, Contact())

@@ -1,6 +1,6 @@
-"""When the members change in a group that runs rounds, with one coordinator and its sites.
+"""Decides when the members change in a group that runs rounds.
 
-Nobody there waits for agreement, so there are no fences: a change of members takes effect at once.
+Sites do not need to agree with each other, so there are no fences: a change takes effect at once.
 """
 
 from groupcomm.config.names import listing
@@ -11,8 +11,8 @@ from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.rules import GroupRules
 from groupcomm.protocol.task_state import Dismissal, TaskState
 
-# The outcome in a coordinator's last report, which names the sites that lack a push. The reason for
-# their dismissal ends with it.
+# Marks a coordinator's final report, which lists the sites that missed a push. The driver appends
+# this text to the reason for their dismissal, so that they can raise `PushMissed`.
 PUSHES_MISSED = "pushes were missed"
 
 

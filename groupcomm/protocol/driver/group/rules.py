@@ -13,7 +13,7 @@ class GroupRules(Protocol):
         """Return the task that has this role, if no second task may have it."""
 
     def lacks_a_role(self) -> bool:
-        """Whether the group cannot start, however many tasks wait, until one takes some role."""
+        """Whether a required role, such as the coordinator's, is unfilled and blocks the start."""
 
     def reason_to_wait(self) -> str:
         """Return what keeps newcomers waiting, if it is particular to this kind of group."""

@@ -16,14 +16,14 @@ def shortfall(
     needed = [spec.min_tasks or 1, *(hello.min_tasks for hello in hellos)]
     if successor := find_successor(queue):
         needed.append(len({*queue, *(set(successor.awaited) - never_coming)}))
-    # A launcher counts all its tasks, which says nothing of a group with a size of its own.
+    # A launcher's task count does not apply to a named group that has its own `min_tasks`.
     elif group == "default" or spec.min_tasks is None:
         needed += [hello.launched - len(never_coming) for hello in hellos if hello.role != m.SITE]
     return max(0, max(needed) - len(hellos))
 
 
 def find_successor(queue: Mapping[str, Task]) -> m.Hello | None:
-    """Return the hello that knows most about the earlier group which this one follows, if any."""
+    """Return the hello that names the most tasks of the group that this one follows, if any."""
     hellos = (task.hello for task in queue.values() if task.hello and task.hello.follows)
     return max(hellos, key=lambda hello: len(hello.awaited), default=None)
 

@@ -43,7 +43,7 @@ class GroupState:
         self.roster, self.outbox = self.membership.roster, self.membership.outbox
         self._collective_rules = CollectiveRules(self.membership)
         self._rounds_rules = RoundsRules(self.membership)
-        # For founders with a list of drivers, this gives the first term. It is set while they may.
+        # Makes the first term of a group with standbys. It is set only while founding is allowed.
         self.new_term: Callable[[], m.Term] | None = None
 
     @property
@@ -57,7 +57,7 @@ class GroupState:
 
     @property
     def needs_clock(self) -> bool:
-        """Whether time alone may bring a change."""
+        """Whether a timer is running, so that `settle` must be called even with no event."""
         group = self.membership
         waits = group.repair or group.outage.absent or group.network.is_surveying
         return bool(waits or self.outbox.actions)
@@ -93,7 +93,7 @@ class GroupState:
         return fresh
 
     def conflicting_task(self, hello: m.Hello) -> Task | None:
-        """Return the task whose name or role this newcomer wants, and which must go first."""
+        """Return the task that holds the name or role which this newcomer asks for, if any."""
         holder = self.roster.latest(hello.task)
         return holder if holder and not holder.dismissal else self._rules.role_holder(hello.role)
 
@@ -150,7 +150,7 @@ class GroupState:
                 self._on_waiting(task, message)
 
     def reconnect(self, task: Task, now: float) -> None:
-        """Take note that a task can be reached, if it could not."""
+        """Mark a task as connected, if it was not."""
         if task.link is LinkState.UP:
             return
         self._count_again()
@@ -166,7 +166,7 @@ class GroupState:
         self._rules.reconnected(task)
 
     def disconnect(self, task: Task, now: float, *, closed: bool) -> None:
-        """Take note that a task has `closed` its connection, or else has fallen silent."""
+        """Mark a task as disconnected: its connection has `closed`, or else has fallen silent."""
         task.link = LinkState.CLOSED if closed else LinkState.SILENT
         self._count_again()
         if task.dismissal:
@@ -183,7 +183,7 @@ class GroupState:
         group.start_repair().unanswered.discard(task.name)
 
     def members_in_doubt(self) -> dict[str, Task]:
-        """Return, by process, the members whose proven death might give the others a majority."""
+        """Return the absent members by process. Proof that one is dead may restore a majority."""
         group = self.membership
         if not group.quorum or (group.may_decide and not group.repair):
             return {}
@@ -191,7 +191,7 @@ class GroupState:
         return {task.member.contact.process: task for task in absent if not task.is_dead}
 
     def confirm_death(self, task: Task) -> None:
-        """Take word, from the task itself or from its host, that it will never answer again."""
+        """Record proof, from the task itself or from its host, that it will never answer again."""
         task.is_dead = True
         self._count_again()
 
@@ -207,9 +207,10 @@ class GroupState:
                 self.membership.dismiss(task, Dismissal.RESTART, reason, failed=True)
 
     def keep_to_one_attempt(self, hello: m.Hello) -> bool:
-        """Return whether this newcomer may wait here, and dismiss those of earlier attempts.
+        """Dismiss queued tasks of earlier restart attempts. Returns whether this one may queue.
 
-        Ranks can also come twice in one attempt, if a new driver has replaced a frozen host.
+        It may not if its attempt is outdated or its rank is taken. One attempt can have a rank
+        twice if a new driver has replaced a frozen host.
         """
         if hello.role or not hello.attempt:
             return True
@@ -257,7 +258,7 @@ class GroupState:
             group.announce_pending()
 
     def _may_found(self) -> bool:
-        """Whether the founders know, if they have a list, that no other driver serves the group."""
+        """Whether the queued tasks have made sure that no other driver serves this group."""
         hellos = (task.hello for task in self.roster.queue.values() if task.hello)
         presences = [hello.presence for hello in hellos if hello.presence and not hello.serial]
         return not presences or (bool(self.new_term) and all(p.may_found for p in presences))

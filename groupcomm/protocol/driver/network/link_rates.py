@@ -11,9 +11,7 @@ from itertools import islice
 from groupcomm.config.limits import MAX_TASKS
 
 GAP = 4  # a link is slow if others have this many times its rate
-FAST = (
-    600e6  # bytes a second. Above this a probe measures the processors, so all rates count alike.
-)
+FAST = 600e6  # bytes a second; above this a probe is limited by the CPU, so rates count as equal
 _MOST_LINKS = 32 * MAX_TASKS
 
 Pair = tuple[str, str]
@@ -26,7 +24,7 @@ def pair_of(one: str, other: str) -> Pair:
 
 @dataclass(eq=False)
 class Cluster:
-    """Machines that links of about one rate join, and the best rates inside and to the outside."""
+    """Machines joined by links of similar rates, with the best rates inside and to the outside."""
 
     machines: list[str]
     inside: float = 0.0
@@ -39,7 +37,7 @@ class Cluster:
 
 
 class LinkRates:
-    """`rates` has bytes a second by pair of machines, and 0 where a probe found no way."""
+    """The measured links. `rates` has bytes a second by pair, and 0 where a probe failed."""
 
     def __init__(self) -> None:
         self.rates: dict[Pair, float] = {}
@@ -56,8 +54,11 @@ class LinkRates:
         self.rates = {pair: rate for pair, rate in self.rates.items() if machines.isdisjoint(pair)}
         self._clusters = None
 
-    def little_known(self, machines: Collection[str], partners: int) -> set[str]:
-        """Return the machines with fewer partners than this, or with no probes to the first one."""
+    def needing_probes(self, machines: Collection[str], partners: int) -> set[str]:
+        """Return the machines that need more probes.
+
+        Those have fewer than `partners` measured links, or no measured path to the first machine.
+        """
         neighbours = defaultdict(list)
         for one, other in self.rates:
             neighbours[one].append(other)
@@ -98,7 +99,7 @@ class LinkRates:
 
 
 def _cluster(rates: dict[Pair, float]) -> dict[str, Cluster]:
-    """Join machines by their links from the fastest down, but never by one that is slow for them.
+    """Merge machines into clusters, fastest link first, skipping links that are slow for them.
 
     One fast link is enough to belong, because noise only ever makes a link seem slower.
     """

@@ -1,7 +1,7 @@
-"""What the driver knows of one group's network: it measures it, and notices when it changes.
+"""Measures one group's network, and notices when it changes.
 
-Real traffic only raises a suspicion, since a link also looks slow when it has little to carry.
-A probe of that link confirms it. The whole network is then measured again at the next safe point.
+Low traffic does not prove that a link is slow, since it may have little to carry, so a probe
+confirms it. The whole network is then measured again at the next safe point.
 """
 
 from groupcomm.config.units import show_rate
@@ -18,7 +18,7 @@ _CONFIRMING_GAP = 3
 
 
 class _Backoff:
-    """A pause that doubles whenever it is taken, until it has gone unused for its longest."""
+    """An exponential back-off, which resets after `longest` seconds without use."""
 
     def __init__(self, first: float, longest: float) -> None:
         self._first, self._longest = first, longest
@@ -31,7 +31,7 @@ class _Backoff:
 
 
 class Network:
-    """`former` has the earlier rate of each link that has slowed down."""
+    """One group's link monitor. `former` has the earlier rate of each link that has changed."""
 
     def __init__(self, links: LinkRates, roster: Roster, outbox: GroupOutbox) -> None:
         self.links, self._roster, self._outbox = links, roster, outbox
@@ -50,7 +50,7 @@ class Network:
         return self._survey.is_running
 
     def is_known(self, tasks: list[Task], now: float) -> bool:
-        """Whether these tasks can be sorted into regions. If not, have them measure."""
+        """Whether these tasks' links are measured. If they are not, start a survey."""
         again: list[Pair] = []
         if self.wants_refit and not self.is_surveying:
             self.links.forget({task.machine for task in tasks})
@@ -62,8 +62,8 @@ class Network:
         self._suspect = None
         return False
 
-    def hurry(self) -> None:
-        """End the survey, with whatever it has found."""
+    def stop_survey(self) -> None:
+        """End the survey now, with the results so far."""
         self._survey.stop()
 
     def advance(self, now: float) -> None:
@@ -72,11 +72,11 @@ class Network:
         if self._suspect and (results := self.prober.results(now)) is not None:
             (task, peer, traffic), self._suspect = self._suspect, None
             for pair, rate in results.items():
-                self._judge(pair, rate, traffic, [task.name, peer.name], now)
+                self._record_probe(pair, rate, traffic, [task.name, peer.name], now)
         self.wants_refit = bool(self._changed) and now >= self._refits.until
 
     def watch(self, task: Task, now: float) -> None:
-        """Probe a link whose traffic, as the task has just reported it, does not fit its rate."""
+        """Probe a link if the traffic that the task has just reported does not match its rate."""
         if self._suspect or self.is_surveying or now < self._checks.until:
             return
         for link in task.vitals.links:
@@ -103,18 +103,20 @@ class Network:
         )
 
     def has_labels(self) -> bool:
-        """Whether the members' labels replace all probes."""
+        """Whether the members have region labels, which make probes unnecessary."""
         return has_labels(task.member for task in self._roster.members.values())
 
     def _is_full(self, machine: str) -> bool:
-        """A link gets only a part of a machine's rate while its other links take the rest."""
+        """Whether a machine's total traffic is high enough to explain one slow link."""
         vitals = [task.vitals for task in self._roster.members.values() if task.machine == machine]
         cluster = self.links.cluster_of(machine)
         sent = sum(each.bytes_per_second for each in vitals)
         received = sum(each.received_per_second for each in vitals)
         return 2 * max(sent, received) >= max(cluster.inside, cluster.outside)
 
-    def _judge(self, pair: Pair, rate: float, traffic: float, names: list[str], now: float) -> None:
+    def _record_probe(
+        self, pair: Pair, rate: float, traffic: float, names: list[str], now: float
+    ) -> None:
         expected = self.links.expected(pair)
         is_slower = traffic < expected
         if is_slower:
@@ -134,7 +136,7 @@ class Network:
         self._outbox.log(level, event, reason=reason)
 
     def pass_on(self, sender: Task, meet: m.Meet) -> None:
-        """Forward a request to meet, with the address of its place."""
+        """Forward a `Meet` to its target, adding the meeting point's address."""
         if meet.stall:
             self._spread(sender, meet.stall)
             return

@@ -36,17 +36,17 @@ def fit_regions(members: Sequence[Member], links: LinkRates) -> tuple[Region, ..
 
 
 def _find_homes(machines: Iterable[str], links: LinkRates) -> tuple[dict[str, str], set[str]]:
-    """Return the first machine of each machine's region, and the slow hosts.
+    """Return each machine's region, named by its first machine, and the set of slow hosts.
 
-    A machine with only slow links is a slow host of the region that it reaches best. It is a
-    region of its own if those links are no worse than the ones between regions, or if most
-    machines are like it: a region could not carry all their data.
+    A machine with only slow links is a slow host of the region that it reaches best. It becomes a
+    region of its own if its links are no worse than those between regions, or if most machines are
+    slow, since one region could not carry all their data.
     """
     regions, loose = links.grouped(machines)
     if not regions:
         return {}, set()
     homes: dict[str, str] = {}
-    for region in regions:  # one that no probe has left is not known to be apart
+    for region in regions:  # with no measured link to the outside, it joins the largest
         homes |= dict.fromkeys(
             region, (region if links.cluster_of(region[0]).outside else regions[0])[0]
         )

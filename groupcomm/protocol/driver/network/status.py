@@ -1,4 +1,4 @@
-"""Describes a group's links as JSON: their rates, their relays, and which of them are slow."""
+"""Describes a group's links for the status: their rates, their relays, and the slow ones."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def describe_links(group: GroupMembership) -> dict[str, Any]:
     links: dict[Pair, dict[str, Any]] = {}
 
     def find(one: str, other: str) -> dict[str, Any]:
-        """A link between two machines goes by the name of each one's first task."""
+        """Return a link's entry, which is named after the first task on each machine."""
         ends = sorted((firsts[one], firsts[other]), key=group.view.ranks.__getitem__)
         return links.setdefault(pair_of(one, other), {"tasks": ends, "rate": 0.0, "relay": None})
 
@@ -32,7 +32,7 @@ def describe_links(group: GroupMembership) -> dict[str, Any]:
     for pair, rate in probed.items():
         link = find(*pair)
         link["rate"] = max(link["rate"], rate)
-    # Links between the same two clusters share a path, which most of their probes have not filled.
+    # Links between two clusters share one path, so their best rate applies to all of them.
     paths: dict[frozenset[Cluster], list[dict[str, Any]]] = {}
     for pair, link in links.items():
         if len(clusters := frozenset(map(network.links.cluster_of, pair))) > 1:

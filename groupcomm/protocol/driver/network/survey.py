@@ -1,4 +1,4 @@
-"""Has a group's tasks measure their links, in rounds in which no machine has two partners.
+"""Has a group's tasks measure their links, in rounds with at most one probe for each machine.
 
 A new machine is first measured against a few others, which shows whether there are regions. Then
 it is compared with each region that it has not met. So the work grows with the machines times the
@@ -29,7 +29,7 @@ _MOST_LOOSE = 8  # machines that are in no region, and are still compared with e
 
 @dataclass
 class _Round:
-    """The probes that are under way. A link's directions take turns, as they disturb each other."""
+    """The running probes. A link's two directions are measured in turn, as they interfere."""
 
     number: int
     ends: float
@@ -55,7 +55,7 @@ class Prober:
         self._outbox.send([task], m.Probe(self._round.number, peer.member))
 
     def hear(self, task: Task, measured: m.Measured) -> None:
-        """Take a task's answer."""
+        """Record a task's measurement, and then ask for the opposite direction."""
         current = self._round
         if measured.number == current.number and (peer := current.awaited.pop(task, None)):
             rates = current.found[pair_of(task.machine, peer.machine)]
@@ -65,7 +65,7 @@ class Prober:
                 self._ask(peer, task)
 
     def results(self, now: float) -> dict[Pair, float] | None:
-        """Return each link's slower direction, once, or None while answers are awaited."""
+        """Return each link's rate in its slower direction and end the round, or None until then."""
         current = self._round
         if now < current.ends and any(task.reachable for task in current.awaited):
             return None
@@ -91,13 +91,13 @@ class Survey:
         return bool(self._tasks)
 
     def covers(self, tasks: list[Task], now: float, also: Iterable[Pair] = ()) -> bool:
-        """Whether the tasks' links are known. If not, begin to measure them, and `also` these."""
+        """Whether the tasks' links are known. If not, start measuring them and the `also` pairs."""
         if self.is_running:
             return False
         found = {task.machine: task for task in reversed(tasks) if task.machine and task.reachable}
         if found.keys() <= self.tried or has_labels(task.member for task in tasks):
             return True
-        new = self._links.little_known(found, min(len(found) - 1, _FEWEST_PARTNERS))
+        new = self._links.needing_probes(found, min(len(found) - 1, _FEWEST_PARTNERS))
         order = sorted(found, key=lambda machine: _by_address(found[machine]))
         wanted = [*_first_partners(order, new), *also]
         self._tasks = {machine: found[machine] for machine in order if new}
@@ -112,14 +112,14 @@ class Survey:
             self.stop()
         if self.is_running and (results := self._prober.results(now)) is not None:
             for pair, rate in results.items():
-                # A machine that has been reached once is never given up.
+                # One success outweighs any number of failures, so the machine stays in the survey.
                 self._failures.update(dict.fromkeys(pair, -MAX_TASKS if rate else 1))
                 if rate or all(self._tasks[machine].reachable for machine in pair):
                     self._links.record(pair, max(rate, self._links.rates.get(pair, 0.0)))
             self._next_round(now)
 
     def stop(self) -> None:
-        """Make do with what is known."""
+        """End the survey, with the results so far."""
         self._tasks = {}
 
     def _next_round(self, now: float, *, is_first: bool = False) -> None:
@@ -137,7 +137,7 @@ class Survey:
             self.stop()
 
     def _next_alone(self) -> list[Pair]:
-        """Probes that ran together may have shared a slow link, so a few run again alone."""
+        """Return a slow link to measure again alone, as concurrent probes may have shared it."""
         if self._alone is None:
             cluster_of, crossing = self._links.cluster_of, {}
             for pair in self._links.among(self._tasks):
@@ -148,7 +148,7 @@ class Survey:
         return [self._alone.pop()] if self._alone else []
 
     def _comparisons(self) -> Iterator[Pair]:
-        """Yield disjoint links between regions, or loose machines, that have not yet met."""
+        """Yield disjoint pairs that link regions, or lone machines, not yet measured together."""
         regions, loose = self._links.grouped(self._tasks)
         units = [*regions, *([machine] for machine in loose)]
         number = {machine: index for index, unit in enumerate(units) for machine in unit}
@@ -161,7 +161,7 @@ class Survey:
 
 
 def _by_address(task: Task) -> tuple[list[str], str]:
-    """Machines with neighbouring addresses are likely to be close."""
+    """A sort key that puts neighbouring addresses together, as they are likely to be close."""
     return [part.zfill(4) for part in task.member.contact.host.split(".")], task.machine
 
 

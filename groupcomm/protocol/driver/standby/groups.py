@@ -1,8 +1,8 @@
-"""A driver's part in the groups whose tasks have a list of drivers.
+"""A driver's side of groups with standbys, whose tasks each have a list of drivers.
 
-It tells those tasks what it is to their group. When members seek a driver, it builds the group from
-one member's memory and stands as a candidate. When it hears of a later term or view, it forgets
-all that it knew of the group, and stands by again.
+The driver tells those tasks its role in their group. When members look for a new driver, it
+rebuilds the group from one member's `Memory` and becomes a candidate. When it learns of a later
+term or view, it discards its state of the group and is a standby again.
 """
 
 from collections import Counter
@@ -24,12 +24,15 @@ from groupcomm.protocol.messages import REDIAL_SECONDS
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 
 _RECALL_SECONDS = 0.5
-_RETELL_SECONDS = 1.0  # a shortage's wording changes with every task that arrives
+_RETELL_SECONDS = 1.0  # limits resending when only the text of a shortage has changed
 _WENT_ON = m.Dismissed(Dismissal.EVICTED, "the group went on without it")
 
 
 class Standby:
-    """`groups` is the registry's, and `renew` puts an empty group of a name in it."""
+    """Tracks this driver's role in each such group, and starts and abandons takeovers.
+
+    `groups` is shared with the registry, and `renew` replaces one of them with an empty group.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class Standby:
 
     @property
     def needs_clock(self) -> bool:
-        """Whether time alone may bring a change."""
+        """Whether a timer is running, so that `advance` must be called even with no event."""
         groups = filter(None, map(self._groups.get, self._tables))
         return any(table.recall_at for table in self._tables.values()) or any(
             not each.membership.may_decide
@@ -65,7 +68,7 @@ class Standby:
         return bool(name and self._tables[name].up[session].hello.group_id)
 
     def service(self, name: str) -> m.Service:
-        """Return what this driver is to the group."""
+        """Return this driver's role and term in the group."""
         takeover, table = self._takeover(name), self._tables.get(name)
         role, term, shortage = m.Role.NONE, m.Term(), ""
         if takeover and takeover.state.roster.members:
@@ -81,14 +84,14 @@ class Standby:
         return m.Service(role, term, shortage, self._heartbeat_timeout)
 
     def has_members(self, name: str) -> bool:
-        """Whether a group of this name is alive, here or elsewhere, whose tasks have a list."""
+        """Whether a group with standbys runs under this name, at this driver or at another."""
         group, table = self._groups.get(name), self._tables.get(name)
         if group and not group.roster.all_gone():
             return group.membership.quorum is not None
         return bool(table and table.members)
 
     def excuse(self, group: GroupState, task: Task, reason: str) -> None:
-        """Evict, for an operator, one of the members that a majority lacks."""
+        """Evict an unreachable member and leave it out of the majority, on an operator's order."""
         takeover = self._takeover(group.name)
         assert takeover
         takeover.excuse(task, reason)
@@ -96,7 +99,7 @@ class Standby:
     # Events
 
     def hear(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> bool:
-        """Take a hello. Returns True if it is a newcomer's, which asks this driver to admit it."""
+        """Handle a hello. Returns whether it is a newcomer's request to join at this driver."""
         if hello.serial and not Seals(hello.group, self._sign).vouches_for(hello, presence):
             raise ConfigError("no driver has made the view that it claims to hold")
         connection = self._note(session, hello, presence, now)
@@ -126,11 +129,11 @@ class Standby:
                 group.disconnect(known, now, closed=True)
                 group.confirm_death(known)
         if takeover and hello.group_id:
-            self._turn_away(takeover, connection)
+            self._reject(takeover, connection)
         return False
 
     def hear_memory(self, session: str, memory: m.Memory) -> None:
-        """Become a candidate for the group, unless as much is known of it already."""
+        """Rebuild the group from a member's view and become a candidate, unless it is no newer."""
         name = self._table_of.get(session, "")
         if not (table := self._tables.get(name)) or not (wanted := self._wanted(name, table)):
             return
@@ -148,7 +151,7 @@ class Standby:
             table.recall_at = 0.0
             for connection in table.members.values():
                 if connection.session not in group.roster.by_session:
-                    self._turn_away(takeover, connection)
+                    self._reject(takeover, connection)
 
     def disconnected(self, session: str, *, closed: bool, is_out: bool) -> None:
         """Take note that a session's connection has ended."""
@@ -159,7 +162,7 @@ class Standby:
         """Act on the events so far. The group must be settled after this."""
         table, group = self._tables.get(name), self._groups.get(name)
         if table and (table.changed or table.recall_at):
-            self._stand(name, table, now)
+            self._start_takeover(name, table, now)
         if takeover := self._takeover(name):
             takeover.advance(self._groups.get(takeover.quorum.parent), now)
         if table and group and group.roster.queue and not group.roster.members:
@@ -187,7 +190,7 @@ class Standby:
         actions, self._actions = self._actions, []
         return actions
 
-    # What follows from them
+    # Internals
 
     def _note(self, session: str, hello: m.Hello, presence: m.Presence, now: float) -> ListedTask:
         name = self._table_of.get(session, hello.group)
@@ -204,7 +207,7 @@ class Standby:
                 "different addresses: give all of them the same list, in the same order"
             )
         self._tables[name], self._table_of[session] = table, name
-        heard = 0 if hello.serial else presence.heard  # which has no seal
+        heard = 0 if hello.serial else presence.heard  # a site could forge this number
         self._highest = max(self._highest, presence.term.number, heard)
         return table.note(session, hello, presence, now)
 
@@ -235,7 +238,8 @@ class Standby:
         self._renew(name)
         self._tables[name].changed = True
 
-    def _turn_away(self, takeover: Takeover, connection: ListedTask) -> None:
+    def _reject(self, takeover: Takeover, connection: ListedTask) -> None:
+        """Dismiss a task that claims to be a member, but is not in the current view."""
         group, hello, presence = takeover.state.membership, connection.hello, connection.presence
         if hello.group_id == group.view.group_id:
             known = group.roster.former.get(hello.task)
@@ -246,7 +250,7 @@ class Standby:
             self._actions.append(SendMessage((connection.session,), _WENT_ON))
 
     def _wanted(self, name: str, table: Presences) -> list[ListedTask]:
-        """Return the members with the newest view, if this driver is asked for and lacks that."""
+        """Return the members to ask for the newest view, if a takeover is wanted and needs it."""
         members = list(table.members.values())
         sought = Counter(each.hello.group_id for each in members if each.presence.seeks)
         group, takeover = self._groups.get(name), self._takeover(name)
@@ -265,7 +269,8 @@ class Standby:
         newest_members = (each for each in members if each.hello.epoch == newest)
         return sorted(newest_members, key=lambda each: not each.presence.seeks)
 
-    def _stand(self, name: str, table: Presences, now: float) -> None:
+    def _start_takeover(self, name: str, table: Presences, now: float) -> None:
+        """Ask a member for its view if a takeover is wanted, or withdraw if it no longer is."""
         takeover = self._takeover(name)
         if takeover and takeover.quorum.term.number and takeover.state.roster.members:
             table.recall_at = 0.0
@@ -281,7 +286,10 @@ class Standby:
             self._actions.append(SendMessage((session,), m.Recall()))
 
     def _allow_founding(self, group: GroupState, now: float) -> None:
-        """A driver that has just started gives the members of a live group time to find it."""
+        """Let the queued tasks found the group, unless it may be running elsewhere.
+
+        A driver that has just started first gives a running group's members time to connect.
+        """
         is_young = self._started is None or now < self._started + REDIAL_SECONDS
         if is_young or self.service(group.name).role > m.Role.ENDED:
             group.new_term = None
@@ -293,6 +301,7 @@ class Standby:
             group.membership.reject_replacements()
 
     def _tell(self, table: Presences, service: m.Service, now: float) -> None:
+        """Send this driver's role to the tasks that do not have the current one."""
         old = table.service
         is_reworded = (
             old.shortage and service.shortage and replace(old, shortage=service.shortage) == service

@@ -14,7 +14,7 @@ from groupcomm.protocol.task_state import LinkState
 
 @dataclass(eq=False)
 class ListedTask:
-    """A session, and the last that it said of itself."""
+    """The connection of a task that lists this driver, and its latest hello."""
 
     session: str
     hello: m.Hello
@@ -32,18 +32,18 @@ class ListedTask:
 
 @dataclass
 class Presences:
-    """`up` has the connections that work, by session, and `members` those that hold a view."""
+    """One group's connected tasks by session: all in `up`, and those with a view in `members`."""
 
     up: dict[str, ListedTask] = field(default_factory=dict)
     members: dict[str, ListedTask] = field(default_factory=dict)
     last_arrival: float = 0.0
     changed: bool = False
-    service: m.Service = field(default_factory=m.Service)  # as the tasks were last told
+    service: m.Service = field(default_factory=m.Service)  # the last one sent
     told_at: float = 0.0
     untold: set[str] = field(default_factory=set)
     recall_at: float = 0.0  # when to ask another member for its memory
     recalls: int = 0
-    evicted: dict[m.Member, str] = field(default_factory=dict)  # to settle a shortage, and why
+    evicted: dict[m.Member, str] = field(default_factory=dict)  # by an operator, with reasons
     _by_token: dict[str, ListedTask] = field(default_factory=dict)
     _lost: deque[ListedTask] = field(default_factory=deque)
 
@@ -73,7 +73,7 @@ class Presences:
                 del self._by_token[key]
 
     def differs_in_order(self, presence: m.Presence) -> bool:
-        """Whether this newcomer would found the group at another driver than those before it."""
+        """Whether this newcomer's list starts with another driver than the earlier tasks' lists."""
         trusted = (each for each in self.up.values() if not each.hello.serial)
         other = None if self.members else next(trusted, None)
         return other is not None and other.presence.is_first != presence.is_first

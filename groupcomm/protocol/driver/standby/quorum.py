@@ -1,9 +1,9 @@
-"""A driver's term in a group whose tasks have a list of drivers, and the count of their answers.
+"""Counts the members' votes for a driver's term and verdicts, in a group with standbys.
 
 A majority is more than half of the newest confirmed view. One dead member is left out of the count,
-if it was known to be dead before the question. With two left out, or with a death that is learnt
-of later, two drivers could each count a majority, and have no member in common. So could they if a
-closed connection counted as a death, as a firewall may reset the connections of both sides.
+if its death was known before the vote began. Leaving out two, or one whose death is learnt later,
+would let two drivers count majorities with no member in common. So would treating a closed
+connection as a death, since a firewall may reset connections on both sides.
 """
 
 from collections.abc import Collection, Mapping
@@ -16,16 +16,17 @@ from groupcomm.protocol.driver.standby.store_copies import StoreCopies
 
 
 def is_majority(answered: int, voters: int, dead: int) -> bool:
-    """Whether these answers suffice, where `dead` of the voters are known never to give one."""
+    """Whether `answered` votes are a majority, when `dead` of the voters are known to be dead."""
     return 2 * answered > voters - min(dead, 1)
 
 
 @dataclass
 class Quorum:
-    """The driver is a candidate until it has a term, and leads once the takeover is complete.
+    """One driver's term in one group, and the vote in progress.
 
-    A group with a `parent` counts no majority. It needs every member that is not `excused`, and
-    the parent's majority decides who is.
+    The driver is a candidate until its takeover is complete. A group with a `parent` needs the
+    votes of all members that are not `excused`, in place of a majority. The parent decides who is
+    excused.
     """
 
     roster: Roster
@@ -36,10 +37,10 @@ class Quorum:
     offer: m.Offer | None = None
     promises: dict[str, m.Offer | None] = field(default_factory=dict)  # with what each accepted
     accepted: set[str] = field(default_factory=set)
-    excused: set[str] = field(default_factory=set)  # those that no count waits for
+    excused: set[str] = field(default_factory=set)  # members left out of every count
     shortage: str = ""
-    changed: bool = True  # it is worth counting again
-    notices: dict[str, m.Dismissed] = field(default_factory=dict)  # held back, by session
+    changed: bool = True  # the votes must be counted again
+    notices: dict[str, m.Dismissed] = field(default_factory=dict)  # deferred, by session
     store: StoreCopies = field(init=False)
     _question: int = 0
     _dead_when_asked: frozenset[str] = frozenset()
@@ -71,11 +72,11 @@ class Quorum:
             self.changed = True
 
     def has_majority(self, answers: Collection[str]) -> bool:
-        """Whether these members' answers settle the question that was last asked."""
+        """Whether these members' votes decide the vote in progress."""
         return self._suffice(answers, self._dead_when_asked)
 
     def could_have_majority(self, answers: Collection[str]) -> bool:
-        """Whether they would settle a question that is asked now."""
+        """Whether these members' votes would decide a new vote, given the deaths known by now."""
         return self._suffice(answers, self._dead())
 
     def missing(self, answers: Collection[str]) -> list[str]:
@@ -84,7 +85,7 @@ class Quorum:
         return [name for name in absent if name not in self.excused]
 
     def release_notices(self) -> None:
-        """Tell those that are out, who have gone on answering until now."""
+        """Send the deferred dismissals, as those tasks' votes are no longer needed."""
         for session, notice in self.notices.items():
             self.outbox.send_to_sessions([session], notice)
         self.notices = {}
@@ -92,7 +93,7 @@ class Quorum:
     def _suffice(self, answers: Collection[str], dead: frozenset[str]) -> bool:
         answered, missing = len(self.roster.members.keys() & answers), self.missing(answers)
         if self.parent:
-            # A member that is evicted for not answering will not accept that either.
+            # A member that is being evicted for silence cannot vote on its own eviction.
             is_most = self.offer and is_majority(answered, answered + len(missing), 0)
             evicted = (
                 {gone.task for gone in self.offer.verdict.left} if self.offer and is_most else ()

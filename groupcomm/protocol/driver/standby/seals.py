@@ -1,6 +1,7 @@
-"""Lets a driver trust what tasks bring it from another driver, though some may be sites' own.
+"""Signs the state that tasks carry from one driver to another, so that sites cannot forge it.
 
-All of a job's drivers can `sign`, and no task that lacks the job's secret can.
+A *seal* is such a signature. All of a job's drivers share the key, which comes from the job's
+secret.
 """
 
 import hashlib
@@ -25,12 +26,12 @@ class Seals:
         return m.Revocation(site, serial, self._seal("revocation", site, serial))
 
     def is_genuine(self, revocation: m.Revocation) -> bool:
-        """Whether a driver has made it."""
+        """Whether the revocation's seal is valid."""
         genuine = self.revocation(revocation.site, revocation.serial)
         return compare_digest(revocation.seal, genuine.seal)
 
     def term(self, number: int, driver: str) -> m.Term:
-        """Return a term, whose seal follows the driver's id."""
+        """Return a term whose `driver` field holds the driver's id and then the seal."""
         return m.Term(number, f"{driver} {self._seal('term', number, driver).hex()}")
 
     def sealed(self, verdict: m.Verdict, before: m.View) -> m.Verdict:
@@ -39,7 +40,7 @@ class Seals:
         return replace(verdict, seal=self._verdict_seal(verdict, before.group_id, digest))
 
     def vouches_for(self, hello: m.Hello, presence: m.Presence) -> bool:
-        """Whether drivers have made the term, the epoch and the offer that the task claims."""
+        """Whether the term, the epoch and the offer in a task's hello all have valid seals."""
         epoch = self._seal("epoch", hello.group_id, hello.epoch)
         has_epoch = not hello.group_id or compare_digest(presence.seal[2 * _PART :], epoch)
         offer, term = presence.offer, presence.term
@@ -49,7 +50,7 @@ class Seals:
         return has_epoch and has_term and has_offer
 
     def vouches_for_memory(self, memory: m.Memory) -> bool:
-        """Whether a driver has made the view."""
+        """Whether the view in a member's `Memory` has a valid seal."""
         view, verdict = memory.view, memory.history.verdict
         return verdict.seal.startswith(_digest(view)) and self._has_seal(verdict, view.group_id)
 

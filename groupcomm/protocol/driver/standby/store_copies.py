@@ -1,4 +1,4 @@
-"""Keeps a group's store with its members too, so that it outlives a takeover.
+"""Replicates a group's key-value store to its members, so that it survives a takeover.
 
 Each write goes to its writer and to a few *keepers* on different machines. A driver that takes over
 gets the entries from the members, and keeps the latest revision of each.
@@ -31,7 +31,7 @@ class StoreCopies:
     def apply(
         self, request: m.StoreRequest, term: int
     ) -> tuple[bytes | int | None, m.StoreEntry | None]:
-        """Carry out the request. Returns its result and, for a write, the entry that it leaves."""
+        """Carry out the request. Returns its result and, for a write, the key's new entry."""
         key, store = request.key, self._store
         if request.operation in _READS:
             return store.apply(request), None
@@ -54,7 +54,7 @@ class StoreCopies:
         return result, entry
 
     def restore(self, entry: m.StoreEntry) -> None:
-        """Take over a write under an earlier driver, unless a later one is known."""
+        """Restore an entry from before a takeover, unless a later revision is known."""
         if entry.key not in self._entries or entry.revision > self._entries[entry.key].revision:
             self._entries[entry.key] = entry
             self._store.put_back(entry.key, None if entry.is_deleted else entry.value)

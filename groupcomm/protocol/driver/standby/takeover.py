@@ -38,7 +38,7 @@ class Takeover:
         self._absent_since: dict[str, float] = {}
 
     def attach(self, tasks: Collection[Task]) -> None:
-        """Give members whom the driver has only been told of the connections that it has seen."""
+        """Match members that were rebuilt from a `Memory` with their connections to this driver."""
         for task in tasks:
             if connection := self.presences.find(task.member):
                 task.update_from(connection.hello)
@@ -46,12 +46,12 @@ class Takeover:
                     task.link, task.is_dead = connection.link, connection.is_out
                     self.state.roster.bind(task, connection.session)
                 else:
-                    task.link, task.is_dead = LinkState.CLOSED, True  # it has become another
+                    task.link, task.is_dead = LinkState.CLOSED, True  # it rejoined as a new task
             if task.member in self.presences.evicted:
                 self.excuse(task, self.presences.evicted[task.member])
 
     def excuse(self, task: Task, reason: str) -> None:
-        """Evict an absent member, and count without it. An operator knows that it is gone."""
+        """Evict an absent member and leave it out of the count, as an operator knows it is gone."""
         self.presences.evicted[task.member] = reason
         self.quorum.excused.add(task.name)
         task.by_operator, self.quorum.changed = reason == BY_OPERATOR, True
@@ -61,7 +61,7 @@ class Takeover:
     def advance(self, parent: GroupState | None, now: float) -> None:
         """Act on the answers so far."""
         quorum = self.quorum
-        # One that has lost its connection is turned away anew if it comes back.
+        # A disconnected task needs no deferred dismissal: it gets a new one if it reconnects.
         quorum.notices = {s: each for s, each in quorum.notices.items() if s in self.presences.up}
         if quorum.parent and not quorum.may_decide:
             self._follow(parent, now)
@@ -86,13 +86,13 @@ class Takeover:
         if self.quorum.term.number:
             return present
         connections = (self.presences.up.get(self._members[name].session) for name in present)
-        # A newcomer that has missed its welcome does not know that it is asked for.
+        # A newcomer that missed its welcome is a member, but does not know to seek a driver.
         return {
             c.hello.task for c in connections if c and (c.presence.seeks or not c.hello.group_id)
         }
 
     def _is_led_elsewhere(self) -> bool:
-        """Whether some member follows a term of which those that seek have yet to hear."""
+        """Whether some member follows a later term than those that seek a driver know of."""
         group_id = self._group.view.group_id
         presences = [
             c.presence for c in self.presences.members.values() if c.hello.group_id == group_id
@@ -146,14 +146,14 @@ class Takeover:
             self._on_lead()
 
     def _give_grace(self, now: float) -> None:
-        """Members that were out of reach together with the majority may be just behind it."""
+        """Give absent members time to reconnect, as they may be only just behind the majority."""
         group = self._group
         absent = [task for task in self._members.values() if not task.reachable]
         last_redial = self.presences.last_arrival + REDIAL_SECONDS
         # A closed connection usually means a death, but not while others are dialling again.
         may_redial = now < last_redial and not self.quorum.parent
         alive = (task for task in absent if not (task.dismissal or task.is_dead))
-        silent = [task for task in alive if may_redial or not task.has_hung_up]
+        silent = [task for task in alive if may_redial or not task.has_closed]
         until = max(now + _RELAY_SECONDS, last_redial)
         if not all(task.session for task in silent):  # nothing is known of these
             until = now + group.heartbeat_timeout + REDIAL_SECONDS
@@ -191,7 +191,7 @@ class Takeover:
         return 2 * applied > len(self._members)
 
     def _follow(self, parent: GroupState | None, now: float) -> None:
-        """Excuse the members that the parent has lost, or that are there but not in this group."""
+        """Stop counting the members that are lost to the parent group, or have left this one."""
         quorum, above = self.quorum, parent and parent.membership.quorum
         quorum.changed, quorum.excused = True, {member.name for member in self.presences.evicted}
         if not (parent and above and above.is_leading):
