@@ -42,7 +42,7 @@ def identity_in(routing_id: bytes) -> bytes:
 
 
 def encode(message: m.ToDriver) -> bytes:
-    """Encode a message, or raise `ConfigError`. The driver silently drops one that is too large."""
+    """Encode a message. A too large one raises `ConfigError`, as the driver would just hang up."""
     try:
         data = codec.encode(message)
     except ValueError as error:
