@@ -1,4 +1,4 @@
-"""An allreduce that sends floats in a lossy code.
+"""An allreduce that sends floats with lossy compression.
 
 Each task sums one share of everyone's coded values and codes the sum. All, that task too, then
 decode the same bytes. So they get the same bits, and in a group of any size a value is coded twice.
@@ -15,7 +15,7 @@ from groupcomm.algorithms import moves, regional
 from groupcomm.collectives.call import Attempt
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.planner import Planner
-from groupcomm.collectives.reduce import Reduction
+from groupcomm.collectives.reduce import ReduceCall
 from groupcomm.config.names import check_choice
 from groupcomm.errors import ArgumentError
 from groupcomm.values.compression import BLOCK, CODES
@@ -25,8 +25,8 @@ from groupcomm.values.leaves import NO_BYTES, Array, raw
 _PIECE_BLOCKS = 4096  # 4 MiB of floats: in shorter bursts, TCP does not find the link's rate
 
 
-class CompressedAllreduce(Reduction):
-    """The engine packs and weighs the floats, and leaves their sum to Python."""
+class CompressedAllreduce(ReduceCall):
+    """The engine packs and weights the floats, and Python compresses and sums them."""
 
     def __init__(self, operation: Operation, task: str, compress: Any) -> None:
         self._code, op = CODES[check_choice("compress", compress, CODES)], operation.argument
@@ -92,7 +92,11 @@ class CompressedAllreduce(Reduction):
         code.decode(incoming, values)
 
     def _reduce_across(
-        self, planner: Planner, sides: list[regional.Region], values: Array, buffers: list[Array]
+        self,
+        planner: Planner,
+        sides: list[regional.RegionHosts],
+        values: Array,
+        buffers: list[Array],
     ) -> Attempt:
         code, rank, count = self._code, planner.rank, len(sides)
         gateways = sorted(side.hosts[0][0] for side in sides)

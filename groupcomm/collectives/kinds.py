@@ -1,4 +1,4 @@
-"""Gives each kind of operation the `Call` that sees it through in Python."""
+"""Maps each kind of operation to the `Call` that runs it in Python."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,20 +6,20 @@ from typing import Any
 
 from groupcomm.collectives.call import Call, NativeCall
 from groupcomm.collectives.engine import Kind, Operation
-from groupcomm.collectives.movement import Alltoall, Gather, Move, Scatter
-from groupcomm.collectives.reduce import ReduceScatter, Reduction
+from groupcomm.collectives.movement import Alltoall, Gather, MoveCall, Scatter
+from groupcomm.collectives.reduce import ReduceCall, ReduceScatter
 
 MakeCall = Callable[[Operation, str], Call]  # from the operation and this task's name
 
 _CALLS: dict[int, MakeCall] = {
-    Kind.ALLREDUCE: Reduction,
-    Kind.REDUCE: Reduction,
+    Kind.ALLREDUCE: ReduceCall,
+    Kind.REDUCE: ReduceCall,
     Kind.REDUCE_SCATTER: ReduceScatter,
     Kind.VOTE: NativeCall,
-    Kind.BROADCAST: Move,
+    Kind.BROADCAST: MoveCall,
     Kind.SCATTER: Scatter,
     Kind.GATHER: Gather,
-    Kind.ALLGATHER: Move,
+    Kind.ALLGATHER: MoveCall,
     Kind.ALLTOALL: Alltoall,
     Kind.BARRIER: NativeCall,
 }
@@ -32,7 +32,7 @@ def make_call(operation: Operation, task: str) -> Call:
 
 
 def custom(make: MakeCall, kind: Kind, argument: Any = None) -> MakeCall:
-    """Return the argument of a custom operation, which `make` gets as one of this kind."""
+    """Return the argument of a custom operation. `make` receives the operation as this `kind`."""
 
     def convert(operation: Operation, task: str) -> Call:
         operation.kind, operation.argument = kind, argument

@@ -14,7 +14,7 @@ from groupcomm.values import shares
 from groupcomm.values.tree import OutMismatch
 
 
-class Move(NativeCall):
+class MoveCall(NativeCall):
     """A call whose receivers learn the values' shapes from the senders."""
 
     def attempt(self, planner: Planner) -> Attempt:
@@ -28,8 +28,8 @@ class Move(NativeCall):
             raise Abort("mismatch", tasks, [unfit.result, unfit.out]) from unfit
 
 
-class Scatter(Move):
-    """Its argument is None, or `counts` and `order`. The root cuts the shares for each view."""
+class Scatter(MoveCall):
+    """A scatter. Its argument is None, or `counts` and `order`. Each view has new shares."""
 
     root: Root
 
@@ -81,8 +81,8 @@ def _read_counts(counts: Any, takers: int, total: int) -> list[int]:
     return numbers
 
 
-class Gather(Move):
-    """On an operator's root, which gives nothing, its argument is a tuple of the `order`."""
+class Gather(MoveCall):
+    """A gather. On an operator's root, which gives no value, its argument holds the `order`."""
 
     root: Root
 
@@ -105,8 +105,8 @@ class Gather(Move):
         return [by_name.get(name) for name in (by_name if self._order is None else self._order)]
 
 
-class Alltoall(Move):
-    """It has a value for each rank, and so cannot heal."""
+class Alltoall(MoveCall):
+    """An alltoall. It has one value for each rank, and so cannot heal."""
 
     def __init__(self, operation: Operation, task: str) -> None:
         super().__init__(operation, task)

@@ -22,7 +22,14 @@ from groupcomm.driver.store import RevocationStore, StateStore
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable
 from groupcomm.log import log
 from groupcomm.protocol import codec
-from groupcomm.protocol.actions import Action, Forget, Log, SendMessage, Store, StoreRevocation
+from groupcomm.protocol.driver.actions import (
+    Action,
+    Forget,
+    Log,
+    SendMessage,
+    Store,
+    StoreRevocation,
+)
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.registry import Registry
 from groupcomm.protocol.messages import Answer, Command
@@ -257,7 +264,7 @@ class Driver:
     def _keep_revocations(
         self, revoked: list[StoreRevocation], actions: list[Action]
     ) -> list[Action]:
-        """Store them without a state folder. If that fails, so must `groupcomm revoke`."""
+        """Store revocations when there is no state folder. A failure goes to `groupcomm revoke`."""
         try:
             if self._revocation_store:
                 self._revocation_store.save(revoked)

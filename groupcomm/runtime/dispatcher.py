@@ -1,4 +1,4 @@
-"""Does for the engine what it cannot do alone: sees calls through faults, and leaves the group."""
+"""The engine's slow path: takes calls through faults and long waits, and leaves the group."""
 
 import threading
 import time
@@ -10,11 +10,10 @@ from typing import Any
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.executor import Executor, Fixed, Policy
 from groupcomm.collectives.safe_point import Requests, SafePoints
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import ArgumentError, GroupCommError, GroupShutdown, OutOfGroup, Retired
 from groupcomm.interruptions import is_interruption, is_shared
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol.messages import View
 from groupcomm.runtime import exits
 from groupcomm.runtime.membership import Membership
@@ -27,7 +26,7 @@ _CALLBACK_LOOK_SECONDS = 0.001
 
 
 class Dispatcher:
-    """The engine calls its `resume`, `show`, `abandon` and `start_server`."""
+    """A task's Python side of the engine, which calls the methods under "For the engine"."""
 
     def __init__(self, membership: Membership) -> None:
         self.membership, self.engine = membership, membership.links.engine
@@ -51,8 +50,8 @@ class Dispatcher:
             self.fix_members("its ranks are fixed, so the job will be restarted")
         self._reason: str | None = None  # once the task is out, why it failed, if it did
         self._leaving = threading.RLock()
-        self._cut_short: list[Operation] = []  # calls whose futures are still to be told so
-        self._callback: tuple[int, float, float] | None = None  # its call, start and next warning
+        self._cut_short: list[Operation] = []  # unfinished calls whose futures have yet to fail
+        self._callback: tuple[int, float, WarningSchedule] | None = None  # its call and its start
         self.engine.dispatcher, membership.on_tick = self, self._watch_callbacks
         self._choose_path()
         self._after_fork = AfterFork(self._disown)
@@ -178,20 +177,19 @@ class Dispatcher:
         self.engine.detour = broken or self.safe_points.sees_next_call
 
     def _watch_callbacks(self) -> None:
-        """On the control thread: a stuck callback must not hold later calls for ever."""
+        """Warn of a future's callback that blocks later calls, and leave at the timeout."""
         engine, now, task = self.engine, time.monotonic(), self._commit_state.task
         if not (engine.in_callback and (held := engine.first)):
             self._callback = None
             return
         if not self._callback or self._callback[0] != engine.begun:
-            self._callback = engine.begun, now, WARNING_SECONDS
-        call, since, next_warning = self._callback
+            self._callback = engine.begun, now, WarningSchedule()
+        _, since, warnings = self._callback
         problem = f"a future's callback has held up its calls for {now - since:.0f} s"
         if now - since >= self._read_policy(held).timeout:
             self._end(GroupShutdown(f"task {task} left the group, as {problem}"), problem)
             start_thread("groupcomm-leaving", self._leave)
-        elif now - since >= next_warning:
-            self._callback = call, since, 2 * next_warning
+        elif warnings.is_due(now - since):
             log.warning(f"on {task}, {problem}")
 
     # Leaving
@@ -204,7 +202,7 @@ class Dispatcher:
             for finish in self.before_close:
                 finish()
         self._end(GroupShutdown(f"task {self._commit_state.task} has left the group"), error)
-        # Under a signal handler, the call that it has interrupted leaves on its way out.
+        # In a signal handler, the interrupted call does the leaving when it unwinds.
         if engine.owner != threading.get_ident() or engine.in_callback:
             self._leave()
 

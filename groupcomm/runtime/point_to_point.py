@@ -1,6 +1,7 @@
-"""`send` and `recv` as a task sees them: names, timeouts and errors.
+"""The slow path of `send` and `recv`: resolving names, waiting, timeouts and errors.
 
-A call that has been made once goes straight to its box the next time. It comes here only to wait.
+After the first call to a peer, later ones use its cached queue directly, and come here only to
+wait.
 """
 
 import time
@@ -10,11 +11,10 @@ from typing import Any
 
 from groupcomm.collectives.call import read_task
 from groupcomm.collectives.failures import dismissal_error
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, CollectiveTimeout, ConfigError, PeerLost
 from groupcomm.interruptions import CannotContinue
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import check_timeout
@@ -77,7 +77,7 @@ def _await_sent(dispatcher: Dispatcher, peer: Peer, message: Any, timeout: Any) 
 
 
 class _Wait:
-    """One call, from the checks of its arguments to its end."""
+    """One `send` or `recv`, from the checks of its arguments to its result."""
 
     peers: tuple[Peer, ...]
     tag: int | None = None
@@ -106,7 +106,7 @@ class _Wait:
         self.call = f"{verb}({argument}={listing(self.names)}, tag={tag})"
         default = self._membership.settings.policy.timeout
         self._timeout = default if timeout is None else check_timeout(timeout)
-        self.since, self._next_warning = time.monotonic(), WARNING_SECONDS
+        self.since, self._warnings = time.monotonic(), WarningSchedule()
         self.future: Future[Any] = Future()
 
     def look(self) -> Any:
@@ -164,8 +164,7 @@ class _Wait:
             raise CollectiveTimeout(
                 f"{self.call} timed out waiting for {late} ({limit})", self.names
             )
-        if waited >= self._next_warning:
-            self._next_warning *= 2
+        if self._warnings.is_due(waited):
             log.warning(
                 f"{self._membership.settings.task} has waited {waited:.0f} s in {self.call}"
             )
@@ -220,7 +219,7 @@ class _Sending(_Wait):
 
 
 class _Receiving(_Wait):
-    """Tasks that had a name earlier come first, so that their messages are never skipped."""
+    """A `recv`. It reads a name's earlier incarnations first, so that no message is skipped."""
 
     def __init__(self, dispatcher: Dispatcher, sources: list[Any], tag: Any, timeout: Any) -> None:
         super().__init__(dispatcher, "recv", "source", sources, tag, timeout)

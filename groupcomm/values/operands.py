@@ -16,8 +16,8 @@ _Part = tuple[str, str, list[int]]  # its text, that without the types, and its 
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What tasks must agree on. `text` is the same for two values if they can be reduced."""
+class OperandLayout:
+    """A value's structure. Two values can be reduced together if their `text` is equal."""
 
     text: str
     shapes: str  # the text without the types
@@ -26,14 +26,14 @@ class Layout:
 
 
 class Operands:
-    """Checks a value for `op`. `arrays` are its leaves, among which Python's integers stay such."""
+    """Checks and flattens a value for `op`. `arrays` has its leaves, and any Python integers."""
 
     def __init__(self, value: object, op: str, *, weighted: bool) -> None:
         self._value, self._op, self._weighted = value, op, weighted
         self.arrays: list[Any] = []
         self._leaves: list[Leaf] = []
         text, shapes, order = tree_map(value, self._add_leaf, _join)
-        self.layout = Layout(text, shapes, order, self._leaves)
+        self.layout = OperandLayout(text, shapes, order, self._leaves)
         sizes = (prod(filter(None, shape)) * dtype.itemsize for _, dtype, shape in self._leaves)
         if sum(sizes) > MAX_VALUE_BYTES:
             refuse("size")

@@ -1,7 +1,5 @@
 """Carries out the commands of the command line, of launchers, and of torch's store."""
 
-import base64
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +9,9 @@ from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
+from groupcomm.protocol.driver.hello_checks import check_protocol
 from groupcomm.protocol.driver.launches import Launches
-from groupcomm.protocol.driver.revocations import NOTICE, Revocations
+from groupcomm.protocol.driver.revocations import NOTICE, RevocationList
 from groupcomm.protocol.driver.standby.groups import Standby
 from groupcomm.protocol.driver.standby.takeover import BY_OPERATOR
 from groupcomm.protocol.driver.status import describe_group, describe_version
@@ -20,14 +19,14 @@ from groupcomm.protocol.task_state import Dismissal, LinkState
 
 
 class Commands:
-    """`never_coming` has the tasks that their launcher will not start again."""
+    """Runs each `Command`. `never_coming` names the tasks that no launcher will start again."""
 
     def __init__(
         self,
         groups: Mapping[str, GroupState],
         launches: Launches,
         standby: Standby,
-        revocations: Revocations,
+        revocations: RevocationList,
     ) -> None:
         self._groups, self._launches, self._standby = groups, launches, standby
         self._revocations = revocations
@@ -52,8 +51,9 @@ class Commands:
                 error=f"{command.site} is refused: {NOTICE.reason}", unauthenticated=True
             )
         try:
+            check_protocol("the command", command.protocol)
             verb = self._verbs[check_choice("a command", command.verb, self._verbs)]
-            return m.Answer(json.dumps(verb(command, now)))
+            return m.Answer(codec.pack(verb(command, now)))
         except (ConfigError, DriverUnavailable) as error:
             return m.Answer(error=str(error), is_temporary=isinstance(error, DriverUnavailable))
 
@@ -67,7 +67,7 @@ class Commands:
         return {"time": now, "groups": groups, "standing_by": standing_by}
 
     def _locate(self, command: m.Command, now: float) -> dict[str, Any]:
-        """Say what this driver is to each group, for a client that has a list of drivers."""
+        """Return this driver's role in each group, so that a client can choose among drivers."""
         groups = {}
         for name in dict.fromkeys([*self._groups, *self._standby.names()]):
             if command.group in ("", name):
@@ -90,7 +90,10 @@ class Commands:
         group.membership.retire(_present_task(group, command.task))
 
     def _evict(self, command: m.Command, _: float) -> int | None:
-        """Evict all or none. Return the term in which the members must confirm it, if they must."""
+        """Evict all the named tasks, or none if a name is wrong.
+
+        Returns the current term if a majority must still confirm the eviction, or else None.
+        """
         group = self._known(command.group)
         quorum, members = group.membership.quorum, group.roster.members
         lacking, out, present = [], [], []
@@ -100,7 +103,7 @@ class Commands:
             if quorum and quorum.shortage and is_absent:
                 lacking.append(members[name])
             # Evicting some of the lost members gives a majority, which then removes the rest.
-            # And a task of rounds that is out for its silence might rejoin, unless it learns this.
+            # A site that was evicted for silence would rejoin, unless an operator evicts it too.
             elif task and task.dismissal is Dismissal.EVICTED and (quorum or task.member.role):
                 out.append(task)
             else:
@@ -114,7 +117,7 @@ class Commands:
         return quorum.term.number if quorum and present else None
 
     def _revoke(self, command: m.Command, _: float) -> str:
-        """Return a warning, if the revocation may not do what was meant."""
+        """Revoke a site's secrets. Returns a warning if that may not have the intended effect."""
         name = check_name("a group's name", command.group)
         site, stands_by = check_name("a site's name", command.task), self._stands_by(name)
         group = None if stands_by else self._groups.get(name)
@@ -139,6 +142,7 @@ class Commands:
             group.shut_down()
 
     def _excuse(self, command: m.Command, _: float) -> None:
+        """Stop waiting at any group's start for a task that has ended for good."""
         self.never_coming |= {command.task}
         for group in self._groups.values():
             group.expect_fewer(self.never_coming)
@@ -162,20 +166,20 @@ class Commands:
         return answer._replace(doubted=tuple(doubted))._asdict()
 
     def _store(self, command: m.Command, _: float) -> list[Any]:
-        """Return the result and, where another driver may take over, the entry that it leaves."""
+        """Return a store request's result and, if the group has standbys, the written entry."""
         if not (request := command.store):
             raise ConfigError("the command has no request for the store")
         group = self._known(command.group).membership
         if not (quorum := group.quorum):
-            return [_as_text(group.store.apply(request)), None]
-        # Each member brings the entries that it holds as it comes to follow this driver.
+            return [group.store.apply(request), None]
+        # After a takeover, the store is incomplete until every member has sent its copies.
         awaited = (
             t for t in group.roster.members.values() if t.reachable or t.name in group.outage.absent
         )
         if not (quorum.is_leading and all(task.name in quorum.promises for task in awaited)):
             raise DriverUnavailable("the driver is taking the group over")
         result, entry = quorum.store.apply(request, quorum.term.number)
-        return [_as_text(result), entry and _as_text(codec.encode(entry))]
+        return [result, entry and codec.encode(entry)]
 
     def _stands_by(self, name: str) -> bool:
         return self._standby.service(name).role == m.Role.STANDBY
@@ -194,7 +198,3 @@ def _present_task(group: GroupState, name: str) -> Task:
         present = listing([*group.roster.members, *group.roster.queue]) or "no tasks"
         raise ConfigError(f"group {group.name!r} has no task {name!r}; it has {present}")
     return task
-
-
-def _as_text(value: Any) -> Any:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else value

@@ -8,14 +8,15 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from groupcomm.collectives.watchdog import NOTICE_SECONDS, WARNING_SECONDS
+from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.config.names import listing, natural_key
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol import messages as m
+from groupcomm.protocol.codec import Garbled
 from groupcomm.protocol.driver.group.rounds_rules import PUSHES_MISSED
 from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.rounds.aggregation import Reply, Result
-from groupcomm.rounds.bodies import Slots, StoredBody
+from groupcomm.rounds.coordinator.bodies import Slots, StoredBody
 from groupcomm.rounds.coordinator.late_replies import LateReplies
 from groupcomm.rounds.coordinator.reports import Reports
 from groupcomm.rounds.coordinator.round import Loss
@@ -46,9 +47,8 @@ from groupcomm.values.serialization import SerializedValue
 _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
-_STEERING_SECONDS = 0.02
+_CHAIN_UPDATE_SECONDS = 0.02
 _OF_PUSHES = Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED, Tag.UNREAD, Tag.TAKEN, Tag.TOLD
-_NOTHING = SerializedValue(None)
 
 
 class CoordinatorSession(Participant):
@@ -59,7 +59,7 @@ class CoordinatorSession(Participant):
 
     role = m.COORDINATOR
     rejoins = False
-    on_outage: Callable[[], object] | None = None  # called when that has cost the task its place
+    on_outage: Callable[[], object] | None = None  # called when an outage has got this task evicted
 
     def __init__(
         self, settings: Settings, port: int, patience: framing.Patience = lambda: None
@@ -77,7 +77,7 @@ class CoordinatorSession(Participant):
         self._leaving: dict[SiteConnection, tuple[float, Loss]] = {}
         self._check: Callable[[], None] = lambda: None
         self._pushes = Pushes(self.now, lambda: self.commit_state.newest)
-        self._is_steering = self._has_hung_up = False
+        self._is_updating_chains = self._has_hung_up = False
         self._revoked: set[bytes] = set()  # the ids of sites' own secrets
         self.reports = Reports()
         self.unreached: tuple[str, ...] = ()  # by the last push, once the session is closed
@@ -97,7 +97,7 @@ class CoordinatorSession(Participant):
         return listener.contact
 
     def _credentials(self, epoch: int, caller: bytes) -> Credentials:
-        """A site with its own secret has a key that opens only the links under its own id."""
+        """Return the credentials for an incoming link. A site's own secret gives its own key."""
         own, site = self.endpoint.own, caller[:SITE_ID_BYTES]
         if epoch != SITE:
             return own
@@ -131,7 +131,9 @@ class CoordinatorSession(Participant):
                 if (connection := self._sites.get(site)) and not connection.lost:
                     self._awaited.add(connection)
                     connection.post(
-                        QueuedMessage(self._request_id, Tag.VALUE, serialized, header, deadline)
+                        QueuedMessage(
+                            self._request_id, Tag.VALUE, None, serialized, header, deadline
+                        )
                     )
                 else:
                     reason = connection.lost if connection else "it is not a site of the group"
@@ -168,11 +170,10 @@ class CoordinatorSession(Participant):
 
     def _await_room(self, name: str) -> None:
         """Wait until slow readers have taken enough of the earlier pushes."""
-        started, next_warning = self.now(), WARNING_SECONDS
+        started, warnings = self.now(), WarningSchedule()
         with self.news:
             while slow := self._pushes.awaited(name):
-                if (waited := self.now() - started) >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(waited := self.now() - started):
                     log.warning(f"the push {name!r} has waited {waited:.0f} s for {listing(slow)}")
                 self.news.wait(framing.TICK_SECONDS)
                 self.check_open()
@@ -180,7 +181,7 @@ class CoordinatorSession(Participant):
                 self._expire_leavers()
 
     def _readers(self, targets: Collection[str], to_all: bool) -> list[SiteConnection]:
-        """A site whose link is down gets a push when that is back."""
+        """Return a push's recipients, including sites whose link is down. They get it later."""
         return [
             self._sites[site]
             for site in (self._sites if to_all else dict.fromkeys(targets))
@@ -188,23 +189,22 @@ class CoordinatorSession(Participant):
         ]
 
     def await_pushes(self) -> None:
-        """Wait while any push is moving."""
-        started, next_warning = self.now(), WARNING_SECONDS
+        """Wait until every push has arrived or has stopped making progress."""
+        started, warnings = self.now(), WarningSchedule()
         with self.news:
             while not self.commit_state.dismissed:
                 self._expire_leavers()
                 if not (moving := listing(self._pushes.lacking()[0])):
                     return
-                if (waited := self.now() - started) >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(waited := self.now() - started):
                     log.warning(f"a push has been on its way to {moving} for {waited:.0f} s")
                 self.news.wait_for(self._pushes.have_all_arrived, framing.TICK_SECONDS)
 
-    def name_the_unreached(self) -> tuple[str, ...]:
+    def report_unreached(self) -> tuple[str, ...]:
         """Warn of the sites that have not got their pushes, and return them."""
         with self.news:
             lacking = self._lacking()
-            self._pushes.forget_the_lost()
+            self._pushes.clear_unreached()
         if lacking:
             log.warning(f"the last push did not reach {listing(lacking)}")
         return lacking
@@ -214,9 +214,10 @@ class CoordinatorSession(Participant):
             return tuple(sorted(chain(*self._pushes.lacking()), key=natural_key))
 
     def is_out_by_outage(self) -> bool:
-        """After a round has failed: whether that is because the driver has evicted this task.
+        """Whether a round has failed because an outage got this coordinator evicted.
 
-        The sites hang up on an evicted coordinator, which may learn of that a little later.
+        The sites may hang up before the coordinator learns of its eviction, so this waits briefly
+        for the driver.
         """
         state = self.commit_state
         if self._sites and not self.sites() and not state.dismissed:
@@ -268,9 +269,9 @@ class CoordinatorSession(Participant):
         with self.news:
             if abort is not None:
                 self._late.void(self._request_id)
-                notice = QueuedMessage(self._request_id, Tag.ABORT, SerializedValue(abort))
+                notice = QueuedMessage(self._request_id, Tag.ABORT, abort)
             else:
-                notice = QueuedMessage(self._request_id, Tag.OVER, _NOTHING)
+                notice = QueuedMessage(self._request_id, Tag.OVER)
             for connection in () if abort is None and accept_late else self._awaited:
                 connection.post(notice)
             self._awaited, self._targets = set(), ()
@@ -280,19 +281,20 @@ class CoordinatorSession(Participant):
                 self._keep_late(event.site, self._request_id, event.body)
 
     def _expire_leavers(self) -> None:
+        """Stop waiting for the last reply of departed sites whose link or time has run out."""
         for connection, (limit, loss) in list(self._leaving.items()):
             if self.now() >= limit or not connection.link:
                 del self._leaving[connection]
                 connection.hang_up()
-                self._pushes.part_with(connection)
+                self._pushes.remove_reader(connection)
                 self._report(connection, loss)
 
-    def _say_goodbye(self, error: str) -> None:
+    def _finish_with_peers(self, error: str) -> None:
         self._send_reports()
         if not error:
             self.await_pushes()
         is_coming_back = self.rejoins and may_rejoin(self) and not error
-        self.unreached = self._lacking() if is_coming_back else self.name_the_unreached()
+        self.unreached = self._lacking() if is_coming_back else self.report_unreached()
         if error or self.commit_state.dismissed:
             return
         with self.news:
@@ -304,7 +306,7 @@ class CoordinatorSession(Participant):
             self.reports.add("close", PUSHES_MISSED, Result(None, missing=missing), self.now())
             self._send_reports()
         for connection in connections if ends_the_run else ():
-            connection.post(QueuedMessage(self._request_id + 1, Tag.END, _NOTHING))
+            connection.post(QueuedMessage(self._request_id + 1, Tag.END))
         # A reader that gets no END cannot know that it has all its pushes.
         started, must_know = self.now(), ends_the_run and self._pushes.has_pushed
         for connection in connections:
@@ -324,14 +326,15 @@ class CoordinatorSession(Participant):
 
     # Other threads
 
-    def _steer(self) -> None:
+    def _update_chains(self) -> None:
+        """Keep the forwarding chains up to date, on a thread, while any push is being forwarded."""
         while True:
             with self.news:
                 if self._has_hung_up or not self._pushes.is_forwarding:
-                    self._is_steering = False
+                    self._is_updating_chains = False
                     return
                 self._pushes.advance()
-            time.sleep(_STEERING_SECONDS)
+            time.sleep(_CHAIN_UPDATE_SECONDS)
 
     def _send_reports(self) -> None:
         for report in self.reports.take(self.now()):
@@ -363,7 +366,11 @@ class CoordinatorSession(Participant):
     def _apply_view(self, view: m.View, left: dict[str, m.Departure]) -> None:
         """Bring the connections into line with the members that the driver has announced."""
         sites = (each for each in view.members if each.role == m.SITE)
-        keys = {link_key(view, each): each for each in sites if not self._bar(view, each)}
+        keys = {
+            link_key(view, each): each
+            for each in sites
+            if not self._disconnect_if_revoked(view, each)
+        }
         self._expire_leavers()
         for key, connection in list(self._connections.items()):
             if key not in keys and (connection.site or not connection.link):
@@ -375,8 +382,8 @@ class CoordinatorSession(Participant):
                 connection.site, connection.forwards = member.name, bool(member.contact.port)
                 self._pushes.greet(connection, is_new=True)
 
-    def _bar(self, view: m.View, site: m.Member) -> bool:
-        """Cut a revoked site off, even before the others have confirmed its removal."""
+    def _disconnect_if_revoked(self, view: m.View, site: m.Member) -> bool:
+        """Disconnect the site if it is revoked, even before a verdict. Returns whether it is."""
         revocation = self.commit_state.revoked.get(site.name)
         if not revocation or site.serial > revocation.serial:
             return False
@@ -412,7 +419,7 @@ class CoordinatorSession(Participant):
         greeted.answer()
         with self.news:
             if greeted.epoch == SITE and greeted.caller not in self._connections:
-                self._drop_strays(greeted.caller[:SITE_ID_BYTES])
+                self._drop_unmatched_links(greeted.caller[:SITE_ID_BYTES])
             connection = self._connection_for(greeted.caller)
             if connection.link:
                 self._lose(connection, "its connection broke")
@@ -422,8 +429,8 @@ class CoordinatorSession(Participant):
                 self._pushes.greet(connection, is_new=False)
             connection.attach(link)
 
-    def _drop_strays(self, site: bytes) -> None:
-        """A site's secret may have only one link that belongs to no member."""
+    def _drop_unmatched_links(self, site: bytes) -> None:
+        """Close a site's links that match no member, so that it cannot accumulate them."""
         for key, connection in list(self._connections.items()):
             if key.startswith(site) and not connection.site:
                 self._connections.pop(key).hang_up()
@@ -431,7 +438,7 @@ class CoordinatorSession(Participant):
     def _lose(self, connection: SiteConnection, reason: str) -> None:
         with self.news:
             if connection in self._leaving:
-                self._pushes.part_with(connection)
+                self._pushes.remove_reader(connection)
             elif self._sites.get(connection.site) is connection:
                 self._pushes.unlink(connection)
             _, loss = self._leaving.pop(connection, (0.0, Loss(connection.site, reason)))
@@ -447,11 +454,13 @@ class CoordinatorSession(Participant):
         return True
 
     def _receive(self, connection: SiteConnection, link: socket.socket, head: Head) -> None:
+        if head.description and head.tag != Tag.REPLY:
+            raise Garbled("a value in a message that is not a reply")
         if head.tag in _OF_PUSHES:
-            self._hear_of_push(connection, head, framing.read_body(link, head)())
+            self._hear_of_push(connection, head, head.header)
             return
         if head.tag != Tag.REPLY:
-            reason = str(framing.read_body(link, head)())
+            reason = str(head.header)
             with self.news:
                 if head.number == self._request_id:
                     self._report(connection, Loss(connection.site, reason, head.tag == Tag.ABORT))
@@ -477,9 +486,9 @@ class CoordinatorSession(Participant):
                 self._pushes.note_told(connection, head.number, str(content))
             else:
                 self._pushes.hear(connection, head.number, head.tag, content)
-            if not self._is_steering and self._pushes.is_forwarded(head.number):
-                start_thread("groupcomm-pushes", self._steer)
-                self._is_steering = True
+            if not self._is_updating_chains and self._pushes.is_forwarded(head.number):
+                start_thread("groupcomm-pushes", self._update_chains)
+                self._is_updating_chains = True
             if head.tag == Tag.RECEIVED:
                 self.news.notify_all()
 
@@ -496,7 +505,7 @@ class CoordinatorSession(Participant):
 
 
 def _copy_each(values: Mapping[str, Any]) -> dict[str, SerializedValue]:
-    """A slow site may still be reading a value when the caller has gone on to change it."""
+    """Copy each distinct value, as the caller may change it while a slow site is still reading."""
     distinct = {id(value): value for value in values.values()}
     copies = {key: SerializedValue(SerializedValue(each).copy()) for key, each in distinct.items()}
     return {site: copies[id(value)] for site, value in values.items()}

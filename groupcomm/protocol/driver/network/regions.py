@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from groupcomm.protocol.driver.network.link_rates import LinkRates
-from groupcomm.protocol.messages import Member, Region, View
+from groupcomm.protocol.messages import Member, Region
 
 UNLABELLED = "unlabelled"
 
@@ -11,17 +11,6 @@ UNLABELLED = "unlabelled"
 def has_labels(members: Iterable[Member]) -> bool:
     """Whether the user has said where the tasks are, which replaces measuring."""
     return any(member.contact.region for member in members)
-
-
-def by_host(
-    view: View, tasks: Iterable[str], *, by_machine: bool = True
-) -> tuple[tuple[int, ...], ...]:
-    """Return the tasks' ranks by host: those that share memory, or if `by_machine` a machine."""
-    hosts: dict[object, list[int]] = {}
-    for rank in sorted(view.ranks[task] for task in tasks):
-        contact = view.members[rank].contact
-        hosts.setdefault(contact.domain or contact.machine * by_machine or rank, []).append(rank)
-    return tuple(map(tuple, hosts.values()))
 
 
 def fit_regions(members: Sequence[Member], links: LinkRates) -> tuple[Region, ...]:
@@ -47,17 +36,17 @@ def fit_regions(members: Sequence[Member], links: LinkRates) -> tuple[Region, ..
 
 
 def _find_homes(machines: Iterable[str], links: LinkRates) -> tuple[dict[str, str], set[str]]:
-    """Return the first machine of each machine's region, and the slow hosts.
+    """Return each machine's region, named by its first machine, and the set of slow hosts.
 
-    A machine with only slow links is a slow host of the region that it reaches best. It is a
-    region of its own if those links are no worse than the ones between regions, or if most
-    machines are like it: a region could not carry all their data.
+    A machine with only slow links is a slow host of the region that it reaches best. It becomes a
+    region of its own if its links are no worse than those between regions, or if most machines are
+    slow, since one region could not carry all their data.
     """
     regions, loose = links.grouped(machines)
     if not regions:
         return {}, set()
     homes: dict[str, str] = {}
-    for region in regions:  # one that no probe has left is not known to be apart
+    for region in regions:  # with no measured link to the outside, it joins the largest
         homes |= dict.fromkeys(
             region, (region if links.cluster_of(region[0]).outside else regions[0])[0]
         )
