@@ -3,7 +3,7 @@
 #include "kernels.h"
 #include "link.h"
 
-/* As `Step` and `Space` in groupcomm/collectives/program.py, which says what each one means. */
+/* As `Opcode` and `Space` in groupcomm/collectives/program.py, which says what each one means. */
 enum Step { ROUND, SEND, RECEIVE, COPY, MERGE, LOCAL, REMOTE };
 enum Space { INPUT, OUTPUT, SCRATCH };
 

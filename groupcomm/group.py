@@ -10,7 +10,7 @@ from groupcomm.collectives.call import Abort
 from groupcomm.collectives.engine import Kind
 from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.kinds import refusal
-from groupcomm.collectives.safe_point import PLAIN_SYNC, STAYING, Changes, Request, Terms
+from groupcomm.collectives.safe_point import PLAIN_SYNC, STAYING, Changes, EngineCall, Terms
 from groupcomm.driver.server import Drivers
 from groupcomm.runtime import point_to_point
 from groupcomm.runtime.api import Collectives, Task, guarded
@@ -186,7 +186,7 @@ class Group(Collectives):
     @guarded
     def _refuse(self, lost: tuple[str, ...], reason: str) -> NoReturn:
         """Take the place of the current call, and make it raise `MembershipChanged` on all."""
-        self._call(*Request(Kind.CUSTOM, argument=refusal(Abort("membership", lost, [reason]))))
+        self._call(*EngineCall(Kind.CUSTOM, argument=refusal(Abort("membership", lost, [reason]))))
         raise AssertionError("a refused call returned")
 
     def __enter__(self) -> Self:

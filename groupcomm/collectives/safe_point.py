@@ -38,7 +38,7 @@ STAYING, _WAITING, _OFFLINE, _LACKING = 1, 2, 4, 8
 PLAIN_SYNC = "sync()"
 
 
-class Request(NamedTuple):
+class EngineCall(NamedTuple):
     """The arguments of one call to the engine."""
 
     kind: Kind
@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 
 # Yields the calls to be made, and is sent each one's result or thrown its error.
-Requests = Generator[Request, Any, Any]
+EngineCalls = Generator[EngineCall, Any, Any]
 
 
 class Terms(NamedTuple):
@@ -109,20 +109,20 @@ class _StateTransfer(MoveCall):
         return super().attempt(planner)
 
 
-def admission_request(label: str, admission: Admission, timeout: Any = None) -> Request:
+def admission_request(label: str, admission: Admission, timeout: Any = None) -> EngineCall:
     """Return the call in which the driver admits and releases tasks."""
-    return Request(Kind.CUSTOM, argument=partial(_Admit, label, admission), timeout=timeout)
+    return EngineCall(Kind.CUSTOM, argument=partial(_Admit, label, admission), timeout=timeout)
 
 
-def transfer_request(state: Any, source: str, takers: list[str], timeout: Any = None) -> Request:
+def transfer_request(state: Any, source: str, takers: list[str], timeout: Any = None) -> EngineCall:
     """Return the call that gives the source's exported state to the takers, and to nobody else."""
     label = f"sync(), moving the state from {source}"
     transfer = custom(partial(_StateTransfer, state, takers), Kind.BROADCAST, label)
-    return Request(Kind.CUSTOM, argument=transfer, root=source, timeout=timeout)
+    return EngineCall(Kind.CUSTOM, argument=transfer, root=source, timeout=timeout)
 
 
 class SafePoints:
-    """One task's part in safe points. Its methods are generators of `Request`s."""
+    """One task's part in safe points. Its methods are generators of `EngineCall`s."""
 
     def __init__(self, commit_state: CommitState) -> None:
         self._commit_state = commit_state
@@ -165,7 +165,7 @@ class SafePoints:
             )
         return first
 
-    def before_call(self, call: str, timeout: Any) -> Request | None:
+    def before_call(self, call: str, timeout: Any) -> EngineCall | None:
         """Return the call that must come before this collective, if there is one."""
         self.begin(call)
         return self._compare_next_calls(timeout, is_sync=False, adds_nothing=False)
@@ -179,7 +179,7 @@ class SafePoints:
             ballot |= _WAITING
         return ballot if commit_state.connected else ballot | _OFFLINE
 
-    def update_topology(self, before: View, terms: Terms) -> Requests:
+    def update_topology(self, before: View, terms: Terms) -> EngineCalls:
         """Return the `Changes` since the view that the user saw."""
         welcome, first = self._welcome, self.begin("update_topology")
         if first and (welcome.admitted_by != "founding" or terms.wait_for is None):
@@ -195,7 +195,7 @@ class SafePoints:
         left = tuple(member.name for member in before.members if member not in stayed)
         return Changes(after.version, joined, left)
 
-    def sync(self, state: Any, before: View, terms: Terms, vote: int | None = None) -> Requests:
+    def sync(self, state: Any, before: View, terms: Terms, vote: int | None = None) -> EngineCalls:
         """Return the state. `vote` is the result of this safe point's vote, if that is past."""
         if self._undelivered and self._failed_at == self._commit_state.returned:
             (state,) = self._undelivered  # this is the retry of the call that brought it
@@ -209,7 +209,7 @@ class SafePoints:
         self._undelivered, self.is_steady = [], self._detour is None
         return state
 
-    def _sync(self, state: Any, before: View, terms: Terms, vote: int | None) -> Requests:
+    def _sync(self, state: Any, before: View, terms: Terms, vote: int | None) -> EngineCalls:
         newcomer = self.begin("sync") and self._welcome.admitted_by == "sync"
         detour, self._after_error = self._after_error and terms.wait_for is not None, False
         self._source, self.all_retiring = None, False
@@ -222,7 +222,7 @@ class SafePoints:
             self._detour = newcomer, b"" if newcomer else digest_state(state)
         return state
 
-    def _skips_sync(self, state: Any, terms: Terms) -> Requests:
+    def _skips_sync(self, state: Any, terms: Terms) -> EngineCalls:
         assert self._detour
         newcomer, digest = self._detour
         same = not newcomer and terms.source is None and digest_state(state) == digest
@@ -235,19 +235,19 @@ class SafePoints:
 
     def _compare_next_calls(
         self, timeout: Any, *, is_sync: bool, adds_nothing: bool
-    ) -> Request | None:
+    ) -> EngineCall | None:
         if not self._detour:
             return None
         own, self._detour = (self._detour[0], is_sync, adds_nothing), None
-        return Request(Kind.ALLGATHER, own, argument="sync(), going on", timeout=timeout)
+        return EngineCall(Kind.ALLGATHER, own, argument="sync(), going on", timeout=timeout)
 
-    def _share(self, state: Any, newcomer: bool, detour: bool, terms: Terms) -> Requests:
+    def _share(self, state: Any, newcomer: bool, detour: bool, terms: Terms) -> EngineCalls:
         """Move the state to those who lack it, and then release those who are retiring."""
         commit_state, timeout = self._commit_state, terms.timeout
         while True:
             standing = (self._priority, self._source, commit_state.retiring, commit_state.connected)
             own, label = (*standing, newcomer, detour), "sync(), surveying"
-            standings = yield Request(Kind.ALLGATHER, own, argument=label, timeout=timeout)
+            standings = yield EngineCall(Kind.ALLGATHER, own, argument=label, timeout=timeout)
             priorities, sources, retiring, connected, newcomers, detours = zip(
                 *standings, strict=True
             )
@@ -267,7 +267,7 @@ class SafePoints:
 
     def _vote_and_admit(
         self, name: str, before: View, terms: Terms, vote: int | None = None
-    ) -> Requests:
+    ) -> EngineCalls:
         """Return whether the state may have to move."""
         with_state, admission = name == "sync", Admission()
         try:
@@ -277,13 +277,13 @@ class SafePoints:
         except Exception as error:
             if ends_membership(error):
                 raise
-            yield Request(Kind.CUSTOM, argument=refusal(error), timeout=terms.timeout)
+            yield EngineCall(Kind.CUSTOM, argument=refusal(error), timeout=terms.timeout)
         if vote is None:
             lacks = with_state and (self._priority != _HOLDER or self._source is not None)
             given = {"wait_for": admission.count or admission.names, "source": self._source}
             label = f"{name}({', '.join(f'{k}={v}' for k, v in given.items() if v)})"
             ballot, options = self.ballot() | _LACKING * lacks, (terms.timeout, terms.on_failure)
-            vote = yield Request(Kind.VOTE, ballot, None, label, None, None, *options)
+            vote = yield EngineCall(Kind.VOTE, ballot, None, label, None, None, *options)
         members = self._commit_state.view.ranks
         short = len(members) < admission.count or any(n not in members for n in admission.names)
         if terms.keep_last and vote & _OFFLINE and not vote & STAYING:
@@ -298,7 +298,7 @@ class SafePoints:
 
     def _move_state(
         self, state: Any, priorities: tuple[int, ...], named: str | None, timeout: Any
-    ) -> Requests:
+    ) -> EngineCalls:
         task, names = self._commit_state.task, self._commit_state.view.names
         if not named and max(priorities) == _NEWCOMER:
             raise StateLost(

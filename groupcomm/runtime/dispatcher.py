@@ -9,7 +9,7 @@ from typing import Any
 
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.executor import Executor, Fixed, Policy
-from groupcomm.collectives.safe_point import Requests, SafePoints
+from groupcomm.collectives.safe_point import EngineCalls, SafePoints
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import ArgumentError, GroupCommError, GroupShutdown, OutOfGroup, Retired
 from groupcomm.interruptions import is_interruption, is_shared
@@ -86,7 +86,7 @@ class Dispatcher:
         self._held, self._executor.reports_losses = None, not self._is_quiet
         self._choose_path()
 
-    def reach_safe_point(self, begin: Callable[[View], Requests]) -> Any:
+    def reach_safe_point(self, begin: Callable[[View], EngineCalls]) -> Any:
         """Make the calls of a safe point, which `begin` starts from the view that the user sees."""
         self.check_open()
         self.membership.has_safe_points = True

@@ -8,7 +8,7 @@ from groupcomm.collectives.engine import Kind
 from groupcomm.collectives.kinds import custom
 from groupcomm.collectives.operator_reduce import NO_VALUE, OperatorReduce
 from groupcomm.collectives.planner import Root
-from groupcomm.collectives.safe_point import Request
+from groupcomm.collectives.safe_point import EngineCall
 from groupcomm.config.job import GroupSpec, Job, OperatorSpec
 
 JOB = Job(
@@ -61,7 +61,7 @@ def make_request(kind, step, name, view):
         "mismatch": (Kind.BROADCAST, value, None, None, name if odd else 0),
         "bad argument": (Kind.ALLREDUCE, value, None, "nonsense" if odd else "sum", None),
     }[kind]
-    return Request(engine_kind, value, out, argument, root, on_failure=None)
+    return EngineCall(engine_kind, value, out, argument, root, on_failure=None)
 
 
 def expected(kind, step, name, members, entry):
