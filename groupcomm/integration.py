@@ -56,7 +56,7 @@ class GroupHandle:
     @property
     def lost(self) -> tuple[str, ...]:
         """The tasks that have died or were evicted, in order."""
-        return tuple(self._membership.lost)
+        return tuple(self._state.lost)
 
     @property
     def has_met_change(self) -> bool:

@@ -33,7 +33,6 @@ class Membership(DriverSession):
     def __init__(self, settings: Settings, patience: Patience = lambda: None) -> None:
         self._delivery: Delivery | None = None
         self._known: dict[str, m.Member] = {}
-        self.lost: list[str] = []  # who died or was evicted, in order
         self.on_tick: Callable[[], None] = lambda: None  # the control thread calls it each second
         self.on_departure: Callable[[], None] = lambda: None  # and this when any member is out
         super().__init__(settings, patience)
@@ -147,7 +146,6 @@ class Membership(DriverSession):
         if isinstance(message, m.Fence | m.Verdict | m.Dismissed):
             self.wakeup.ring()
         if isinstance(message, m.Verdict):
-            self.lost += [gone.task for gone in message.left if not gone.graceful]
             for gone in message.left:
                 if not gone.graceful:
                     self.messenger.drop_relay(gone.task)

@@ -42,6 +42,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         self.reason_to_wait = ""
         self.view = m.View("")  # as of the caller's position
         self.newest = self.view  # as of the last verdict heard
+        self.lost: list[str] = []  # who has died or was evicted, in order
         self.fenced = False
         self.dismissed: m.Dismissed | None = None
         self.pending = m.Pending()
@@ -110,6 +111,8 @@ class CommitState(native.Position):  # type: ignore[misc]
         self.answer_if_idle()
 
     def _take_verdict(self, verdict: m.Verdict) -> None:
+        if not self._hello.role:  # before any call can return without them
+            self.lost += [gone.task for gone in verdict.left if not gone.graceful]
         self.newest = self.newest.after(verdict)
         if not self._hello.role:  # in rounds there are no calls to apply it at
             self._verdicts.append((verdict, self.newest))

@@ -19,7 +19,7 @@ from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.training.generation import make_default
 
-_REPLICAS = "groupcomm/training/replicas"  # in the job's store, if the model is not sharded
+_REPLICAS = "groupcomm/training/replicas"  # in the job's store; 0 for a sharded model
 _ANNOUNCING_SECONDS = 3.0
 
 
@@ -57,7 +57,7 @@ def forget_job(job: ProcessGroup) -> None:
 
 
 def announce_replicas(job: ProcessGroup, count: int) -> None:
-    """Tell future newcomers that the model is replicated, so they can build it before they join."""
+    """Tell future newcomers whether the model is replicated, and can be built before joining."""
     with contextlib.suppress(DriverUnavailable, ConfigError):  # they can still build it afterwards
         job.handle.use_store("set", _REPLICAS, b"%d" % count, timeout=_ANNOUNCING_SECONDS)
 

@@ -58,8 +58,8 @@ class RebuildAttempt:
         earlier_main = run.progress.layout.tasks[:1]
         run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
         self._commit(is_sharded)
-        if run.is_main and not is_sharded and earlier_main != layout.tasks[:1]:
-            announce_replicas(run.job, len(layout.tasks))
+        if run.is_main and earlier_main != layout.tasks[:1]:
+            announce_replicas(run.job, 0 if is_sharded else len(layout.tasks))
 
     def _connect_and_build(self) -> bool | None:
         """Return whether the model is sharded, or None if the attempt has failed."""

@@ -87,7 +87,7 @@ class Training:
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
         with mesh_before_joining(device) as mesh:
-            if mesh:
+            if mesh and not shard_size:
                 run.replica.build(mesh)
         try:
             run.join()

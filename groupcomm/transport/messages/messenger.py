@@ -29,7 +29,7 @@ _SOON_SECONDS = 0.004
 _FINISH_SECONDS = 2.0  # how long a task that has left still takes a message that has begun
 
 
-class Wait(Protocol):
+class PendingCall(Protocol):
     """A `send` or a `recv` that could not end at once."""
 
     call: str
@@ -59,17 +59,17 @@ class Messenger:
         self.is_closing = False  # read without limit, so that no sender waits for this task
         self._listener, self._routes, self._on_failure = listener, routes, on_failure
         self._peers: dict[bytes, Peer] = {}
-        self._waits: set[Wait] = set()
+        self._waits: set[PendingCall] = set()
         self._waited = 0.0
         self._wakeup, self._closed = Wakeup(), False
         self._thread: threading.Thread | None = None
         self._scheduled: deque[Peer] = deque()
-        self._posted: deque[Wait] = deque()
+        self._posted: deque[PendingCall] = deque()
         # These belong to the thread.
         self._poll = select.poll()
         self._polled: dict[int, Peer] = {}
         self._descriptors: dict[Peer, list[int]] = {}
-        self._queues: dict[int | None, dict[tuple[Peer, ...], deque[Wait]]] = {}
+        self._queues: dict[int | None, dict[tuple[Peer, ...], deque[PendingCall]]] = {}
         self._watched: set[Peer] = set()  # to check on a timer, as well as by polling
         listener.handlers[MESSAGES], listener.handlers[CLOSING] = self._accept, self._hear_closing
 
@@ -101,7 +101,7 @@ class Messenger:
         self.outboxes.clear()
         self.inboxes.clear()
 
-    def begin(self, wait: Wait, *, posted: bool = False) -> None:
+    def begin(self, wait: PendingCall, *, posted: bool = False) -> None:
         """Register a wait, so that its links are served. The thread completes a `posted` one."""
         self._waits.add(wait)
         for peer in wait.peers:
@@ -116,7 +116,7 @@ class Messenger:
         if posted and self._closed:
             self._end_posted()
 
-    def end(self, wait: Wait) -> None:
+    def end(self, wait: PendingCall) -> None:
         """Undo `begin`."""
         self._waits.discard(wait)
         for peer in wait.peers:
@@ -187,7 +187,7 @@ class Messenger:
             self._waited + float(sum(p.inbox.waited_ns + p.outbox.waited_ns for p in peers)) / 1e9
         )
 
-    def oldest_wait(self) -> Wait | None:
+    def oldest_wait(self) -> PendingCall | None:
         """Return the wait that has lasted longest, if there is any."""
         return min(self._waits.copy(), key=lambda wait: wait.since, default=None)
 

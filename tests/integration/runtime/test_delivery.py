@@ -97,7 +97,7 @@ def test_a_childs_threads_outlast_its_function_and_its_crash_is_a_loss(cluster):
 
         def go_on():
             threading.main_thread().join()
-            until(lambda: group._dispatcher.membership.lost)
+            until(lambda: group._dispatcher.membership.commit_state.lost)
             os._exit(40 + group.allreduce(2))
 
         threading.Thread(target=go_on).start()

@@ -122,7 +122,7 @@ class Member:
         self.make_call("admit")
 
     def release(self, _, *, keep_last):
-        self.make_call(f"release, keep_last={keep_last}")
+        self.make_call(f"release with keep_last={keep_last}")
 
     def check_open(self):
         if self.ended:

@@ -45,8 +45,8 @@ class Judge:
         if not staying and not self._program.options["checkpoints"]:
             return
         is_saved = self.committed <= max(self._world.checkpoints, default=0)
-        # Before the run's first step, or after a further loss, it may be lost already.
-        is_safe = is_saved or self._is_held_by(staying) or self._world.has_late_loss(leaving)
+        # A task that has just been given the state may have been lost with it.
+        is_safe = is_saved or self._is_held_by(staying) or self._world.losses
         require(is_safe, "retiring tasks have left with the only state")
 
     def note_restart(self, step):

@@ -27,7 +27,11 @@ from tests.simulation.training.judge import Judge
 from tests.simulation.training.program import Program
 
 FAULTS = ["kill"] * 4 + ["freeze", "retire", "retire", "retire all", "arrive", "arrive", "arrive"]
-FAULTS += ["outage"]
+FAULTS += ["outage", "kill the trainers"]
+PLACES = [  # where a task may wait
+    *("allgather", "admit", "release", "transfer", "connecting", "resharding", "mirroring"),
+    *("summing", "comparing", "evaluating", "gathering", "saving", "writing", "pausing", "joining"),
+]
 MOST_TICKS = 20_000
 
 
@@ -64,7 +68,7 @@ class World:
         self.processes = [Process(self, f"w{n}", True) for n in range(self.random.randint(1, 5))]
         self._events, tick = [], 0  # each with the tick from which on it is due
         horizon = (len(self.processes) + 1) * (5 * self.program.steps + 8)
-        for _ in range(self.random.choice([1, 2, 3, 3, 4, 6])):
+        for _ in range(self.random.choice([0, 1, 2, 3, 3, 4, 6])):
             is_soon_after = tick and self.random.random() < 0.5  # so it lands in the recovery
             tick = (
                 tick + self.random.randint(0, 30)
@@ -72,6 +76,8 @@ class World:
                 else self.random.randint(1, horizon)
             )
             self._events.append((tick, self._strike))
+        # Faults at random ticks would seldom meet the rarer places, so some wait for one.
+        self._awaited = {place: self.random.randint(1, 4) for place in self.random.sample(PLACES, 2)}
 
     def say(self, text):
         if self.is_traced:
@@ -80,8 +86,12 @@ class World:
     def wait(self, place, is_ready=None):
         """In a task: let the others run, until `is_ready`."""
         process = getcurrent()
-        process.place, process.is_ready = place, is_ready
         self.say(f"{process.name}: {place}")
+        process.place, process.is_ready = place.partition(" ")[0], is_ready
+        if process.place in self._awaited:
+            self._awaited[process.place] -= 1
+            if not self._awaited[process.place]:
+                self._events.append((self.tick, lambda: self._strike(process)))
         self._scheduler.switch()
 
     def run(self):
@@ -118,18 +128,22 @@ class World:
     def _later(self, action, longest=12):
         self._events.append((self.tick + self.random.randint(0, longest), action))
 
-    def _strike(self):
+    def _strike(self, preferred=None):
         fault = self.random.choice(FAULTS)
         live = [
             each for each in self.processes if each.member and not (each.outcome or each.is_stopped)
         ]
         if not live:
             return
-        victim = self.random.choice(live)
+        victim = preferred if preferred in live else self.random.choice(live)
         self.say(f"fault: {fault} {victim.name}")
-        self.struck.add((fault, victim.place.split()[0].rstrip(",")))
+        self.struck.add((fault, victim.place))
         if fault in ("kill", "freeze"):
             self._stop(victim, for_good=fault == "kill")
+        elif fault == "kill the trainers":
+            for process in live:
+                if process.task_run and process.name in process.task_run.progress.layout.tasks:
+                    self._stop(process, for_good=True)
         elif fault == "arrive":
             self._start(f"n{len(self.processes)}")
         elif fault == "outage":
@@ -154,9 +168,6 @@ class World:
 
     def _start(self, name):
         self.processes.append(Process(self, name, False))
-
-    def has_late_loss(self, leaving):
-        return bool(self.losses)
 
 
 def check(seed, trace=False):

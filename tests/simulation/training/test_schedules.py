@@ -1,0 +1,134 @@
+"""Seeded schedules of faults keep `Training`'s promises, and a broken rule does not pass."""
+
+import pytest
+
+from groupcomm.torch.training import coordination, decision, rebuilding, recovery
+from groupcomm.torch.training.replica import Replica
+from groupcomm.torch.training.run import Run, Topic
+from groupcomm.torch.training.standing import Fate
+from tests.simulation.training.job import Broken
+from tests.simulation.training.world import PLACES, check, simulated
+
+SEEDS = range(1500)
+
+
+@pytest.fixture(autouse=True)
+def simulation():
+    with simulated():
+        yield
+
+
+def test_every_schedule_ends_with_one_state_and_each_step_once():
+    outcomes, struck = set(), set()
+    for seed in SEEDS:
+        world = check(seed)
+        outcomes |= {process.outcome for process in world.processes}
+        struck |= world.struck
+    assert outcomes >= {"finished", "killed", "Retired", "StateLost", "CollectiveTimeout"}
+    assert struck >= {("kill", place) for place in PLACES}
+
+
+def test_a_seed_replays_exactly(capsys):
+    traces = []
+    for _ in range(2):
+        for seed in range(10):
+            check(seed, trace=True)
+        traces.append(capsys.readouterr().out)
+    assert traces[0] == traces[1] and "fault" in traces[0]
+
+
+def no_checkpoint_before_the_last_tasks_retire(patch):
+    patch(decision, "_is_unsaved", lambda *_: False)
+
+
+def release_before_the_handover(patch):
+    choose = decision._choose_layout
+    patch(decision, "_choose_layout", lambda everyone, _, *rest: choose(everyone, everyone, *rest))
+
+
+def broken_groups_count_as_ready(patch):
+    patch(decision, "_is_ready", lambda *_: True)
+
+
+def a_spares_progress_counts(patch):
+    def oldest(standings):
+        return min((each.is_behind, each.progress) for each in standings.values())[1]
+
+    patch(decision, "newest_progress", oldest)
+    patch(coordination, "newest_progress", oldest)
+
+
+def spares_take_a_loss_for_the_end(patch):
+    patch(coordination.RunCoordinator, "_fate_of_layout", lambda _: Fate.FINISHED)
+
+
+def retiring_members_take_newcomers_for_the_end(patch):
+    def check_abandonment(standings, progress):
+        followers = decision._followers(standings, progress)
+        if followers and all(each.is_behind or t in followers for t, each in standings.items()):
+            is_lost = Fate.LOST in {standings[task].fate_of_layout for task in followers}
+            newcomers = any(task in standings for task in progress.layout.tasks)
+            return decision.LeaveLoop(is_abandoned=True) if newcomers and not is_lost else None
+        return None
+
+    patch(decision, "_check_abandonment", check_abandonment)
+
+
+def stale_mirrors_count(patch):
+    def holders(standings, count):
+        fresh = {task: each._replace(has_stale_mirror=False) for task, each in standings.items()}
+        return recovery.holders_of_shards(fresh, count)
+
+    patch(rebuilding, "holders_of_shards", holders)
+
+
+def no_mirrors(patch):
+    patch(rebuilding, "assign_mirrors", lambda *_: {})
+
+
+def a_vote_passes_over_the_lost(patch):
+    exchange = Run.exchange
+
+    def lenient(run, topic, own):
+        told = exchange(run, topic, own)
+        return dict.fromkeys(run.progress.layout.tasks, own) | told if topic is Topic.VOTE else told
+
+    patch(Run, "exchange", lenient)
+
+
+def a_failed_step_is_not_undone(patch):
+    settle = Replica.settle
+
+    def forgetful(replica, exactly):
+        replica.is_spoilt &= not replica.rollback
+        settle(replica, exactly=exactly)
+
+    patch(Replica, "settle", forgetful)
+
+
+def a_fresh_start_overwrites_the_first_values(patch):
+    replicate = Replica.replicate
+    patch(Replica, "replicate", lambda *arguments: replicate(*arguments[:-1], True))
+
+
+@pytest.mark.parametrize(
+    "mutate",
+    [
+        no_checkpoint_before_the_last_tasks_retire,
+        release_before_the_handover,
+        broken_groups_count_as_ready,
+        a_spares_progress_counts,
+        spares_take_a_loss_for_the_end,
+        retiring_members_take_newcomers_for_the_end,
+        stale_mirrors_count,
+        no_mirrors,
+        a_vote_passes_over_the_lost,
+        a_failed_step_is_not_undone,
+        a_fresh_start_overwrites_the_first_values,
+    ],
+)
+def test_a_broken_rule_is_caught(mutate, monkeypatch):
+    mutate(monkeypatch.setattr)
+    with pytest.raises(Broken):
+        for seed in SEEDS:
+            check(seed)
