@@ -1,10 +1,9 @@
 """The one interface through which `groupcomm.torch` and the Trainers reach the runtime.
 
-It adds to `Group` what a framework needs and a program does not: the driver's newest word on the
+It adds to `Group` what a framework needs and a program does not: the driver's newest view of the
 members, fixed ranks, admissions one at a time, and groups within the job.
 """
 
-import base64
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -57,7 +56,7 @@ class GroupHandle:
     @property
     def lost(self) -> tuple[str, ...]:
         """The tasks that have died or were evicted, in order."""
-        return tuple(self._membership.lost)
+        return tuple(self._state.lost)
 
     @property
     def has_met_change(self) -> bool:
@@ -274,7 +273,7 @@ def is_job_under_way() -> bool:
 def read_job_store(key: str) -> bytes | None:
     """Return a value from the job's store, without joining the job."""
     found = _ask_driver(Command("store", "default", store=StoreRequest("get", key)))
-    return base64.b64decode(found[0]) if found and found[0] else None
+    return found[0] if found and found[0] else None
 
 
 def _ask_driver(command: Command) -> Any:

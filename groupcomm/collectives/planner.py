@@ -10,7 +10,6 @@ from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 from groupcomm.collectives.engine import Engine, Kind, Operation
 from groupcomm.collectives.program import NEVER, Program, compile_schedule
-from groupcomm.protocol.driver.network.regions import by_host
 from groupcomm.protocol.messages import View
 
 T = TypeVar("T")
@@ -51,15 +50,15 @@ class Root(NamedTuple):
 def place(view: View) -> Placement:
     """Return where the view's ranks are."""
     regions = [
-        regional.Region(by_host(view, {*each.tasks} - {*each.slow}), by_host(view, each.slow))
+        regional.RegionHosts(view.by_host({*each.tasks} - {*each.slow}), view.by_host(each.slow))
         for each in view.regions
     ]
-    hosts = by_host(view, view.names, by_machine=False)
+    hosts = view.by_host(view.names, by_machine=False)
     return Placement(hosts, regional.among(regions, range(len(view.members))))
 
 
 class Planner:
-    """The engine asks it for programs. A *route* is a root's rank or, past those, an operator."""
+    """Gives the engine its programs. A *route* is a root's rank or, above those, an operator."""
 
     def __init__(self, view: View, task: str, tuning: Tuning, engine: Engine) -> None:
         self.view, self.task, self.tuning, self.engine = view, task, tuning, engine
@@ -222,7 +221,7 @@ class Planner:
         return self.cached(key, lambda: regional.tree(regions, root, nbytes))
 
     def star(self, route: int) -> Tree:
-        """Return the tree for data that differs by task, which passing on would not shrink."""
+        """Return a flat tree, for data that differs by task and gains nothing from forwarding."""
         return self.configured_tree(route) or self.named_tree("flat", route)
 
     def named_tree(self, name: str, route: int) -> Tree:

@@ -20,7 +20,7 @@ from groupcomm.algorithms import cost_model, regional, trees
 from groupcomm.collectives.call import Attempt, Call, read_task
 from groupcomm.collectives.engine import Kind, Operation
 from groupcomm.collectives.kinds import custom, refusal
-from groupcomm.collectives.movement import Move
+from groupcomm.collectives.movement import MoveCall
 from groupcomm.collectives.planner import Planner
 from groupcomm.collectives.program import Program
 from groupcomm.config.limits import MAX_TASKS
@@ -31,14 +31,14 @@ from groupcomm.protocol.messages import Admission, View
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.values.state import digest_state, export_state, import_state
 
-# What a task's own state is worth.
+# Which task's state is used: that of the first task with the highest of these.
 _NEWCOMER, _FOUNDER, _HOLDER = 0, 1, 2
 # The bits of a ballot. A vote is their `or`, so `STAYING` alone means that nothing is to be done.
 STAYING, _WAITING, _OFFLINE, _LACKING = 1, 2, 4, 8
 PLAIN_SYNC = "sync()"
 
 
-class Request(NamedTuple):
+class EngineCall(NamedTuple):
     """The arguments of one call to the engine."""
 
     kind: Kind
@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 
 # Yields the calls to be made, and is sent each one's result or thrown its error.
-Requests = Generator[Request, Any, Any]
+EngineCalls = Generator[EngineCall, Any, Any]
 
 
 class Terms(NamedTuple):
@@ -82,7 +82,7 @@ class _Admit(Call):
         self.signature, self.admission = f"{label}, admitting", admission
 
 
-class _StateTransfer(Move):
+class _StateTransfer(MoveCall):
     def __init__(self, state: Any, takers: list[str], operation: Operation, task: str) -> None:
         self._source, self._takers = operation.root, takers
         if task == self._source:
@@ -109,32 +109,34 @@ class _StateTransfer(Move):
         return super().attempt(planner)
 
 
-def admission_request(label: str, admission: Admission, timeout: Any = None) -> Request:
+def admission_request(label: str, admission: Admission, timeout: Any = None) -> EngineCall:
     """Return the call in which the driver admits and releases tasks."""
-    return Request(Kind.CUSTOM, argument=partial(_Admit, label, admission), timeout=timeout)
+    return EngineCall(Kind.CUSTOM, argument=partial(_Admit, label, admission), timeout=timeout)
 
 
-def transfer_request(state: Any, source: str, takers: list[str], timeout: Any = None) -> Request:
+def transfer_request(state: Any, source: str, takers: list[str], timeout: Any = None) -> EngineCall:
     """Return the call that gives the source's exported state to the takers, and to nobody else."""
     label = f"sync(), moving the state from {source}"
     transfer = custom(partial(_StateTransfer, state, takers), Kind.BROADCAST, label)
-    return Request(Kind.CUSTOM, argument=transfer, root=source, timeout=timeout)
+    return EngineCall(Kind.CUSTOM, argument=transfer, root=source, timeout=timeout)
 
 
 class SafePoints:
-    """One task's part in safe points. Its methods are generators of `Request`s."""
+    """One task's part in safe points. Its methods are generators of `EngineCall`s."""
 
     def __init__(self, commit_state: CommitState) -> None:
         self._commit_state = commit_state
         assert commit_state.welcome
         self._welcome = commit_state.welcome
-        self._worth = _FOUNDER if self._welcome.admitted_by == "founding" else _NEWCOMER
+        self._priority = _FOUNDER if self._welcome.admitted_by == "founding" else _NEWCOMER
         self._begun = False
         self._source: str | None = None
         self._undelivered: list[Any] = []  # the state that came, until a `sync` has returned it
         self._failed_at = 0  # the last call of the `sync` that did not return it
         self._after_error = False  # a call has raised since the last `sync`
-        self._detour: tuple[bool, bytes] | None = None  # if it made this a member, and the state
+        # Set if the last `sync` admitted tasks after an error: whether this task is one of them,
+        # and a digest of the state. The tasks then compare their next calls.
+        self._detour: tuple[bool, bytes] | None = None
         self.is_steady = False  # the next `sync` needs only its vote, if that finds nothing
         self.all_retiring = False  # as the last `sync` found, if it was to keep the last members
 
@@ -163,7 +165,7 @@ class SafePoints:
             )
         return first
 
-    def before_call(self, call: str, timeout: Any) -> Request | None:
+    def before_call(self, call: str, timeout: Any) -> EngineCall | None:
         """Return the call that must come before this collective, if there is one."""
         self.begin(call)
         return self._compare_next_calls(timeout, is_sync=False, adds_nothing=False)
@@ -177,7 +179,7 @@ class SafePoints:
             ballot |= _WAITING
         return ballot if commit_state.connected else ballot | _OFFLINE
 
-    def update_topology(self, before: View, terms: Terms) -> Requests:
+    def update_topology(self, before: View, terms: Terms) -> EngineCalls:
         """Return the `Changes` since the view that the user saw."""
         welcome, first = self._welcome, self.begin("update_topology")
         if first and (welcome.admitted_by != "founding" or terms.wait_for is None):
@@ -193,12 +195,12 @@ class SafePoints:
         left = tuple(member.name for member in before.members if member not in stayed)
         return Changes(after.version, joined, left)
 
-    def sync(self, state: Any, before: View, terms: Terms, vote: int | None = None) -> Requests:
+    def sync(self, state: Any, before: View, terms: Terms, vote: int | None = None) -> EngineCalls:
         """Return the state. `vote` is the result of this safe point's vote, if that is past."""
         if self._undelivered and self._failed_at == self._commit_state.returned:
             (state,) = self._undelivered  # this is the retry of the call that brought it
         elif self._undelivered:
-            self._undelivered, self._worth = [], _NEWCOMER
+            self._undelivered, self._priority = [], _NEWCOMER
         self.is_steady = False
         try:
             state = yield from self._sync(state, before, terms, vote)
@@ -207,7 +209,7 @@ class SafePoints:
         self._undelivered, self.is_steady = [], self._detour is None
         return state
 
-    def _sync(self, state: Any, before: View, terms: Terms, vote: int | None) -> Requests:
+    def _sync(self, state: Any, before: View, terms: Terms, vote: int | None) -> EngineCalls:
         newcomer = self.begin("sync") and self._welcome.admitted_by == "sync"
         detour, self._after_error = self._after_error and terms.wait_for is not None, False
         self._source, self.all_retiring = None, False
@@ -220,7 +222,7 @@ class SafePoints:
             self._detour = newcomer, b"" if newcomer else digest_state(state)
         return state
 
-    def _skips_sync(self, state: Any, terms: Terms) -> Requests:
+    def _skips_sync(self, state: Any, terms: Terms) -> EngineCalls:
         assert self._detour
         newcomer, digest = self._detour
         same = not newcomer and terms.source is None and digest_state(state) == digest
@@ -233,23 +235,25 @@ class SafePoints:
 
     def _compare_next_calls(
         self, timeout: Any, *, is_sync: bool, adds_nothing: bool
-    ) -> Request | None:
+    ) -> EngineCall | None:
         if not self._detour:
             return None
         own, self._detour = (self._detour[0], is_sync, adds_nothing), None
-        return Request(Kind.ALLGATHER, own, argument="sync(), going on", timeout=timeout)
+        return EngineCall(Kind.ALLGATHER, own, argument="sync(), going on", timeout=timeout)
 
-    def _share(self, state: Any, newcomer: bool, detour: bool, terms: Terms) -> Requests:
+    def _share(self, state: Any, newcomer: bool, detour: bool, terms: Terms) -> EngineCalls:
         """Move the state to those who lack it, and then release those who are retiring."""
         commit_state, timeout = self._commit_state, terms.timeout
         while True:
-            standing = (self._worth, self._source, commit_state.retiring, commit_state.connected)
+            standing = (self._priority, self._source, commit_state.retiring, commit_state.connected)
             own, label = (*standing, newcomer, detour), "sync(), surveying"
-            standings = yield Request(Kind.ALLGATHER, own, argument=label, timeout=timeout)
-            worths, sources, retiring, connected, newcomers, detours = zip(*standings, strict=True)
+            standings = yield EngineCall(Kind.ALLGATHER, own, argument=label, timeout=timeout)
+            priorities, sources, retiring, connected, newcomers, detours = zip(
+                *standings, strict=True
+            )
             named = next(filter(None, sources), None)
             try:
-                state = yield from self._move_state(state, worths, named, timeout)
+                state = yield from self._move_state(state, priorities, named, timeout)
                 break
             except RootLost:
                 if named:
@@ -263,7 +267,7 @@ class SafePoints:
 
     def _vote_and_admit(
         self, name: str, before: View, terms: Terms, vote: int | None = None
-    ) -> Requests:
+    ) -> EngineCalls:
         """Return whether the state may have to move."""
         with_state, admission = name == "sync", Admission()
         try:
@@ -273,13 +277,13 @@ class SafePoints:
         except Exception as error:
             if ends_membership(error):
                 raise
-            yield Request(Kind.CUSTOM, argument=refusal(error), timeout=terms.timeout)
+            yield EngineCall(Kind.CUSTOM, argument=refusal(error), timeout=terms.timeout)
         if vote is None:
-            lacks = with_state and (self._worth != _HOLDER or self._source is not None)
+            lacks = with_state and (self._priority != _HOLDER or self._source is not None)
             given = {"wait_for": admission.count or admission.names, "source": self._source}
             label = f"{name}({', '.join(f'{k}={v}' for k, v in given.items() if v)})"
             ballot, options = self.ballot() | _LACKING * lacks, (terms.timeout, terms.on_failure)
-            vote = yield Request(Kind.VOTE, ballot, None, label, None, None, *options)
+            vote = yield EngineCall(Kind.VOTE, ballot, None, label, None, None, *options)
         members = self._commit_state.view.ranks
         short = len(members) < admission.count or any(n not in members for n in admission.names)
         if terms.keep_last and vote & _OFFLINE and not vote & STAYING:
@@ -293,16 +297,16 @@ class SafePoints:
         return True
 
     def _move_state(
-        self, state: Any, worths: tuple[int, ...], named: str | None, timeout: Any
-    ) -> Requests:
+        self, state: Any, priorities: tuple[int, ...], named: str | None, timeout: Any
+    ) -> EngineCalls:
         task, names = self._commit_state.task, self._commit_state.view.names
-        if not named and max(worths) == _NEWCOMER:
+        if not named and max(priorities) == _NEWCOMER:
             raise StateLost(
                 f"every task that held the state is gone; {listing(names)} never had it"
             )
-        source = named or names[worths.index(max(worths))]
-        standings = zip(names, worths, strict=True)
-        takers = [n for n, worth in standings if n != source and (named or worth != _HOLDER)]
+        source = named or names[priorities.index(max(priorities))]
+        standings = zip(names, priorities, strict=True)
+        takers = [n for n, priority in standings if n != source and (named or priority != _HOLDER)]
         if takers or source not in names:
             received = yield transfer_request(state, source, takers, timeout)
             if task in takers:
@@ -315,7 +319,7 @@ class SafePoints:
                         f"task {task} could not load the state of {source}: {error}"
                     ) from error
                 self._undelivered = [state]
-        self._worth = _HOLDER
+        self._priority = _HOLDER
         return state
 
 

@@ -54,7 +54,7 @@ def hub(upper: Site, lower: Coordinator, **settings: Any) -> None:
 
 
 def _unknown_op(*_: object) -> NoReturn:
-    """Stands for a function of the upper coordinator's, which a hub never imports."""
+    """A placeholder for the upper coordinator's custom op, which a hub never imports."""
     raise ConfigError(_NO_OP)
 
 
@@ -75,7 +75,7 @@ def _forward(request: Request, upper: Site, lower: Coordinator, settings: dict[s
         "op": header.op if is_known else "mean" if header.kind == "relay" else _unknown_op,
         "trim": header.trim,
         "function": Pickled(*header.function)
-        if type(header.function) is tuple
+        if isinstance(header.function, list)
         else header.function,
     }
     push = {} if header.wants_reply else {"min_responses": 0, "grace": 0.0, "retain": header.retain}

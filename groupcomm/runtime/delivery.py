@@ -2,10 +2,9 @@
 
 import time
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.names import listing
 from groupcomm.errors import PeerLost
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task_state import Dismissal
 from groupcomm.runtime import exits
@@ -17,7 +16,7 @@ _FAILING_SECONDS = 1.0  # a task that has failed must not hold up the others' he
 
 
 class Delivery:
-    """One task's wait for its last receipts, which the messenger sees as a `Wait`."""
+    """Waits for the receipts of a task's last messages. It implements the messenger's `Wait`."""
 
     call = "close()"
     tag: int | None = None
@@ -34,7 +33,7 @@ class Delivery:
         self._loss: PeerLost | None = None  # until it has been raised
 
     def step(self) -> bool:
-        """It is never posted."""
+        """Do nothing: only posted calls are stepped, and this is never one."""
         return True
 
     def wait(self, *, has_failed: bool = False) -> None:
@@ -50,7 +49,7 @@ class Delivery:
             raise loss
 
     def fail_at_exit(self, *, is_exiting: bool) -> None:
-        """Have the process end with a failure, unless `raise_loss` tells the program before."""
+        """Make the process exit with a failure if messages were lost and nobody is told."""
         if is_exiting:
             self._set_exit_code()
         elif self._loss:
@@ -61,7 +60,7 @@ class Delivery:
         messenger, state = self._messenger, self._commit_state
         due = {peer: peer.outbox.written + peer.outbox.unwritten for peer in messenger.peers()}
         failures = {peer: peer.failures for peer in due}
-        self.since, next_warning = time.monotonic(), WARNING_SECONDS
+        self.since, warnings = time.monotonic(), WarningSchedule()
         linked_at = dict.fromkeys(due, self.since)
 
         def is_awaited(peer: Peer) -> bool:
@@ -80,8 +79,7 @@ class Delivery:
                 is_brief = has_failed or self._is_expelled()
                 if now - self.since >= (_FAILING_SECONDS if is_brief else self._timeout):
                     break
-                if now - self.since >= next_warning:
-                    next_warning *= 2
+                if warnings.is_due(now - self.since):
                     log.warning(
                         f"{state.task} has waited {now - self.since:.0f} s for its messages to "
                         f"arrive at {listing(self.names)}"
@@ -100,7 +98,7 @@ class Delivery:
             waited = f"no receipt came in {time.monotonic() - self.since:.0f} s"
             text = f"the last {count} from {state.task} to {peer.name} may not have arrived: "
             log.warning(text := text + str(peer.failure or waited))
-            has_healed = peer.is_cut and peer.member not in state.view.members
+            has_healed = peer.is_lost and peer.member not in state.view.members
             if not (has_healed or peer.written_when_lost == peer.outbox.written):
                 unknown[peer.name] = text
         if unknown and not (has_failed or self._is_expelled()):

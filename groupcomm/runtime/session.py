@@ -1,6 +1,5 @@
-"""A task as the driver knows it, from its first hello to its leave."""
+"""A task's session with its driver: joining, using the store, retiring and leaving."""
 
-import base64
 import contextlib
 import secrets
 import threading
@@ -10,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from groupcomm.collectives.failures import dismissal_error
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.config.limits import MAX_TEXT
 from groupcomm.driver.server import HEARTBEAT_TIMEOUT, Driver
 from groupcomm.errors import (
@@ -20,7 +18,7 @@ from groupcomm.errors import (
     DriverUnavailable,
     Retired,
 )
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.native import native
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
@@ -46,8 +44,7 @@ from groupcomm.transport.messages.framing import TICK_SECONDS, Patience
 from groupcomm.transport.processes import own_process
 from groupcomm.transport.resources import check_headroom
 
-_FAREWELL_SECONDS = 2.0
-_FIRST_WARNING_SECONDS = 2.0
+_LEAVE_SECONDS = 2.0
 
 
 class DriverSession:
@@ -64,7 +61,7 @@ class DriverSession:
         self._resources = contextlib.ExitStack()
         self.heartbeat_timeout = HEARTBEAT_TIMEOUT  # until the driver gives its own
         self._started = time.monotonic()
-        self._next_warning = _FIRST_WARNING_SECONDS
+        self._join_warnings = WarningSchedule(2.0, 10.0)  # early, as the address may be wrong
         self._figures: Callable[[], Figures] = lambda: Figures(busy=True)  # until it is admitted
         self.commit_state: CommitState
         self.follower: Follower
@@ -132,7 +129,7 @@ class DriverSession:
         control.start(self.follower, self._hear, vitals)
 
     def _check_site(self, site: str) -> None:
-        """The driver would refuse it too, but could not say as much."""
+        """Refuse a misused site's secret here, with a clearer error than the driver's."""
         if self.role != m.SITE:
             raise AuthenticationError(f"the secret only lets {site!r} serve(), as a site")
         if self.settings.task != site:
@@ -140,7 +137,7 @@ class DriverSession:
 
     def _make_follower(self) -> Follower:
         def warn(text: str) -> None:
-            if not settings.parent:  # which says the same
+            if not settings.parent:  # whose group gives the same warning
                 log.warning(text)
 
         settings, names = self.settings, [str(driver) for driver in self._drivers]
@@ -178,7 +175,7 @@ class DriverSession:
         while not self._wait_until(self._answered, TICK_SECONDS):
             patience()
             self._check_notice()
-            if self._time_to_speak() and (reason := self._reason_to_wait()):
+            if self._is_warning_due() and (reason := self._reason_to_wait()):
                 self._keep_waiting(reason, found=commit_state.connected)
         if not commit_state.welcome:
             raise dismissal_error(commit_state)
@@ -200,20 +197,18 @@ class DriverSession:
             return ""
         return commit_state.reason_to_wait or self.follower.reason_to_wait()
 
-    def _time_to_speak(self) -> bool:
+    def _is_warning_due(self) -> bool:
         waited = time.monotonic() - self._started
-        return waited >= min(self._next_warning, self.settings.policy.timeout)
+        return waited >= min(self._join_warnings.next, self.settings.policy.timeout)
 
     def _keep_waiting(self, reason: str, *, found: bool) -> None:
-        if not self._time_to_speak():
-            return
         task, group, timeout = self.settings.task, self.settings.group, self.settings.policy.timeout
         waited = time.monotonic() - self._started
         if waited >= timeout:
             error = CollectiveTimeout if found else DriverUnavailable
             raise error(f"{task} could not join group {group!r} in {timeout:g} s: {reason}")
-        self._next_warning = max(2 * self._next_warning, 2 * WARNING_SECONDS)
-        log.warning(f"{task} has waited {waited:.0f} s to join group {group!r}: {reason}")
+        if self._join_warnings.is_due(waited):
+            log.warning(f"{task} has waited {waited:.0f} s to join group {group!r}: {reason}")
 
     def _wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -224,7 +219,7 @@ class DriverSession:
             self._heard.wait(seen, min(rest, TICK_SECONDS))
 
     def _hear(self, message: m.ToTask | None) -> None:
-        """On the control thread, after the commit state has taken the message."""
+        """Wake the threads that wait for the driver. It runs on the control thread."""
         self._heard.set()
         with self.news:
             self.news.notify_all()
@@ -244,16 +239,16 @@ class DriverSession:
             term, driver = follower.term, self._drivers[follower.current]
             try:
                 rest = max(deadline - time.monotonic(), TICK_SECONDS)
-                result, left = ask_one(driver, command, rest, self._keys, has_moved)
+                result, written = ask_one(driver, command, rest, self._keys, has_moved)
                 break
             except (DriverUnavailable, ConfigError) as error:
                 is_passing = isinstance(error, DriverUnavailable) or has_moved()
                 if state.dismissed or time.monotonic() >= deadline or not is_passing:
                     raise
                 time.sleep(TICK_SECONDS)
-        if left:
-            follower.keep(entry := codec.decode(base64.b64decode(left)))
-            if follower.term != term:  # too late to be repeated with the others
+        if written:
+            follower.keep(entry := codec.decode(written))
+            if follower.term != term:  # a takeover came first, so the new driver lacks it
                 state.post(entry)
         return result
 
@@ -270,34 +265,33 @@ class DriverSession:
             follower = getattr(self, "follower", None)
             if not follower or (state := follower.state).dismissed:
                 return
-            lingers = follower.lingers and state.welcome
-            if state.connected or lingers:
+            stays_until_dismissed = follower.stays_until_dismissed and state.welcome
+            if state.connected or stays_until_dismissed:
                 reason = error[:MAX_TEXT].encode(errors="replace").decode()
                 state.leave(reason, exiting=self.exiting)
-            if lingers:
-                self._linger()
+            if stays_until_dismissed:
+                self._await_dismissal()
             else:
                 self._wait_until(
-                    lambda: bool(state.dismissed or not state.connected), _FAREWELL_SECONDS
+                    lambda: bool(state.dismissed or not state.connected), _LEAVE_SECONDS
                 )
 
-    def _linger(self) -> None:
-        """Go on answering, since the others may need this task for a majority."""
+    def _await_dismissal(self) -> None:
+        """Stay connected until dismissed, since a majority may need this task's vote."""
         state, started = self.commit_state, time.monotonic()
-        hopeful_at, next_warning = started, WARNING_SECONDS
+        hopeful_at, warnings = started, WarningSchedule()
         while not self._wait_until(lambda: bool(state.dismissed), TICK_SECONDS):
             now = time.monotonic()
             hopeful_at = hopeful_at if state.shortage else now
-            if now > min(hopeful_at + _FAREWELL_SECONDS, started + self._longest_farewell()):
+            if now > min(hopeful_at + _LEAVE_SECONDS, started + self._longest_leave()):
                 return
-            if now - started >= next_warning:
-                next_warning *= 2
+            if warnings.is_due(now - started):
                 log.warning(
                     f"{state.task} has waited {now - started:.0f} s for the others to confirm "
                     "that it has left"
                 )
 
-    def _longest_farewell(self) -> float:
+    def _longest_leave(self) -> float:
         return max(self.settings.policy.timeout, 3 * self.heartbeat_timeout)
 
 

@@ -1,4 +1,4 @@
-"""Checks what a task says of itself and of its group, before the driver acts on it."""
+"""Validates what tasks send, before the driver acts on it."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -12,13 +12,18 @@ from groupcomm.protocol.driver.needs import Needs
 from groupcomm.protocol.task_state import Dismissal
 
 
-def check_hello(hello: m.Hello) -> None:
-    """Raise `ConfigError` if the hello is malformed or comes from another release."""
-    if hello.protocol != m.PROTOCOL:
+def check_protocol(sender: str, protocol: int) -> None:
+    """Raise `ConfigError` if the sender's release of groupcomm has another protocol."""
+    if protocol != m.PROTOCOL:
+        theirs = f"protocol {protocol}" if protocol else "an older protocol"
         raise ConfigError(
-            f"the task speaks protocol {hello.protocol} and the driver {m.PROTOCOL}: "
+            f"{sender} speaks {theirs} and the driver protocol {m.PROTOCOL}: "
             "install the same release of groupcomm on both"
         )
+
+
+def check_hello(hello: m.Hello) -> None:
+    """Raise `ConfigError` if the hello is malformed."""
     check_name("a group's name", hello.group)
     check_name("a task's name", hello.task)
     check_choice("a task's role", hello.role, ("", m.COORDINATOR, m.SITE))
@@ -37,7 +42,7 @@ def check_hello(hello: m.Hello) -> None:
 
 
 def check_memory(memory: m.Memory) -> None:
-    """Raise `ConfigError` if no driver could have made this view."""
+    """Raise `ConfigError` if a member's copy of the view is inconsistent."""
     view = memory.view
     if not 0 < len(view.members) == len(view.ranks) or memory.history.verdict.epoch != view.epoch:
         raise ConfigError("its view of the group makes no sense")
@@ -69,7 +74,7 @@ def check_tls(hello: m.Hello, roster: Roster) -> None:
 
 
 def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
-    """Raise `ConfigError` unless the task has a list of drivers exactly if the others have."""
+    """Raise `ConfigError` if the task has a list of drivers and the others not, or the reverse."""
     if not has_list and roster.all_gone():
         first = next(_trusted_newcomers(roster), None)
         has_list = first.has_list if first else bool(hello.presence)
@@ -82,5 +87,8 @@ def check_list(hello: m.Hello, roster: Roster, *, has_list: bool) -> None:
 
 
 def _trusted_newcomers(roster: Roster) -> Iterator[Task]:
-    """A site with its own secret must not keep the coordinator out by coming first."""
+    """Yield the queued tasks that set the group's options. Sites with their own secrets do not.
+
+    Otherwise such a site could lock the coordinator out by arriving first with other options.
+    """
     return (task for task in roster.queue.values() if not task.member.serial)

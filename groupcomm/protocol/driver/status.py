@@ -1,4 +1,4 @@
-"""Describes a group as JSON, for `groupcomm status`, `groupcomm topology` and the dashboard."""
+"""Describes a group as plain data, for `groupcomm status`, `topology` and the dashboard."""
 
 import statistics
 from collections.abc import Callable, Collection
@@ -10,7 +10,6 @@ from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
-from groupcomm.protocol.driver.network.regions import by_host
 from groupcomm.protocol.driver.network.status import describe_links
 from groupcomm.protocol.task_state import TaskState
 from groupcomm.protocol.topology import Topology
@@ -21,7 +20,7 @@ _STRAGGLER_GAP = 0.15
 _EQUALS_GAP = 0.1
 LISTED_LATE = 32
 
-# From some tasks' names to those of all that their launchers start.
+# Given some tasks' names, returns the names of all the tasks in their jobs.
 Launched = Callable[[Collection[str]], set[str]]
 
 
@@ -67,7 +66,7 @@ def describe_version(group: GroupState, version: int) -> dict[str, Any]:
         member.name: _describe_member(member) | asdict(known.get(member, m.Resources()))
         for member in view.members
     }
-    hosts = by_host(view, view.names)
+    hosts = view.by_host(view.names)
     return _describe_view(group, view) | {
         "tasks": details,
         "hosts": [[view.names[r] for r in h] for h in hosts],

@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from groupcomm.rounds.messages import Tag
 from groupcomm.rounds.push.backlog import Backlog, QueuedMessage
@@ -58,7 +57,7 @@ class SiteConnection:
             self._changed.notify_all()
 
     def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
-        """Send a push's slices from this one on, whenever no message waits. None ends that."""
+        """Send a push's slices from the given index whenever the link is free. None stops that."""
         with self._changed:
             self._feeds.pop(request_id, None)
             if rest and rest[1] < rest[0].count:
@@ -141,12 +140,12 @@ class SiteConnection:
                 pass
 
     def _next_slice(self) -> QueuedMessage:
-        """It is a copy, so that a site which has stopped reading holds on to no more than that."""
+        """Return the next slice, as a copy, so that a stalled site does not pin the whole push."""
         request_id, (slices, index) = next(iter(self._feeds.items()))
         self._feeds[request_id] = slices, index + 1
         if index + 1 == slices.count:
             del self._feeds[request_id]
-        return QueuedMessage(request_id, Tag.SLICE, SerializedValue([index, slices[index].copy()]))
+        return QueuedMessage(request_id, Tag.SLICE, index, SerializedValue(slices[index].copy()))
 
     def _write_next(self, link: socket.socket) -> bool:
         with self._changed:
@@ -157,12 +156,11 @@ class SiteConnection:
             message = self._backlog.pop() if self._backlog.is_ready else self._next_slice()
             self._writing = True
         try:
+            header = message.content
             if message.header:
-                header: Any = [*message.header, message.deadline - time.monotonic(), message.nbytes]
-                self.sent += framing.write(
-                    link, message.request_id, Tag.HEADER, SerializedValue(header)
-                )
-            self.sent += framing.write(link, message.request_id, message.tag, message.serialized)
+                seconds = float(message.deadline - time.monotonic())
+                header = message.header, seconds, message.nbytes, message.content
+            self.sent += framing.write(link, message.request_id, message.tag, header, message.value)
         finally:
             with self._changed:
                 self._writing = False

@@ -9,19 +9,19 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from groupcomm.collectives.watchdog import WARNING_SECONDS
 from groupcomm.errors import CollectiveTimeout
-from groupcomm.log import log
+from groupcomm.log import WarningSchedule, log
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.rounds_rules import PUSHES_MISSED
 from groupcomm.rounds.messages import Manifest, RequestHeader, Tag, link_key
 from groupcomm.rounds.participant import Participant
 from groupcomm.rounds.push.transfers import Transfers
 from groupcomm.rounds.rejoining import may_rejoin
-from groupcomm.rounds.site.inbox import Entry, Inbox
+from groupcomm.rounds.site.inbox import InboxEntry, RequestInbox
 from groupcomm.rounds.site.request import Request
 from groupcomm.runtime.settings import Settings
 from groupcomm.runtime.vitals import Figures
@@ -43,7 +43,7 @@ class CoordinatorLink(Participant):
         self,
         settings: Settings,
         patience: framing.Patience,
-        earlier: Inbox | None,
+        earlier: RequestInbox | None,
         *,
         allow_pickle: bool,
         forward: bool,
@@ -55,12 +55,12 @@ class CoordinatorLink(Participant):
         self._linked_to: m.Member | None = None
         self._writing = threading.Lock()
         self._reading = False
-        self.inbox = Inbox(settings.task) if earlier is None else earlier
+        self.inbox = RequestInbox(settings.task) if earlier is None else earlier
         self._has_rejoined = earlier is not None
         self._requests: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         self._last_request_id = 0
         self._trouble = ""
-        self._unlinked_since, self._next_notice = 0.0, WARNING_SECONDS
+        self._unlinked_since, self._warnings = 0.0, WarningSchedule()
         self._dialling, self._cut_off_until = True, 0.0
         self.run_is_over = False
         self._sent = self._received = self._taken = 0
@@ -104,7 +104,7 @@ class CoordinatorLink(Participant):
                     entry = self.inbox.take()
                     self._taken, self._has_work = self._taken + 1, True
                     if entry.nbytes and self._link:
-                        self._transfers.say(entry.number, Tag.TAKEN, entry.request.name)
+                        self._transfers.report(entry.number, Tag.TAKEN, entry.request.name)
                     return entry.request
                 if self._dialling:
                     self._check_wait()
@@ -124,14 +124,15 @@ class CoordinatorLink(Participant):
         return None
 
     def show_progress(self) -> None:
-        """Keep the coordinator from giving up on a site that has good reason to take nothing."""
-        self._transfers.say(0, Tag.TAKEN, "")
+        """Tell the coordinator that this site is making progress, though it takes no push."""
+        self._transfers.report(0, Tag.TAKEN, "")
 
     def _count(self) -> Figures:
         traffic = self._sent + self._transfers.sent, self._received + self._transfers.received
         return Figures(self._taken, *traffic, self._waited, self._has_work)
 
     def _caught_up(self) -> bool:
+        """Whether the reader's thread has handled every message that has arrived."""
         return not self._reading and not (self._link and framing.readable(self._link, 0))
 
     def _check_wait(self) -> None:
@@ -145,12 +146,16 @@ class CoordinatorLink(Participant):
             self._cut_off_until = time.monotonic()
         if min(waited, time.monotonic() - self._cut_off_until) >= timeout:
             raise CollectiveTimeout(f"{task} had no coordinator for {timeout:g} s: {trouble}")
-        if waited >= self._next_notice:
-            self._next_notice = 2 * waited
+        if self._warnings.is_due(waited):
             log.warning(f"{task} has waited {waited:.0f} s for a coordinator: {trouble}")
 
     def _answer(
-        self, coordinator: m.Member, request_id: int, tag: Tag, serialized: SerializedValue
+        self,
+        coordinator: m.Member,
+        request_id: int,
+        tag: Tag,
+        header: object,
+        value: SerializedValue | None = None,
     ) -> None:
         with self._writing:
             link = self._link
@@ -158,7 +163,7 @@ class CoordinatorLink(Participant):
                 return
             try:
                 patience = partial(self._patience, coordinator, link)
-                self._sent += framing.write(link, request_id, tag, serialized, patience)
+                self._sent += framing.write(link, request_id, tag, header, value, patience)
             except BaseException as error:
                 framing.hang_up(link)  # nothing can be read after half a message
                 if not isinstance(error, OSError):
@@ -166,17 +171,12 @@ class CoordinatorLink(Participant):
 
     def _tell(self, number: int, tag: Tag, content: Any) -> None:
         if self._linked_to:
-            self._answer(self._linked_to, number, tag, SerializedValue(content))
+            self._answer(self._linked_to, number, tag, content)
 
-    def _say_goodbye(self, error: str) -> None:
-        self._transfers.finish_saying()
+    def _finish_with_peers(self, error: str) -> None:
+        self._transfers.flush_reports()
         if self._linked_to and self._last_request_id:
-            self._answer(
-                self._linked_to,
-                self._last_request_id,
-                Tag.FAIL,
-                SerializedValue(error or "it left"),
-            )
+            self._answer(self._linked_to, self._last_request_id, Tag.FAIL, error or "it left")
         if link := self._link:
             # Keep reading: a close with unread bytes resets the link, and loses the last reply.
             framing.hang_up(link, socket.SHUT_WR)
@@ -237,7 +237,7 @@ class CoordinatorLink(Participant):
         """Raise, to end a wait on the socket, if the coordinator or the link is gone."""
         dismissed = self.commit_state.dismissed
         if link and dismissed and dismissed.kind == "closed" and framing.readable(link, 0):
-            return  # the driver's word has overtaken the coordinator's last messages
+            return  # the dismissal came before the coordinator's last messages were read
         if (
             dismissed
             or self.commit_state.newest.coordinator != coordinator
@@ -253,7 +253,7 @@ class CoordinatorLink(Participant):
         try:
             with self.news:
                 self._link, self._linked_to = link, coordinator
-                self._transfers.say(0, Tag.UNREAD, self.inbox.start_link(coordinator))
+                self._transfers.report(0, Tag.UNREAD, self.inbox.start_link(coordinator))
             while not self.run_is_over:
                 if framing.readable(link, framing.TICK_SECONDS):
                     self._reading = True
@@ -263,11 +263,11 @@ class CoordinatorLink(Participant):
         finally:
             framing.hang_up(link)
             self._transfers.release()
-            self._transfers.finish_saying()  # to nobody: a successor's numbers mean other pushes
+            self._transfers.flush_reports()  # drops them: the next coordinator has its own numbers
             with self._writing, self.news:
                 self.inbox.end_link()
                 self._link, self._reading, self._last_request_id = None, False, 0
-                self._unlinked_since, self._next_notice = time.monotonic(), WARNING_SECONDS
+                self._unlinked_since, self._warnings = time.monotonic(), WarningSchedule()
                 why = "the run is over" if self.run_is_over else "the coordinator was lost"
                 for request in self._requests.values():
                     if request._header.wants_reply:
@@ -279,12 +279,13 @@ class CoordinatorLink(Participant):
         self, coordinator: m.Member, link: socket.socket, patience: framing.Patience
     ) -> None:
         head = framing.read_head(link, patience)
-        content = framing.read_body(link, head, patience)()
+        content, arrived = head.header, time.monotonic()
+        open_value = framing.read_body(link, head, patience)
         self._received += head.message_bytes
-        if head.tag == Tag.HEADER:
-            self._read_request(coordinator, head.number, content, link, patience)
+        if head.tag in (Tag.VALUE, Tag.MANIFEST):
+            self._take_request(coordinator, head, open_value, arrived)
         elif head.tag == Tag.SLICE:
-            self._transfers.take(head.number, *content)
+            self._transfers.take(head.number, content, open_value())
         elif head.tag == Tag.SOURCE:
             self._follow_source(head.number, content)
         elif head.tag == Tag.RELEASE:
@@ -304,24 +305,21 @@ class CoordinatorLink(Participant):
             self._reading = False
             self.news.notify_all()
 
-    def _read_request(
+    def _take_request(
         self,
         coordinator: m.Member,
-        number: int,
-        content: list[Any],
-        link: socket.socket,
-        patience: framing.Patience,
+        head: framing.Head,
+        open_value: Callable[[], Any],
+        arrived: float,
     ) -> None:
-        header, (seconds, nbytes) = RequestHeader(*content[:-2]), content[-2:]
-        value, arrived = framing.read_head(link, patience), time.monotonic()
-        open_value = framing.read_body(link, value, patience)
-        self._received += value.message_bytes
+        fields, seconds, nbytes, manifest = head.header
+        number, header = head.number, RequestHeader(*fields)
         if not header.wants_reply and self.inbox.has_had(number, header.name):
-            self._transfers.say(number, Tag.RECEIVED)  # the first receipt was lost with its link
-            self._transfers.say(number, Tag.TAKEN, header.name)
+            self._transfers.report(number, Tag.RECEIVED)  # the first receipt was lost with its link
+            self._transfers.report(number, Tag.TAKEN, header.name)
             return
-        if is_sliced := value.tag == Tag.MANIFEST:
-            open_value = self._transfers.begin(number, Manifest(*open_value()))
+        if is_sliced := head.tag == Tag.MANIFEST:
+            open_value = self._transfers.begin(number, Manifest(*manifest))
         answer, rest = (
             partial(self._answer, coordinator, number),
             seconds - (time.monotonic() - arrived),
@@ -329,22 +327,22 @@ class CoordinatorLink(Participant):
         request = Request(header, rest, open_value, answer, allow_pickle=self._allow_pickle)
         with self.news:
             self._requests[number], self._last_request_id = request, number
-            self.inbox.add(Entry(number, request, nbytes))
+            self.inbox.add(InboxEntry(number, request, nbytes))
             if not is_sliced:
                 self._complete(number)
 
     def _complete(self, number: int) -> None:
         with self.news:
             if self.inbox.complete(number):
-                self._transfers.say(number, Tag.RECEIVED)
+                self._transfers.report(number, Tag.RECEIVED)
             self.news.notify_all()
 
     def _note_missed(self, number: int, name: str, was_away: bool) -> None:
-        # A new process is owed nothing that an earlier one of its name has missed.
+        # A new process ignores pushes that an earlier process of the same name missed.
         is_own = not was_away or self._has_rejoined or self.inbox.expects_pushes
         if is_own and not self.inbox.has_had(number, name):
             self.inbox.miss(name)
-        self._transfers.say(number, Tag.TOLD, name)
+        self._transfers.report(number, Tag.TOLD, name)
 
     def _follow_source(self, number: int, name: str | None) -> None:
         def find() -> m.Member | None:
@@ -353,5 +351,5 @@ class CoordinatorLink(Participant):
 
         # The coordinator may have heard of that reader a moment before this site does.
         if name and not self._wait_until(lambda: bool(find()), _REDIAL_SECONDS):
-            self._transfers.say(number, Tag.BAD_SOURCE, name)
+            self._transfers.report(number, Tag.BAD_SOURCE, name)
         self._transfers.fetch_from(number, find())

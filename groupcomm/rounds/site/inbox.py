@@ -20,8 +20,8 @@ class PushMissed(GroupCommError):
 
 
 @dataclass(eq=False)
-class Entry:
-    """A request, with the coordinator's number for it and the memory that it takes as a push."""
+class InboxEntry:
+    """A request, with the coordinator's number for it and, for a push, its size in memory."""
 
     number: int
     request: Request
@@ -30,18 +30,19 @@ class Entry:
     replaces_a_missed_push: bool = False
 
 
-class Inbox:
-    """A large push takes its place when it begins, since later requests may rely on it.
+class RequestInbox:
+    """Queues a site's requests, across reconnections, coordinators and rejoins.
 
-    It keeps that place if its link breaks. The inbox outlives links, coordinators and rejoins.
+    A large push takes its place in the queue when it starts to arrive, since later requests may
+    rely on it. It keeps that place if its link breaks.
     """
 
     def __init__(self, task: str) -> None:
         self._task = task
-        self._entries: OrderedDict[Entry, None] = OrderedDict()  # oldest first
-        self._by_key: dict[str, list[Entry]] = {}
-        self._arriving: dict[int, Entry] = {}  # on this link, by number
-        self._interrupted: dict[str, Entry] = {}  # incomplete when their link broke, by name
+        self._entries: OrderedDict[InboxEntry, None] = OrderedDict()  # oldest first
+        self._by_key: dict[str, list[InboxEntry]] = {}
+        self._arriving: dict[int, InboxEntry] = {}  # on this link, by number
+        self._interrupted: dict[str, InboxEntry] = {}  # incomplete when their link broke, by name
         self._missed: dict[str, None] = {}
         self._coordinator: Member | None = None
         self._highest = 0  # a coordinator sends its requests in the order of their numbers
@@ -56,7 +57,7 @@ class Inbox:
         """Whether `report_loss` would raise."""
         return bool(self._missed) or self._is_unsure
 
-    def take(self) -> Entry:
+    def take(self) -> InboxEntry:
         """Remove and return the next request, which must be ready.
 
         Raises `PushMissed` in its place if it may rely on a push that never came.
@@ -68,7 +69,7 @@ class Inbox:
         return entry
 
     def report_loss(self) -> None:
-        """Raise `PushMissed`, once, if the site lacks pushes or cannot know."""
+        """Raise `PushMissed`, once, if the site has missed pushes or may have."""
         if names := tuple(self._missed):
             self._missed = {}
             message = f"{self._task} did not get the pushes {listing(map(repr, names))}"
@@ -98,17 +99,17 @@ class Inbox:
         self._arriving = {}
 
     def end_run(self, *, is_confirmed: bool) -> None:
-        """Note that nothing more will come. The coordinator may not have confirmed what it sent."""
+        """Record the end of the run. With `is_confirmed`, the coordinator itself announced it."""
         self.end_link()
         self._drop_interrupted(as_missed=True)
         self._is_unsure = self.expects_pushes and not (is_confirmed or self._missed)
 
     def has_had(self, number: int, name: str) -> bool:
-        """Whether this push of the present coordinator's has arrived whole."""
+        """Whether this push from the current coordinator has already arrived in full."""
         is_incomplete = number in self._arriving or name in self._interrupted
         return 0 < number <= self._highest and not is_incomplete
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: InboxEntry) -> None:
         """Add a request. Once it is complete, it replaces older ones with its `queue_key`."""
         header = entry.request._header
         self.expects_pushes |= not header.wants_reply
@@ -125,7 +126,7 @@ class Inbox:
         self._arriving[entry.number], self._highest = entry, max(self._highest, entry.number)
 
     def complete(self, number: int) -> bool:
-        """Note that a request has arrived whole. Returns whether it is a push of this link's."""
+        """Mark a request as fully received. Returns whether it is a push that needs a receipt."""
         if not (entry := self._arriving.pop(number, None)):
             return False
         if entry in self._entries:
@@ -154,7 +155,7 @@ class Inbox:
         for entry in list(self._entries):
             self._remove(entry)
 
-    def _replace_older(self, entry: Entry) -> None:
+    def _replace_older(self, entry: InboxEntry) -> None:
         key, entry.is_complete = entry.request._header.queue_key, True
         for older in self._by_key[key][: self._by_key[key].index(entry)]:
             entry.replaces_a_missed_push |= older.replaces_a_missed_push
@@ -169,7 +170,7 @@ class Inbox:
             if as_missed:
                 self.miss(name)
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: InboxEntry) -> None:
         key = entry.request._header.queue_key
         del self._entries[entry]
         self._by_key[key].remove(entry)

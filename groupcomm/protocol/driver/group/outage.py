@@ -6,10 +6,10 @@ So once the first member is back, the others get a grace period in which to reco
 
 from collections.abc import Iterable
 
+from groupcomm.protocol.messages import REDIAL_SECONDS
+
 # How long the driver waits before it takes the loss of every connection for the group's death.
 RECONNECT_SECONDS = 0.5
-# How far apart tasks may find their way back to the driver after an outage.
-REDIAL_SECONDS = 2.0
 
 
 class Outage:
@@ -27,7 +27,7 @@ class Outage:
         self._grace_ends = now + self._heartbeat_timeout + REDIAL_SECONDS
 
     def await_redial(self, member: str, now: float) -> None:
-        """Give a member time to find another way, as it may have lost only its relay."""
+        """Give a member time to reconnect by another route, as only its relay may have failed."""
         self.extend_grace([member], now + 2 * REDIAL_SECONDS)
 
     def extend_grace(self, members: Iterable[str], until: float) -> None:
