@@ -16,6 +16,7 @@ from groupcomm.collectives.safe_point import Terms, admission_request, transfer_
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.group import Group
 from groupcomm.protocol.messages import Admission, Command, StoreRequest, View
+from groupcomm.runtime import exits
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.futures import runs_callback
 from groupcomm.runtime.membership import Membership
@@ -25,7 +26,7 @@ from groupcomm.transport.addresses import parse_drivers, show_drivers
 from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
 
-__all__ = ["GroupHandle", "Policy", "View", "is_job_under_way", "read_job_store"]
+__all__ = ["GroupHandle", "Policy", "View", "exits", "is_job_under_way", "read_job_store"]
 
 _ASK_SECONDS = 5.0
 

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from _groupcomm_torch import NAME
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import MembershipChanged, OutOfGroup
-from groupcomm.runtime import exits
+from groupcomm.integration import exits
 from groupcomm.torch import private, rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.backend.store import DriverStore
