@@ -4,7 +4,7 @@
 - A kernel waits for a dead peer until it is aborted. It then leaves garbage, and reports success.
 - An abort frees memory, so it waits for the whole device, and for other communicators' kernels.
 - Connecting goes on in the background. The first call waits for it, with a lock that `abort` needs.
-- A call in the middle of an abort crashes the process, and so does an exit with a group left open.
+- An abort in the middle of a call crashes the process, and so does an exit with a group left open.
 """
 
 import atexit
@@ -28,7 +28,8 @@ _ErrorType = torch._C._distributed_c10d.ErrorType
 _REDUCTIONS = {"SUM": torch.sum, "AVG": torch.mean, "MAX": torch.amax, "MIN": torch.amin}
 
 communicators = []  # that have not been aborted
-hooks = defaultdict(lambda: lambda: None)  # for a test's faults, at "connect" and at "call"
+# For a test's faults: at "connect", when a call is "waiting" for that, in a "call", in an "abort".
+hooks = defaultdict(lambda: lambda: None)
 
 
 def _start(function, *arguments):
@@ -55,7 +56,7 @@ class Communicator(dist.ProcessGroup):
         self._stream = streams.of(torch.Stream(self._device))
         self._mutex, self._connected = threading.Lock(), threading.Event()
         self._links, self._ends, self._inbox = {}, [], defaultdict(dict)
-        self._is_aborted = self._is_aborting = self._is_cut = False
+        self._is_aborted = self._is_cut = False
         self.variables = {name: value for name, value in os.environ.items() if "NCCL_" in name}
         self._patience = int(self.variables.get("TORCH_NCCL_NONBLOCKING_TIMEOUT", 1800))
         if rank == 0:
@@ -108,10 +109,10 @@ class Communicator(dist.ProcessGroup):
 
     def abort(self):
         with self._mutex, streams.changed:
-            self._is_aborted = self._is_aborting = True
+            self._is_aborted = True
             streams.changed.notify_all()
         streams.wait(*streams.ends(self._device.index), is_counted=False)
-        self._is_aborting = False
+        hooks["abort"]()
         communicators.remove(self)
 
     def _launch(self, parts, outputs, combine, opts):
@@ -121,13 +122,15 @@ class Communicator(dist.ProcessGroup):
         if not all(tensor.is_contiguous() for tensor in (*parts, *outputs)):
             raise ValueError("Tensors must be contiguous")
         with self._mutex:
+            if self._is_aborted:
+                raise dist.DistBackendError(f"{BACKEND} communicator was aborted")
+            if not self._connected.is_set():
+                hooks["waiting"]()
             if not self._connected.wait(self._patience):
                 raise dist.DistBackendError(f"{BACKEND} timeout in connecting")
         hooks["call"]()
-        if self._is_aborting:
-            os.abort()
         if self._is_aborted:
-            raise dist.DistBackendError(f"{BACKEND} communicator was aborted")
+            os.abort()
         views = [[on_host(tensor).view(-1) for tensor in each] for each in (parts, outputs)]
         current = streams.current(self._device)
         stream = self._stream if getattr(opts, "asyncOp", True) else current

@@ -65,7 +65,7 @@ def test_the_backend_has_nccls_habits(cluster):
         assert second.allreduce([ones[1]], options).wait()
         aborting = threading.Thread(target=first.abort)
         aborting.start()
-        until(lambda: first._is_aborting)
+        until(lambda: first._is_aborted)
         aborting.join(0.1)
         assert aborting.is_alive() and not torch.accelerator.current_stream().query()
         second.abort()

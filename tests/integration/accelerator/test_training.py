@@ -17,8 +17,10 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
+from groupcomm import CollectiveFailed
 from groupcomm.torch import Training
 from groupcomm.torch.devices import DeviceFailed
+from groupcomm.torch.training import backends
 from tests import ROOT, accelerator, slow
 from tests.accelerator import backend
 from tests.cluster import PATIENCE, Cluster, die, freeze, until
@@ -39,7 +41,8 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
 
     if not on_cpu:
         accelerator.install()
-        backend.hooks.update({at: functools.partial(reach, at) for at in ("connect", "call")})
+        for point in "connect", "waiting", "call":
+            backend.hooks.setdefault(point, functools.partial(reach, point))
 
     def build(mesh):
         layers = nn.Linear(5, 7), nn.Tanh(), nn.Dropout(0.2), nn.Linear(7, 3), nn.Linear(3, 1)
@@ -70,8 +73,8 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
             step.state["tally"]["calls"] += total / dist.get_world_size()
             step.optimizer.step()
             reach("stepped")
-    score = training.evaluate(lambda model, batch: model(batch[0]).sum(), DATA, batch_size=25)
     state = training.state_dict()
+    score = training.evaluate(lambda model, batch: model(batch[0]).sum(), DATA, batch_size=25)
     assert state["tally"]["calls"].item() == steps
     weights = np.concatenate([*(each.flatten() for each in state["model"].values()), [score]])
     if not on_cpu:
@@ -145,7 +148,11 @@ def test_a_run_resumes_on_fewer_tasks(cluster, kind):
 
 @pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
 def test_a_task_dies_while_the_backend_connects(cluster, kind):
-    check(start(cluster, 3, job(kind, {("w1", "connect", -1): die}))[::2])
+    waiting = cluster.folder / "waiting"
+    cluster.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(10 * PATIENCE)
+    faults = {("w0", "waiting", step): waiting.touch for step in (-1, 0)}
+    faults["w1", "connect", -1] = lambda: until(waiting.exists) and die()
+    check(start(cluster, 3, job(kind, faults))[::2])
 
 
 def test_nccls_variables_are_set_and_a_stuck_connection_is_aborted_in_the_end(cluster):
@@ -187,9 +194,10 @@ def test_no_abort_comes_in_the_middle_of_a_call(cluster):
     calling, dying = cluster.folder / "calling", cluster.folder / "dying"
 
     def linger():
+        backends._CALL_SECONDS = PATIENCE  # or a busy machine could make this call seem stuck
         calling.touch()
         until(dying.exists)
-        threading.Event().wait(0.1)  # time for the news of the death, but less than a stuck call
+        threading.Event().wait(1)  # time for the news of the death
 
     def die_meanwhile():
         until(calling.exists)
@@ -204,6 +212,19 @@ def test_a_backends_own_error_repeats_the_step(cluster):
     faults = {("w1", "forward", 2): lambda: backend.communicators[0].cut()}
     for result in check(start(cluster, 2, job("replicated", faults))):
         assert result["attempts"] == [0, 1, 2, 2, 3, 4]
+
+
+def test_a_backend_that_always_fails_ends_the_run_and_is_named(cluster):
+    def fail():
+        raise dist.DistBackendError("the network is down")
+
+    def task(name):
+        backend.hooks["call"] = fail
+        script(name, "replicated")
+
+    for worker in start(cluster, 2, task):
+        with pytest.raises(CollectiveFailed, match=r"pccl .* 3 times .* the network is down"):
+            worker.result()
 
 
 def hang_and_read():
@@ -249,17 +270,24 @@ def test_a_task_with_a_broken_device_fails_before_it_joins(cluster):
     assert cluster.status() is None
 
 
-@pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
-def test_a_rescue_is_written_while_the_device_is_stuck(cluster, kind):
+@pytest.mark.parametrize(
+    ("kind", "point", "step"),
+    [("replicated", "stepped", 2), slow("replicated", "backward", 3), slow("fsdp", "backward", 3)],
+)
+def test_a_rescue_has_the_finished_steps_though_work_is_queued(cluster, kind, point, step):
     start_impatient_drivers(cluster)
     folder = cluster.folder / "checkpoints"
-    start(cluster, 2, job(kind, {("w0", "backward", 3): freeze}, checkpoints=folder))
+    start(cluster, 2, job(kind, {("w0", point, step): freeze}, checkpoints=folder))
     until(lambda: list(folder.glob("rescue-*")))
     end_the_job(cluster)
     assert check(start(cluster, 1, job(kind, checkpoints=folder)))[0]["attempts"] == [3, 4]
 
 
 def test_the_groups_are_closed_at_exit():
-    text = f"import {__name__} as test; test.script('w0', 'fsdp', steps=1)"
+    text = f"""if True:
+        import time, {__name__} as test
+        test.backend.hooks["abort"] = lambda: time.sleep(1)  # as NCCL's takes its time
+        test.script("w0", "fsdp", steps=1)
+    """
     environment = os.environ | {"SLURM_LOCALID": "1", "GROUPCOMM_TASK": "w0"}
     subprocess.run([sys.executable, "-c", text], env=environment, cwd=ROOT, check=True)

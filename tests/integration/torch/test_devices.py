@@ -40,6 +40,7 @@ def test_results_reach_any_stream_that_waits_and_no_other_device_is_used(cluster
         work = dist.all_reduce(tensor, async_op=True)
         if not group.rank:
             group.send(None, 1)
+            until(lambda: work.done)
         for stream in (torch.Stream(), torch.Stream()):
             with stream:
                 work.wait()
