@@ -31,15 +31,18 @@ def test_a_wait_on_any_stream_sees_the_result(cluster):
 
 
 def test_results_reach_any_stream_that_waits_and_no_other_device_is_used(cluster):
+    started = cluster.folder / "started"
+
     def task(group):
         accelerator.install()
         torch.accelerator.set_device_index(3)
+        torch.accelerator.set_stream(torch.Stream())
         tensor, seen = torch.ones(4, device=NAME), []
         if group.rank:  # so that the engine's own thread delivers rank 0's result
-            group.recv(0)
+            until(started.exists)
         work = dist.all_reduce(tensor, async_op=True)
         if not group.rank:
-            group.send(None, 1)
+            started.touch()
             until(lambda: work.done)
         for stream in (torch.Stream(), torch.Stream()):
             with stream:
