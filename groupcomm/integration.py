@@ -171,9 +171,10 @@ class GroupHandle:
         """Let the waiting newcomers in. Their first call is the members' next one."""
         self.group._call(*admission_request(label, Admission(release=False)))
 
-    def release(self, label: str, *, keep_last: bool) -> None:
-        """Let retiring tasks go, with `Retired`. With `keep_last`, none goes if all would."""
-        self.group._call(*admission_request(label, Admission(admit=False, keep_last=keep_last)))
+    def release(self, label: str, only: Sequence[str] = ()) -> None:
+        """Let all retiring tasks go, with `Retired`, or `only` these if another member stays."""
+        admission = Admission(admit=False, keep_last=bool(only), only=tuple(only))
+        self.group._call(*admission_request(label, admission))
 
     def transfer(self, value: Any, source: str, takers: Sequence[str], out: Any = None) -> Any:
         """Broadcast the source's value to the takers only. Raises `RootLost` if it is lost."""

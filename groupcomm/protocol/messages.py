@@ -81,6 +81,7 @@ class Admission:
     count: int = 0
     names: tuple[str, ...] = ()
     keep_last: bool = False  # release nobody if that would leave no member
+    only: tuple[str, ...] = ()  # if given, other retiring tasks stay for now
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ class RunCoordinator:
         """Return None on a spare, while the other tasks are voting on their work."""
         run, losses = self._run, len(self._run.handle.lost)
         # A spare cannot tell when the others' programs have come to the end of the loop.
-        trains = run.group.task in run.progress.layout.tasks and not run.is_behind
+        is_placed = run.group.task in run.progress.layout.tasks
+        trains = is_placed and run.replica.has_state and not run.is_behind
         is_done = intent is Intent.STEP and trains and run.progress.step >= self.until
         told = run.exchange(Topic.STANDING, self._standing(Intent.END if is_done else intent))
         if len(told) < run.group.size:
@@ -155,8 +156,8 @@ class RunCoordinator:
                 raise error
             case actions.Admit():
                 self._admit()
-            case actions.Release():
-                run.handle.release("Training", keep_last=True)
+            case actions.Release(tasks):
+                run.handle.release("Training", only=tasks)
             case actions.RetireAll(has_driver):
                 self._retire_all(has_driver)
             case actions.Rebuild(layout, may_go_back):
@@ -186,7 +187,7 @@ class RunCoordinator:
             log.warning(f"the tasks retire at step {step}, and Training has no `checkpoints`")
         if not has_driver:
             raise Retired(run.handle.exit_code)
-        run.handle.release("Training", keep_last=False)
+        run.handle.release("Training")
 
     def _mirror_again(self) -> None:
         run, replica = self._run, self._run.replica

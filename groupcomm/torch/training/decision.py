@@ -5,7 +5,7 @@ exchanges standings again, until it may proceed. So a loss during an action need
 own: the next standings show what is still to be done.
 
 The *leaders* are the members whose programs say what comes next. The others are newcomers that are
-behind, and *followers*: spares that wait inside `steps()`.
+behind, and *followers*, which wait inside `steps()`: spares, and tasks that have lost their state.
 """
 
 from collections.abc import Callable, Mapping
@@ -66,7 +66,9 @@ class Admit:
 
 @dataclass
 class Release:
-    """Let the retiring tasks go, while others stay."""
+    """Let these tasks retire. Any whose notice has come since must first hand its shard over."""
+
+    tasks: list[str]
 
 
 @dataclass
@@ -153,7 +155,11 @@ def decide(standings: Standings, me: str, settings: TrainingSettings) -> Action:
 
 def newest_progress(standings: Standings) -> RunProgress:
     """Return the run's progress. A newcomer's counts only if there are none but newcomers."""
-    return max((not each.is_behind, each.progress) for each in standings.values())[1]
+    # A later generation may be at an earlier step, as after going back to a checkpoint.
+    newest = max(
+        standings.values(), key=lambda s: (not s.is_behind, s.progress.generation, s.progress)
+    )
+    return newest.progress
 
 
 def check_alike(
@@ -178,7 +184,9 @@ def _followers(standings: Standings, progress: RunProgress) -> list[str]:
     return [
         task
         for task, each in standings.items()
-        if each.intent == Intent.STEP and not each.is_behind and task not in progress.layout.tasks
+        if each.intent == Intent.STEP
+        and not each.is_behind
+        and not (task in progress.layout.tasks and each.has_state)
     ]
 
 
@@ -273,7 +281,7 @@ def _maintain(
     if any(each.has_stale_mirror for each in standings.values()):
         return Mirror()
     if leaving:  # first, since one that never got the state must not be a checkpoint's writer
-        return Release()
+        return Release(leaving)
     if is_unsaved and (is_urgent or _is_due(progress, plan, settings)):
         return Save(is_last=is_ending)
     return RetireAll(_may_change_members(standings, plan)) if is_ending else None

@@ -45,15 +45,16 @@ class SimulatedJob:
             self.members += self.queue
             self.version, self.queue = self.version + bool(self.queue), []
         elif label.startswith("release"):
-            self._release(keep_last=label.endswith("True"))
+            self._release(only=self.members[0].call[1])
         values = {task: call[1] for task, call in calls.items()}
         reply = tuple(member.task for member in self.members), self.version, self.calls, values
         for member in self.members:
             member.call, member.reply = None, reply
 
-    def _release(self, keep_last):
-        leaving = [member for member in self.members if member.is_retiring]
-        if not (keep_last and len(leaving) == len(self.members)):
+    def _release(self, only):
+        retiring = [member for member in self.members if member.is_retiring]
+        leaving = [member for member in retiring if member.task in (only or [member.task])]
+        if not (only and len(retiring) == len(self.members)):
             self.world.judge.note_release(leaving)
             for member in leaving:
                 self.remove(member, is_lost=False)
@@ -121,8 +122,8 @@ class Member:
     def admit(self, _):
         self.make_call("admit")
 
-    def release(self, _, *, keep_last):
-        self.make_call(f"release with keep_last={keep_last}")
+    def release(self, _, only=()):
+        self.make_call(f"release of {only}", only)
 
     def check_open(self):
         if self.ended:

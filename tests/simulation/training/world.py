@@ -77,7 +77,9 @@ class World:
             )
             self._events.append((tick, self._strike))
         # Faults at random ticks would seldom meet the rarer places, so some wait for one.
-        self._awaited = {place: self.random.randint(1, 4) for place in self.random.sample(PLACES, 2)}
+        self._awaited = {
+            place: self.random.randint(1, 4) for place in self.random.sample(PLACES, 2)
+        }
 
     def say(self, text):
         if self.is_traced:

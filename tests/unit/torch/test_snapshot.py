@@ -44,8 +44,11 @@ def moved(way, folder, notes):
 
 
 tensors = st.builds(
-    lambda shape, dtype, flips: torch.arange(np.prod(shape, dtype=int)).view(shape).to(dtype).permute(
-        [*range(len(shape))][:: -1 if flips else 1]
+    lambda shape, dtype, flips: (
+        torch.arange(np.prod(shape, dtype=int))
+        .view(shape)
+        .to(dtype)
+        .permute([*range(len(shape))][:: -1 if flips else 1])
     ),
     st.lists(st.integers(0, 3), max_size=3),
     st.sampled_from([torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.complex64]),

@@ -132,8 +132,9 @@ class CollectiveRules(GroupRules):
         # A retiring task may be the only holder of the state, which must move first.
         needed = admission.with_state if newcomers else admission.keep_last and self._all_retiring()
         if admission.release and not needed:
+            named = set(admission.only or roster.members)
             for task in roster.members.values():
-                if task.state is TaskState.RETIRING:
+                if task.state is TaskState.RETIRING and task.name in named:
                     self._group.dismiss(task, Dismissal.RETIRED, "it retired")
         return newcomers
 
