@@ -47,9 +47,10 @@ lint: $(VENV)/.dev
 proto: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --descriptor_set_out=groupcomm/protocol/control.binpb control.proto
 
-simulate: $(VENV)/.dev  ## 100,000 simulated schedules with one driver, and as many with three
+simulate: $(VENV)/.dev  ## 100,000 simulated schedules with one driver, as many with three, and as many of Training
 	$(BIN)/python -m tests.simulation
 	$(BIN)/python -m tests.simulation --drivers 3
+	$(BIN)/python -m tests.simulation.training
 
 chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with takeovers; then Training's soak
 	$(BIN)/python -m benchmarks.chaos
@@ -84,6 +85,7 @@ bench-ddp: $(VENV)/.dev  ## A DDP step beside Gloo
 
 bench-training: $(VENV)/.dev .venv-bench/.ready  ## Training and the Trainers, beside their peers
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.newcomer
 	$(BIN)/python -m benchmarks.trainers
 	.venv-bench/bin/python -m benchmarks.goodput
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from groupcomm.errors import CollectiveMismatch
+from groupcomm.errors import CollectiveMismatch, ConfigError
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Fate, Intent, RunProgress, Standings
@@ -317,14 +317,23 @@ def _is_ready(standings: Standings, layout: Layout) -> bool:
     return all(standings[task].has_groups and standings[task].has_state for task in layout.tasks)
 
 
+def _bring_newcomers_on(standings: Standings, me: str) -> Action | None:
+    """The members wait while a newcomer's program runs up to their loop."""
+    early = {t: s.intent for t, s in standings.items() if s.is_behind and s.intent != Intent.STEP}
+    if moving := [task for task, intent in early.items() if intent != Intent.EVALUATE]:
+        return CatchUp() if me in moving else Wait()
+    if len(early) == len(standings):  # only newcomers are left, so they go on as a resumed run does
+        return Proceed()
+    if me in early:
+        return Fail(ConfigError("this newcomer calls evaluate() where the other tasks did not"))
+    return Wait() if early else None
+
+
 def _go_on(standings: Standings, me: str, plan: _Plan, settings: TrainingSettings) -> Action:
     """Nothing is amiss with the job. Return whether this task's program may go on."""
     training = newest_progress(standings).layout.tasks
-    catching_up = [
-        t for t, each in standings.items() if each.is_behind and each.intent != Intent.STEP
-    ]
-    if catching_up:
-        return CatchUp() if me in catching_up else Wait()
+    if action := _bring_newcomers_on(standings, me):
+        return action
     if plan.intent is Intent.STEP and len(standings) < settings.fewest:
         return Pause(any(each.is_overdue for each in standings.values()))
     if plan.intent is Intent.END:

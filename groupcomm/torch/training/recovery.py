@@ -66,7 +66,8 @@ def choose_restart(
                 + (cure if newest >= 0 else "there is no checkpoint to go back to")
             )
         goal = f"the checkpoint of step {newest}" if newest >= 0 else "its start"
-        notice = f"{problem}, so the run goes back from step {progress.step} to {goal}"
+        origin = f" from step {progress.step}" if progress.generation else ""
+        notice = f"{problem}, so the run goes back{origin} to {goal}"
     return Restart(source if newest >= 0 else None, max(newest, 0), notice)
 
 

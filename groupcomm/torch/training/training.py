@@ -143,8 +143,6 @@ class Training:
         if run.is_behind and self._evaluations <= len(coordinator.evaluations):
             return coordinator.evaluations[self._evaluations - 1]
         with run.leaving_on_error():
-            if run.is_behind:
-                raise ConfigError("this newcomer calls evaluate() where the other tasks did not")
             total = evaluation.total(coordinator)
         if not in_loop:
             coordinator.evaluations.append(copy.deepcopy(total))

@@ -10,12 +10,14 @@ class Judge:
         self._world, self._program = world, world.program
         self._states = {(self._program.history(n), n) for n in range(self._program.steps + 1)}
         self._led = set()  # the steps whose side effects have happened
-        self.committed = 0
+        self.committed, self._has_gone_back = 0, False
 
-    def note_commit(self, step, history):
+    def note_commit(self, process, step, history):
         right = self._program.history(step.number + 1)
         is_edited = step.number in self._program.edits
         require(history == right[: len(right) - is_edited], f"step {step.number} gave {history}")
+        if process.member.ended and self._has_gone_back:
+            return  # it has been frozen since before that
         require(step.number <= self.committed, f"step {step.number} has come too early")
         self.committed = max(self.committed, step.number + 1)
         if step.is_main:
@@ -54,7 +56,7 @@ class Judge:
         self._require_a_reason("the run goes back")
         require(step == max(self._world.checkpoints, default=0), "it passes over a checkpoint")
         self._led = {each for each in self._led if each < step}
-        self.committed = step
+        self.committed, self._has_gone_back = step, True
 
     def note_end(self, process, error):
         if isinstance(error, StateLost):

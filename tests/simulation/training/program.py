@@ -70,7 +70,7 @@ class Program:
             process.task_run.replica.accumulation.step_optimizer()
         if not step.committed:
             return
-        judge.note_commit(step, step.model.history)
+        judge.note_commit(process, step, step.model.history)
         if step.number in self.edits:
             step.model.history += ("edit",)
         if step.number in self.below:

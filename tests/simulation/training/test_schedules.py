@@ -6,10 +6,11 @@ from groupcomm.torch.training import coordination, decision, rebuilding, recover
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.run import Run, Topic
 from groupcomm.torch.training.standing import Fate
-from tests.simulation.training.job import Broken
+from tests.simulation.training.job import Broken, SimulatedJob
 from tests.simulation.training.world import PLACES, check, simulated
 
 SEEDS = range(1500)
+FOUNDERS = [f"w{number}" for number in range(5)]
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,11 @@ def retiring_members_take_newcomers_for_the_end(patch):
     patch(decision, "_check_abandonment", check_abandonment)
 
 
+def a_release_takes_every_retiring_task(patch):
+    release = SimulatedJob._release
+    patch(SimulatedJob, "_release", lambda job, only: release(job, only and (*FOUNDERS, *only)))
+
+
 def stale_mirrors_count(patch):
     def holders(standings, count):
         fresh = {task: each._replace(has_stale_mirror=False) for task, each in standings.items()}
@@ -120,6 +126,7 @@ def a_fresh_start_overwrites_the_first_values(patch):
         a_spares_progress_counts,
         spares_take_a_loss_for_the_end,
         retiring_members_take_newcomers_for_the_end,
+        a_release_takes_every_retiring_task,
         stale_mirrors_count,
         no_mirrors,
         a_vote_passes_over_the_lost,

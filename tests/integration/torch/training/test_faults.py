@@ -1,4 +1,7 @@
-"""Whatever strikes a `Training`, it ends with the weights of a run in one process."""
+"""Whatever strikes a `Training`, it ends with the weights of a run in one process.
+
+These show each mechanism with real processes and tensors. The simulator has the orderings.
+"""
 
 import functools
 import gc
@@ -26,7 +29,7 @@ from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, t
 # torch 2.9's own clip_grad_norm_ adds its epsilon to each shard's norm.
 TOLERANCE = 1e-9 if torch.__version__ >= "2.13" else 1e-6
 each_kind = pytest.mark.parametrize("kind", KINDS)
-each_backend = pytest.mark.parametrize("backend", ["groupcomm", "gloo"])
+both_kinds = pytest.mark.parametrize("kind", ["replicated", "fsdp"])
 
 
 @functools.cache
@@ -48,9 +51,8 @@ def check(results):
 
 
 @each_kind
-@each_backend
-def test_with_no_fault_each_step_runs_once(cluster, kind, backend):
-    results = cluster.run(3, job(kind, backend=backend), join=named)
+def test_with_no_fault_each_step_runs_once(cluster, kind):
+    results = cluster.run(3, job(kind), join=named)
     check(results)
     once = dict.fromkeys(range(STEPS), 1)
     assert [seen for _, seen, _ in results] == [once, once, {} if kind == "hsdp" else once]
@@ -58,7 +60,7 @@ def test_with_no_fault_each_step_runs_once(cluster, kind, backend):
 
 
 @each_kind
-@pytest.mark.parametrize("backend", ["groupcomm", "gloo", "garbage"])
+@pytest.mark.parametrize("backend", ["groupcomm", "gloo"])
 def test_kills_in_each_pass_and_after_the_optimizer(cluster, kind, backend):
     faults = {("w0", "forward", 1): die, ("w3", "backward", 2): die, ("w1", "stepped", 4): die}
     results = cluster.run(5, job(kind, faults, backend=backend), [0, 1, 3], join=named)
@@ -67,24 +69,13 @@ def test_kills_in_each_pass_and_after_the_optimizer(cluster, kind, backend):
     assert (seen[1], seen[2], seen[4]) == (2, 2, 1 if kind == "replicated" else 2)
 
 
-@pytest.mark.parametrize("kind", ["fsdp", slow("hsdp")])
-@each_backend
-@pytest.mark.parametrize("point", ["connecting", "build", "resharding", "mirroring"])
-def test_a_kill_while_mirroring_and_another_during_the_rebuild(cluster, kind, backend, point):
-    faults = {
-        ("w0", "mirroring" if point != "mirroring" else "forward", 2): die,
-        ("w3", point, 2): die,
-    }
-    check(cluster.run(5, job(kind, faults, backend=backend), [0, 3], join=named))
-
-
-def test_a_holder_that_would_be_a_spare_dies_during_the_rebuild(cluster):
-    faults = {("w0", "forward", 2): die, ("w1", "build", 2): lambda: [tell(), hear()]}
-    _, *workers, spare = cluster.start(4, job("hsdp", faults), join=named)
-    workers[0].event()
-    spare.kill()
-    workers[0].say()
-    check([worker.result() for worker in workers])
+@pytest.mark.parametrize(
+    ("backend", "point"),
+    [("groupcomm", "connecting"), ("gloo", "connecting"), ("groupcomm", "resharding")],
+)
+def test_a_kill_while_mirroring_and_another_during_the_rebuild(cluster, backend, point):
+    faults = {("w0", "mirroring", 2): die, ("w2", point, 2): die}
+    check(cluster.run(4, job("fsdp", faults, backend=backend), [0, 2], join=named))
 
 
 def test_the_store_of_a_generation_that_was_given_up_fails_as_a_backend_does(cluster):
@@ -101,14 +92,9 @@ def test_the_store_of_a_generation_that_was_given_up_fails_as_a_backend_does(clu
     assert cluster.run(1, work) == [True]
 
 
-@each_backend
-def test_kills_while_a_replicated_model_starts_and_reconnects(cluster, backend):
-    faults = {("w0", "build", -1): die, ("w1", "between", 2): die, ("w2", "connecting", 2): die}
-    check(cluster.run(4, job("replicated", faults, backend=backend), [0, 1, 2], join=named))
-
-
-@each_kind
-@pytest.mark.parametrize("backend", ["groupcomm", slow("gloo"), "garbage"])
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("replicated", "gloo"), ("fsdp", "groupcomm"), slow("hsdp", "groupcomm")]
+)
 def test_a_frozen_task_is_left_behind_and_comes_back(cluster, kind, backend):
     cluster.embed_driver(heartbeat_timeout=4)
     faults = {("w1", "backward", 1): freeze, ("w0", "between", 3): hold}
@@ -122,8 +108,9 @@ def test_a_frozen_task_is_left_behind_and_comes_back(cluster, kind, backend):
     assert kind == "hsdp" or STEPS - 1 in results[1][1]
 
 
-@each_kind
-@each_backend
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("replicated", "groupcomm"), ("fsdp", "gloo"), ("hsdp", "groupcomm")]
+)
 def test_newcomers_take_over_from_all_the_founders(cluster, kind, backend):
     faults = {("w0", "between", 1): hold, ("w0", "forward", 4): die, ("w1", "forward", 5): die}
     work = job(kind, faults, backend=backend)
@@ -143,17 +130,37 @@ def retire():
 NOTICES = {"GROUPCOMM_PREEMPTION_CODE": "0"}
 
 
-@each_kind
-def test_tasks_that_retire_together_hand_their_shards_over(cluster, kind):
+def test_tasks_that_retire_together_hand_their_shards_over(cluster):
     faults = {(task, "forward", 2): retire for task in ("w0", "w1", "w2")}
-    workers = cluster.start(5, job(kind, faults), join=named, environment=NOTICES)
+    workers = cluster.start(5, job("fsdp", faults), join=named, environment=NOTICES)
     assert all(isinstance(caught(worker.result), Retired) for worker in workers[:3])
     results = [worker.result() for worker in workers[3:]]
     check(results)
     assert set(results[0][1].values()) == {1}
 
 
-@each_kind
+def test_a_notice_that_comes_after_the_handover_does_not_release_its_task(cluster):
+    def retire_in_the_release():
+        release = GroupHandle.release
+
+        def late(handle, *arguments, **keywords):
+            GroupHandle.release = release
+            tell(), hear()
+            release(handle, *arguments, **keywords)
+
+        GroupHandle.release = late
+
+    faults = {("w0", "forward", 2): retire, ("w3", "forward", 2): retire_in_the_release}
+    workers = cluster.start(4, job("fsdp", faults), join=named, environment=NOTICES)
+    workers[3].event()
+    for rank in (1, 2):  # a shard and its mirror
+        workers[rank].signal(signal.SIGTERM)
+        cluster.await_state(f"w{rank}", "retiring")
+    workers[3].say()
+    check([workers[3].result()])
+
+
+@both_kinds
 def test_a_preempted_job_resumes_at_another_size(cluster, kind, tmp_path):
     faults = {(f"w{rank}", "forward", 2): retire for rank in range(4)}
     work = job(kind, faults, checkpoints=tmp_path / "saved")
@@ -170,7 +177,7 @@ def test_a_preempted_job_resumes_at_another_size(cluster, kind, tmp_path):
         assert np.array_equal(flat(state).numpy(), results[0][0])
 
 
-@pytest.mark.parametrize(("every", "goal"), [(2, "the checkpoint of step 2"), (5, "its start")])
+@pytest.mark.parametrize(("every", "goal"), [(2, "the checkpoint of step 2"), slow(5, "its start")])
 def test_with_every_copy_of_a_shard_lost_it_goes_back_and_says_so(cluster, tmp_path, every, goal):
     faults = {("w1", "stepped", 3): die, ("w2", "stepped", 3): die}
     work = job("fsdp", faults, checkpoints=tmp_path, checkpoint_every=every)
@@ -196,7 +203,7 @@ def test_a_whole_host_may_be_lost(cluster):
     check([worker.result() for worker in workers[2:]])
 
 
-@each_kind
+@both_kinds
 def test_the_successor_writes_the_checkpoint_of_a_main_task_that_died(cluster, kind, tmp_path):
     def die_in_the_checkpoint():
         Checkpoints._publish = lambda *_: die()
@@ -208,9 +215,8 @@ def test_the_successor_writes_the_checkpoint_of_a_main_task_that_died(cluster, k
     assert names == [".folder-id", "step-000000004", "step-000000006"]
 
 
-@each_kind
-def test_with_too_few_tasks_it_pauses_until_one_comes(cluster, kind):
-    work = job(kind, {("w0", "forward", 2): die}, min_tasks=2)
+def test_with_too_few_tasks_it_pauses_until_one_comes(cluster):
+    work = job("replicated", {("w0", "forward", 2): die}, min_tasks=2)
     survivor = cluster.start(2, work, join=named, before=tell_warnings)[1]
     until(lambda: "at step 2 for 2 tasks" in survivor.event())
     check([cluster.spawn("n0", work, join=named).result(), survivor.result()])
@@ -256,7 +262,7 @@ def test_a_rebuild_frees_the_old_model_at_once(cluster):
     assert cluster.run(2, work, [1], join=named) == [[True] * 12]
 
 
-@pytest.mark.parametrize("kind", ["replicated", "fsdp"])
+@both_kinds
 def test_a_checkpoint_of_format_1_resumes_and_a_damaged_one_is_passed_over(cluster, kind, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / f"training-{kind}-1", tmp_path / "saved")
     (whole,) = folder.iterdir()

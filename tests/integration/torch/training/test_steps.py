@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import groupcomm
 from groupcomm.torch.training import rebuilding
+from tests import slow
 from tests.cluster import caught, die
 from tests.training_jobs import DATA, KINDS, entries, flat, hold, named, network, shard, training
 
@@ -86,8 +87,9 @@ def mean_loss(model, parts):
     return sum(mse_loss(model(x), y) for x, y in parts) / 5
 
 
-@each_kind
-@pytest.mark.parametrize("tasks", [2, 7])
+@pytest.mark.parametrize(
+    ("kind", "tasks"), [("replicated", 7), ("fsdp", 2), ("fsdp", 7), ("hsdp", 4), slow("hsdp", 7)]
+)
 def test_the_gradient_is_the_global_batchs_even_with_idle_tasks(cluster, kind, tasks):
     def on_batch(step, x, y):
         if kind != "replicated":
@@ -276,7 +278,7 @@ def test_a_model_on_the_meta_device_is_filled_once_and_as_in_one_process(cluster
     same(cluster.run(4, work, [1], join=named)[0], plain(make, 4, mean_loss)[0])
 
 
-@each_kind
+@both_kinds
 def test_evaluate_counts_each_example_once_across_a_loss(cluster, kind):
     def work(task):
         def score(model, batch):
@@ -301,18 +303,17 @@ def test_evaluate_counts_each_example_once_across_a_loss(cluster, kind):
 
 
 @pytest.mark.parametrize("asks_for_weights", [True, False])
-@pytest.mark.parametrize("steps", [2, 100])
-def test_a_spare_waits_through_calls_in_the_loop_and_a_break(cluster, asks_for_weights, steps):
+def test_a_spare_waits_through_calls_in_the_loop_and_a_break(cluster, asks_for_weights):
     def work(_):
         run, counts = training("hsdp"), []
-        for step in run.steps(steps):
+        for step in run.steps(100):
             with step:
                 for x, y in step.batches:
                     step.backward(mse_loss(step.model(x), y))
                 step.optimizer.step()
             counts.append(run.evaluate(lambda _, batch: len(batch[0]), DATA))
             weights = flat(run.state_dict())
-            if step.number == 1 and steps > 2:
+            if step.number == 1:
                 break
         if asks_for_weights:
             dist.barrier()
@@ -348,8 +349,10 @@ def test_a_newcomer_passes_over_the_loops_and_evaluations_that_are_done(cluster,
 
 
 @both_kinds
-@pytest.mark.parametrize("backend", ["groupcomm", "gloo"])
-@pytest.mark.parametrize("place", ["before the loop", "before the optimizer", "last"])
+@pytest.mark.parametrize(
+    ("backend", "place"),
+    [("gloo", "before the loop"), ("groupcomm", "before the optimizer"), ("groupcomm", "last")],
+)
 def test_a_loss_in_the_programs_own_collective_never_heals_in_part(cluster, kind, backend, place):
     def work(task):
         def count(step, here):
@@ -395,8 +398,9 @@ def test_averaging_starts_while_the_last_backward_pass_goes_on(cluster):
     assert cluster.run(2, work, join=named)[0][:3] == ["input", "sum", "input"]
 
 
-@each_kind
-@pytest.mark.parametrize("place", ["above", "below"])
+@pytest.mark.parametrize(
+    ("kind", "place"), [("replicated", "above"), ("fsdp", "below"), slow("hsdp", "below")]
+)
 def test_a_loss_in_an_evaluation_beside_the_block_leaves_no_trace(cluster, kind, place):
     def work(task):
         def score(model, batch):
