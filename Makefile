@@ -7,8 +7,12 @@ OUTER_TORCH := 2.9.1 2.14.1
 FLOOR_TESTS := unit $(addprefix integration/,cli collectives driver rounds transport launch/test_restarting.py)
 TEST_TOOLS := hypothesis ml_dtypes pytest pytest-timeout pytest-xdist
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
+WHEELS ?= wheels
+WHEELS_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+WHEELS_MACHINE ?= $(shell uname -m)
+INSTALL_OFFLINE = $(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .venv-gpu
 
-.PHONY: run test test-slow test-torch test-floors test-trainer-floors test-gpu lint proto sanitize simulate chaos fuzz torch-suite bench bench-faults bench-regions bench-ddp bench-training bench-rounds
+.PHONY: run test test-slow test-torch test-floors test-trainer-floors test-gpu wheels lint proto sanitize simulate chaos fuzz torch-suite bench bench-faults bench-regions bench-ddp bench-training bench-rounds
 
 run: $(VENV)/.examples  ## Train on digits with four tasks; one is killed and replaced
 	$(BIN)/groupcomm run -n 4 --respawn examples/digits.py --kill w2
@@ -34,9 +38,23 @@ test-trainer-floors: $(VENV)/.dev  ## The Trainers' tests, with each framework a
 		$$(grep -oE '(accelerate|lightning|transformers)>=[0-9.]+' pyproject.toml | tr '>' =)
 	PYTHONPATH=$(abspath $(VENV))/floors $(BIN)/pytest --numprocesses 2 tests/integration/trainers -k 'not pretrained'
 
-test-gpu: $(VENV)/.dev  ## Training over NCCL, on one GPU. TORCH must name a build with CUDA.
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	$(BIN)/pytest tests/integration/torch/training/test_gpu.py
+# This uses the torch of $(PYTHON), downloads nothing, and installs only into .venv-gpu. The
+# dependencies come from $(WHEELS) if that folder is there, and else $(PYTHON) must have them.
+test-gpu: export PYTHONPATH := $(abspath .venv-gpu)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:  ## `groupcomm selftest` on this machine's GPUs
+	rm -rf .venv-gpu build/lib.*
+	$(if $(wildcard $(WHEELS)/*.whl),$(INSTALL_OFFLINE) $(WHEELS)/*.whl)
+	$(INSTALL_OFFLINE) --no-build-isolation .
+	@$(PYTHON) -P -c 'import groupcomm.cli' || { echo 'Run `make wheels` where there is a network.'; exit 1; }
+	$(PYTHON) -P -m groupcomm selftest --require-gpu $(SELFTEST)
+
+# For another machine: `make wheels WHEELS_PYTHON=3.12 WHEELS_MACHINE=x86_64`
+wheels:  ## Download what test-gpu needs besides torch
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --dest $(WHEELS) \
+		--python-version $(WHEELS_PYTHON) \
+		$(foreach tag,_2_28 _2_27 _2_26 _2_17 2014,--platform manylinux$(tag)_$(WHEELS_MACHINE)) \
+		$$(sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",/\1/p' pyproject.toml) 'setuptools>=77'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

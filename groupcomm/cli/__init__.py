@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from groupcomm.cli import admin, bench, driver, plan, run, secret, status, topology
+from groupcomm.cli import admin, bench, driver, plan, run, secret, selftest, status, topology
 from groupcomm.errors import GroupCommError
 
 
@@ -28,6 +28,7 @@ class _Commands(click.Group):
         plan.plan,
         secret.secret,
         bench.bench,
+        selftest.selftest,
         admin.retire,
         admin.evict,
         admin.revoke,
