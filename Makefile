@@ -49,9 +49,9 @@ test-gpu:  ## `groupcomm selftest` on this machine's GPUs
 	$(PYTHON) -P -m groupcomm selftest --require-gpu $(SELFTEST)
 
 # For another machine: `make wheels WHEELS_PYTHON=3.12 WHEELS_MACHINE=x86_64`
-wheels:  ## Download what test-gpu needs besides torch
-	rm -f $(WHEELS)/*.whl
-	$(PYTHON) -m pip download --quiet --only-binary=:all: --dest $(WHEELS) \
+wheels:  ## Download what test-gpu needs besides torch, into wheels/
+	rm -f wheels/*.whl
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --dest wheels \
 		--python-version $(WHEELS_PYTHON) \
 		$(foreach tag,_2_28 _2_27 _2_26 _2_17 2014,--platform manylinux$(tag)_$(WHEELS_MACHINE)) \
 		$$(sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",/\1/p' pyproject.toml) 'setuptools>=77'

@@ -63,7 +63,7 @@ def _failed_stages(tasks: int, folder: Path, timeout: float, *, require_gpu: boo
                             _row(name, text)
                         click.echo()
                         if require_gpu and not verdicts.has_gpu(record):
-                            raise StageFailed("torch finds no GPU")
+                            raise StageFailed(stage, "torch finds no GPU")
                     elif stage in ("stock", "speed"):
                         kind = "DDP" if stage == "stock" else "replicated"
                         _row(stage, f"ok      {verdicts.describe_times(record, kind)}")
@@ -72,10 +72,10 @@ def _failed_stages(tasks: int, folder: Path, timeout: float, *, require_gpu: boo
                         _row(stage, f"{'ok' if is_right else 'FAILED':8}{text}")
                         if not is_right:
                             yield stage
-                stage = f"exit after {stage}"
                 job.await_exit()
             except StageFailed as failure:
-                _row(stage, f"FAILED  {failure}")
+                stage, reason = failure.args
+                _row(stage, f"FAILED  {reason}")
                 click.echo(job.last_output(), err=True)
                 yield stage
                 return

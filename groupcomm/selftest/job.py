@@ -34,7 +34,7 @@ _OTHER_JOBS = (
 
 
 class StageFailed(Exception):
-    """A stage has hung, or a process has ended that should not have."""
+    """A stage has hung or crashed. The arguments are its name and what happened."""
 
 
 @dataclass
@@ -50,7 +50,8 @@ class SelftestJob:
 
     def __init__(self, stages: Sequence[str], tasks: int, folder: Path, timeout: float) -> None:
         self._names, self._timeout = [f"w{index}" for index in range(tasks)], timeout
-        self._records: dict[str, StageRecord] = defaultdict(StageRecord)
+        self._exit = f"exit after {stages[-1]}"
+        self._records = {stage: StageRecord() for stage in (*stages, self._exit)}
         self._dying: dict[str, dict[str, Any]] = {}
         self._output: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LINES_KEPT))
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -73,12 +74,12 @@ class SelftestJob:
     def await_stage(self, stage: str) -> StageRecord:
         """Return once all tasks have finished the stage."""
         record = self._records[stage]
-        self._await(lambda: len(record.reports) == len(self._names), record)
+        self._await(lambda: len(record.reports) == len(self._names), stage)
         return record
 
     def await_exit(self) -> None:
         """Return once the launcher has exited with 0."""
-        self._await(lambda: self._has_ended and not self._launcher.wait(), None)
+        self._await(lambda: self._has_ended and not self._launcher.wait(), self._exit)
 
     def last_output(self) -> str:
         """Return the last lines of the launcher and of each task, with the stacks of a hang."""
@@ -92,16 +93,16 @@ class SelftestJob:
         self._signal_all(signal.SIGKILL)
         self._launcher.wait()
 
-    def _await(self, is_done: Callable[[], bool], record: StageRecord | None) -> None:
+    def _await(self, is_done: Callable[[], bool], stage: str) -> None:
         deadline = time.monotonic() + self._timeout
         while not is_done():
             if self._has_ended:
-                raise StageFailed(f"the launcher exited with code {self._launcher.wait()}")
+                raise StageFailed(stage, f"the launcher exited with code {self._launcher.wait()}")
             if not self._take_line(deadline):
-                late = [name for name in self._names if record and name not in record.reports]
+                late = [name for name in self._names if name not in self._records[stage].reports]
                 self._collect_stacks()
-                waited = f", and {listing(late)} had not finished" if late else ""
-                raise StageFailed(f"it hung: {self._timeout:g} s went by{waited}")
+                waited = f", and {listing(late)} had not finished" * (stage != self._exit)
+                raise StageFailed(stage, f"it hung: {self._timeout:g} s went by{waited}")
 
     def _take_line(self, deadline: float) -> bool:
         """Deal with the next line, and return whether one came in time."""
@@ -126,7 +127,9 @@ class SelftestJob:
     def _note_loss(self, task: str, ending: str) -> None:
         facts = self._dying.pop(task, None)
         if not (facts and f"signal {signal.SIGKILL:d} " in ending):
-            raise StageFailed(f"{task} {ending}")
+            # The task may have been ahead of the others, and so of the stage that is awaited.
+            stage = next(name for name, each in self._records.items() if task not in each.reports)
+            raise StageFailed(stage, f"{task} {ending}")
         self._records[facts["stage"]].killed.append(task)
 
     def _collect_stacks(self) -> None:
