@@ -57,7 +57,8 @@ def train_with_kills(stage: str, device: torch.device, folder: Path) -> dict[str
     """Train through the stage's kills, and return the steps that stood and that failed here."""
     tasks = int(os.environ["WORLD_SIZE"])
     training = _make_training(stage, device)
-    job, committed, repeated = group_of(), [], []
+    job = group_of()
+    numbers: dict[bool, list[int]] = {True: [], False: []}
     for step in training.steps(STEPS):
         is_first, is_last = dist.get_rank() == 0, dist.get_rank() == dist.get_world_size() - 1
         with step:
@@ -69,11 +70,11 @@ def train_with_kills(stage: str, device: torch.device, folder: Path) -> dict[str
             step.optimizer.step()
             if step.number == _SECOND_KILL and is_last and count_kills(stage, tasks) > 1:
                 _die_once(folder, stage, step.number)
-        (committed if step.committed else repeated).append(step.number)
+        numbers[step.committed].append(step.number)
         if step.committed and step.number == _ARRIVAL:
             _await_newcomers(job, tasks)
     _save_weights(training, stage, folder)
-    return {"committed": committed, "repeated": repeated}
+    return {"committed": numbers[True], "repeated": numbers[False]}
 
 
 def has_killed(folder: Path, stage: str) -> bool:
