@@ -30,11 +30,12 @@ def build(is_frozen):
 
 
 def train(task, is_frozen):
-    """Return the seconds before each step and in it, the peaks of memory, and a broadcast's time."""
+    """Return the seconds before each step and in it, its peak of memory, and a broadcast's time."""
     logging.getLogger("groupcomm").setLevel(logging.ERROR)
     reset_peak()
     sizes = {"global_batch": 2, "micro_batch": 1}
     training = Training(lambda _: build(is_frozen), lambda *_: torch.ones(1, WIDTH), **sizes)
+    job = group_of()
     waits, steps, peaks, ended = {}, {}, {}, time.perf_counter()
     for step in training.steps(STEPS):
         began = time.perf_counter()
@@ -47,15 +48,9 @@ def train(task, is_frozen):
         reset_peak()
         if step.number == ARRIVAL - 1:
             tell()
-            until(lambda: group_of(job()).topology_changes().joined)
+            until(lambda: job.topology_changes().joined)
         ended = time.perf_counter()
     return waits, steps, peaks, time_a_broadcast()
-
-
-def job():
-    from groupcomm.torch.training import run
-
-    return run._latest[0].job
 
 
 def time_a_broadcast():

@@ -1,4 +1,4 @@
-"""What reaches a newcomer and a checkpoint, and what a run leaves behind on the program's objects."""
+"""What reaches a newcomer and a checkpoint, and what a run leaves on the program's objects."""
 
 import gc
 
@@ -87,9 +87,8 @@ def test_a_newcomer_builds_a_replicated_model_while_the_members_go_on(cluster):
             tell(), hear()
             return entries(network())
 
-        run = training("replicated", build)
-        for step in run.steps(6):
-            return step.number, step.state["log"]
+        step = next(training("replicated", build).steps(6))
+        return step.number, step.state["log"]
 
     faults = {("w0", "between", 1): lambda: (tell(), hear()), ("w0", "between", 3): hold}
     (founder,) = cluster.start(1, job("replicated", faults), join=named)
