@@ -5,14 +5,14 @@ exchanges standings again, until it may proceed. So a loss during an action need
 own: the next standings show what is still to be done.
 
 The *leaders* are the members whose programs say what comes next. The others are newcomers that are
-behind, and *followers*: spares that wait inside `steps()`.
+behind, and *followers*, which wait inside `steps()`: spares, and tasks that have lost their state.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from groupcomm.errors import CollectiveMismatch
+from groupcomm.errors import CollectiveMismatch, ConfigError
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Fate, Intent, RunProgress, Standings
@@ -66,7 +66,9 @@ class Admit:
 
 @dataclass
 class Release:
-    """Let the retiring tasks go, while others stay."""
+    """Let these tasks retire. Any whose notice has come since must first hand its shard over."""
+
+    tasks: list[str]
 
 
 @dataclass
@@ -153,7 +155,11 @@ def decide(standings: Standings, me: str, settings: TrainingSettings) -> Action:
 
 def newest_progress(standings: Standings) -> RunProgress:
     """Return the run's progress. A newcomer's counts only if there are none but newcomers."""
-    return max((not each.is_behind, each.progress) for each in standings.values())[1]
+    # A later generation may be at an earlier step, as after going back to a checkpoint.
+    newest = max(
+        standings.values(), key=lambda s: (not s.is_behind, s.progress.generation, s.progress)
+    )
+    return newest.progress
 
 
 def check_alike(
@@ -178,7 +184,9 @@ def _followers(standings: Standings, progress: RunProgress) -> list[str]:
     return [
         task
         for task, each in standings.items()
-        if each.intent == Intent.STEP and not each.is_behind and task not in progress.layout.tasks
+        if each.intent == Intent.STEP
+        and not each.is_behind
+        and not (task in progress.layout.tasks and each.has_state)
     ]
 
 
@@ -273,7 +281,7 @@ def _maintain(
     if any(each.has_stale_mirror for each in standings.values()):
         return Mirror()
     if leaving:  # first, since one that never got the state must not be a checkpoint's writer
-        return Release()
+        return Release(leaving)
     if is_unsaved and (is_urgent or _is_due(progress, plan, settings)):
         return Save(is_last=is_ending)
     return RetireAll(_may_change_members(standings, plan)) if is_ending else None
@@ -309,14 +317,23 @@ def _is_ready(standings: Standings, layout: Layout) -> bool:
     return all(standings[task].has_groups and standings[task].has_state for task in layout.tasks)
 
 
+def _bring_newcomers_on(standings: Standings, me: str) -> Action | None:
+    """The members wait while a newcomer's program runs up to their loop."""
+    early = {t: s.intent for t, s in standings.items() if s.is_behind and s.intent != Intent.STEP}
+    if moving := [task for task, intent in early.items() if intent != Intent.EVALUATE]:
+        return CatchUp() if me in moving else Wait()
+    if len(early) == len(standings):  # only newcomers are left, so they go on as a resumed run does
+        return Proceed()
+    if me in early:
+        return Fail(ConfigError("this newcomer calls evaluate() where the other tasks did not"))
+    return Wait() if early else None
+
+
 def _go_on(standings: Standings, me: str, plan: _Plan, settings: TrainingSettings) -> Action:
     """Nothing is amiss with the job. Return whether this task's program may go on."""
     training = newest_progress(standings).layout.tasks
-    catching_up = [
-        t for t, each in standings.items() if each.is_behind and each.intent != Intent.STEP
-    ]
-    if catching_up:
-        return CatchUp() if me in catching_up else Wait()
+    if action := _bring_newcomers_on(standings, me):
+        return action
     if plan.intent is Intent.STEP and len(standings) < settings.fewest:
         return Pause(any(each.is_overdue for each in standings.values()))
     if plan.intent is Intent.END:
