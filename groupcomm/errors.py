@@ -74,6 +74,10 @@ class CollectiveFailed(GroupCommError):
         self.cause = cause
 
 
+class DeviceFailed(GroupCommError):
+    """This task's accelerator has stopped working, so the process must end."""
+
+
 class TooFewReplies(GroupCommError):
     """A round ended short of its `min_responses`. `result` is made of what did arrive."""
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections import Counter
 
 import torch
@@ -138,56 +137,3 @@ def job(kind, faults=None, steps=STEPS, schedules_late=False, logs=False, **opti
         return flat(state).numpy(), dict(seen), led
 
     return run
-
-
-class GarbageBackend(dist.ProcessGroup):
-    """As NCCL does, it waits for a dead peer until it is aborted, and then reports success."""
-
-    def __init__(self, store, rank, size, timeout):
-        super().__init__(rank, size)
-        self._gloo, self._aborted = (
-            dist.ProcessGroupGloo(store, rank, size, timeout),
-            threading.Event(),
-        )
-
-    def abort(self):
-        _kept.append(self)  # freeing it would wait for Gloo
-        self._aborted.set()
-
-    def _run(self, work, outputs, then=lambda: None):
-        backend = self
-
-        class Work(dist.Work):
-            def wait(self, *_):
-                while not backend._aborted.wait(0.0005):
-                    if work.is_completed():
-                        with contextlib.suppress(RuntimeError):
-                            work.wait()
-                            then()
-                            return True
-                for output in outputs:
-                    output.data.fill_(77)
-                return True
-
-        return Work()
-
-    def allreduce(self, tensors, opts):
-        return self._run(self._gloo.allreduce(tensors, opts), tensors)
-
-    def _allgather_base(self, output, tensor, opts):
-        return self._run(self._gloo._allgather_base(output, tensor.clone()), [output])
-
-    def _reduce_scatter_base(self, output, tensor, opts):
-        total = tensor.clone()
-        own = total.view(self.size(), -1)[self.rank()]
-        return self._run(self._gloo.allreduce([total]), [output], lambda: output.copy_(own))
-
-    def alltoall_base(self, output, tensor, *sizes_and_opts):
-        return self._run(self._gloo.alltoall_base(output, tensor, *sizes_and_opts), [output])
-
-    all_gather_single, reduce_scatter_single = _allgather_base, _reduce_scatter_base
-    all_to_all_single = alltoall_base
-
-
-_kept = []
-dist.Backend.register_backend("garbage", GarbageBackend, devices=["cpu"])

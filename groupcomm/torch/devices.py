@@ -15,7 +15,7 @@ from torch import Tensor
 
 from _groupcomm_torch import NAME
 from groupcomm.config.names import check_choice
-from groupcomm.errors import ArgumentError, GroupCommError
+from groupcomm.errors import ArgumentError, DeviceFailed
 from groupcomm.runtime.schedulers import read_local_rank, read_placement
 from groupcomm.torch import rescue
 from groupcomm.transport.resources import start_bare_thread
@@ -23,10 +23,6 @@ from groupcomm.transport.resources import start_bare_thread
 _FIRST_USE_SECONDS = 120.0
 _PORTABLE = 1  # cudaHostRegister's flag for memory that counts as pinned on every GPU
 _LOOKS = 64  # in one wait
-
-
-class DeviceFailed(GroupCommError):
-    """This task's device has stopped working, so the process must end."""
 
 
 failed_devices: set[torch.device] = set()  # a wait for one of these would never end
@@ -54,10 +50,8 @@ def choose_device(backend: str | None, device: torch.device | str | None) -> tor
     if not accelerator or accelerator.type != device.type:
         raise ArgumentError(f"the device is {device}, but torch finds no GPU of that kind")
     if device.index is None:
-        index = (
-            torch.accelerator.current_device_index() or local_index()
-        )  # the script's choice wins
-        device = torch.device(device.type, index)
+        chosen_by_script = torch.accelerator.current_device_index()
+        device = torch.device(device.type, chosen_by_script or local_index())
     if device.index >= (count := torch.accelerator.device_count()):
         raise ArgumentError(f"the device is {device}, but torch finds only {count} of that kind")
     _try_device(device)

@@ -100,7 +100,7 @@ class Loop:
         self.is_newcomer, run.job.skips_call = run.is_behind, None
         self._prepare(Intent.STEP if self.is_newcomer else Intent.START)
         if self.is_newcomer:
-            self.job.fall_behind()
+            self.job.mark_behind()
             optimizers = (part for name, part in self._parts.items() if name != "model")
             self._arrival = Arrival(self._parts["model"], optimizers)
 
@@ -109,11 +109,11 @@ class Loop:
             self._run.handle.check_open()
             self._coordinator.prepare(intent)
         make_default(self._run.job)
-        self.job.follow()
+        self.job.update_rank()
 
     def _save(self) -> str:
-        self.job.fall_into_step()
-        self.job.by_main(self._framework.save_for_preemption)
+        self.job.mark_synchronized()
+        self.job.broadcast_from_main(self._framework.save_for_preemption)
         return ""
 
     def before_step(self, number: int) -> None:
@@ -125,7 +125,7 @@ class Loop:
         if self._arrival:
             self._arrival.restore()
             self.is_newcomer, self._arrival = False, None
-            self.job.fall_into_step()
+            self.job.mark_synchronized()
             return
         saved = progress.saved if has_begun else number
         self._run.progress = progress._replace(step=number, saved=saved)
@@ -156,7 +156,7 @@ class Loop:
             step = FrameworkStep(self._run, places, self.share(places, spread=spread), self.ranks)
             yield step
             if step.transaction.committed:
-                return self.job.follow()
+                return self.job.update_rank()
             self._prepare(Intent.REPEAT)
 
     def agree(self, step: FrameworkStep, results: dict[Place, Any]) -> dict[Place, Any]:

@@ -39,9 +39,11 @@ class _Report(NamedTuple):
 class Accumulation:
     """Runs the backward passes of one task's steps, and watches for those that bypass it."""
 
-    def __init__(self, state: RunState, generation: Generation) -> None:
-        self._state, self._generation = state, generation
-        self.passes = Passes(state, generation, self._check_backward) if state.is_sharded else None
+    _generation: Generation
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self.passes: Passes | None = None
         self.in_step = self.in_loop = False
         self._optimizer_steps: Counter[str] = Counter()
         self._in_backward = False
@@ -54,8 +56,26 @@ class Accumulation:
         self._usual_calls = 1
 
     def enter(self, generation: Generation) -> None:
-        """Go on in new process groups, with new buckets: abandoned work may still write the old."""
-        self._generation, self._sums = generation, None
+        """Go on in new process groups. A sharded model has only one set of those."""
+        self._generation = generation
+        if self._state.is_sharded:
+            self.passes = Passes(self._state, generation, self._check_backward)
+        if self._sums and self._sums.is_in_use:  # abandoned work may still write its buckets
+            self._sums = None
+
+    def reserve(self) -> None:
+        """Make the buckets now, so that the first step does not have to."""
+        self._plain = self._state.parameters()
+        self._fit_buckets()
+
+    def _fit_buckets(self) -> GradientSums:
+        modules = self._state.submodules()
+        tables = {id(m.weight) for m in modules if getattr(m, "sparse", False) is True}
+        numbers = {id(parameter): number for number, parameter in enumerate(self._plain)}
+        dense = [n for n, p in enumerate(self._plain) if p.requires_grad and id(p) not in tables]
+        if not self._sums or self._sums.bucketed != dense or numbers != self._numbers:
+            self._sums, self._numbers = GradientSums(self._plain, dense), numbers
+        return self._sums
 
     def begin_step(self, parameters: list[nn.Parameter]) -> None:
         """Clear the gradients."""
@@ -90,13 +110,7 @@ class Accumulation:
     def begin_loop(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what the step's weights will add up to."""
         self._hook()
-        modules = self._state.submodules()
-        tables = {id(m.weight) for m in modules if getattr(m, "sparse", False) is True}
-        numbers = {id(parameter): number for number, parameter in enumerate(self._plain)}
-        dense = [n for n, p in enumerate(self._plain) if p.requires_grad and id(p) not in tables]
-        if not self._sums or self._sums.bucketed != dense or numbers != self._numbers:
-            self._sums, self._numbers = GradientSums(self._plain, dense, self._generation), numbers
-        self._sums.begin()
+        self._fit_buckets().begin(self._generation)
         if self.passes:
             self.passes.begin(self._plain)
         self._batches, self._unit, self._weight = batches, unit, 0.0

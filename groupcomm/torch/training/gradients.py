@@ -29,16 +29,17 @@ class GradientSums:
     guessed from earlier steps, and whatever comes too late for its bucket is summed afterwards.
     """
 
-    def __init__(
-        self, parameters: list[nn.Parameter], bucketed: list[int], group: Generation
-    ) -> None:
-        self._parameters, self.bucketed, self._generation = parameters, bucketed, group
+    _generation: Generation
+
+    def __init__(self, parameters: list[nn.Parameter], bucketed: list[int]) -> None:
+        self._parameters, self.bucketed = parameters, bucketed
         self._buckets = [self._make_bucket(numbers) for numbers in self._cut(bucketed)]
         self._bucket_of = {number: b for b in self._buckets for number in b.views}
         self._expected = set(bucketed)
         self._sent: list[Any] = []
         self._flags = bytearray(len(parameters))
         self.is_overlapping = self.is_calling = False
+        self.is_in_use = False  # from `begin` to `finish`, so a collective may write the buckets
 
     def _cut(self, numbers: list[int]) -> list[list[int]]:
         cuts: list[list[int]] = []
@@ -57,12 +58,13 @@ class GradientSums:
     def _make_bucket(self, numbers: list[int]) -> _SumBucket:
         like = [torch.empty_like(self._parameters[number], device="meta") for number in numbers]
         lengths = [each.numel() for each in like]
-        flat = self._parameters[numbers[0]].new_empty(sum(lengths))
+        flat = self._parameters[numbers[0]].new_zeros(sum(lengths))
         parts = zip(numbers, flat.split_with_sizes(lengths), like, strict=True)
         return _SumBucket(flat, {n: part.as_strided(p.shape, p.stride()) for n, part, p in parts})
 
-    def begin(self) -> None:
+    def begin(self, generation: Generation) -> None:
         """Start a step."""
+        self._generation, self.is_in_use = generation, True
         self._sent, self._flags = [], bytearray(len(self._parameters))
         for bucket in self._buckets:
             bucket.awaited = self._expected.intersection(bucket.views)
@@ -122,6 +124,7 @@ class GradientSums:
                 late = self._sum_late(parameter, is_sparse=not flag & LATE).mul_(factor)
                 total = late if total is None else total.add_(late)
             parameter.grad = total
+        self.is_in_use = False
 
     def _sum_late(self, parameter: nn.Parameter, *, is_sparse: bool) -> Tensor:
         own = parameter.grad

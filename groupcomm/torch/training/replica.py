@@ -84,19 +84,24 @@ class Replica:
 
     # Building
 
-    def build(self, mesh: DeviceMesh) -> RunState:
-        """Call the program's `build`."""
+    def _build_state(self, mesh: DeviceMesh) -> None:
         seed_generators(self._seed)
         self.state = state = RunState(self._build(mesh), mesh, self.device)
         self.rollback = None if state.is_sharded else Rollback(state, self._only_buffers)
-        self.outline = state.outline()
-        return state
+        self.accumulation, self.outline = Accumulation(state), state.outline()
+
+    def build_ahead(self, mesh: DeviceMesh) -> None:
+        """Before a newcomer joins, build its model and take the memory that a step needs."""
+        self._build_state(mesh)
+        if self.rollback:
+            self.rollback.reserve()
+            self.built()[1].reserve()
 
     def enter(self, generation: Generation) -> None:
         """Go on in new process groups. Only a sharded model needs building again."""
-        state = self.state or self.build(generation.mesh)
-        self.accumulation = self.accumulation or Accumulation(state, generation)
-        self.accumulation.enter(generation)
+        if not self.state:
+            self._build_state(generation.mesh)
+        self.built()[1].enter(generation)
 
     def initialize(self) -> None:
         """Give the state its first values."""
@@ -119,7 +124,7 @@ class Replica:
         if self.accumulation:
             self.accumulation.release()
         if self.rollback and not self.is_spoilt:
-            self.rollback.start = None
+            self.rollback.release()
 
     # Getting the state from other tasks. All members make these calls.
 

@@ -23,13 +23,23 @@ class Rollback:
         self._state, self._only_buffers = state, only_buffers
         self._copies_all = only_buffers
         self.start: UndoPoint | None = None
+        self._reserved: UndoPoint | None = None
+
+    def reserve(self) -> None:
+        """Take the memory for the copies now, so that the first `save` does not have to."""
+        self.save()
+        self._reserved, self.start = self.start, None
+
+    def release(self) -> None:
+        """Free the copies."""
+        self.start = self._reserved = None
 
     def save(self) -> None:
         """Remember the state as it is now."""
-        state = self._state
+        state, earlier, self._reserved = self._state, self.start or self._reserved, None
         live = Snapshot.take(state.buffers()) if self._only_buffers else state.snapshot()
         if self._copies_all:
-            self.start = UndoPoint(live, earlier=self.start)
+            self.start = UndoPoint(live, earlier=earlier)
             return
         large = [p for p in state.parameters() if not p.requires_grad and p.nbytes > _LARGE_BYTES]
         frozen = {piece.data_ptr() for piece in Snapshot.take(large).pieces}
@@ -40,7 +50,7 @@ class Rollback:
                 return Keep.SAMPLE
             return Keep.WATCH if spec.path.startswith(moments) else Keep.COPY
 
-        self.start = UndoPoint(live, keep, earlier=self.start)
+        self.start = UndoPoint(live, keep, earlier=earlier)
 
     def is_possible(self) -> bool:
         """Return whether all that has changed since `save` was copied."""

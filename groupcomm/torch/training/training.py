@@ -88,7 +88,7 @@ class Training:
         self._loop: object = None
         with mesh_before_joining(device) as mesh:
             if mesh and not shard_size:
-                run.replica.build(mesh)
+                run.replica.build_ahead(mesh)
         try:
             run.join()
         except GroupShutdown as error:

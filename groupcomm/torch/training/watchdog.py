@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import torch
 
+from groupcomm.errors import DeviceFailed
 from groupcomm.integration import GroupHandle
 from groupcomm.log import log
 from groupcomm.torch import devices
@@ -61,7 +62,7 @@ class Watchdog:
         self._abort(f"{self._device} has waited {patience:g} s for a collective")
         try:
             devices.require_drained(self._device, self._timeout * _AFTER_ABORT)
-        except devices.DeviceFailed as error:
+        except DeviceFailed as error:
             self._leave(error)
             raise
 
@@ -72,7 +73,7 @@ class Watchdog:
             try:
                 if calls == before:  # a run that makes progress is left alone
                     self.await_device()
-            except devices.DeviceFailed as error:
+            except DeviceFailed as error:
                 self._end_process_if_stuck(error)
             except RuntimeError:  # the device's own error, which the training thread gets too
                 return

@@ -17,9 +17,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
-from groupcomm import CollectiveFailed
+from groupcomm import CollectiveFailed, DeviceFailed
 from groupcomm.torch import Training
-from groupcomm.torch.devices import DeviceFailed
 from groupcomm.torch.training import backends
 from tests import ROOT, accelerator, slow
 from tests.accelerator import backend

@@ -86,7 +86,7 @@ class SimulatedRollback:
 class SimulatedAccumulation:
     """The gradient is the list of the micro-batches that all tasks have put into it."""
 
-    def __init__(self, state, _):
+    def __init__(self, state):
         self._state, self.in_step = state, False
         self.passes = state.is_sharded and SimpleNamespace(reshard=lambda: None)
 

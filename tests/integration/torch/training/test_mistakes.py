@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
@@ -13,7 +14,6 @@ from groupcomm import CollectiveFailed, CollectiveMismatch, ConfigError
 from tests.cluster import caught
 from tests.training_jobs import (
     DATA,
-    GarbageBackend,
     entries,
     hold,
     job,
@@ -168,11 +168,12 @@ def test_a_collective_call_on_one_task_alone(cluster):
 
 def test_a_backend_that_keeps_failing_is_not_tried_for_ever(cluster):
     def work(task):
-        def fail(*_):
-            raise RuntimeError("no route")
+        class Failing(dist.ProcessGroup):
+            def allreduce(self, *_):
+                raise RuntimeError("no route")
 
-        GarbageBackend.allreduce = fail
-        job("replicated", backend="garbage")(task)
+        dist.Backend.register_backend("failing", lambda _, *rest: Failing(*rest[:2]), devices="cpu")
+        job("replicated", backend="failing")(task)
 
     error = caught(cluster.start(2, work, join=named)[0].result)
     assert isinstance(error, CollectiveFailed) and "no route" in str(error)
