@@ -1,15 +1,29 @@
 """The `groupcomm` command."""
 
+from importlib import import_module
 from typing import Any
 
 import click
 
-from groupcomm.cli import admin, bench, driver, plan, run, secret, status, topology
 from groupcomm.errors import GroupCommError
+
+_MODULE_OF = {
+    **{name: name for name in ("bench", "driver", "plan", "run", "secret", "status", "topology")},
+    **dict.fromkeys(("evict", "retire", "revoke", "shutdown"), "admin"),
+}
 
 
 class _Commands(click.Group):
-    """Shows groupcomm's own errors as one line, with no traceback."""
+    """Imports only the command that is run, and shows groupcomm's errors with no traceback."""
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        # For a misspelt name, click suggests the nearest of those that have been added.
+        for each in [name] if name in _MODULE_OF else _MODULE_OF:
+            self.add_command(getattr(import_module(f"{__name__}.{_MODULE_OF[each]}"), each))
+        return super().get_command(context, name)
 
     def invoke(self, context: click.Context) -> Any:
         try:
@@ -20,19 +34,6 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[
-        run.run,
-        driver.driver,
-        status.status,
-        topology.topology,
-        plan.plan,
-        secret.secret,
-        bench.bench,
-        admin.retire,
-        admin.evict,
-        admin.revoke,
-        admin.shutdown,
-    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="groupcomm")

@@ -8,7 +8,9 @@ import sysconfig
 
 import pytest
 
+import groupcomm
 from tests import ROOT
+from tests.cluster import command
 
 SCRIPT = """
 import os; vars(os).pop('memfd_create', None)  # as in conda's builds of Python
@@ -21,11 +23,11 @@ with groupcomm.join() as group:
 
 @pytest.mark.parametrize("source", ["wheel", "git, with no compiler"])
 def test_an_installed_copy_runs_a_job(tmp_path, source):
-    def run(*command, **environment):
+    def run(*words, **environment):
         return subprocess.run(
-            command,
+            words,
             cwd=tmp_path,
-            env=os.environ | environment,
+            env=os.environ | {"PIP_COMPILE": "0"} | environment,  # numpy, for each build
             check=True,
             capture_output=True,
             text=True,
@@ -66,7 +68,19 @@ def test_an_installed_copy_runs_a_job(tmp_path, source):
 
 
 def test_importing_loads_nothing_heavy():
-    script = "import sys, groupcomm, groupcomm.rounds; print(*sys.modules)"
+    script = "import sys, groupcomm.rounds; from groupcomm import *; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     heavy = {"torch", "ray", "http.server", "prometheus_client", "pydantic", "OpenSSL"}
     assert "groupcomm" in loaded and not loaded & heavy
+
+
+@pytest.mark.parametrize("name", ["driver", "status"])
+def test_a_command_that_moves_no_arrays_starts_without_numpy(name):
+    done = command(name, "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0 and "| groupcomm.cli\n" in done.stderr
+    assert "numpy" not in done.stderr
+
+
+def test_every_public_name_is_listed_and_can_be_imported():
+    assert set(groupcomm.__all__) <= set(dir(groupcomm))
+    assert [getattr(groupcomm, name).__name__ for name in groupcomm.__all__] == groupcomm.__all__
