@@ -23,7 +23,8 @@ COMMAND = [sys.executable, "-m", "groupcomm"]
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [
-        *("groupcomm.torch.training.training", "torch._dynamo", "pytest"),
+        *("groupcomm.group", "groupcomm.rounds", "pytest"),
+        *("groupcomm.torch.training.training", "torch._dynamo"),
         *("transformers.trainer_seq2seq", "transformers.models.llama.modeling_llama", "peft"),
         *("lightning", "tests.cluster"),
     ]
@@ -78,6 +79,7 @@ def _main(pipe, job, environment):
     global _pipe
     _pipe = pipe
     os.environ.update(environment)
+    gc.set_threshold(700)  # as in a user's task; see startup/sitecustomize.py
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         before, function, arguments = cloudpickle.loads(job)

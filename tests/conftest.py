@@ -3,12 +3,15 @@ import signal
 
 import pytest
 
+from tests import ROOT
 from tests.cluster import Cluster
 
 for name in [name for name in os.environ if name.startswith("GROUPCOMM_")]:
     del os.environ[name]
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes each compile the package
+_inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_inherited, f"{ROOT}/tests/startup"]))
 # A script's background job starts with SIGINT ignored, which every task would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

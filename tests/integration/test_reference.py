@@ -53,7 +53,8 @@ def bits(value):
     if isinstance(value, list | tuple):
         return type(value).__name__, [bits(part) for part in value]
     if isinstance(value, np.ndarray | np.generic):
-        return type(value).__name__, str(value.dtype), value.shape, value.tobytes()
+        digest = hashlib.sha256(value.tobytes()).digest()
+        return type(value).__name__, str(value.dtype), value.shape, digest
     if hasattr(value, "numpy"):
         return str(value.dtype), bits(value.float().numpy())
     return repr(value)

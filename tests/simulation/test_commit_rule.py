@@ -56,31 +56,33 @@ def no_last_report_from_a_leaver(patch):
     patch.setattr(recovery, "furthest", lambda reports: furthest(reports[:-1]))
 
 
+# Each search starts at a seed that is known to fail, and goes on if that one no longer does.
 @pytest.mark.parametrize(
-    "mutate",
+    ("mutate", "seed"),
     [
-        the_lowest_call_returned_from,
-        the_highest_call_entered,
-        no_kept_result,
-        no_last_report_from_a_leaver,
+        (the_lowest_call_returned_from, 78),
+        (the_highest_call_entered, 2),
+        (no_kept_result, 84),
+        (no_last_report_from_a_leaver, 132),
     ],
 )
-def test_a_broken_rule_in_the_driver_is_caught(mutate, monkeypatch):
+def test_a_broken_rule_in_the_driver_is_caught(mutate, seed, monkeypatch):
     mutate(monkeypatch)
-    assert first_wrong_outcome() is not None
+    assert first_wrong_outcome(seed) is not None
 
 
-# Each replaces one piece of csrc/commit.c.
+# Each replaces one piece of csrc/commit.c, and has the seed at which its search starts.
 NATIVE_MUTATIONS = {
-    "no closing round": ("!op->has_shortcut && !op->is_closing", "0"),
-    "no fence": ("return !state->attention;", "return 1;"),
-    "a fence answered in mid-call": ("state->in_call = 1;", ""),
+    "no closing round": ("!op->has_shortcut && !op->is_closing", "0", 5),
+    "no fence": ("return !state->attention;", "return 1;", 25),
+    "a fence answered in mid-call": ("state->in_call = 1;", "", 784),
     "counted when entered": (
         "op->is_closing = 1;",
         "op->is_closing = 1, state->returned++;",
+        5,
     ),
-    "no kept result": ("op->has_shortcut && keep_result(state, op)", "0"),
-    "a kept result not adopted": ("!op->has_shortcut || !length", "1"),
+    "no kept result": ("op->has_shortcut && keep_result(state, op)", "0", 84),
+    "a kept result not adopted": ("!op->has_shortcut || !length", "1", 84),
 }
 WITH_EXTENSION = """
 import importlib.util, sys
@@ -88,7 +90,7 @@ spec = importlib.util.spec_from_file_location("groupcomm._native", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 from tests.simulation.world import first_wrong_outcome
 # A task that ignores a fence runs on in an old epoch, where it crashes before it can be wrong.
-print(first_wrong_outcome(or_crash=sys.argv[2] == "no fence"))
+print(first_wrong_outcome(int(sys.argv[3]), or_crash=sys.argv[2] == "no fence"))
 """
 
 
@@ -107,11 +109,11 @@ def other_objects(tmp_path_factory):
 
 @pytest.mark.parametrize("mutation", NATIVE_MUTATIONS)
 def test_a_broken_native_commit_step_is_caught(mutation, tmp_path, other_objects):
-    sources, (old, new) = ROOT / "csrc", NATIVE_MUTATIONS[mutation]
+    sources, (old, new, seed) = ROOT / "csrc", NATIVE_MUTATIONS[mutation]
     original = (sources / "commit.c").read_text()
     assert original.count(old) == 1
     (tmp_path / "commit.c").write_text(original.replace(old, new))
     files = [tmp_path / "commit.c", *other_objects, "-o", tmp_path / "broken.so"]
     subprocess.run(["cc", "-shared", "-fPIC", *INCLUDES, *files], check=True)
-    search = [sys.executable, "-c", WITH_EXTENSION, tmp_path / "broken.so", mutation]
+    search = [sys.executable, "-c", WITH_EXTENSION, tmp_path / "broken.so", mutation, str(seed)]
     assert subprocess.check_output(search, cwd=ROOT, text=True).strip().isdigit()

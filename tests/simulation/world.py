@@ -354,6 +354,7 @@ def first_failure(texts, seeds=range(10_000), drivers=1):
     return None
 
 
-def first_wrong_outcome(or_crash=False):
+def first_wrong_outcome(start=0, or_crash=False):
     """The first seed that shows a wrong result or a disagreement. A crash counts if asked for."""
-    return first_failure([""] if or_crash else ["several outcomes", " gave "])
+    texts = [""] if or_crash else ["several outcomes", " gave "]
+    return first_failure(texts, range(start, start + 10_000))

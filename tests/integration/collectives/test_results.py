@@ -21,7 +21,9 @@ FOLDS = {
 
 
 def same(actual, expected):
-    assert_array_equal(actual, expected, strict=True)
+    actual, expected = np.asanyarray(actual), np.asanyarray(expected)
+    if actual.dtype != expected.dtype or not np.array_equal(actual, expected):
+        assert_array_equal(actual, expected, strict=True)  # which is much slower
 
 
 def check_everything(group, lengths=(0, 1, 7, 3000, 70_001)):
