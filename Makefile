@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet
+DEV_INSTALL ?= $(INSTALL)
 TORCH := torch==2.13.0
 OUTER_TORCH := 2.9.1 2.14.1
 FLOOR_TESTS := unit $(addprefix integration/,cli collectives driver rounds transport launch/test_restarting.py)
@@ -14,9 +15,10 @@ run: $(VENV)/.examples  ## Train on digits with four tasks; one is killed and re
 	$(BIN)/groupcomm run -n 4 --respawn examples/digits.py --kill w2
 
 # The tests start thousands of processes, which may be barred from writing bytecode themselves.
+# Many tests wait for a timeout to pass, so it takes four workers to keep two cores busy.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q groupcomm benchmarks tests
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow'
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not slow'
 
 test-slow: $(VENV)/.dev  ## The pretrained model's example, standbys on Ray, and more cases of long tests
 	$(BIN)/pytest --numprocesses 2 -m slow
@@ -100,7 +102,7 @@ $(VENV)/.examples: $(SOURCES) | $(BIN)/python
 
 $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) $(TORCH)
-	$(INSTALL) --editable '.[dev]'
+	$(DEV_INSTALL) --editable '.[dev]'
 	touch $@
 
 # mpi4py stays out of $(VENV), where Lightning would import it.
