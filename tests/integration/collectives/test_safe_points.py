@@ -48,7 +48,9 @@ def test_a_newcomer_waits_for_a_safe_point_and_goes_last(each_transport):
         return newcomer(group)
 
     def newcomer(group):
-        return group.update_topology(), group.allgather(group.task), bool(group.topology_changes())
+        seen = group.update_topology(), group.allgather(group.task), bool(group.topology_changes())
+        group.barrier()  # or a task that has ended would be a change to those that still look
+        return seen
 
     workers = each_transport.start(2, member)
     workers[0].event(), workers[1].event()
