@@ -9,6 +9,8 @@ import subprocess
 import sys
 import time
 import traceback
+from multiprocessing import forkserver
+from unittest import mock
 
 import cloudpickle
 import psutil
@@ -21,10 +23,13 @@ from groupcomm.transport.control.commands import ask
 PATIENCE = 180
 COMMAND = [sys.executable, "-m", "groupcomm"]
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
+# A fork of the server that has the frameworks costs twice as much as one of the plain server.
+_plain, _with_torch = forkserver.ForkServer(), forkserver.ForkServer()
+_CORE = "groupcomm.group", "groupcomm.rounds", "pytest", "numpy.random", "numpy.testing"
+_plain.set_forkserver_preload([*_CORE, "tests.cluster"])
+_with_torch.set_forkserver_preload(
     [
-        *("groupcomm.group", "groupcomm.rounds", "pytest"),
-        *("groupcomm.torch.training.training", "torch._dynamo"),
+        *(*_CORE, "groupcomm.torch.training.training", "torch._dynamo"),
         *("transformers.trainer_seq2seq", "transformers.models.llama.modeling_llama", "peft"),
         *("lightning", "tests.cluster"),
     ]
@@ -94,11 +99,12 @@ def _main(pipe, job, environment):
 
 
 class Worker:
-    def __init__(self, function, arguments, environment, before):
+    def __init__(self, function, arguments, environment, before, server):
         self.pipe, theirs = _processes.Pipe()
         job = cloudpickle.dumps((before, function, arguments))
         self.process = _processes.Process(target=_main, args=(theirs, job, environment))
-        self.process.start()
+        with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+            self.process.start()
         theirs.close()
 
     def _next(self, wanted):
@@ -139,8 +145,8 @@ class Worker:
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, preload_torch=True):
+        self.folder, self._server = folder, _with_torch if preload_torch else _plain
         self.environment, self.drivers = {}, {}
         self.workers, self.driver, self.daemon, self.address = [], None, None, None
 
@@ -197,7 +203,8 @@ class Cluster:
         if not self.address:
             self.embed_driver()
         arguments = {"driver": self.address, "task": task, "timeout": PATIENCE, **arguments}
-        worker = Worker(function, arguments, self.environment | (environment or {}), before)
+        environment = self.environment | (environment or {})
+        worker = Worker(function, arguments, environment, before, self._server)
         self.workers.append(worker)
         return worker
 

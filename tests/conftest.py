@@ -22,8 +22,9 @@ def own_state_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    cluster = Cluster(tmp_path)
+def cluster(tmp_path, request):
+    source = request.node.nodeid + request.path.read_text()
+    cluster = Cluster(tmp_path, preload_torch="torch" in source or "training_jobs" in source)
     yield cluster
     cluster.close()
 

@@ -18,6 +18,8 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from tests import slow
+
 SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", "40"))
 Op = dist.ReduceOp
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64, torch.uint8]
@@ -192,7 +194,7 @@ class Branches(nn.Module):
         return self.last(self.optional(hidden) if whole else hidden)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [slow(2), 3])
 def test_random_programs_give_gloos_results(cluster, tmp_path, size):
     def no_group(driver, task, **_):
         os.environ["GROUPCOMM_DRIVER"] = driver
