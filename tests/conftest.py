@@ -3,12 +3,15 @@ import signal
 
 import pytest
 
+from tests import ROOT
 from tests.cluster import Cluster
 
 for name in [name for name in os.environ if name.startswith("GROUPCOMM_")]:
     del os.environ[name]
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes each compile the package
+_inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_inherited, f"{ROOT}/tests/startup"]))
 # A script's background job starts with SIGINT ignored, which every task would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -19,8 +22,9 @@ def own_state_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    cluster = Cluster(tmp_path)
+def cluster(tmp_path, request):
+    source = request.node.nodeid + request.path.read_text()
+    cluster = Cluster(tmp_path, preload_torch="torch" in source or "training_jobs" in source)
     yield cluster
     cluster.close()
 
