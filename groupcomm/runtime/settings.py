@@ -4,19 +4,22 @@ import difflib
 import os
 import secrets
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
-from groupcomm.collectives.executor import Policy
-from groupcomm.collectives.planner import Tuning
 from groupcomm.config.names import check_choice, check_count, check_name, check_seconds
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.log import warn_once
 from groupcomm.protocol.messages import Revocation
-from groupcomm.protocol.task.follower import Follower
 from groupcomm.runtime.schedulers import SchedulerInfo, read_number, read_placement
 from groupcomm.transport.addresses import Address, parse_drivers, read_ports
 from groupcomm.transport.keys import Keys, read_secret
+
+if TYPE_CHECKING:  # these import numpy, which a launcher starts faster without
+    from groupcomm.collectives.executor import Policy
+    from groupcomm.collectives.planner import Tuning
+    from groupcomm.protocol.task.follower import Follower
 
 PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
 RESTART_ID = "GROUPCOMM_RESTART_ID"
@@ -38,8 +41,8 @@ class Settings:
     min_tasks: int
     launched: int
     replacement: bool
-    policy: Policy
-    tuning: Tuning
+    policy: "Policy"
+    tuning: "Tuning"
     shared_memory: bool
     host_label: str
     region: str
@@ -55,7 +58,7 @@ class Settings:
     follows: str = ""  # an earlier group, whose survivors this one waits for
     awaited: tuple[str, ...] = ()  # the tasks of that group
     # With a list of drivers: this task's place in the group whose majority decides for this one,
-    parent: Follower | None = None
+    parent: "Follower | None" = None
     # or the place on the list from which on any driver may found the group, as all must come.
     founds_at: int | None = None
     revoked: tuple[Revocation, ...] = ()  # as an earlier session of this task knew them
@@ -66,7 +69,7 @@ def read_settings(
     group: str,
     task: str | None,
     min_tasks: int | None,
-    policy: Policy,
+    policy: "Policy",
     secret: str | None = None,
 ) -> Settings:
     _warn_of_misspelt_variables()
@@ -106,8 +109,10 @@ def read_settings(
         min_tasks=gate,
         launched=0 if gate else read_count("GROUPCOMM_MIN_TASKS") or placement.tasks,
         replacement=read_switch("GROUPCOMM_REPLACEMENT") and not is_back,
-        policy=Policy(
-            check_timeout(policy.timeout), check_on_failure(policy.on_failure), policy.on_timeout
+        policy=replace(
+            policy,
+            timeout=check_timeout(policy.timeout),
+            on_failure=check_on_failure(policy.on_failure),
         ),
         tuning=_read_tuning(),
         shared_memory=transport != "tcp",
@@ -153,7 +158,9 @@ def read_count(name: str, least: int = 1, default: int = 0) -> int:
     return default if text is None else check_count(name, read_number(text, text), least)
 
 
-def _read_tuning() -> Tuning:
+def _read_tuning() -> "Tuning":
+    from groupcomm.collectives.planner import Tuning
+
     names = (_environment("GROUPCOMM_ALGORITHM") or "").replace(",", " ").split()
     algorithms = tuple(check_choice("GROUPCOMM_ALGORITHM", n, ALLREDUCES + TREES) for n in names)
     return Tuning(algorithms, read_count("GROUPCOMM_SLICE_BYTES") or Tuning.slice_bytes)
