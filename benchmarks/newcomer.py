@@ -54,7 +54,7 @@ def train(task, is_frozen):
 
 
 def time_a_broadcast():
-    """Like the state, the bytes arrive in memory that the receiver has not used before."""
+    """The receiver gives no `out`, so it gets a new array."""
     group, times = group_of(), []
     data = np.ones(LAYERS_IN_ALL * WIDTH * WIDTH, np.float32) if group.rank == 0 else None
     for _ in range(3):

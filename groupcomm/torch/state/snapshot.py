@@ -48,6 +48,15 @@ class TensorSpec(NamedTuple):
     is_on_accelerator: bool = False
     order: tuple[int, ...] = ()  # of its axes in memory, unless it is contiguous
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensor."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def _shape_in_memory(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.order) or self.shape
+
     def shape_in(self, shard: Shard) -> tuple[int, ...]:
         """Return the shape of a shard's piece."""
         if self.axis is None:
@@ -64,13 +73,16 @@ class TensorSpec(NamedTuple):
         axes = range(len(self.order))
         return values.permute([self.order.index(axis) for axis in axes]) if axes else values
 
+    def view_of(self, data: Tensor) -> Tensor:
+        """Return the whole tensor, as a view of so many bytes."""
+        return self.from_memory_order(data.view(self.dtype).view(self._shape_in_memory))
+
     def allocate(self, device: torch.device) -> Tensor:
         """Return room for the whole tensor."""
-        shape = [self.shape[axis] for axis in self.order] or self.shape
-        nbytes = math.prod(shape) * self.dtype.itemsize
-        if device.type == "cpu" and nbytes >= _HUGE_PAGE_BYTES:
-            return self.from_memory_order(host_memory(nbytes, CPU).view(self.dtype).view(shape))
-        return self.from_memory_order(torch.empty(shape, dtype=self.dtype, device=device))
+        if device.type == "cpu" and self.nbytes >= _HUGE_PAGE_BYTES:
+            return self.view_of(host_memory(self.nbytes, CPU))
+        room = torch.empty(self._shape_in_memory, dtype=self.dtype, device=device)
+        return self.from_memory_order(room)
 
 
 @dataclass

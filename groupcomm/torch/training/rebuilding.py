@@ -15,7 +15,6 @@ from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.decision import Fail, check_alike
 from groupcomm.torch.training.folder import Folder, read_stamp
 from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.joining import announce_replicas
 from groupcomm.torch.training.layout import Layout, assign_mirrors
 from groupcomm.torch.training.recovery import Finding, choose_restart, holders_of_shards
 from groupcomm.torch.training.run import Run
@@ -55,11 +54,8 @@ class RebuildAttempt:
             return
         self._check_replicas_are_alike([each for _, each in outcomes.values()])
         progress = RunProgress.received(outcomes[layout.tasks[0]][0])
-        earlier_main = run.progress.layout.tasks[:1]
         run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
         self._commit(is_sharded)
-        if run.is_main and earlier_main != layout.tasks[:1]:
-            announce_replicas(run.job, 0 if is_sharded else len(layout.tasks))
 
     def _connect_and_build(self) -> bool | None:
         """Return whether the model is sharded, or None if the attempt has failed."""

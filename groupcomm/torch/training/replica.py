@@ -90,11 +90,12 @@ class Replica:
         self.rollback = None if state.is_sharded else Rollback(state, self._only_buffers)
         self.accumulation, self.outline = Accumulation(state), state.outline()
 
-    def build_ahead(self, mesh: DeviceMesh) -> None:
-        """Before a newcomer joins, build its model and take the memory that a step needs."""
+    def build_ahead(self, mesh: DeviceMesh, arriving: list[int]) -> None:
+        """Build a newcomer's model, and take memory for a step and for the `arriving` sizes."""
         self._build_state(mesh)
         if self.rollback:
             self.rollback.reserve()
+            self.built()[0].reserve(arriving)
             self.built()[1].reserve()
 
     def enter(self, generation: Generation) -> None:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.devices import host_memory
 from groupcomm.torch.state import sharding
 from groupcomm.torch.state.entries import Entries, state_of
 from groupcomm.torch.state.files import Collected
@@ -21,6 +22,8 @@ from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
 from groupcomm.torch.training import placement
+
+_LARGE_BYTES = 1 << 20
 
 
 class RunState(Entries):
@@ -34,6 +37,7 @@ class RunState(Entries):
         super().__init__(dict(built))
         self.under_way, self.mesh, self.device = True, mesh, device
         self.optimizer_paths = self._paths(self.optimizers)
+        self._reserved: dict[int, list[Tensor]] = {}  # by size
         self._is_filled = False  # by `init`, here or on another task
         self._unchecked = set(self.optimizers)  # most make their state only in their first step
         if any(isinstance(each, DistributedDataParallel) for each in self.submodules()):
@@ -65,6 +69,11 @@ class RunState(Entries):
                     f"{name} is a {type(optimizer).__name__}, which quantizes each shard of its "
                     f"state in blocks: {sharding.SUBCLASS_CURE}"
                 )
+
+    @property
+    def optimizers_without_state(self) -> int:
+        """How many had no state yet at the last `check_new_optimizer_states`."""
+        return len(self._unchecked)
 
     def check_new_optimizer_states(self) -> None:
         """Refuse an optimizer's state that could not be loaded again, as soon as it has one."""
@@ -147,6 +156,22 @@ class RunState(Entries):
         split = functools.partial(sharding.split, self.mesh)
         return Snapshot.take(self.collect(), self._shard, split)
 
+    def sizes_outside_modules(self) -> list[int]:
+        """Return the sizes of the large pieces on the host that a newcomer's `build` lacks."""
+        live, of_modules = self.snapshot(), self._paths(self.modules)
+        return [
+            piece.nbytes
+            for spec, piece in zip(live.specs, live.pieces, strict=True)
+            if piece.is_cpu
+            and piece.nbytes >= _LARGE_BYTES
+            and not spec.path.startswith(of_modules)
+        ]
+
+    def reserve(self, sizes: list[int]) -> None:
+        """Take and touch memory for the next `rooms`, as page faults cost more than a transfer."""
+        for nbytes in sizes:
+            self._reserved.setdefault(nbytes, []).append(host_memory(nbytes, CPU).zero_())
+
     def rooms(self, *, in_place: bool) -> Callable[[TensorSpec], Tensor]:
         """Return what gives the memory for an arriving piece: with `in_place`, a weight's own."""
         own: dict[tuple[Any, ...], Tensor] = {}
@@ -157,10 +182,13 @@ class RunState(Entries):
                 if piece.data_ptr() in weights and spec.in_memory_order(piece).is_contiguous():
                     own[spec._replace(is_on_accelerator=False)] = piece
         of_modules, accelerator = self._paths(self.modules), self.accelerator
+        reserved, self._reserved = self._reserved, {}
 
         def room_for(spec: TensorSpec) -> Tensor:
             if (piece := own.get(spec._replace(is_on_accelerator=False))) is not None:
                 return piece
+            if not spec.is_on_accelerator and (spare := reserved.get(spec.nbytes)):
+                return spec.view_of(spare.pop())
             is_adopted = spec.is_on_accelerator and not spec.path.startswith(of_modules)
             return spec.allocate(accelerator if is_adopted else CPU)
 

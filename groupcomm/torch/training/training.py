@@ -19,7 +19,7 @@ from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.evaluation import Evaluation
 from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.generation import make_default
-from groupcomm.torch.training.joining import mesh_before_joining
+from groupcomm.torch.training.preparation import NewcomersNote, prepare_to_join
 from groupcomm.torch.training.replica import Build, Replica
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.settings import TrainingSettings
@@ -86,9 +86,9 @@ class Training:
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
-        with mesh_before_joining(device) as mesh:
-            if mesh and not shard_size:
-                run.replica.build_ahead(mesh)
+        self._note = NewcomersNote(run)
+        if not shard_size:
+            prepare_to_join(run.replica)
         try:
             run.join()
         except GroupShutdown as error:
@@ -187,7 +187,9 @@ class Training:
             try:
                 with rescue.waiting():  # the last commit may have ended with `DriverUnavailable`
                     self._run.handle.check_open()
-                return self._coordinator.prepare(intent)
+                may_go_on = self._coordinator.prepare(intent)
+                self._note.update()
+                return may_go_on
             except Evicted as eviction:
                 log.warning(f"{eviction}; it joins again as a newcomer")
             try:

@@ -245,7 +245,8 @@ def simulated():
         training: {
             "Replica": _make_replica,
             "make_default": _nothing,
-            "mesh_before_joining": lambda _: contextlib.nullcontext(),
+            "prepare_to_join": _nothing,
+            "NewcomersNote": lambda _: SimpleNamespace(update=_nothing),
             "choose_device": lambda *_: replica.CPU,
             "log": silent,
         },
@@ -259,7 +260,6 @@ def simulated():
         rebuilding: {
             "Generation": _make_generation,
             "choose_restart": _choose_restart,
-            "announce_replicas": _nothing,
             "checksum": lambda _: 0,
             "log": silent,
         },

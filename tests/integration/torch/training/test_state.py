@@ -11,6 +11,7 @@ from torchao.optim import AdamW8bit
 from groupcomm import ConfigError
 from groupcomm.torch import Training
 from groupcomm.torch.state import moving
+from groupcomm.torch.training import state as states
 from tests.cluster import caught, die, hear, tell
 from tests.training_jobs import entries, hold, job, named, network, shard, training
 
@@ -45,7 +46,8 @@ def with_a_newcomer(cluster, work):
 
 def test_quantized_moments_reach_a_newcomer_and_a_resumed_run(cluster, tmp_path):
     def work(task, steps=4, **options):
-        moving._CALL_BYTES = 5000  # so that tensors are cut, and calls hold several
+        # So that tensors are cut, calls hold several, and some arrive in reserved memory.
+        moving._CALL_BYTES, states._LARGE_BYTES = 5000, 1024
         run = Training(lambda _: quantized(), ROWS, global_batch=4, micro_batch=4, **options)
         train(run, steps, lambda number: (task, number) == ("w0", 1) and hold())
         state = run.state_dict()
