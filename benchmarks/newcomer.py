@@ -16,7 +16,7 @@ from groupcomm.torch import Training, group_of
 from tests.cluster import Cluster, tell, until
 from tests.training_jobs import named
 
-WIDTH, LAYERS_IN_ALL, TURNS = 2048, 60, 3  # 60 such matrices are 1 GB
+WIDTH, LAYERS_IN_ALL, TURNS = 2048, 60, 5  # 60 such matrices are 1 GB
 ARRIVAL, STEPS = 4, 9
 
 

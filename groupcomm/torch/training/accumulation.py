@@ -64,9 +64,11 @@ class Accumulation:
             self._sums = None
 
     def reserve(self) -> None:
-        """Make the buckets now, so that the first step does not have to."""
+        """Take memory for the buckets and the gradients, so that the first step need not."""
         self._plain = self._state.parameters()
         self._fit_buckets()
+        gradients = [torch.zeros_like(p.detach()) for p in self._plain if p.requires_grad]
+        del gradients  # the allocator keeps their memory for the real ones
 
     def _fit_buckets(self) -> GradientSums:
         modules = self._state.submodules()
