@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from groupcomm.errors import CollectiveMismatch, GroupShutdown, Retired
+from groupcomm.errors import ArgumentError, CollectiveMismatch, GroupShutdown, Retired
 from groupcomm.log import log
 from groupcomm.torch import rescue
 from groupcomm.torch.devices import choose_backend
@@ -129,7 +129,17 @@ class Loop:
             return
         saved = progress.saved if has_begun else number
         self._run.progress = progress._replace(step=number, saved=saved)
+        self._close_to_newcomers_if_unsendable()
         self._prepare(Intent.STEP)
+
+    def _close_to_newcomers_if_unsendable(self) -> None:
+        """The framework's own checkpoints may hold any object, so the run itself can go on."""
+        try:
+            self._run.replica.built()[0].check_new_optimizer_states()
+        except ArgumentError as error:
+            self._coordinator.admits = False
+            if self.job.is_main:
+                log.warning(f"this run will admit no newcomers, because {error}")
 
     def orders(self, loaders: Sequence[Any], epoch: int, set_epoch: Callable[[int], None]) -> Any:
         """Return each loader's `Order`. Skipped epochs are drawn too, where that matters."""

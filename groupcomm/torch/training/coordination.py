@@ -35,7 +35,7 @@ class RunCoordinator:
     def __init__(
         self, run: Run, folder: Folder | None, save: SaveCheckpoint | None, *, admits: bool = True
     ) -> None:
-        self._run, self._folder, self._save_checkpoint, self._admits = run, folder, save, admits
+        self._run, self._folder, self._save_checkpoint, self.admits = run, folder, save, admits
         self.until = -1  # the end of the loop over steps that this task is in
         self.evaluations: list[Any] = []  # those between loops, for a newcomer's program to get too
         self._settings = repr(dataclasses.asdict(run.settings))
@@ -120,7 +120,7 @@ class RunCoordinator:
             shards=replica.held_shards,
             has_stale_mirror=replica.has_stale_mirror,
             is_retiring=handle.is_retiring,
-            sees_newcomers=self._admits and handle.has_pending_admission,
+            sees_newcomers=self.admits and handle.has_pending_admission,
             has_driver=handle.has_driver,
             has_fixed_ranks=handle.is_restarted_on_loss,
             is_overdue=paused >= handle.settings.policy.timeout,

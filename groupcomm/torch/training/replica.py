@@ -213,8 +213,6 @@ class Replica:
                 "a step changed an optimizer's state or a large frozen parameter before its "
                 "gradients were agreed, and could not be undone"
             )
-        if self.state and not self.is_spoilt:
-            self.state.check_new_optimizer_states()
 
     def forget(self, reason: str = "") -> None:
         """Give up the state, which this task must then get as a newcomer does."""

@@ -217,6 +217,8 @@ class Training:
             self._check_usable("steps")
             if transaction.phase is not Phase.OVER:
                 raise ConfigError("the step was not run: put its work inside `with step:`")
+            if transaction.committed and run.replica.state:
+                run.replica.state.check_new_optimizer_states()
             position = (first + 1, generation.number) if transaction.committed else None
 
     def _share(self, step: int) -> list[batches.Turn]:

@@ -1,4 +1,4 @@
-"""A script may train one model many times, as a search or an active learner does."""
+"""What a Trainer's run does to the script's own objects: it leaves no trace, and accepts any."""
 
 import gc
 import importlib
@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
+from tests.cluster import tell_warnings
 from tests.integration.trainers import jobs
 
 
@@ -70,3 +71,30 @@ def test_twenty_runs_leave_no_hooks_buffers_or_sockets(cluster, set_up):
 
     for (early, late), has_hooks in jobs.run(cluster, script, tasks=2):
         assert early == late and not has_hooks
+
+
+class Projector:
+    """As GaLore's optimizers keep in their state."""
+
+
+class WithObjects(torch.optim.SGD):
+    def step(self, closure=None):
+        self.state[self.param_groups[0]["params"][0]]["projector"] = Projector()
+        return super().step(closure)
+
+
+def test_an_optimizer_whose_state_cannot_be_sent_trains_on_without_newcomers(cluster):
+    def script():
+        tell_warnings()
+        Trainer, model = importlib.import_module("groupcomm.transformers").Trainer, jobs.llama()
+        arguments = transformers.TrainingArguments(
+            "run", use_cpu=True, max_steps=3, save_strategy="no"
+        )
+        parts = {
+            "train_dataset": jobs.texts(16),
+            "optimizers": (WithObjects(model.parameters()), None),
+        }
+        return Trainer(model=model, args=arguments, **parts).train().global_step
+
+    (worker,) = jobs.start(cluster, script, tasks=1)
+    assert "will admit no newcomers" in worker.event() and worker.result() == 3
