@@ -47,7 +47,7 @@ test-gpu:  ## `groupcomm selftest` on this machine's GPUs
 	rm -rf .venv-gpu build/lib.*
 	$(if $(wildcard $(WHEELS)/*.whl),$(INSTALL_OFFLINE) $(WHEELS)/*.whl)
 	$(INSTALL_OFFLINE) --no-build-isolation .
-	@$(PYTHON) -P -c 'import groupcomm.cli' || { echo 'Run `make wheels` where there is a network.'; exit 1; }
+	@$(PYTHON) -P -c 'import groupcomm.cli.run, groupcomm.group' || { echo 'Run `make wheels` where there is a network.'; exit 1; }
 	$(PYTHON) -P -m groupcomm selftest --require-gpu $(SELFTEST)
 
 # For another machine: `make wheels WHEELS_PYTHON=3.12 WHEELS_MACHINE=x86_64`

@@ -103,6 +103,10 @@ class Worker:
         self.pipe, theirs = _processes.Pipe()
         job = cloudpickle.dumps((before, function, arguments))
         self.process = _processes.Process(target=_main, args=(theirs, job, environment))
+        # A server keeps the environment of the test that starts it, for all later ones.
+        own = {name: os.environ.pop(name) for name in [*os.environ] if name.startswith("GROUPCOMM_")}
+        server.ensure_running()
+        os.environ.update(own)
         with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
             self.process.start()
         theirs.close()

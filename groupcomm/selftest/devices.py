@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 def take_device() -> torch.device:
     """Return the accelerator of this task's LOCAL_RANK, or else the CPU."""
-    if not (accelerator := torch.accelerator.current_accelerator(check_available=True)):
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if not accelerator or accelerator.type == "mps":  # which has no collectives and no float64
         return torch.device("cpu")
     rank, count = int(os.environ["LOCAL_RANK"]), torch.accelerator.device_count()
     if count < int(os.environ["WORLD_SIZE"]):

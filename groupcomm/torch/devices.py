@@ -22,6 +22,7 @@ from groupcomm.transport.resources import start_bare_thread
 
 _FIRST_USE_SECONDS = 120.0
 _PORTABLE = 1  # cudaHostRegister's flag for memory that counts as pinned on every GPU
+_NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")  # NumPy's has no usable stride
 _LOOKS = 64  # in one wait
 
 
@@ -146,7 +147,7 @@ def host_memory(nbytes: int, device: torch.device) -> Tensor:
     get_runtime = getattr(torch.get_device_module(device), "cudart", None)
     if not (get_runtime and nbytes):
         # NumPy asks for huge pages, which spares most of the faults of a buffer's first use.
-        return torch.from_numpy(np.empty(nbytes + 1, np.uint8))[:nbytes]
+        return torch.from_numpy(np.empty(nbytes, np.uint8)) if nbytes else _NO_BYTES.clone()
     pages = mmap.mmap(-1, nbytes)  # whole pages, which the fork of a loader's worker does not copy
     array, runtime = np.frombuffer(pages, np.uint8), get_runtime()
     if code := int(runtime.cudaHostRegister(array.ctypes.data, nbytes, _PORTABLE)):

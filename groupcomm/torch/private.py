@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import signal
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -338,8 +339,22 @@ def track_random_draws(mesh: DeviceMesh, device: torch.device) -> None:
     random: Any = importlib.import_module("torch.distributed.tensor._random")
     if hasattr(torch.get_device_module(device), "set_rng_state"):
         if random._rng_tracker is None:
-            random._rng_tracker = random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+            usual, random._resolve_device = random._resolve_device, lambda **_: device
+            try:
+                random._rng_tracker = random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+            finally:
+                random._resolve_device = usual
         random._rng_tracker._device = device
+
+
+def launch_kernels_without_gil() -> None:
+    """Turn off Inductor's static launcher, which holds the GIL while CUDA's queue is full.
+
+    Behind a collective that waits for a lost task, no thread could then abort that collective.
+    """
+    os.environ["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"
+    if config := sys.modules.get("torch._inductor.config"):
+        config.use_static_cuda_launcher = False  # type: ignore[attr-defined]
 
 
 def local_part(tensor: Any) -> torch.Tensor:

@@ -20,7 +20,8 @@ class Arrival:
                 (each, list(each.keys() - {"params"})) for each in optimizer.param_groups
             ]
         values = [[entries[key] for key in keys] for entries, keys in self._keys]
-        self._live = Snapshot.take([values, [*model.parameters(), *model.buffers()]])
+        weights = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+        self._live = Snapshot.take([values, weights])
         self._saved = UndoPoint(self._live, lambda *_: Keep.COPY_TO_HOST).snapshot
 
     def restore(self) -> None:

@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from groupcomm.torch import private
 
@@ -17,6 +19,15 @@ _SAMPLES = 8
 
 class TensorProxy:
     """Stands for a tensor in nested state, where `map_tensors` treats it as one."""
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` pass the results of a forward pass, which it would refuse."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def map_tensors(
@@ -40,7 +51,10 @@ def map_tensors(
     if type(value) is tuple or hasattr(value, "_make"):
         parts = [map_tensors(part, replace, longest, f"{path}.{i}") for i, part in enumerate(value)]
         return getattr(value, "_make", tuple)(parts)
-    return copy.deepcopy(value)
+    if isinstance(value, np.generic | set | frozenset):  # nothing inside these can change
+        return copy.copy(value)
+    with _Detaching():
+        return copy.deepcopy(value)
 
 
 def tensors_in(value: Any) -> dict[str, Tensor]:

@@ -74,9 +74,11 @@ class AbortableGroup(private.ProcessGroupBase):
         size: int,
         device: torch.device,
         is_broken: Callable[[], bool],
+        after_wait: Callable[[], None],
     ) -> None:
         dist.ProcessGroup.__init__(self, rank, size)  # type: ignore[call-arg]
         self._backend, self._is_broken, self.device = backend, is_broken, device
+        self._after_wait = after_wait
         self._inner: Any = None
         self._unfinished: dict[int, Any] = {}  # Gloo's work
         self._calling = threading.Lock()
@@ -88,6 +90,7 @@ class AbortableGroup(private.ProcessGroupBase):
         """Make the backend's group, on a thread that can be left waiting for a dead task."""
         if self.device.type != "cpu":
             _set_nccl_variables()
+            private.launch_kernels_without_gil()
         made: Future[None] = Future()
 
         def make() -> None:
@@ -202,6 +205,8 @@ class AbortableGroup(private.ProcessGroupBase):
                     work.wait(_LOOK)
             self.attempt(work.wait if work is not None else lambda: None)
         self._unfinished.pop(id(work), None)
+        if self.device.type != "cpu":
+            self._after_wait()
 
     def allreduce(self, tensors: Any, opts: Any = None) -> "_Work":  # type: ignore[override]
         opts = opts or dist.AllreduceOptions()

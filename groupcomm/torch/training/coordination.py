@@ -193,6 +193,7 @@ class RunCoordinator:
         run, replica = self._run, self._run.replica
         with run.noting_loss() as trouble:
             if replica.mirrors:
+                run.active().defer_confirmation()
                 replica.mirrors.send(live := replica.built()[0].snapshot())
                 run.active().confirm()
         if run.vote(trouble=bool(trouble)) is not None and replica.mirrors:

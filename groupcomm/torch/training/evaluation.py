@@ -61,6 +61,7 @@ class Evaluation:
         modes = {module: module.training for module in state.submodules()}
         for module in state.modules.values():
             module.eval()
+        generation.defer_confirmation()
         try:
             loaded = batches.load(self._load, turns, seed, run.device, self._options)
             for turn, batch in zip(turns, loaded, strict=True):

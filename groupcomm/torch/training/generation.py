@@ -24,7 +24,7 @@ from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.devices import failed_devices
 from groupcomm.torch.training.backends import DEPARTURE, AbortableGroup, free_finished_groups
 from groupcomm.torch.training.layout import Layout
-from groupcomm.torch.training.watchdog import Watchdog
+from groupcomm.torch.training.watchdog import DeviceWatchdog
 
 _ABORT_SECONDS = 10.0
 _FIXED = (
@@ -52,8 +52,8 @@ class Generation:
         self._foreign: list[AbortableGroup] = []
         self._has_departure, self._checked = False, job.handle.view
         self._store, self._gave_up = DriverStore(), ""
-        self._watchdog = Watchdog(device, job.handle, self._foreign, self._abort, self._leave)
-        self._process = os.getpid()
+        self._watchdog = DeviceWatchdog(device, job.handle, self._foreign, self._abort, self._leave)
+        self._process, self._is_deferring = os.getpid(), False
 
     def connect(self, *, two_dimensions: bool) -> None:
         """Make the groups and the mesh. `close` must follow, even if this raises."""
@@ -116,8 +116,18 @@ class Generation:
             return DEPARTURE
         return self._gave_up
 
+    def defer_confirmation(self) -> None:
+        """Promise to call `confirm`, so that collectives until then need not wait for the device."""
+        self._is_deferring = True
+
+    def _after_wait(self) -> None:
+        """A backend's own wait only orders streams, so an abort could still leave garbage."""
+        if not self._is_deferring:
+            self.confirm()
+
     def confirm(self) -> None:
         """Wait for the device, and raise unless what the groups have given can be trusted."""
+        self._is_deferring = False
         if self.device.type != "cpu":
             with rescue.waiting():
                 self._watchdog.await_device()
@@ -190,7 +200,7 @@ class Generation:
 
     def _connect(self, role: str, ranks: list[int]) -> AbortableGroup:
         place = ranks.index(self.rank), len(ranks)
-        group = AbortableGroup(self._backend, *place, self.device, self.is_broken)
+        group = AbortableGroup(self._backend, *place, self.device, self.is_broken, self._after_wait)
         self._foreign.append(group)
         timeout = self.job.handle.settings.policy.timeout
         patience = timedelta(seconds=min(timeout, 1e9))

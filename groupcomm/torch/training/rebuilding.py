@@ -127,6 +127,8 @@ class RebuildAttempt:
         # If a fresh start loses its source, another task's first values must still be whole.
         received = replica.replicate(run.handle, own, holders[0], takers, not self._is_fresh)
         if received:
+            if replica.has_begun_resuming:
+                replica.built()[0].move_entries_to_device()
             self._note_stamp(received)
 
     def _fetch_shard(self) -> Snapshot | None:
@@ -146,6 +148,8 @@ class RebuildAttempt:
             self._replica.initialize()
         hosts = {task: standing.host for task, standing in self._standings.items()}
         mirrors = self._replica.make_mirrors(run.active(), assign_mirrors(layout, hosts), received)
+        run.active().world.group.barrier()  # NCCL's first send connects, under a short timeout
+        run.active().defer_confirmation()
         mirrors.send(live := self._replica.built()[0].snapshot())
         run.active().confirm()
         self._mirrored = mirrors, live
@@ -181,6 +185,7 @@ class RebuildAttempt:
         snapshot = self._folder.load(self._run, path)
         self._note_stamp(snapshot)
         self._replica.restore(snapshot)
+        self._replica.built()[0].move_entries_to_device()
         return snapshot
 
     def _note_stamp(self, snapshot: Snapshot) -> None:

@@ -42,7 +42,7 @@ class Rollback:
             self.start = UndoPoint(live, earlier=earlier)
             return
         large = [p for p in state.parameters() if not p.requires_grad and p.nbytes > _LARGE_BYTES]
-        frozen = {piece.data_ptr() for piece in Snapshot.take(large).pieces}
+        frozen = {piece.data_ptr() for piece in Snapshot.take([p.detach() for p in large]).pieces}
         moments = tuple(f"{path}state." for path in state.optimizer_paths)
 
         def keep(spec: TensorSpec, piece: Tensor) -> Keep:

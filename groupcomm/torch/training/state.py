@@ -156,6 +156,10 @@ class RunState(Entries):
         split = functools.partial(sharding.split, self.mesh)
         return Snapshot.take(self.collect(), self._shard, split)
 
+    def move_entries_to_device(self) -> None:
+        """Place the entries as after `build`, since a checkpoint may be from another device."""
+        placement.move_to_device(self.parts, (), self.device)
+
     def sizes_outside_modules(self) -> list[int]:
         """Return the sizes of the large pieces on the host that a newcomer's `build` lacks."""
         live, of_modules = self.snapshot(), self._paths(self.modules)
@@ -176,7 +180,8 @@ class RunState(Entries):
         """Return what gives the memory for an arriving piece: with `in_place`, a weight's own."""
         own: dict[tuple[Any, ...], Tensor] = {}
         if in_place:
-            weights = {piece.data_ptr() for piece in Snapshot.take(self.parameters()).pieces}
+            detached = Snapshot.take([parameter.detach() for parameter in self.parameters()])
+            weights = {piece.data_ptr() for piece in detached.pieces}
             live = Snapshot.take({"state": {n: m.state_dict() for n, m in self.modules.items()}})
             for spec, piece in zip(live.specs, live.pieces, strict=True):
                 if piece.data_ptr() in weights and spec.in_memory_order(piece).is_contiguous():

@@ -64,6 +64,7 @@ class Transaction:
         with self._run.leaving_on_error():
             accumulation.begin_step(state.parameters())
             self.seed("before")
+        self._run.active().defer_confirmation()
         self.phase, self._run.replica.is_spoilt = Phase.BEFORE_BATCHES, True
         return self
 

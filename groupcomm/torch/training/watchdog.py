@@ -6,6 +6,7 @@ ends before the other tasks' calls time out, so that they see a loss and go on.
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ _LOOK_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
 
 
-class Watchdog:
+class DeviceWatchdog:
     """Watches an accelerator and its process groups.
 
     `abort` aborts those groups, given a reason. `leave` takes the task out of the job.
@@ -42,7 +43,7 @@ class Watchdog:
         self._device, self._job, self._groups = device, job, groups
         self._abort, self._leave = abort, leave
         self._timeout = job.settings.policy.timeout
-        self._stopped = threading.Event()
+        self._stopped, self._thread = threading.Event(), threading.get_ident()
 
     def start(self) -> None:
         """Watch in the background, for the training thread may be stuck in the program's code."""
@@ -67,16 +68,23 @@ class Watchdog:
             raise
 
     def _watch_device(self) -> None:
-        calls = self._job.calls_completed
+        place = self._find_place()
         while not self._stopped.wait(min(self._timeout * _QUIET, threading.TIMEOUT_MAX)):
-            before, calls = calls, self._job.calls_completed
+            before, place = place, self._find_place()
             try:
-                if calls == before:  # a run that makes progress is left alone
+                if place == before:  # otherwise the wait could spoil the capture of a CUDA graph
                     self.await_device()
             except DeviceFailed as error:
                 self._end_process_if_stuck(error)
             except RuntimeError:  # the device's own error, which the training thread gets too
                 return
+
+    def _find_place(self) -> object:
+        """Return what stays equal only while the training thread and autograd's stand still."""
+        others = {thread.ident for thread in threading.enumerate()} - {self._thread}
+        frames = sys._current_frames().items()
+        places = {(id(f), f.f_lasti) for thread, f in frames if thread not in others}
+        return self._job.calls_completed, places
 
     def _end_process_if_stuck(self, error: Exception) -> None:
         """Nothing can be raised in a thread that waits in the device's driver."""

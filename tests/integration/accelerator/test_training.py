@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
-from groupcomm import CollectiveFailed, DeviceFailed
+from groupcomm import CollectiveFailed, DeviceFailed, MembershipChanged
 from groupcomm.torch import Training
 from groupcomm.torch.training import backends
 from tests import ROOT, accelerator, slow
@@ -290,3 +290,41 @@ def test_the_groups_are_closed_at_exit():
     """
     environment = os.environ | {"SLURM_LOCALID": "1", "GROUPCOMM_TASK": "w0"}
     subprocess.run([sys.executable, "-c", text], env=environment, cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("place", ["before the optimizer", "between steps"])
+def test_an_aborted_collective_on_the_mesh_gives_the_program_no_garbage(cluster, place):
+    def task(name):
+        accelerator.install()
+        meshes, totals = [], []
+
+        def build(mesh):
+            meshes.append(mesh)
+            return {"model": nn.Linear(5, 1).double()}
+
+        def add_up(here):
+            if here == place and len(totals) == 1 and dist.get_world_size() == 2:
+                if name == "w1":
+                    until(called.exists) and die()
+                total = torch.ones(1, device=accelerator.NAME)
+                work = dist.all_reduce(total, group=meshes[0].get_group(), async_op=True)
+                called.touch()
+                work.wait()
+                totals.append(total.item())
+
+        for step in Training(build, DATA, global_batch=8, micro_batch=4).steps(2):
+            with step:
+                for x, _ in step.batches:
+                    step.backward(step.model(x).sum())
+                add_up("before the optimizer")
+            totals.append(step.committed)
+            add_up("between steps")
+        return totals
+
+    called = cluster.folder / "called"
+    survivor, _ = start(cluster, 2, task)
+    if place == "between steps":
+        with pytest.raises(MembershipChanged):
+            survivor.result()
+    else:
+        assert survivor.result() == [True, False, True]

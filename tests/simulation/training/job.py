@@ -205,4 +205,7 @@ class SimulatedGeneration:
     def confirm(self):
         pass
 
-    make_default = confirm
+    make_default = defer_confirmation = confirm
+
+    def barrier(self):
+        self.allgather(None)

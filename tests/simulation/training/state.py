@@ -60,7 +60,7 @@ class SimulatedState:
     def outline(self):
         return []
 
-    parameters = dismantle = check_new_optimizer_states = outline
+    parameters = dismantle = move_entries_to_device = check_new_optimizer_states = outline
 
     def initialize(self, _):
         pass
