@@ -17,16 +17,21 @@ from groupcomm.torch.rescue import sole_writer
 from groupcomm.torch.state.files import write_state
 from groupcomm.torch.state.snapshot import Snapshot
 
-_KEPT = 2
+_URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
 
 class Checkpoints:
-    """A folder that holds the last two checkpoints and any rescues, by step. Tasks may share it."""
+    """A folder with the last `kept` checkpoints, or all, and any rescues. Tasks may share it."""
 
     _suffix = ".pt"
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder)
+    def __init__(self, folder: str | os.PathLike[str], kept: int | None = 2) -> None:
+        if _URL.match(os.fspath(folder)):
+            raise ArgumentError(
+                f"checkpoints must be a folder, and not the URL {folder}: mount that store, and "
+                "give its path"
+            )
+        self._folder, self._kept = Path(folder), kept
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             # Tasks that see the same mark share the folder, and one of them writes for all.
@@ -130,10 +135,18 @@ class Checkpoints:
 
     def _publish(self, unfinished: Path, step: int) -> None:
         path = self._path("step", step)
-        if path.is_dir():  # a damaged one, which a rename cannot replace
+        # A rename cannot replace a folder. Until the new one is in place, the old one is a rescue.
+        aside = self._path("rescue", step) if path.is_dir() else None
+        if aside and aside.exists():
             self._remove(path)
+            aside = None
+        elif aside:
+            self._rename(path, aside)
         self._rename(unfinished, path)
-        for _, path in [entry for entry in self.by_step("step") if entry[0] <= step][_KEPT:]:
+        if aside:
+            self._remove(aside)
+        earlier = [path for number, path in self.by_step("step") if number <= step]
+        for path in earlier[self._kept :] if self._kept else ():
             self._remove(path)
         for leftover in self._folder.glob(".rescuing-*"):
             if leftover.name < rescuing_name(step, ""):

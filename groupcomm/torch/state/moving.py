@@ -71,11 +71,17 @@ def _batches(snapshot: Snapshot) -> Iterator[list[Tensor]]:
 
 
 def reshard(
-    group: Group, held: Held, holders: Holders, like: Snapshot | None, wanted: Mapping[str, Shard]
+    group: Group,
+    held: Held,
+    holders: Holders,
+    like: Snapshot | None,
+    wanted: Mapping[str, Shard],
+    names: Sequence[str] | None = None,
 ) -> Snapshot | None:
     """Return the sharded pieces that `wanted` gives this task, straight from their holders.
 
-    `like` is any snapshot of the same state, which only tasks in `wanted` need.
+    `like` is any snapshot of the same state, which only tasks in `wanted` need. With `names`, which
+    may be empty for all entries, the pieces are whole, and each gets memory of its own.
     """
     places = {task: place for place, task in enumerate(wanted)}
 
@@ -86,12 +92,13 @@ def reshard(
     # The vote before this call has passed over the loss of a holder that is not in `wanted`.
     if lost := tuple(sorted(set(wanted).union(*holders) - set(group.members))):
         raise MembershipChanged(f"the shards cannot move without {listing(lost)}", lost)
-    me = group.task
-    own = (
-        Snapshot.allocate(like.sharded_part().specs, wanted[me], CPU)
-        if like and me in wanted
-        else None
-    )
+    me, own = group.task, None
+    if like and me in wanted and names is None:
+        own = Snapshot.allocate(like.sharded_part().specs, wanted[me], CPU)
+    elif like and me in wanted and names is not None:
+        specs = like.sharded_part(names).specs
+        own = Snapshot(None, specs, [spec.allocate(CPU) for spec in specs], WHOLE)
+    held = {number: shard.sharded_part(names or ()) for number, shard in held.items()}
     sent: dict[str, list[Tensor]] = {name: [] for name in group.members}
     rooms: dict[str, list[Tensor]] = {name: [] for name in group.members}
     for old in range(len(holders)):
@@ -102,18 +109,3 @@ def reshard(
             rooms[source(old, me)] += own.overlap(Shard(old, len(holders)))
     group.alltoall(list(sent.values()), out=list(rooms.values()), on_failure="raise")
     return own
-
-
-def gather(
-    group: Group, held: Held, holders: Holders, like: Snapshot, *, is_wanted: bool
-) -> Snapshot | None:
-    """Return the sharded tensors whole, each in memory of its own, if this task wants them."""
-    specs = like.sharded_part().specs
-    whole = Snapshot(None, specs, [s.allocate(CPU) for s in specs], WHOLE) if is_wanted else None
-    for number, (holder, *_) in enumerate(holders):
-        shard = Shard(number, len(holders))
-        part = held[number] if holder == group.task else Snapshot.allocate(specs, shard, CPU)
-        group.broadcast(part.buffer, root=holder, out=part.buffer)
-        if whole:
-            whole.copy_overlap_from(part)
-    return whole

@@ -7,7 +7,8 @@ offset follows from the snapshot's `Shard`. Any other piece is the whole tensor.
 
 import functools
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -155,15 +156,21 @@ class Snapshot:
         give = place or (lambda number, _: self.pieces[number])
         return map_tensors(self.skeleton, functools.partial(_fill, give))
 
-    def copy_to_host(self) -> Any:
-        """Return the nested state, with detached tensors on the CPU that share no live memory."""
-        pairs = zip(self.specs, self.pieces, strict=True)
-        # Sharded pieces are whole only once they have been gathered into new memory.
-        pieces = [piece.to(CPU, copy=spec.axis is None) for spec, piece in pairs]
-        state = self.assemble(lambda number, _: pieces[number])
-        return map_tensors(
-            state, lambda t, _: t.detach().cpu() if t.requires_grad or not t.is_cpu else t
-        )
+    def copy_to_host(self, names: Sequence[str] = ()) -> dict[str, Any]:
+        """Return the state of these entries, or else of all, in detached memory on the CPU."""
+
+        @functools.cache
+        def copy(number: int) -> Tensor:
+            # Sharded pieces are whole only once they have been gathered into new memory.
+            return self.pieces[number].to(CPU, copy=self.specs[number].axis is None)
+
+        def detach(tensor: Tensor, _: str) -> Tensor:
+            return tensor.detach().cpu() if tensor.requires_grad or not tensor.is_cpu else tensor
+
+        entries = self.skeleton["state"]
+        named = replace(self, skeleton={name: entries[name] for name in names or entries})
+        state: dict[str, Any] = map_tensors(named.assemble(lambda number, _: copy(number)), detach)
+        return state
 
     @property
     def nbytes(self) -> int:
@@ -174,20 +181,24 @@ class Snapshot:
         """Return this snapshot with more entries, which hold no tensors, at its top level."""
         return replace(self, skeleton=self.skeleton | entries)
 
-    def sharded_part(self) -> "Snapshot":
-        """Return the sharded pieces alone, with no skeleton. All tasks list them alike."""
-        numbers = [number for number, spec in enumerate(self.specs) if spec.axis is not None]
-        specs, pieces = [self.specs[n] for n in numbers], [self.pieces[n] for n in numbers]
+    def sharded_part(self, names: Sequence[str] = ()) -> "Snapshot":
+        """Return the sharded pieces of these entries, or else of all. Tasks list them alike."""
+        paths = tuple(f"state.{name}." for name in names) or ("",)
+        specs = enumerate(self.specs)
+        numbers = [n for n, spec in specs if spec.axis is not None and spec.path.startswith(paths)]
+        kept, pieces = [self.specs[n] for n in numbers], [self.pieces[n] for n in numbers]
         owners = [self.owners[number] for number in numbers] if self.owners else []
-        return Snapshot(None, specs, pieces, self.shard, self.buffer, owners)
+        return Snapshot(None, kept, pieces, self.shard, self.buffer, owners)
 
     def with_sharded_part(self, other: "Snapshot", *, copies_rest: bool = False) -> "Snapshot":
         """Return this snapshot with another one's sharded pieces, as `sharded_part` lists them."""
-        theirs = iter(other.pieces)
-        pieces = [
-            next(theirs) if spec.axis is not None else piece.clone() if copies_rest else piece
-            for spec, piece in zip(self.specs, self.pieces, strict=True)
-        ]
+        theirs, pieces = deque(zip(other.specs, other.pieces, strict=True)), []
+        for spec, piece in zip(self.specs, self.pieces, strict=True):
+            if theirs and spec == theirs[0][0]:
+                pieces.append(theirs.popleft()[1])
+            else:
+                pieces.append(piece.clone() if copies_rest else piece)
+        assert not theirs
         return Snapshot(self.skeleton, self.specs, pieces, other.shard, other.buffer)
 
     def overlap(self, other: Shard) -> list[Tensor]:

@@ -76,9 +76,10 @@ class Epochs:
         self.dataset, self._length, self._collate_fn = dataset, length_of(dataset), collate_fn
         self._global_batch, self._micro_batch = global_batch, micro_batch
         self._seed = seed  # None keeps the dataset's own order
+        self.offset = 0  # in examples; set before a loader's workers copy this
 
     def __call__(self, step: int, batch: int) -> Any:
-        start = step * self._global_batch + batch * self._micro_batch
+        start = self.offset + step * self._global_batch + batch * self._micro_batch
         places = (divmod(place, self._length) for place in range(start, start + self._micro_batch))
         indices = [
             index if self._seed is None else int(_order(self._seed, epoch, self._length)[index])

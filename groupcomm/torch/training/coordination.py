@@ -43,7 +43,9 @@ class RunCoordinator:
         self._pause: tuple[float, WarningSchedule] | None = None  # with the time that it began
         self._earlier_losses = 0  # before the last exchange that had a task of the layout
         self._is_abandoned = self._has_followers = False
+        self._request: tuple[tuple[str, ...], bool] = (), False  # the arguments of `state_dict`
         self._gathered: Any = None
+        self._failure_to_save = ""
 
     def prepare(self, intent: Intent) -> bool:
         """Return once all is ready for the intent, or return False if the loop over steps is over.
@@ -66,11 +68,18 @@ class RunCoordinator:
                     raise
                 run.close_generation()
 
-    def state_dict(self) -> Any:
-        """Return the state of each entry, whole and on the CPU."""
+    def state_dict(self, entries: tuple[str, ...], main_only: bool) -> Any:
+        """Return the state of these entries, or else of all, whole and on the CPU."""
+        self._request = entries, main_only
         self.prepare(Intent.STATE_DICT)
-        state, self._gathered = self._gathered, None
+        state, self._gathered, self._request = self._gathered, None, ((), False)
         return state
+
+    def raise_failure_to_save(self) -> None:
+        """Raise if a checkpoint that had to be written was not. The task stays in the job."""
+        problem, self._failure_to_save = self._failure_to_save, ""
+        if problem:
+            raise ConfigError(problem)
 
     def before_own_collective(self, name: str) -> bool:
         """See a call of the program's on the job's group. Return whether to skip it."""
@@ -111,6 +120,8 @@ class RunCoordinator:
         return Standing(
             run.progress,
             intent=str(intent),
+            entries=self._request[0],
+            main_only=self._request[1],
             until=self.until,
             is_behind=run.is_behind,
             evaluations=len(self.evaluations),
@@ -169,8 +180,15 @@ class RunCoordinator:
             case actions.ShareEvaluations(source, takers):
                 results = run.handle.transfer(self.evaluations, source, takers)
                 self.evaluations = results if run.group.task in takers else self.evaluations
-            case actions.GatherState(takers, then):
-                self._gather_state(standings, takers)
+            case actions.SaveAsAsked(then):
+                # It does not count as the step's checkpoint, as the program may change more.
+                assert self._save_checkpoint
+                if (problem := self._save_checkpoint()) is not None:
+                    is_asker = standings[run.group.task].intent == Intent.SAVE
+                    self._failure_to_save = problem if is_asker else ""
+                    return self._carry_out(then, standings)
+            case actions.GatherState(takers, entries, then):
+                self._gather_state(standings, takers, entries)
                 return self._carry_out(then, standings)
         return None
 
@@ -182,6 +200,7 @@ class RunCoordinator:
 
     def _retire_all(self, has_driver: bool) -> None:
         run = self._run
+        self.raise_failure_to_save()
         if not self._save_checkpoint and run.is_main:
             step = run.progress.step
             log.warning(f"the tasks retire at step {step}, and Training has no `checkpoints`")
@@ -204,11 +223,12 @@ class RunCoordinator:
         assert self._save_checkpoint
         if (problem := self._save_checkpoint()) is None:
             return
-        if problem and is_last:
-            raise ConfigError(problem)
-        if problem and run.is_main:
+        if is_last:
+            self._failure_to_save = problem
+        elif problem and run.is_main:
             log.warning(problem)
-        run.progress = run.progress._replace(saved=run.progress.step)
+        has_failed = bool(problem) and not is_last
+        run.progress = run.progress._replace(saved=run.progress.step, has_failed_to_save=has_failed)
 
     def _wait_for_more_tasks(self, standings: Standings, is_overdue: bool) -> None:
         run = self._run
@@ -224,12 +244,14 @@ class RunCoordinator:
             log.warning(problem)
         time.sleep(_PAUSE_SECONDS)
 
-    def _gather_state(self, standings: Standings, takers: list[str]) -> None:
-        run, is_wanted = self._run, self._run.group.task in takers
+    def _gather_state(
+        self, standings: Standings, takers: list[str], names: tuple[str, ...]
+    ) -> None:
+        run, is_taker = self._run, self._run.group.task in takers
         run.await_device()
         if run.progress.is_sharded:
             holders = holders_of_shards(standings, run.progress.layout.shard_size)
-            whole = run.replica.gather_shards(run.handle, holders, list(standings), is_wanted)
+            whole = run.replica.gather_shards(run.handle, holders, takers, names)
         else:
-            whole = run.replica.built()[0].snapshot() if is_wanted else None
-        self._gathered = whole and whole.copy_to_host()["state"]
+            whole = run.replica.built()[0].snapshot() if is_taker else None
+        self._gathered = whole and whole.copy_to_host(self._request[0])

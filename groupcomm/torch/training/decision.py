@@ -15,7 +15,7 @@ from typing import NamedTuple
 from groupcomm.errors import CollectiveMismatch, ConfigError
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
-from groupcomm.torch.training.standing import Fate, Intent, RunProgress, Standings
+from groupcomm.torch.training.standing import Fate, Intent, RunProgress, Standing, Standings
 
 
 @dataclass
@@ -96,9 +96,16 @@ class Mirror:
 
 @dataclass
 class Save:
-    """Write a checkpoint. If it `is_last`, a failure is an error."""
+    """Write a checkpoint. If it `is_last` in the job or the loop, a failure is an error."""
 
     is_last: bool
+
+
+@dataclass
+class SaveAsAsked:
+    """Write the checkpoint that the program asks for, and `then` go on."""
+
+    then: "Action"
 
 
 @dataclass
@@ -111,15 +118,16 @@ class ShareEvaluations:
 
 @dataclass
 class GatherState:
-    """Give the takers the whole state, and `then` go on."""
+    """Give the takers the whole state of these entries, or else of all, and `then` go on."""
 
     takers: list[str]
+    entries: tuple[str, ...]
     then: "Action"
 
 
-Action = (Proceed | CatchUp | LeaveLoop | Wait | Pause | Fail) | (
-    Admit | Release | RetireAll | Rebuild | Mirror | Save | ShareEvaluations | GatherState
-)
+_OwnAction = Proceed | CatchUp | LeaveLoop | Wait | Pause | Fail
+_Change = Admit | Release | RetireAll | Rebuild | Mirror | Save
+Action = _OwnAction | _Change | ShareEvaluations | GatherState | SaveAsAsked
 
 
 class _Plan(NamedTuple):
@@ -149,8 +157,7 @@ def decide(standings: Standings, me: str, settings: TrainingSettings) -> Action:
     if action := _admit(standings, plan) or _maintain(standings, candidates, plan, settings):
         return action
     action = _go_on(standings, me, plan, settings)
-    asking = [task for task, each in standings.items() if each.intent == Intent.STATE_DICT]
-    return GatherState(asking, action) if asking else action
+    return SaveAsAsked(action) if plan.intent is Intent.SAVE else _gather_first(standings, action)
 
 
 def newest_progress(standings: Standings) -> RunProgress:
@@ -202,17 +209,20 @@ def _check_settings(standings: Standings, me: str) -> Action | None:
 
 
 def _check_intents(standings: Standings, leaders: list[str]) -> Action | None:
-    plans = {
-        task: each.intent + f" of steps({each.until})" * (each.intent == Intent.STEP)
-        for task, each in standings.items()
-        if task in leaders
-    }
+    plans = {task: _describe_call(standings[task]) for task in leaders}
     examples = {plan: task for task, plan in plans.items()}
     if len(examples) <= 1:
         return None
     cases = "; ".join(f"{task} is at {plan}" for plan, task in examples.items())
     problem = f"all of a Training's tasks must make the same calls, but {cases}"
     return Fail(CollectiveMismatch(problem, plans))
+
+
+def _describe_call(standing: Standing) -> str:
+    if standing.intent == Intent.STATE_DICT:
+        arguments = [*map(repr, standing.entries), *["main_only=True"] * standing.main_only]
+        return f"state_dict({', '.join(arguments)})"
+    return standing.intent + f" of steps({standing.until})" * (standing.intent == Intent.STEP)
 
 
 def _check_abandonment(standings: Standings, progress: RunProgress) -> Action | None:
@@ -271,7 +281,8 @@ def _maintain(
     is_urgent = (
         is_ending or len(standings) < settings.fewest or (bool(retiring) and progress.is_sharded)
     )
-    is_unsaved = plan.is_between_steps and _is_unsaved(progress, settings)
+    is_last = is_ending or plan.intent is Intent.END
+    is_unsaved = plan.is_between_steps and _is_unsaved(progress, settings, is_ending)
     may_leave = _may_change_members(standings, plan) and not (is_urgent and is_unsaved)
     leaving = retiring if may_leave and not is_ending else []
     staying = [task for task in candidates if task not in leaving]
@@ -283,7 +294,7 @@ def _maintain(
     if leaving:  # first, since one that never got the state must not be a checkpoint's writer
         return Release(leaving)
     if is_unsaved and (is_urgent or _is_due(progress, plan, settings)):
-        return Save(is_last=is_ending)
+        return Save(is_last)
     return RetireAll(_may_change_members(standings, plan)) if is_ending else None
 
 
@@ -291,8 +302,10 @@ def _ends_the_job(standings: Standings, retiring: list[str]) -> bool:
     return len(retiring) == len(standings) or any(standings[t].has_fixed_ranks for t in retiring)
 
 
-def _is_unsaved(progress: RunProgress, settings: TrainingSettings) -> bool:
-    return settings.checkpoint_every is not None and progress.step > progress.saved
+def _is_unsaved(progress: RunProgress, settings: TrainingSettings, is_ending: bool) -> bool:
+    """A checkpoint that has failed is tried again at the same step only as the job's last."""
+    is_saved = progress.step <= progress.saved and not (is_ending and progress.has_failed_to_save)
+    return settings.checkpoint_every is not None and not is_saved
 
 
 def _is_due(progress: RunProgress, plan: _Plan, settings: TrainingSettings) -> bool:
@@ -315,6 +328,17 @@ def _choose_layout(
 
 def _is_ready(standings: Standings, layout: Layout) -> bool:
     return all(standings[task].has_groups and standings[task].has_state for task in layout.tasks)
+
+
+def _gather_first(standings: Standings, then: Action) -> Action:
+    """Newcomers that are behind may be at other calls of `state_dict` than each other."""
+    asking = {task: each for task, each in standings.items() if each.intent == Intent.STATE_DICT}
+    main = newest_progress(standings).layout.tasks[0]
+    takers = [t for t, s in asking.items() if not s.main_only or (t == main and not s.is_behind)]
+    if not takers:
+        return then
+    named = [asking[task].entries for task in takers]
+    return GatherState(takers, tuple(sorted(set().union(*named))) if all(named) else (), then)
 
 
 def _bring_newcomers_on(standings: Standings, me: str) -> Action | None:

@@ -8,15 +8,16 @@ from groupcomm.torch.rescue import CannotRescue, MidStep
 from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.sharded_checkpoints import ShardedCheckpoints
 from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.training.resuming import stamp
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.standing import RunProgress
 
 
 class Folder:
     """Holds files for a replicated model, and folders for a sharded one."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path, self._whole, self._sharded = path, Checkpoints(path), ShardedCheckpoints(path)
+    def __init__(self, path: str | os.PathLike[str], kept: int | None) -> None:
+        self._whole, self._sharded = Checkpoints(path, kept), ShardedCheckpoints(path, kept)
+        self._path = path
         self.identity = self._whole.identity
 
     def newest(self, *, is_sharded: bool) -> tuple[int, Path] | None:
@@ -43,7 +44,7 @@ class Folder:
         step, state = run.progress.step, run.replica.state
 
         def take() -> Snapshot:
-            return _stamped(run.replica.built()[0].snapshot(), run, run.progress)
+            return stamp(run.replica.built()[0].snapshot(), run.settings, run.progress)
 
         if not run.progress.is_sharded:
             return self._whole.save_together(run.group, step, take)
@@ -59,7 +60,7 @@ class Folder:
         replica, progress = run.replica, run.step_start or run.progress
         if not replica.mirrors:
             return self._whole.rescue(
-                progress.step, lambda: _stamped(_recall(run, progress.step), run, progress)
+                progress.step, lambda: stamp(_recall(run, progress.step), run.settings, progress)
             )
         if self._sharded.has(progress.step):
             return None
@@ -67,19 +68,9 @@ class Folder:
             raise MidStep(progress.step)
         if replica.has_stale_mirror:
             raise CannotRescue("shards were changed outside `with step`, which no mirror has yet")
-        committed = _stamped(replica.mirrors.committed, run, progress)
+        committed = stamp(replica.mirrors.committed, run.settings, progress)
         generation = f"{run.handle.view.group_id}.{progress.generation}"
         return self._sharded.rescue_shards(generation, committed, replica.mirrors.held)
-
-
-def read_stamp(snapshot: Snapshot) -> tuple[str, float] | None:
-    """Return the order of the data and the unit of weights. `Elastic`'s checkpoints have none."""
-    return snapshot.skeleton.get("training") or None
-
-
-def _stamped(snapshot: Snapshot, run: Run, progress: RunProgress) -> Snapshot:
-    stamp = run.settings.order, progress.weight_unit
-    return snapshot.with_entries(step=progress.step, training=stamp)
 
 
 def _recall(run: Run, step: int) -> Snapshot:

@@ -13,10 +13,11 @@ from groupcomm.torch.devices import free_cached_memory
 from groupcomm.torch.state.mirrors import Mirrors, checksum
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.decision import Fail, check_alike
-from groupcomm.torch.training.folder import Folder, read_stamp
+from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout, assign_mirrors
 from groupcomm.torch.training.recovery import Finding, choose_restart, holders_of_shards
+from groupcomm.torch.training.resuming import follow_stamp
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.standing import RunProgress, Standings
 
@@ -35,7 +36,7 @@ class RebuildAttempt:
         self._run, self._standings, self._layout, self._folder = run, standings, layout, folder
         self._may_go_back, self._replica, self._progress = may_go_back, run.replica, run.progress
         self._is_active = run.group.task in layout.tasks
-        self._notice, self._is_fresh = "", False
+        self._notices, self._is_fresh = list[str](), False
         self._mirrored: tuple[Mirrors, Snapshot] | None = None
 
     def make(self) -> None:
@@ -110,8 +111,8 @@ class RebuildAttempt:
             replica.forget()
         replica.has_begun_resuming = False
         replica.forward_references(keeps_values=not self._may_go_back)
-        if self._notice and self._run.is_main:
-            log.warning(self._notice)
+        for notice in filter(None, self._notices) if self._run.is_main else ():
+            log.warning(notice)
 
     def _fill_replicas(self) -> None:
         """Give every task of the layout the whole state."""
@@ -162,37 +163,32 @@ class RebuildAttempt:
         findings = {
             task: Finding(*each) for task, each in zip(run.group.members, told, strict=True)
         }
-        source, step, self._notice = choose_restart(
+        source, step, notice = choose_restart(
             findings,
             self._standings,
             self._progress,
             is_sharded=is_sharded,
             may_go_back=self._may_go_back,
         )
+        self._notices.append(notice)
         if source is None:
             self._progress, self._is_fresh = RunProgress.at_start(run.settings.global_batch), True
             return None
-        self._progress = self._progress._replace(step=step, saved=step)
+        self._progress = self._progress._replace(step=step, saved=step, has_failed_to_save=False)
         replica.has_begun_resuming = True
         return source, path
 
     def _resume(self, path: Path) -> Snapshot:
         assert self._folder
         snapshot = self._folder.load(self._run, path)
-        self._note_stamp(snapshot)
         self._replica.restore(snapshot)
+        self._note_stamp(snapshot)
         return snapshot
 
     def _note_stamp(self, snapshot: Snapshot) -> None:
-        if not (stamp := read_stamp(snapshot)):
-            return
-        order, unit = stamp
-        self._progress = self._progress._replace(weight_unit=unit)
-        if order != self._run.settings.order:
-            self._notice = (
-                f"the checkpoint was written with {order}, and this run has "
-                f"{self._run.settings.order}, so its steps get other examples than they would have"
-            )
+        self._progress, warning = follow_stamp(snapshot, self._run.settings, self._progress)
+        if "training" in snapshot.skeleton:
+            self._notices += warning, self._replica.built()[0].name_overrides()
 
     def _check_replicas_are_alike(self, checksums: list[int | None]) -> None:
         width = self._layout.shard_size

@@ -10,7 +10,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.integration import GroupHandle
 from groupcomm.torch.state import moving
 from groupcomm.torch.state.mirrors import Mirrors
-from groupcomm.torch.state.snapshot import CPU, Shard, Snapshot
+from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout
@@ -45,7 +45,8 @@ class Replica:
         self.accumulation: Accumulation | None = None
         self.rollback: Rollback | None = None
         self.mirrors: Mirrors | None = None
-        self.outline: list[str] = []  # of the latest build
+        self.names: list[str] = []  # of the entries in the latest build
+        self.outline: list[str] = []
         self._stale_references = StaleReferences()
         self.has_state = False
         self.is_spoilt = False  # by a step that did not commit
@@ -88,7 +89,8 @@ class Replica:
         seed_generators(self._seed)
         self.state = state = RunState(self._build(mesh), mesh, self.device)
         self.rollback = None if state.is_sharded else Rollback(state, self._only_buffers)
-        self.accumulation, self.outline = Accumulation(state), state.outline()
+        self.accumulation = Accumulation(state)
+        self.names, self.outline = list(state.parts), state.outline()
 
     def build_ahead(self, mesh: DeviceMesh, arriving: list[int]) -> None:
         """Build a newcomer's model, and take memory for a step and for the `arriving` sizes."""
@@ -167,13 +169,12 @@ class Replica:
         return own
 
     def gather_shards(
-        self, job: GroupHandle, holders: moving.Holders, members: Sequence[str], is_wanted: bool
+        self, job: GroupHandle, holders: moving.Holders, takers: Sequence[str], names: Sequence[str]
     ) -> Snapshot | None:
-        """Return the committed state with its sharded tensors whole, if this task wants it."""
-        common = self._share_unsharded(job, holders, members)
-        assert common
-        whole = moving.gather(job.group, self._held(), holders, common, is_wanted=is_wanted)
-        return whole and common.with_sharded_part(whole)
+        """Return, on the takers, the committed state with these entries' tensors whole."""
+        common, wanted = self._share_unsharded(job, holders, takers), dict.fromkeys(takers, WHOLE)
+        whole = moving.reshard(job.group, self._held(), holders, common, wanted, names)
+        return whole and common and common.with_sharded_part(whole)
 
     def _held(self) -> moving.Held:
         return self.mirrors.held if self.mirrors else {}

@@ -16,6 +16,7 @@ class Intent(StrEnum):
     END = "the end of steps()"
     EVALUATE = "evaluate()"
     STATE_DICT = "state_dict()"
+    SAVE = "save()"
 
 
 class Fate(IntEnum):
@@ -35,6 +36,10 @@ class RunProgress(NamedTuple):
     generation: int = 0  # of the process groups, or 0 before the first ones
     layout: Layout = Layout()
     is_sharded: bool = False
+    has_failed_to_save: bool = False  # at the step `saved`
+    data_offset: int = (
+        0  # examples, by which a resume with another batch size has shifted the steps
+    )
 
     @classmethod
     def at_start(cls, global_batch: int) -> "RunProgress":
@@ -44,8 +49,8 @@ class RunProgress(NamedTuple):
     @classmethod
     def received(cls, fields: tuple[Any, ...]) -> "RunProgress":
         """Restore the named tuples, which travel as plain ones."""
-        step, saved, unit, generation, layout, is_sharded = fields
-        return cls(step, saved, unit, generation, Layout(*layout), is_sharded)
+        step, saved, unit, generation, layout, *rest = fields
+        return cls(step, saved, unit, generation, Layout(*layout), *rest)
 
     def after_step(self, weight: float) -> "RunProgress":
         """Return the progress once a step with this sum of weights has committed."""
@@ -58,6 +63,8 @@ class Standing(NamedTuple):
 
     progress: RunProgress
     intent: str
+    entries: tuple[str, ...]  # that `state_dict` names
+    main_only: bool  # as `state_dict` was told
     until: int  # the end of the loop over steps that it is in, or -1
     is_behind: bool  # a newcomer, whose program has yet to reach the members' step
     evaluations: int  # how many results it has of the evaluations between loops

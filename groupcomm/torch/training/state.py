@@ -21,7 +21,7 @@ from groupcomm.torch.state.files import Collected
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
-from groupcomm.torch.training import placement
+from groupcomm.torch.training import placement, resuming
 
 _LARGE_BYTES = 1 << 20
 
@@ -53,6 +53,12 @@ class RunState(Entries):
         self._refuse_sharded_quantization()
         placement.move_to_device(self.parts, tensors.values(), device)
         self.check()
+        # The second stays with the state, through every rebuild and checkpoint.
+        self._own_settings = self._first_settings = resuming.list_settings(self.parts)
+
+    def name_overrides(self) -> str:
+        """Return a warning if the state was first built with other settings than this task's."""
+        return resuming.name_overrides(self._first_settings, self._own_settings)
 
     @property
     def accelerator(self) -> torch.device:
@@ -148,7 +154,12 @@ class RunState(Entries):
             name: [[numbers[id(p)] for p in group["params"]] for group in optimizer.param_groups]
             for name, optimizer in self.optimizers.items()
         }
-        return collected | {"buffers": unsaved, "modes": modes, "groups": groups}
+        return collected | {
+            "buffers": unsaved,
+            "modes": modes,
+            "groups": groups,
+            "built": self._first_settings,
+        }
 
     def snapshot(self) -> Snapshot:
         if not self.is_sharded:
@@ -201,6 +212,7 @@ class RunState(Entries):
 
     def _apply(self, saved: Collected) -> None:
         self._is_filled = True
+        self._first_settings = saved.get("built", self._first_settings)
         if "buffers" in saved:  # `Elastic`'s checkpoints have none
             states = ((name, saved["state"].get(name, {})) for name in self.modules)
             listed = {f"{name}.{key}": value for name, own in states for key, value in own.items()}

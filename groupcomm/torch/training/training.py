@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from groupcomm.config.names import check_count
+from groupcomm.config.names import check_choice, check_count
 from groupcomm.errors import ArgumentError, ConfigError, Evicted, GroupShutdown, Retired
 from groupcomm.log import log
 from groupcomm.torch import rescue
@@ -46,6 +46,7 @@ class Training:
         micro_batch: int,
         checkpoints: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
+        keep_checkpoints: int | None = 2,
         shuffle: bool = True,
         seed: int = 0,
         backend: str | None = None,
@@ -79,7 +80,9 @@ class Training:
         )
         self._options = loader_options
         self._run = run = Run(settings, Replica(build, init, seed, device))
-        self._folder = None if checkpoints is None else Folder(checkpoints)
+        if keep_checkpoints is not None:
+            check_count("keep_checkpoints", keep_checkpoints)
+        self._folder = None if checkpoints is None else Folder(checkpoints, keep_checkpoints)
         run.rescues = checkpoints is not None
         save = functools.partial(self._folder.save, run) if self._folder else None
         self._coordinator = RunCoordinator(run, self._folder, save)
@@ -122,6 +125,7 @@ class Training:
             if self._loop is token:
                 coordinator.until, self._loop = -1, None
                 self._use_job_group()
+        coordinator.raise_failure_to_save()
 
     def evaluate(
         self, function: Callable[[Any, Any], Any], dataset: Any, *, batch_size: int | None = None
@@ -149,14 +153,33 @@ class Training:
             self._use_job_group()
         return total
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state of each entry, with whole tensors on the CPU. All tasks call it."""
+    def state_dict(self, *names: str, main_only: bool = False) -> Any:
+        """Return the state of these entries, or of all, with whole tensors on the CPU.
+
+        All tasks call it. With `main_only`, it returns None on all but the main one.
+        """
         self._check_usable("state_dict")
+        if known := self._run.replica.names:  # a spare may never have built the model
+            for name in names:
+                check_choice("an entry", name, known)
         with self._run.leaving_on_error():
-            state: dict[str, Any] = self._coordinator.state_dict()
+            state = self._coordinator.state_dict(names, bool(main_only))
         if self._loop is None:
             self._use_job_group()
         return state
+
+    def save(self) -> None:
+        """Write a checkpoint now, and raise if that fails. All tasks call it, after `with step`."""
+        self._check_usable("save")
+        if not self._folder:
+            raise ConfigError("save() needs a folder: give Training `checkpoints`")
+        if self._run.is_behind:  # the members have made this call long ago
+            return
+        with self._run.leaving_on_error():
+            self._coordinator.prepare(Intent.SAVE)
+        if self._loop is None:
+            self._use_job_group()
+        self._coordinator.raise_failure_to_save()
 
     def _use_job_group(self) -> None:
         self._run.job.skips_call = self._coordinator.before_own_collective
@@ -204,6 +227,8 @@ class Training:
             generation, first = run.active(), run.progress.step
             if position != (first, generation.number):
                 turns = (turn for step in range(first, until) for turn in self._share(step))
+                if isinstance(self._source, batches.Epochs):
+                    self._source.offset = run.progress.data_offset
                 seed = run.settings.seed
                 loaded = batches.load(self._source, turns, seed, run.device, self._options)
             transaction = Transaction(run)

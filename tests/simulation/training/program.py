@@ -1,6 +1,7 @@
 """Random training programs, made of the calls that the manual shows."""
 
 from groupcomm.torch import Training
+from tests.simulation.training.job import require
 
 BATCHES, EXAMPLES = 3, 4  # in a step, and in an evaluation
 
@@ -19,14 +20,14 @@ class Program:
             "checkpoint_every": random.choice([2, 1000]),
         }
         # Each loop has its `until`, and the call that follows it. The last may end with `break`.
-        calls = ["", "evaluate", "state_dict", "barrier"]
+        calls = ["", "evaluate", "state_dict", "barrier", "save"]
         ends = sorted({self.steps, min(self.steps, random.randint(1, 7))})
         ends[-1] += 10 * (random.random() < 0.3)
         self.loops = [(until, random.choice(calls)) for until in ends]
         self.asks_for_weights = random.random() < 0.7
         density = random.choice([0, 0.15, 0.3])
-        self.above, self.below, self.gathers, self.edits, self.own_calls = (
-            some_steps(density) for _ in range(5)
+        self.above, self.below, self.gathers, self.edits, self.own_calls, self.saves = (
+            some_steps(density) for _ in range(6)
         )
 
     def history(self, steps):
@@ -53,6 +54,8 @@ class Program:
                 judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
             elif call == "state_dict":
                 judge.note_state(training.state_dict())
+            elif call == "save" and self.options["checkpoints"]:
+                training.save()
             elif call == "barrier":
                 process.member.barrier()
         if self.asks_for_weights:
@@ -75,5 +78,9 @@ class Program:
             step.model.history += ("edit",)
         if step.number in self.below:
             judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
+        if step.number in self.saves and self.options["checkpoints"]:
+            training.save()
         if step.number in self.gathers:
-            judge.note_state(training.state_dict())
+            state = training.state_dict(main_only=step.number % 2)
+            require(bool(state) == (training.is_main or not step.number % 2), "the wrong takers")
+            judge.note_state(state or (step.model.history, step.model.begun))

@@ -28,8 +28,8 @@ class SimulatedSnapshot:
     def with_sharded_part(self, other):
         return replace(self, history=other.history, shard=other.shard)
 
-    def copy_to_host(self):
-        return {"state": (self.history, self.begun)}
+    def copy_to_host(self, _):
+        return self.history, self.begun
 
 
 class SimulatedState:
@@ -60,7 +60,7 @@ class SimulatedState:
     def outline(self):
         return []
 
-    parameters = dismantle = check_new_optimizer_states = outline
+    parameters = dismantle = name_overrides = check_new_optimizer_states = outline
 
     def initialize(self, _):
         pass
@@ -163,16 +163,11 @@ def _join_shards(group, held, holders, label):
     return histories.pop()
 
 
-def reshard(group, held, holders, _, wanted):
+def reshard(group, held, holders, _, wanted, names=None):
     if set(wanted) - set(group.members):
-        raise MembershipChanged("a task of the layout is lost")
-    history = _join_shards(group, held, holders, "resharding")
+        raise MembershipChanged("a task that wants the shards is lost")
+    history = _join_shards(group, held, holders, "resharding" if names is None else "gathering")
     return SimulatedSnapshot(history, 0, wanted[group.task]) if group.task in wanted else None
-
-
-def gather(group, held, holders, _, is_wanted):
-    history = _join_shards(group, held, holders, "gathering")
-    return SimulatedSnapshot(history, 0) if is_wanted else None
 
 
 class SimulatedFiles(Checkpoints):

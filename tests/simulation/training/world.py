@@ -272,8 +272,8 @@ def simulated():
             "seed_generators": _nothing,
         },
         folder: {
-            "Checkpoints": lambda _: state.SimulatedFiles(_world(), is_sharded=False),
-            "ShardedCheckpoints": lambda _: state.SimulatedFiles(_world(), is_sharded=True),
+            "Checkpoints": lambda *_: state.SimulatedFiles(_world(), is_sharded=False),
+            "ShardedCheckpoints": lambda *_: state.SimulatedFiles(_world(), is_sharded=True),
         },
         transaction: {"digest_specs": lambda _: 0},
         transaction.Transaction: {"seed": _nothing},
