@@ -62,8 +62,9 @@ def start(tmp_path):
         prefix = COMMAND
         if program:
             (file := tmp_path / "task.py").write_text(program)
+            imports = "import groupcomm.cli, groupcomm.selftest.job"
             swap = f"groupcomm.selftest.job.TASK_PROGRAM = [{str(file)!r}]"
-            prefix = [sys.executable, "-c", f"import groupcomm.cli; {swap}; groupcomm.cli.main()"]
+            prefix = [sys.executable, "-c", f"{imports}; {swap}; groupcomm.cli.main()"]
         places = dict.fromkeys(("HOME", "TMPDIR", "XDG_STATE_HOME"), str(home))
         process = subprocess.Popen(
             [*prefix, "selftest", *map(str, arguments)],

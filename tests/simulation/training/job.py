@@ -66,6 +66,8 @@ class Member:
 
     settings = SimpleNamespace(host_label="", policy=SimpleNamespace(timeout=TIMEOUT))
     view = SimpleNamespace(regions=())
+    step_with_state = None  # the last step before which it has said that it has the state
+    has_missed_a_commit = False
     is_restarted_on_loss, exit_code, skips_call = False, 0, None
 
     def __init__(self, world, process):

@@ -18,6 +18,12 @@ class Judge:
         require(history == right[: len(right) - is_edited], f"step {step.number} gave {history}")
         if process.member.ended and self._has_gone_back:
             return  # it has been frozen since before that
+        options = self._program.options
+        if options["checkpoints"] and step.number and not step.number % options["checkpoint_every"]:
+            require(step.number in self._world.checkpoints, f"step {step.number} was not saved")
+        size = len(process.task_run.progress.layout.tasks)
+        fewest = options["shard_size"] or options["min_tasks"] or 1
+        require(size >= fewest, f"step {step.number} was made by only {size} tasks")
         require(step.number <= self.committed, f"step {step.number} has come too early")
         self.committed = max(self.committed, step.number + 1)
         if step.is_main:
@@ -71,21 +77,30 @@ class Judge:
             require(is_done, f"{process.name} has finished at step {self.committed}")
             reached = process.task_run.progress.step + (not process.task_run.replica.has_state)
             require(reached >= self._program.steps, f"{process.name} has finished early")
+            if (
+                self._program.options["checkpoints"]
+                and self._program.loops[-1][0] == self._program.steps
+            ):
+                require(self._program.steps in self._world.checkpoints, "the end was not saved")
         else:
             require(isinstance(error, Retired), f"{process.name} has raised {error!r}")
+            require(process.is_retiring or not self._world.job.members, "it retires with no notice")
 
     def _is_held_by(self, members):
         right, found = (self._program.history(self.committed), self.committed), set()
-        for replica in (member.process.replica for member in members):
+        for member in members:
+            replica, step = member.process.replica, member.step_with_state
             if replica.mirrors:
                 found |= {s.shard for s in replica.mirrors.held.values() if s.history == right[0]}
-            elif replica.state and replica.has_state:
-                return True
+            elif step == self.committed and not self._program.is_sharded:
+                if replica.state.history == right[0] and not member.has_missed_a_commit:
+                    return True
         return any(sum(each.total == s.total for each in found) == s.total for s in found)
 
     def _require_a_reason(self, event):
         world = self._world
         require(world.losses, f"{event}, though no task was lost")
+        require(not self._is_held_by(world.job.members), f"{event}, though the state is there")
         is_exposed = self._program.is_sharded and self._program.edits  # until they are mirrored
         has_been_alone = world.smallest_layout <= 1
         require(world.losses > 1 or is_exposed or has_been_alone, f"{event} after one loss")

@@ -1,6 +1,7 @@
 """Seeded schedules of faults keep `Training`'s promises, and a broken rule does not pass."""
 
 import pytest
+from greenlet import getcurrent
 
 from groupcomm.torch.training import coordination, decision, rebuilding, recovery
 from groupcomm.torch.training.replica import Replica
@@ -24,8 +25,10 @@ def test_every_schedule_ends_with_one_state_and_each_step_once():
     for seed in SEEDS:
         world = check(seed)
         outcomes |= {process.outcome for process in world.processes}
+        outcomes |= {f"newcomer {p.outcome}" for p in world.processes if p.name[0] == "n"}
         struck |= world.struck
     assert outcomes >= {"finished", "killed", "Retired", "StateLost", "CollectiveTimeout"}
+    assert "newcomer finished" in outcomes
     assert struck >= {("kill", place) for place in PLACES}
 
 
@@ -40,6 +43,21 @@ def test_a_seed_replays_exactly(capsys):
 
 def no_checkpoint_before_the_last_tasks_retire(patch):
     patch(decision, "_is_unsaved", lambda *_: False)
+
+
+def no_periodic_checkpoint(patch):
+    patch(decision, "_is_due", lambda *_: False)
+
+
+def a_failed_step_costs_the_state_after_two_losses(patch):
+    settle = Replica.settle
+
+    def forgetful(replica, exactly):
+        if replica.is_spoilt and getcurrent().world.losses > 1:
+            replica.forget()
+        settle(replica, exactly=exactly)
+
+    patch(Replica, "settle", forgetful)
 
 
 def release_before_the_handover(patch):
@@ -121,6 +139,8 @@ def a_fresh_start_overwrites_the_first_values(patch):
     "mutate",
     [
         no_checkpoint_before_the_last_tasks_retire,
+        no_periodic_checkpoint,
+        a_failed_step_costs_the_state_after_two_losses,
         release_before_the_handover,
         broken_groups_count_as_ready,
         a_spares_progress_counts,

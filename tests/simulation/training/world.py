@@ -210,6 +210,10 @@ def _make_generation(member, layout, *rest):
 
 def _decide(standings, me, settings):
     action = decision.decide(standings, me, settings)
+    if standings[me].has_state:
+        getcurrent().member.step_with_state = decision.newest_progress(standings).step
+    if isinstance(action, decision.Proceed):
+        require(not standings[me].has_stale_mirror, "it goes on with a stale mirror")
     if _world().is_traced:
         _world().say(f"{me} at {standings[me].intent} => {action}")
     return action
@@ -272,8 +276,8 @@ def simulated():
             "seed_generators": _nothing,
         },
         folder: {
-            "Checkpoints": lambda _: state.SimulatedFiles(_world(), is_sharded=False),
-            "ShardedCheckpoints": lambda _: state.SimulatedFiles(_world(), is_sharded=True),
+            "Checkpoints": lambda *_: state.SimulatedFiles(_world(), is_sharded=False),
+            "ShardedCheckpoints": lambda *_: state.SimulatedFiles(_world(), is_sharded=True),
         },
         transaction: {"digest_specs": lambda _: 0},
         transaction.Transaction: {"seed": _nothing},

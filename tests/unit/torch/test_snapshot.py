@@ -142,3 +142,22 @@ def test_a_full_disk_is_reported_as_that():
 
     with pytest.raises(OSError, match="No space"):
         write_state({"state": {"model": torch.ones(10_000)}}, Full())
+
+
+@pytest.mark.parametrize("length", [0, 1 << 20])
+def test_a_tensor_that_has_arrived_can_be_saved_and_loaded(length):
+    (spec,) = Snapshot.take([torch.ones(length)]).specs
+    torch.save(spec.allocate(CPU).fill_(1), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue())).sum() == length
+
+
+@each_way
+def test_the_results_of_a_forward_pass_may_lie_in_any_container(way, tmp_path):
+    top = nn.Linear(1, 2)(torch.ones(1, 1)).max(1)
+    assert moved(way, tmp_path, {"top": top})["top"].values.item() == top.values.item()
+
+
+def test_tied_weights_come_to_the_host_as_tensors_of_their_own():
+    tied = torch.ones(2)
+    state = Snapshot.take({"state": {"model": {"in": tied, "out": tied}}}).copy_to_host()["model"]
+    assert len({tied.data_ptr(), state["in"].data_ptr(), state["out"].data_ptr()}) == 3
