@@ -117,7 +117,7 @@ class Generation:
         return self._gave_up
 
     def defer_confirmation(self) -> None:
-        """Promise to call `confirm`, so that collectives until then need not wait for the device."""
+        """Promise to call `confirm`, so that no collective until then waits for the device."""
         self._is_deferring = True
 
     def _after_wait(self) -> None:

@@ -84,7 +84,8 @@ class Judge:
                 require(self._program.steps in self._world.checkpoints, "the end was not saved")
         else:
             require(isinstance(error, Retired), f"{process.name} has raised {error!r}")
-            require(process.is_retiring or not self._world.job.members, "it retires with no notice")
+            was_admitted = hasattr(process.member, "members")
+            require(process.is_retiring or not was_admitted, "it retires with no notice")
 
     def _is_held_by(self, members):
         right, found = (self._program.history(self.committed), self.committed), set()
@@ -92,9 +93,9 @@ class Judge:
             replica, step = member.process.replica, member.step_with_state
             if replica.mirrors:
                 found |= {s.shard for s in replica.mirrors.held.values() if s.history == right[0]}
-            elif step == self.committed and not self._program.is_sharded:
-                if replica.state.history == right[0] and not member.has_missed_a_commit:
-                    return True
+            may_hold = step == self.committed and not member.has_missed_a_commit
+            if may_hold and not self._program.is_sharded and replica.state.history == right[0]:
+                return True
         return any(sum(each.total == s.total for each in found) == s.total for s in found)
 
     def _require_a_reason(self, event):

@@ -157,5 +157,6 @@ def a_fresh_start_overwrites_the_first_values(patch):
 def test_a_broken_rule_is_caught(mutate, monkeypatch):
     mutate(monkeypatch.setattr)
     with pytest.raises(Broken):
-        for seed in SEEDS:
+        first = 1700 if mutate is a_release_takes_every_retiring_task else 0  # which is seldom hit
+        for seed in range(first, 10_000):
             check(seed)
