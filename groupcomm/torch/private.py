@@ -330,6 +330,17 @@ def on_comm_hook(take: Callable[[Any, object, Callable[..., Any]], bool]) -> Non
 # Sharded models
 
 
+def tell_mesh_apart(mesh: Any, rank: int) -> None:
+    """Keep DTensor's caches from handing out an earlier mesh on which this task had another rank.
+
+    Meshes compare equal whatever the task's place in them, and the wrong place cuts wrong shards.
+    """
+    mesh._thread_id, mesh._hash = rank, None  # the id is only ever compared
+    # That does not reach the slices of a mesh, so this thread's cache goes too.
+    debug = importlib.import_module("torch.distributed.tensor.debug")
+    getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
+
+
 def track_random_draws(mesh: DeviceMesh, device: torch.device) -> None:
     """Make DTensor's tracker of an accelerator's generator, before a random operator does.
 

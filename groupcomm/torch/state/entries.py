@@ -69,7 +69,22 @@ class Entries:
         }
         parts = {name: state_of(part) for name, part in self.parts.items()}
         header = {"step": self.step, "under_way": self.under_way}
-        return {**header, "state": parts, "requires_grad": trainable}
+        return {**header, "state": parts, "requires_grad": trainable, "groups": self._list_groups()}
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Return every module's parameters, once each, in an order that is alike on all tasks."""
+        return list(
+            {id(p): p for each in self.modules.values() for p in each.parameters()}.values()
+        )
+
+    def _list_groups(self) -> dict[str, list[list[int]]]:
+        """Return the optimizers' groups as parameters' numbers, since a script may add some."""
+        numbers = {id(parameter): number for number, parameter in enumerate(self.parameters())}
+        found = {
+            name: [[numbers.get(id(p), -1) for p in group["params"]] for group in each.param_groups]
+            for name, each in self.optimizers.items()
+        }
+        return {name: groups for name, groups in found.items() if not any(-1 in g for g in groups)}
 
     def snapshot(self) -> Snapshot:
         """Return a snapshot whose pieces are the parts' own memory."""
@@ -121,6 +136,11 @@ class Entries:
                 f"the state has {', '.join(saved['state'])}, "
                 f"but this task was given {', '.join(self.parts)}"
             )
+        parameters, own = self.parameters(), self._list_groups()
+        for name, groups in saved.get("groups", {}).items():  # older files of Elastic have none
+            if name in self.optimizers and groups != own.get(name):
+                made = [{"params": [parameters[number] for number in group]} for group in groups]
+                self.optimizers[name].param_groups[:] = made
         for name, part in self.parts.items():
             load_into(part, saved["state"][name])
         for name, module in self.modules.items() if saved["under_way"] else ():

@@ -106,8 +106,14 @@ class Accumulation:
         self._sums, self._plain, self._sharded = None, [], []
 
     def optimizer_report(self) -> OptimizerReport:
-        """Return how often each optimizer has stepped in this step, and the learning rates."""
-        return dict(self._optimizer_steps), self._state.learning_rates()
+        """Return what all tasks' optimizers must have alike after this step."""
+        owners = bytes(
+            bool(optimizer.state.get(parameter))
+            for optimizer in self._state.optimizers.values()
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        )
+        return dict(self._optimizer_steps), self._state.learning_rates(), zlib.crc32(owners)
 
     def begin_loop(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what the step's weights will add up to."""

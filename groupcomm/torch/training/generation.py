@@ -69,6 +69,7 @@ class Generation:
             exits.register(self._at_exit)
             self.data = self._connect("data", everyone)
         self.mesh = self._make_grid() if two_dimensions else self._make_line()
+        private.tell_mesh_apart(self.mesh, self.rank)
         if self.device.type != "cpu":
             private.track_random_draws(self.mesh, self.device)
             self._watchdog.start()

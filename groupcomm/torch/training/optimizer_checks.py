@@ -2,7 +2,8 @@
 
 from groupcomm.errors import CollectiveMismatch
 
-OptimizerReport = tuple[dict[str, int], str]  # the steps of each optimizer, and the learning rates
+# The steps of each optimizer, the learning rates, and a hash of which parameters have state.
+OptimizerReport = tuple[dict[str, int], str, int]
 
 
 def check_optimizers(reports: dict[str, OptimizerReport]) -> None:
@@ -10,7 +11,7 @@ def check_optimizers(reports: dict[str, OptimizerReport]) -> None:
     calls = {
         task: ", ".join(f"{count} of {name}.step()" for name, count in sorted(steps.items()))
         or "none"
-        for task, (steps, _) in reports.items()
+        for task, (steps, *_) in reports.items()
     }
     if len(examples := {made: task for task, made in calls.items()}) > 1:
         cases = "; ".join(f"{task} made {made}" for made, task in examples.items())
@@ -19,11 +20,17 @@ def check_optimizers(reports: dict[str, OptimizerReport]) -> None:
             "such as step.number, step.loss or the gradients",
             calls,
         )
-    rates = {task: own for task, (_, own) in reports.items()}
+    rates = {task: own for task, (_, own, _) in reports.items()}
     if len(set(rates.values())) > 1:
         one, other, *_ = sorted(set(rates.values()))
         raise CollectiveMismatch(
             f"the tasks' learning rates differ, as {one} and {other}: "
             "set them by what all have alike, such as step.loss",
             rates,
+        )
+    if len({owners for *_, owners in reports.values()}) > 1:
+        raise CollectiveMismatch(
+            "the tasks' optimizers keep state for different parameters, as a distributed Muon or "
+            "ZeRO does, and a lost task would take its part with it: use the optimizer's form for "
+            "a single device"
         )

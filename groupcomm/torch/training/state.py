@@ -94,8 +94,7 @@ class RunState(Entries):
         return list(dict.fromkeys(each for m in self.modules.values() for each in m.modules()))
 
     def parameters(self) -> list[nn.Parameter]:
-        """Return every parameter, once each, in an order that is the same on all tasks."""
-        found = {id(p): p for module in self.modules.values() for p in module.parameters()}
+        found = {id(parameter): parameter for parameter in super().parameters()}
         for name, optimizer in self.optimizers.items():
             if any(id(p) not in found for group in optimizer.param_groups for p in group["params"]):
                 raise ArgumentError(
@@ -149,15 +148,9 @@ class RunState(Entries):
         saved = {f"{n}.{key}" for n in self.modules for key in collected["state"][n]}
         unsaved = {path: b.detach() for path, b in self.buffers().items() if path not in saved}
         modes = [module.training for module in self.submodules()]
-        numbers = {id(parameter): number for number, parameter in enumerate(self.parameters())}
-        groups = {
-            name: [[numbers[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-            for name, optimizer in self.optimizers.items()
-        }
         return collected | {
             "buffers": unsaved,
             "modes": modes,
-            "groups": groups,
             "built": self._first_settings,
         }
 
@@ -223,10 +216,6 @@ class RunState(Entries):
             listed = {f"{name}.{key}": value for name, own in states for key, value in own.items()}
             persistent = {path: listed[path] for path in self.buffers() if path in listed}
             self.set_buffers(persistent | saved["buffers"])
-        parameters = self.parameters()
-        for name, groups in saved.get("groups", {}).items():
-            if optimizer := self.optimizers.get(name):  # it may have got more groups since `build`
-                optimizer.param_groups[:] = [{"params": [parameters[n] for n in g]} for g in groups]
         super()._apply(saved)
         for module, mode in zip(self.submodules(), saved.get("modes", ()), strict=False):
             module.training = mode

@@ -123,7 +123,7 @@ class SimulatedAccumulation:
         self._steps += 1
 
     def optimizer_report(self):
-        return {"optimizer": self._steps} if self._steps else {}, ""
+        return {"optimizer": self._steps} if self._steps else {}, "", 0
 
 
 class SimulatedMirrors:

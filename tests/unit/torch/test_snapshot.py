@@ -161,3 +161,16 @@ def test_tied_weights_come_to_the_host_as_tensors_of_their_own():
     tied = torch.ones(2)
     state = Snapshot.take({"state": {"model": {"in": tied, "out": tied}}}).copy_to_host()["model"]
     assert len({tied.data_ptr(), state["in"].data_ptr(), state["out"].data_ptr()}) == 3
+
+
+@each_way
+def test_a_parameter_group_that_was_added_later_arrives(way, tmp_path):
+    def start():
+        model = nn.Linear(1, 1)
+        return Entries({"model": model, "optimizer": torch.optim.SGD([model.bias])})
+
+    source, target = start(), start()
+    source.parts["optimizer"].add_param_group({"params": source.parts["model"].weight, "lr": 2})
+    way(source, target, tmp_path)
+    _, added = target.parts["optimizer"].param_groups
+    assert added["lr"] == 2 and added["params"][0] is target.parts["model"].weight

@@ -89,6 +89,12 @@ def own_learning_rate(step, task):
         step.optimizer.param_groups[0]["lr"] = int(task[1])
 
 
+def own_optimizer_state(step, task):
+    with step:
+        go_through(step)
+        step.optimizer.state[[*step.model.parameters()][int(task[1])]]["moment"] = 1.0
+
+
 def an_error(step, _):
     with step:
         go_through(step)
@@ -106,6 +112,7 @@ MISTAKES = {
     mixed_weights: (ConfigError, "give one in all calls"),
     zeroing_in_the_loop: (ConfigError, "leave out zero_grad()"),
     own_learning_rate: (CollectiveMismatch, "[0.0] and [1.0]"),
+    own_optimizer_state: (CollectiveMismatch, "keep state for different parameters"),
     an_error: (ZeroDivisionError, "the program's own"),
 }
 

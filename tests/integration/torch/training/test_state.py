@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torchao.optim import AdamW8bit
 
 from groupcomm import ConfigError
@@ -139,3 +140,28 @@ def test_twenty_trainings_of_one_model_leave_no_hooks_or_buffers(cluster):
 
     early, late = cluster.run(1, work, join=named)[0]
     assert early == late and late[1:] == (1, 1)
+
+
+def test_a_survivor_whose_rank_has_changed_cuts_its_new_rows(cluster):
+    """DTensor caches a mesh with each operator, and meshes of one size are equal."""
+
+    def work(task):
+        run = training("fsdp", min_tasks=2)
+        for step in run.steps(4):
+            with step:
+                for x, _ in step.batches:
+                    step.backward(step.model(x).square().mean())
+                if (task, step.number) == ("w0", 2):
+                    die()
+                weight = step.model[0].weight.detach()
+                whole = torch.arange(35.0).double().view(7, 5)
+                weight.add_(
+                    (DTensor.from_local(whole, weight.device_mesh) * 2).sin() * weight.cos()
+                )
+        return run.state_dict()["model"]["0.weight"].tolist()
+
+    victim, survivor = cluster.start(2, work, join=named)
+    victim.process.join()
+    found = cluster.spawn("n0", work, join=named).result(), survivor.result()
+    right, _ = cluster.run(2, lambda _: work(""), join=named)
+    torch.testing.assert_close(found, (right, right), rtol=0, atol=1e-9)
