@@ -45,6 +45,7 @@ class RunCoordinator:
         self._is_abandoned = self._has_followers = False
         self._request: tuple[tuple[str, ...], bool] = (), False  # the arguments of `state_dict`
         self._gathered: Any = None
+        self._awaited_evaluations = 0
         self._failure_to_save = ""
 
     def prepare(self, intent: Intent) -> bool:
@@ -75,6 +76,14 @@ class RunCoordinator:
         state, self._gathered, self._request = self._gathered, None, ((), False)
         return state
 
+    def await_evaluation(self, count: int) -> bool:
+        """On a newcomer: return whether so many results have come, or else it must evaluate."""
+        if count > len(self.evaluations):
+            self._awaited_evaluations = count
+            self.prepare(Intent.EVALUATE)
+            self._awaited_evaluations = 0
+        return self._run.is_behind
+
     def raise_failure_to_save(self) -> None:
         """Raise if a checkpoint that had to be written was not. The task stays in the job."""
         problem, self._failure_to_save = self._failure_to_save, ""
@@ -103,6 +112,8 @@ class RunCoordinator:
         is_placed = run.group.task in run.progress.layout.tasks
         trains = is_placed and run.replica.has_state and not run.is_behind
         is_done = intent is Intent.STEP and trains and run.progress.step >= self.until
+        if 0 < self._awaited_evaluations <= len(self.evaluations):
+            intent = Intent.START  # the result has come meanwhile, so it only has to catch up
         told = run.exchange(Topic.STANDING, self._standing(Intent.END if is_done else intent))
         if len(told) < run.group.size:
             return None

@@ -144,9 +144,9 @@ class Training:
         )
         evaluation = Evaluation(run, function, dataset, size, self._options)
         self._evaluations += not in_loop
-        if run.is_behind and self._evaluations <= len(coordinator.evaluations):
-            return coordinator.evaluations[self._evaluations - 1]
         with run.leaving_on_error():
+            if run.is_behind and coordinator.await_evaluation(self._evaluations):
+                return coordinator.evaluations[self._evaluations - 1]
             total = evaluation.total(coordinator)
         if not in_loop:
             coordinator.evaluations.append(copy.deepcopy(total))

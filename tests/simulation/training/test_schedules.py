@@ -22,7 +22,7 @@ def simulation():
 
 def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
-    for seed in SEEDS:
+    for seed in (*SEEDS, 5845):  # in the last, a newcomer's result comes while it waits
         world = check(seed)
         outcomes |= {process.outcome for process in world.processes}
         outcomes |= {f"newcomer {p.outcome}" for p in world.processes if p.name[0] == "n"}
