@@ -65,7 +65,9 @@ class Judge:
         self.committed, self._has_gone_back = step, True
 
     def note_end(self, process, error):
-        if isinstance(error, StateLost):
+        if isinstance(error, StateLost) and isinstance(process.member.ended, Evicted):
+            require(process.was_frozen, f"{process.name} was evicted for nothing")
+        elif isinstance(error, StateLost):
             self._require_a_reason(f"{process.name} has raised {error!r}")
         elif isinstance(error, CollectiveTimeout):
             fewest = process.task_run.settings.fewest if process.task_run else 0

@@ -221,7 +221,7 @@ def _decide(standings, me, settings):
 
 def _choose_restart(*arguments, **keywords):
     restart = recovery.choose_restart(*arguments, **keywords)
-    if restart.notice:
+    if restart.notice and not getcurrent().member.ended:  # a task that wakes late changes nothing
         _world().say(restart.notice)
         _world().judge.note_restart(restart.step)
     return restart
