@@ -1,5 +1,6 @@
-"""`Training` on a transformer: a step beside DDP and FSDP2 on Gloo, and the cost of a loss."""
+"""`Training` on a transformer: a step beside stock DDP and FSDP2, and the cost of a loss."""
 
+import contextlib
 import gc
 import itertools
 import logging
@@ -16,12 +17,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.speed_task import peak_mib, reset_peak
-from benchmarks.tables import cell, figure, table
+from benchmarks.tables import figure, table
 from groupcomm.torch import Training
+from groupcomm.torch.training.gradients import GradientSums
+from groupcomm.torch.training.passes import Passes
 from tests.cluster import Cluster, die, tell
 from tests.training_jobs import named
 
-TURNS, STEPS_A_TURN, MICRO_BATCH, STRUCK = 6, 2, 2, 4
+WARM_UP, STEPS, MICRO_BATCH, STRUCK = 20, 40, 2, 4
 
 
 def transformer(mesh=None):
@@ -37,13 +40,14 @@ def batch(*_):
     return torch.randn(MICRO_BATCH, 16, 512)
 
 
-def make_training(sharded, batches):
+def make_training(sharded, batches, **options):
     def build(mesh):
         model = transformer(mesh if sharded else None)
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
     logging.getLogger("groupcomm").setLevel(logging.ERROR)
-    return Training(build, batch, global_batch=batches * MICRO_BATCH, micro_batch=MICRO_BATCH)
+    sizes = {"global_batch": batches * MICRO_BATCH, "micro_batch": MICRO_BATCH}
+    return Training(build, batch, **sizes, **options)
 
 
 def run_step(step, before_backward=lambda: None):
@@ -55,36 +59,62 @@ def run_step(step, before_backward=lambda: None):
         step.optimizer.step()
 
 
-def race(sharded):
-    """Both train in the same tasks, in turn, with one micro-batch a task."""
+class AddedWork:
+    """Counts the process's CPU time, but for the work that a stock step does too."""
+
+    def __init__(self):
+        self.seconds, self._counts, self._since = 0.0, [True], time.process_time()
+        for owner, name in (torch.Tensor, "backward"), (GradientSums, "send_the_rest"):
+            setattr(owner, name, self.counting(False)(getattr(owner, name)))
+        for name in "_before_forward", "_after_forward", "_note_route", "_even_out":
+            setattr(Passes, name, self.counting(True)(getattr(Passes, name)))
+
+    @contextlib.contextmanager
+    def counting(self, counts):
+        self._settle()
+        self._counts.append(counts)
+        yield
+        self._settle()
+        self._counts.pop()
+
+    def _settle(self):
+        before, self._since = self._since, time.process_time()
+        self.seconds += (self._since - before) * self._counts[-1]
+
+
+def race(sharded, snapshot_every):
+    """Both train in the same tasks, a step in turn, on one backend, with a micro-batch a task."""
     dist.init_process_group("groupcomm")
-    gloo = dist.new_group(backend="gloo")
+    group, added = dist.new_group(), AddedWork()
     if sharded:
-        model = transformer(DeviceMesh.from_group(gloo, "cpu"))
+        model = transformer(DeviceMesh.from_group(group, "cpu"))
     else:
-        model = DistributedDataParallel(transformer(), process_group=gloo)
-    optimizer, training = torch.optim.AdamW(model.parameters()), make_training(sharded, gloo.size())
-
-    def ours(turn):
-        for step in training.steps((turn + 1) * STEPS_A_TURN):
-            run_step(step)
-
-    def stock(_):
-        for _ in range(STEPS_A_TURN):
+        model = DistributedDataParallel(transformer(), process_group=group)
+    optimizer, marks = torch.optim.AdamW(model.parameters()), []
+    training = make_training(sharded, group.size(), snapshot_every=snapshot_every)
+    for step in training.steps(WARM_UP + STEPS + 1):
+        with step:
+            for inputs in step.batches:
+                with added.counting(False):
+                    loss = step.model(inputs).square().mean()
+                step.backward(loss)
+                with added.counting(False):
+                    del loss
+            with added.counting(False):
+                step.optimizer.step()
+        with added.counting(False):
+            dist.barrier(group)
+            began, worked = time.perf_counter(), time.process_time()
             optimizer.zero_grad()
             model(batch()).square().mean().backward()
             optimizer.step()
-
-    times = {ours: [], stock: []}
-    for turn, (train, found) in itertools.product(range(TURNS + 1), times.items()):
-        dist.barrier()
-        started = time.perf_counter()
-        train(turn)
-        dist.barrier()
-        found += [(time.perf_counter() - started) / STEPS_A_TURN * 1e3] * bool(turn)
-    return [
-        {"median": statistics.median(t), "least": min(t), "most": max(t)} for t in times.values()
-    ]
+            worked = time.process_time() - worked
+            dist.barrier(group)
+            marks.append((time.perf_counter(), time.perf_counter() - began, added.seconds, worked))
+    first, *timed = marks[WARM_UP - 1 : -1]
+    stock, stock_work = (sum(mark[place] for mark in timed) for place in (1, 3))
+    ours, added_work = timed[-1][0] - first[0] - stock, timed[-1][2] - first[2]
+    return [1e3 * seconds / STEPS for seconds in (ours, stock, added_work, stock_work)]
 
 
 def lose_a_task(sharded, tasks, task):
@@ -122,11 +152,13 @@ def in_cluster(tasks, work, use):
 
 
 def step_rows():
-    for sharded, tasks in itertools.product((False, True), (2, 4)):
-        work = lambda _, sharded=sharded: race(sharded)  # noqa: E731
-        ours, stock = in_cluster(tasks, work, lambda workers: workers[0].result())
-        ratio = stock["median"] / ours["median"]
-        yield "FSDP2" if sharded else "replicated", tasks, cell(ours), cell(stock), f"{ratio:.2f}"
+    for (sharded, every), tasks in itertools.product([(False, 1), (True, 20), (True, 1)], (2, 4)):
+        work = lambda _, sharded=sharded, every=every: race(sharded, every)  # noqa: E731
+        results = in_cluster(tasks, work, lambda workers: [each.result() for each in workers])
+        ours, stock, added, whole = map(statistics.mean, zip(*results, strict=True))
+        name = f"FSDP2, `snapshot_every={every}`" if sharded else "replicated"
+        times = f"{ours:.0f}", f"{stock:.0f}", f"{ours / stock:.2f}"
+        yield name, tasks, *times, f"{added:.1f}", f"{added / whole:.1%}"
 
 
 def loss_rows():
@@ -151,7 +183,7 @@ def loss_rows():
 
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
-    headings = ["model", "tasks", "Training", "stock, on Gloo", "times as fast"]
+    headings = ["model", "tasks", "Training", "stock", "ratio", "added work", "of stock's work"]
     table("A step of a transformer with 22 million parameters, ms", headings, step_rows())
     headings = [
         "model",

@@ -19,6 +19,7 @@ from groupcomm.errors import (
     Retired,
     RootLost,
     RoundAborted,
+    StateDiverged,
     StateLost,
     TooFewReplies,
 )
@@ -78,6 +79,7 @@ __all__ = [
     "RootLost",
     "RoundAborted",
     "RoundSpec",
+    "StateDiverged",
     "StateLost",
     "Stats",
     "StepSpec",

@@ -74,6 +74,10 @@ class CollectiveFailed(GroupCommError):
         self.cause = cause
 
 
+class StateDiverged(GroupCommError):
+    """A run's state, or a step's result, is not what it must be. The run has stopped."""
+
+
 class DeviceFailed(GroupCommError):
     """This task's accelerator has stopped working, so the process must end."""
 

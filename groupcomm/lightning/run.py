@@ -23,8 +23,7 @@ from groupcomm.torch.frameworks.loop import Loop
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.rescue import sole_writer
-from groupcomm.torch.state.checkpoints import rescuing_name
+from groupcomm.torch.rescue import rescuing_name, sole_writer
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 
 # Is sent the stock loop's batch, or None to give the step up, and yields that batch's result.

@@ -23,6 +23,8 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.utils import _recursive_to
 from torch.nn.parallel import distributed as ddp_module
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
@@ -376,7 +378,10 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 def write_count(tensor: torch.Tensor) -> int:
     """Return a number that rises when the tensor is changed in place, unless through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode
+        return 0
 
 
 def _fsdp_groups(module: Any) -> list[Any]:
@@ -433,6 +438,28 @@ def around_operators(around: Around) -> Iterator[None]:
         yield
 
 
+def add_function_mode(mode: TorchFunctionMode) -> None:
+    """Enter a mode beneath the program's own, so that those can be left at any time."""
+    modes = _pop_function_modes()
+    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)  # which is first
+    _push_function_modes(modes)
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """Undo `add_function_mode`."""
+    _push_function_modes([each for each in _pop_function_modes() if each is not mode])
+
+
+def _pop_function_modes() -> list[Any]:
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def _push_function_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 # Optimizers and loaders
 
 
@@ -483,6 +510,13 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return _recursive_to(batch, device, use_side_stream_for_tensor_copies=False)[0]
 
 
-def checkpoint_extents(metadata: Any) -> list[tuple[str, int]]:
-    """Return, for each item of a distributed checkpoint, its file and where it ends in that."""
-    return [(at.relative_path, at.offset + at.length) for at in metadata.storage_data.values()]
+def checkpoint_extents(metadata: Any) -> dict[str, int]:
+    """Return the files of a distributed checkpoint, with the least length that each must have."""
+    places = metadata.storage_data.values()
+    return dict(sorted((at.relative_path, at.offset + at.length) for at in places))
+
+
+def checkpoint_place(file: str, offset: int, length: int) -> Any:
+    """Return what a distributed checkpoint's metadata holds for the place of one piece."""
+    files = importlib.import_module("torch.distributed.checkpoint.filesystem")
+    return files._StorageInfo(file, offset, length)

@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import math
 import os
+import secrets
 import threading
 import time
 import weakref
@@ -176,6 +177,11 @@ def take_late_calls() -> bool:
     return False
 
 
+def rescuing_name(step: int) -> str:
+    """Return a hidden name for a framework's rescue checkpoint, until it is whole."""
+    return f".rescuing-{step:09}-{secrets.token_hex(8)}"
+
+
 @contextlib.contextmanager
 def sole_writer(folder: str | os.PathLike[str]) -> Iterator[None]:
     """Lock the folder, so that only one survivor spends the memory that writing a rescue takes."""
@@ -186,6 +192,6 @@ def sole_writer(folder: str | os.PathLike[str]) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _Busy from None
-        except OSError:  # where there are no locks, several writers are better than none
+        except OSError:  # where there are no locks, as at a URL, several writers beat none
             pass
         yield

@@ -23,8 +23,7 @@ from groupcomm.torch.frameworks.loop import Loop
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.rescue import sole_writer
-from groupcomm.torch.state.checkpoints import rescuing_name
+from groupcomm.torch.rescue import rescuing_name, sole_writer
 from groupcomm.torch.training.seeds import derive_seed
 from groupcomm.transformers import private
 from groupcomm.transformers.loaders import set_epoch, unprepared

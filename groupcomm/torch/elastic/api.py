@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from groupcomm.torch.elastic.step_start import StepStart
 from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.entries import Entries, export
 from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.state.storage import Storage
 
 
 class Elastic:
@@ -54,7 +54,7 @@ class Elastic:
         self._model, self._wrap = model, wrap or (_bare if self._local else _replicated)
         self._floor = None if min_tasks is None else check_count("min_tasks", min_tasks)
         self._every = check_count("checkpoint_every", checkpoint_every)
-        self._checkpoints = None if checkpoints is None else Checkpoints(checkpoints)
+        self._checkpoints = None if checkpoints is None else Checkpoints(Storage(checkpoints))
         self._parameters = list(model.parameters())
         self._optimizers = [part for part in state.values() if isinstance(part, Optimizer)]
         self._check_that_all_is_averaged()
@@ -74,6 +74,8 @@ class Elastic:
         if not self._state.under_way:
             self._start_alike(synced_before)
             self._state.under_way = True
+        if self._checkpoints:
+            self._checkpoints.storage.read_token()
         self._wrap_anew()
         self._world.averaged_by = None
         self._in_step = self._uncounted = False
@@ -167,7 +169,7 @@ class Elastic:
         late = rescue.take_late_calls()
         try:
             if isinstance(self._world.handle.ended, Retired):
-                problem = checkpoints.save_alone(self.step, state.snapshot())
+                problem = checkpoints.save_alone(self.group.task, self.step, state.snapshot())
             else:
                 problem = checkpoints.save_together(self.group, self.step, state.snapshot)
         finally:
@@ -246,7 +248,7 @@ class Elastic:
             self._reach_safe_point()
         return self._dealt_again
 
-    def _write_rescue(self) -> Path | None:
+    def _write_rescue(self) -> str | None:
         """Save what a checkpoint at the last safe point would have held."""
         if not self._checkpoints:
             raise rescue.CannotRescue("Elastic has no `checkpoints`")
@@ -325,15 +327,20 @@ class Elastic:
 
     def _start_alike(self, synced_before: bool) -> None:
         """Load the newest checkpoint. With none, copy rank 0's state unless `sync` has done so."""
-        newest = self._checkpoints.newest() if self._checkpoints else None
+        newest, checkpoints = None, self._checkpoints
+        if checkpoints:
+            checkpoints.storage.renew_token()
+            newest = checkpoints.newest()
         while True:
             standings = self.group.allgather((newest[0] if newest else -1, synced_before))
             steps, stale = zip(*standings, strict=True)
             if max(steps) < 0 and not any(stale):
                 return
             source, own = self.group.members[steps.index(max(steps))], None
-            if source == self.group.task:
-                own = export(self._state.read_file(newest[1]) if newest else self._state.snapshot())
+            if source == self.group.task and checkpoints and newest:
+                own = export(checkpoints.read(newest[1], self._state))
+            elif source == self.group.task:
+                own = export(self._state.snapshot())
             try:
                 self._state.load_state_dict(self.group.broadcast(own, root=source))
             except RootLost:

@@ -111,10 +111,9 @@ class Loop:
         make_default(self._run.job)
         self.job.update_rank()
 
-    def _save(self) -> str:
+    def _save(self) -> None:
         self.job.mark_synchronized()
         self.job.broadcast_from_main(self._framework.save_for_preemption)
-        return ""
 
     def before_step(self, number: int) -> None:
         """Let tasks come and go. The framework's state must be that between two steps."""

@@ -1,72 +1,96 @@
-"""Keeps a run's checkpoints in a folder, where each is whole or absent."""
+"""Keeps a run's checkpoints in a folder, where each is whole or does not count.
 
-import os
+A checkpoint that is being written has a *draft*, which is a hidden folder. In a local folder the
+files lie in the draft until a rename publishes them. A URL's store may have no rename, so there
+they are written in place, and the draft tells an unfinished checkpoint from a damaged one.
+"""
+
+import contextlib
 import re
 import secrets
-import shutil
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.group import Group
 from groupcomm.log import log
 from groupcomm.torch.rescue import sole_writer
+from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.files import write_state
 from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.state.storage import Storage
 
-_URL = re.compile(r"[a-zA-Z][\w+.-]+://")
+_DRAFT = re.compile(r"\.(?:unfinished|rescuing)-(?:((step|rescue)-(\d+)(?:\.pt)?)-)?.*")
 
 
 class Checkpoints:
-    """A folder with the last `kept` checkpoints, or all, and any rescues. Tasks may share it."""
+    """The files `step-N.pt`, of which the last `kept` stay, or all, and any `rescue-N.pt`."""
 
     _suffix = ".pt"
 
-    def __init__(self, folder: str | os.PathLike[str], kept: int | None = 2) -> None:
-        if _URL.match(os.fspath(folder)):
-            raise ArgumentError(
-                f"checkpoints must be a folder, and not the URL {folder}: mount that store, and "
-                "give its path"
-            )
-        self._folder, self._kept = Path(folder), kept
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            # Tasks that see the same mark share the folder, and one of them writes for all.
-            with suppress(FileExistsError):
-                (self._folder / ".folder-id").touch(exist_ok=False)
-            mark = (self._folder / ".folder-id").stat()
-            self.identity = f"{mark.st_ino} {mark.st_ctime_ns}"
-        except OSError as error:
-            raise ConfigError(f"cannot keep checkpoints in {folder}: {error.strerror}") from error
+    def __init__(self, storage: Storage, kept: int | None = 2) -> None:
+        self.storage, self._kept = storage, kept
 
-    def by_step(self, kinds: str = "step|rescue") -> list[tuple[int, Path]]:
-        """Return the step and the path of each checkpoint, the newest first."""
-        name = re.compile(rf"(?:{kinds})-(\d+){re.escape(self._suffix)}")
-        matches = ((name.fullmatch(path.name), path) for path in self._folder.iterdir())
-        return sorted(((int(found[1]), path) for found, path in matches if found), reverse=True)
+    def by_step(self, kinds: str = "step|rescue") -> list[tuple[int, str]]:
+        """Return the step and the name of each finished checkpoint, the newest first."""
+        names = self.storage.names()
+        pattern = re.compile(rf"(?:{kinds})-(\d+){re.escape(self._suffix)}")
+        drafts = () if self.storage.is_local else filter(None, map(_DRAFT.fullmatch, names))
+        begun = {draft[1] for draft in drafts}
+        found = ((int(each[1]), each[0]) for each in map(pattern.fullmatch, names) if each)
+        finished = ((step, n) for step, n in found if n not in begun or self._is_whole(n))
+        return sorted(finished, reverse=True)
 
     def has(self, step: int) -> bool:
         """Return whether the folder has an undamaged checkpoint of this step."""
-        return any(step == found and self._is_whole(path) for found, path in self.by_step())
+        return any(step == found and self._is_whole(name) for found, name in self.by_step())
 
-    def newest(self) -> tuple[int, Path] | None:
-        """Return the step and the path of the newest undamaged checkpoint, if there is one."""
-        found = self.by_step()
-        for step, path in found:
-            if self._is_whole(path):
-                return step, path
-            log.warning(f"the checkpoint {path} is damaged, and is passed over")
+    def newest(self) -> tuple[int, str] | None:
+        """Return the step and the name of the newest undamaged checkpoint, if there is one."""
+        with self.storage.explaining("read"):
+            found = self.by_step()
+            for step, name in found:
+                if self._is_whole(name):
+                    return step, name
+                log.warning(
+                    f"the checkpoint {self.storage.show(name)} is damaged, and is passed over"
+                )
         if found:
-            raise ConfigError(f"every checkpoint in {self._folder} is damaged")
+            raise ConfigError(f"every checkpoint in {self.storage.label} is damaged")
         return None
 
-    def _is_whole(self, path: Path) -> bool:
-        with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+    def _is_whole(self, name: str) -> bool:
+        try:
+            return self._passes_check(name)
+        except OSError as error:
+            if self.storage.is_local or isinstance(error, FileNotFoundError):
+                return False
+            raise  # the network's fault, for which no run should go back to an older checkpoint
+
+    def _passes_check(self, name: str) -> bool:
+        with (
+            contextlib.suppress(zipfile.BadZipFile),
+            self.storage.reading(name) as file,
+            zipfile.ZipFile(file) as archive,
+        ):
             return archive.testzip() is None
         return False
+
+    def read(self, name: str, entries: Entries) -> Snapshot:
+        """Return a checkpoint's state, for these entries to load."""
+        with self.storage.explaining("read"), self.storage.reading(name) as file:
+            return entries.read_file(file)
+
+    def save(self, step: int, snapshot: Snapshot) -> None:
+        """Write a checkpoint, and delete those that it replaces."""
+        self.clear_drafts(step - 1)  # their room may be needed
+        try:
+            self._write(self._name("step", step), snapshot)
+        except FileNotFoundError:
+            # A task that has cleared this draft away has written a checkpoint that is no older.
+            if not any(number >= step for number, _ in self.by_step("step")):
+                raise
+        self._clean_up(step)
 
     def save_together(self, group: Group, step: int, take: Callable[[], Snapshot]) -> str:
         """Write a checkpoint, and return what went wrong, if anything did.
@@ -75,108 +99,90 @@ class Checkpoints:
         """
         while True:
             # The call also shows that this task is still a member, so its step is the group's.
-            folders, members = group.allgather(self.identity), group.members
+            tokens, members = group.allgather(self.storage.token), group.members
             trouble = refusal = ""
             try:
-                if folders.index(self.identity) == group.rank:
-                    self._clear_leftovers()
-                    self._save(step, take())
-            except OSError as error:
-                trouble = f"{group.task} could not save the checkpoint of step {step}: {error}"
+                if tokens.index(self.storage.token) == group.rank:
+                    self.save(step, take())
             except ArgumentError as error:
                 refusal = str(error)
+            except Exception as error:
+                trouble = explain_failure(group.task, step, error)
             troubles, refusals = zip(*group.allgather((trouble, refusal)), strict=True)
             if any(refusals):
                 raise ArgumentError(max(refusals))
             if group.members == members:
                 return str(max(troubles))
 
-    def save_alone(self, step: int, snapshot: Snapshot) -> str:
+    def save_alone(self, task: str, step: int, snapshot: Snapshot) -> str:
         """Write a checkpoint from a task that has left its group, and return what went wrong."""
         try:
-            self._save(step, snapshot)
-        except OSError as error:
-            # A member that cleared away the unfinished file is writing a checkpoint no older.
-            if not (isinstance(error, FileNotFoundError) and self._folder.is_dir()):
-                return f"could not save the checkpoint of step {step}: {error}"
+            self.save(step, snapshot)
+        except ArgumentError:
+            raise
+        except Exception as error:
+            # A member that cleared away the draft is writing a later checkpoint.
+            if not (isinstance(error, FileNotFoundError) and self.storage.exists("")):
+                return explain_failure(task, step, error)
         return ""
 
-    def rescue(self, step: int, take: Callable[[], Snapshot]) -> Path | None:
+    def rescue(self, step: int, take: Callable[[], Snapshot]) -> str | None:
         """Write a rescue checkpoint unless the step has one, and touch no other task's file."""
-        with sole_writer(self._folder):
+        with sole_writer(self.storage.locate("")):
             if self.has(step):
                 return None
-            with self._written(_writer(take()), rescuing_name(step)) as unfinished:
-                self._rename(unfinished, path := self._path("rescue", step))
-        return path
+            self._write(name := self._name("rescue", step), take())
+        return self.storage.show(name)
 
-    def _path(self, kind: str, step: int) -> Path:
-        return self._folder / f"{kind}-{step:09}{self._suffix}"
+    def clear_drafts(self, step: int) -> None:
+        """Delete the unfinished checkpoints up to this step, but for a rescue of this very step."""
+        for draft in filter(None, map(_DRAFT.fullmatch, self.storage.names())):
+            name, kind, number = draft.groups()
+            if name and int(number) + (kind == "rescue") > step:
+                continue
+            if name and not (self.storage.is_local or self._is_whole(name)):
+                self.storage.remove(name)
+            self.storage.remove(draft[0])
 
-    def _save(self, step: int, snapshot: Snapshot) -> None:
-        with self._written(_writer(snapshot), unfinished_name()) as unfinished:
-            self._publish(unfinished, step)
+    def _name(self, kind: str, step: int) -> str:
+        return f"{kind}-{step:09}{self._suffix}"
 
-    @contextmanager
-    def _written(self, write: Callable[[IO[bytes]], object], name: str) -> Iterator[Path]:
-        unfinished = self._folder / name
+    def _begin(self, name: str, attempt: str) -> str:
+        """Make a draft, and return its name."""
+        draft = f".unfinished-{name}-{attempt}"
+        self.storage.make_folder(draft)
+        if not self.storage.is_local:  # an object store has no empty folders
+            with self.storage.writing(f"{draft}/begun", draft) as file:
+                file.write(name.encode())
+        return draft
+
+    def _write(self, name: str, snapshot: Snapshot) -> None:
+        draft = self._begin(name, secrets.token_hex(8))
         try:
-            with unfinished.open("wb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            yield unfinished
-        finally:
-            unfinished.unlink(missing_ok=True)
+            with self.storage.writing(name, draft) as file:
+                write_state(snapshot.assemble(), file)
+        except BaseException:
+            if self.storage.is_local:  # elsewhere the draft must mark what may have been left
+                self.storage.remove(draft)
+            raise
+        self.storage.remove(draft)
 
-    def _clear_leftovers(self) -> None:
-        for leftover in self._folder.glob(".unfinished-*"):
-            self._remove(leftover)
-
-    def _publish(self, unfinished: Path, step: int) -> None:
-        path = self._path("step", step)
-        # A rename cannot replace a folder. Until the new one is in place, the old one is a rescue.
-        aside = self._path("rescue", step) if path.is_dir() else None
-        if aside and aside.exists():
-            self._remove(path)
-            aside = None
-        elif aside:
-            self._rename(path, aside)
-        self._rename(unfinished, path)
-        if aside:
-            self._remove(aside)
-        earlier = [path for number, path in self.by_step("step") if number <= step]
-        for path in earlier[self._kept :] if self._kept else ():
-            self._remove(path)
-        for leftover in self._folder.glob(".rescuing-*"):
-            if leftover.name < rescuing_name(step, ""):
-                with suppress(FileNotFoundError):  # its writer has just finished
-                    self._remove(leftover)
-
-    def _rename(self, unfinished: Path, path: Path) -> None:
-        unfinished.replace(path)
-        folder = os.open(self._folder, os.O_RDONLY)
+    def _clean_up(self, step: int) -> None:
         try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            self.clear_drafts(step)
+            earlier = [name for number, name in self.by_step("step") if number <= step]
+            for name in earlier[self._kept :] if self._kept else ():
+                self._remove(name)
+        except Exception as error:  # the new checkpoint stands all the same
+            log.warning(f"cannot delete old checkpoints in {self.storage.label}: {error}")
 
-    def _remove(self, path: Path) -> None:
-        if not path.is_dir():
-            return path.unlink(missing_ok=True)
-        # The rename comes first, so that no half of a checkpoint is left under its name.
-        return shutil.rmtree(path.replace(self._folder / unfinished_name()), ignore_errors=True)
-
-
-def _writer(snapshot: Snapshot) -> Callable[[IO[bytes]], None]:
-    return lambda file: write_state(snapshot.assemble(), file)
-
-
-def rescuing_name(step: int, mark: str | None = None) -> str:
-    """Return a hidden name for a part of a rescue, which only a later step's checkpoint clears."""
-    return f".rescuing-{step:09}-{secrets.token_hex(8) if mark is None else mark}"
+    def _remove(self, name: str) -> None:
+        if self.storage.is_local:  # so that no half of a folder is left under its name
+            with contextlib.suppress(FileNotFoundError):
+                self.storage.rename(name, name := f".unfinished-{secrets.token_hex(8)}")
+        self.storage.remove(name)
 
 
-def unfinished_name() -> str:
-    """Return a hidden name for a checkpoint that is being written."""
-    return f".unfinished-{secrets.token_hex(8)}"
+def explain_failure(task: str, step: int, cause: object) -> str:
+    """Return the message for a checkpoint that was not written."""
+    return f"{task} could not save the checkpoint of step {step}: {str(cause) or repr(cause)}"

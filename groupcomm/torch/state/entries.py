@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch.state.description import Description, describe, read_description
 from groupcomm.torch.state.files import Collected, read_state
 from groupcomm.torch.state.portable import Encoder
-from groupcomm.torch.state.snapshot import CPU, Snapshot, TensorSpec
+from groupcomm.torch.state.snapshot import CPU, LeftOut, Snapshot, TensorSpec
 
 _CHECKED_EACH_STEP = 200  # values of one dict, on average
 
@@ -61,25 +61,30 @@ class Entries:
         encoder.encode(self._storable(name), name)
         return encoder.visited
 
-    def collect(self) -> Collected:
-        """Return the nested state. Its tensors are the parts' own, and no copies."""
+    def collect(self, *, keeps_parameters: bool = False) -> Collected:
+        """Return the nested state. Its tensors are the parts' own, and no copies.
+
+        With `keeps_parameters`, modules give their parameters as they are, which is quicker.
+        """
+        # This comes first, as FSDP then puts its sharded parameters back in their modules.
+        parts = {name: state_of(part, keeps_parameters) for name, part in self.parts.items()}
+        named = {name: dict(module.named_parameters()) for name, module in self.modules.items()}
         trainable = {
-            name: {key: parameter.requires_grad for key, parameter in module.named_parameters()}
-            for name, module in self.modules.items()
+            name: {key: parameter.requires_grad for key, parameter in each.items()}
+            for name, each in named.items()
         }
-        parts = {name: state_of(part) for name, part in self.parts.items()}
         header = {"step": self.step, "under_way": self.under_way}
-        return {**header, "state": parts, "requires_grad": trainable, "groups": self._list_groups()}
+        groups = self._list_groups(p for each in named.values() for p in each.values())
+        return {**header, "state": parts, "requires_grad": trainable, "groups": groups}
 
     def parameters(self) -> list[nn.Parameter]:
         """Return every module's parameters, once each, in an order that is alike on all tasks."""
-        return list(
-            {id(p): p for each in self.modules.values() for p in each.parameters()}.values()
-        )
+        found = {id(p): p for each in self.modules.values() for _, p in each.named_parameters()}
+        return list(found.values())
 
-    def _list_groups(self) -> dict[str, list[list[int]]]:
+    def _list_groups(self, parameters: Iterable[Tensor]) -> dict[str, list[list[int]]]:
         """Return the optimizers' groups as parameters' numbers, since a script may add some."""
-        numbers = {id(parameter): number for number, parameter in enumerate(self.parameters())}
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(map(id, parameters)))}
         found = {
             name: [[numbers.get(id(p), -1) for p in group["params"]] for group in each.param_groups]
             for name, each in self.optimizers.items()
@@ -90,12 +95,17 @@ class Entries:
         """Return a snapshot whose pieces are the parts' own memory."""
         return Snapshot.take(self.collect())
 
-    def read_file(self, path: Path) -> Snapshot:
+    def read_file(self, file: Path | IO[bytes]) -> Snapshot:
         """Return the snapshot that a checkpoint file holds."""
-        return Snapshot.take(read_state(path, self.accelerator, set(self.modules)))
+        return Snapshot.take(read_state(file, self.accelerator, set(self.modules)))
 
-    def restore(self, snapshot: Snapshot, *, keeps_snapshot: bool = False) -> None:
-        """Load a snapshot into the parts. Unless it is kept, they may adopt its pieces."""
+    def restore(
+        self, snapshot: Snapshot, *, keeps_snapshot: bool = False, left_out: LeftOut | None = None
+    ) -> None:
+        """Load a snapshot into the parts. Unless it is kept, they may adopt its pieces.
+
+        `left_out` has, by their paths, the live tensors that the snapshot lacks.
+        """
         accelerator, copiers = self.accelerator, self._paths(self.modules)
         adopters = self._paths(self.parts.keys() - self.modules.keys())
 
@@ -111,7 +121,7 @@ class Entries:
             is_copied = path.startswith(copiers) and "_extra_state" not in path
             return placed(number, not is_copied or path.startswith(adopters))
 
-        self._apply(snapshot.assemble(place))
+        self._apply(snapshot.assemble(place, left_out))
 
     def state_dict(self) -> tuple[Description, list[Tensor]]:
         """Return the state as `Group.sync` sends it to a newcomer."""
@@ -136,7 +146,7 @@ class Entries:
                 f"the state has {', '.join(saved['state'])}, "
                 f"but this task was given {', '.join(self.parts)}"
             )
-        parameters, own = self.parameters(), self._list_groups()
+        own = self._list_groups(parameters := self.parameters())
         for name, groups in saved.get("groups", {}).items():  # older files of Elastic have none
             if name in self.optimizers and groups != own.get(name):
                 made = [{"params": [parameters[number] for number in group]} for group in groups]
@@ -160,8 +170,10 @@ def export(snapshot: Snapshot) -> tuple[Description, list[Tensor]]:
     return describe(snapshot), [spec.in_memory_order(piece).cpu() for spec, piece in pairs]
 
 
-def state_of(part: Any) -> Any:
+def state_of(part: Any, keeps_parameters: bool = False) -> Any:
     """Return one entry's state."""
+    if keeps_parameters and getattr(type(part), "state_dict", None) is nn.Module.state_dict:
+        return part.state_dict(keep_vars=True)
     if isinstance(part, dict):  # it is filled in place, so its own class does not matter
         return part if type(part) is dict else dict(part)
     return part.state_dict()

@@ -1,6 +1,5 @@
 """The file of a whole snapshot, which is what `torch.save` writes and `weights_only` reads."""
 
-import io
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,23 +21,29 @@ def write_state(collected: Collected, file: IO[bytes]) -> None:
     encoder = Encoder()
     parts = {name: encoder.encode(part, name) for name, part in collected["state"].items()}
     version = TAGGED_FORMAT if encoder.tagged else PLAIN_FORMAT
+    save_with_torch({**collected, "format": version, "state": parts}, file)
+
+
+def save_with_torch(value: Any, file: IO[bytes]) -> None:
+    """As `torch.save`, but raise the file's own error."""
     try:
-        torch.save({**collected, "format": version, "state": parts}, file)
+        torch.save(value, file)
     except RuntimeError as error:  # torch fails to close the archive, which hides a full disk
-        if isinstance(error.__context__, OSError):
+        if error.__context__ and not isinstance(error.__context__, RuntimeError):
             raise error.__context__ from None
         raise
 
 
-def read_state(source: Path | bytes, device: torch.device, on_host: set[str]) -> Collected:
+def read_state(source: Path | IO[bytes], device: torch.device, on_host: set[str]) -> Collected:
     """Undo `write_state`. Tensors that were on an accelerator go to `device`.
 
     Those of the entries `on_host` stay there, as a module copies what it loads.
     """
 
     def load(relocation: Relocation, **options: Any) -> Collected:
-        file = source if isinstance(source, Path) else io.BytesIO(source)
-        loaded: Collected = torch.load(file, relocation, weights_only=True, **options)
+        if not isinstance(source, Path):
+            source.seek(0)
+        loaded: Collected = torch.load(source, relocation, weights_only=True, **options)
         return loaded
 
     saved = load(relocation := Relocation(CPU))

@@ -2,132 +2,201 @@
 
 Each sharded tensor is stored under its path. The rest of the state is stored as the bytes of a
 replicated model's file, with a mark in the place of each DTensor.
+
+The writers make no collective call, so they can work in the background, or with no majority. Each
+leaves its shard and an index of it. The one that then finds all the indexes writes `.metadata`.
 """
 
-import contextlib
 import io
-import math
-import os
 import pickle
-import shutil
+import secrets
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgpack
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.device_mesh import DeviceMesh
 
 from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
-from groupcomm.torch.backend.process_group import ProcessGroup
-from groupcomm.torch.rescue import CannotRescue, sole_writer
-from groupcomm.torch.state.checkpoints import Checkpoints, rescuing_name, unfinished_name
-from groupcomm.torch.state.files import Collected, read_state, write_state
+from groupcomm.torch.rescue import CannotRescue
+from groupcomm.torch.state.checkpoints import Checkpoints
+from groupcomm.torch.state.files import Collected, read_state, save_with_torch, write_state
 from groupcomm.torch.state.sharding import distribute, own_shard
 from groupcomm.torch.state.snapshot import CPU, WHOLE, LocalPart, Shard, Snapshot, TensorSpec
 
-_SKELETON = "groupcomm.skeleton"
+_SKELETON, _METADATA = "groupcomm.skeleton", ".metadata"
 _MARK = "__dtensor__"  # holds the number of a sharded tensor, or the values of one that is whole
+# A file's name, the shard of the tensors that it holds, and where each of their pieces ends in it.
+_File = tuple[str, Shard, list[TensorSpec], list[int]]
 
 
 class ShardedCheckpoints(Checkpoints):
-    """Every task writes its own part, so all must share the folder."""
+    """Every task writes its own part, so all must share the folder.
+
+    The writers of one checkpoint give the same `attempt`, which no other checkpoint has.
+    """
 
     _suffix = ""
 
-    def _is_whole(self, path: Path) -> bool:
+    def _passes_check(self, name: str) -> bool:
         try:
-            ends = private.checkpoint_extents(FileSystemReader(path).read_metadata())
-            return all((path / name).stat().st_size >= end for name, end in ends)
-        except (OSError, EOFError, pickle.UnpicklingError):
+            ends = private.checkpoint_extents(self._read_metadata(name))
+        except (EOFError, pickle.UnpicklingError):
             return False
+        return all(self.storage.size(f"{name}/{file}") >= end for file, end in ends.items())
 
-    def save(self, step: int, live: Snapshot, mesh: DeviceMesh, world: ProcessGroup) -> str:
-        """Write a checkpoint, and return what went wrong. All of the `world` call this."""
-        tensors = _unsharded_items(live) | _sharded_items(live.sharded_part(), mesh)
-        unfinished = self._folder / world.group.broadcast(unfinished_name())
-        trouble = ""
-        try:
-            dcp.save(tensors, checkpoint_id=unfinished, process_group=world)  # type: ignore[attr-defined]
-            if world.group.rank == 0:
-                self._publish(unfinished, step)
-                self._clear_leftovers()
-        except (CheckpointException, OSError) as error:
-            trouble = f"could not save the checkpoint of step {step}: {_cause(error)}"
-        return str(max(world.group.allgather(trouble)))
+    def _read_metadata(self, name: str) -> Any:
+        return pickle.loads(self.storage.read(f"{name}/{_METADATA}") or b"")
+
+    def save_shard(self, step: int, attempt: str, own: Snapshot) -> bool:
+        """Write this task's part. Return whether this task has also completed the checkpoint."""
+        name, shards = self._name("step", step), {own.shard.number: own.sharded_part()}
+        if is_published := self._contribute(name, attempt, own, shards) == []:
+            self._clean_up(step)
+        return is_published
 
     def rescue_shards(
-        self, generation: str, committed: Snapshot, held: Mapping[int, Snapshot]
-    ) -> Path | None:
-        """Leave these shards in the folder and, if all are there then, make a checkpoint of them.
+        self, attempt: str, committed: Snapshot, held: Mapping[int, Snapshot]
+    ) -> str | None:
+        """Write the shards that a survivor holds, and complete the rescue if none is missing."""
+        step = committed.skeleton["step"]
+        missing = self._contribute(name := self._name("rescue", step), attempt, committed, held)
+        if missing and not self.has(step):
+            raise CannotRescue(
+                f"it has left its shards of step {step} in {self.storage.label}, where shard "
+                f"{listing(map(str, missing))} of {committed.shard.total} is missing until another "
+                "survivor brings it"
+            )
+        return self.storage.show(name) if missing == [] else None
 
-        The survivors can make no call, so the folder is where their shards meet. `generation`
-        keeps them apart from those of another run or layout.
-        """
-        step, total = committed.skeleton["step"], committed.shard.total
-        marks = (f"{generation}.{number}-of-{total}" for number in range(total))
-        files = [self._folder / rescuing_name(step, mark) for mark in marks]
-        for number, shard in held.items():
-            if not files[number].exists():
-                self._leave_shard(shard, files[number], step)
-        path, unfinished = self._path("rescue", step), self._folder / rescuing_name(step)
+    def _contribute(
+        self, name: str, attempt: str, common: Snapshot, shards: Mapping[int, Snapshot]
+    ) -> list[int] | None:
+        """Return the shards that are still missing, or None if another task has published."""
+        storage, draft = self.storage, self._begin(name, attempt)
+        specs, total = common.sharded_part().specs, common.shard.total
         try:
-            if missing := [str(number) for number, file in enumerate(files) if not file.exists()]:
-                raise CannotRescue(
-                    f"it has left its shards of step {step} in {self._folder}, where shard "
-                    f"{listing(missing)} of {total} is missing until another survivor brings it"
-                )
-            with sole_writer(self._folder):
-                if self.has(step):
-                    return None
-                whole = _join(committed.sharded_part().specs, files, unfinished / "joined")
-                tensors = _unsharded_items(committed) | _sharded_items(whole, None)
-                with _alone():
-                    dcp.save(tensors, checkpoint_id=unfinished / "whole", no_dist=True)  # type: ignore[attr-defined]
-                if path.exists() and not self._is_whole(path):
-                    self._remove(path)
-                self._rename(unfinished / "whole", path)
-        except (CannotRescue, CheckpointException, OSError) as error:
-            if self.has(step):  # another survivor was quicker
+            storage.make_folder(self._folder(name, draft))
+            for number, shard in shards.items():
+                if self._read_index(draft, number) is None:
+                    ends = self._write_pieces(name, draft, f"{attempt}-{number}", shard.pieces)
+                    with storage.writing(f"{draft}/{number}.index", draft) as file:
+                        file.write(msgpack.packb(ends))
+            listed = storage.names(draft)
+            if missing := [n for n in range(total) if f"{n}.index" not in listed]:
+                return missing if listed else None
+            indexes = [self._read_index(draft, number) for number in range(total)]
+            if None in indexes:  # its writer, who is still at it, will find them all
                 return None
-            raise CannotRescue(_cause(error)) from error
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
-        for file in files:
-            file.unlink(missing_ok=True)
-        return path
+            if storage.is_local:  # of two tasks that have come this far, only one goes on
+                storage.rename(draft, draft := f"{draft}-complete")
+        except FileNotFoundError:
+            if storage.exists(draft) or not storage.exists(""):
+                raise
+            return None
+        files = [(f"{attempt}-{n}", Shard(n, total), specs, e) for n, e in enumerate(indexes)]
+        self._publish(name, draft, attempt, common, files)
+        return []
 
-    def _leave_shard(self, shard: Snapshot, path: Path, step: int) -> None:
-        data = _bytes_of(shard)
-        with self._written(lambda file: file.write(data), rescuing_name(step)) as unfinished:
-            self._rename(unfinished, path)
+    def _folder(self, name: str, draft: str) -> str:
+        return f"{draft}/files" if self.storage.is_local else name
 
-    def load(self, path: Path, mesh: DeviceMesh, device: torch.device) -> Snapshot:
+    def _read_index(self, draft: str, number: int) -> Any:
+        try:
+            return msgpack.unpackb(self.storage.read(f"{draft}/{number}.index") or b"")
+        except ValueError:
+            return None
+
+    def _write_pieces(
+        self, name: str, draft: str, stem: str, pieces: Iterable[Tensor]
+    ) -> list[int]:
+        ends = []
+        with self.storage.writing(f"{self._folder(name, draft)}/{stem}.distcp", draft) as file:
+            for piece in pieces:
+                is_view = piece.untyped_storage().nbytes() != piece.nbytes  # torch saves all of it
+                save_with_torch(piece.detach().to(CPU, copy=is_view), file)
+                ends.append(file.tell())
+        return ends
+
+    def _publish(
+        self, name: str, draft: str, attempt: str, common: Snapshot, files: list[_File]
+    ) -> None:
+        storage, folder, items = self.storage, self._folder(name, draft), _unsharded_items(common)
+        stem = f"{attempt}-whole-{secrets.token_hex(4)}"  # at a URL, two tasks may be doing this
+        specs = [TensorSpec(f"state.{k}", tuple(t.shape), t.dtype) for k, t in items.items()]
+        files.append((stem, WHOLE, specs, self._write_pieces(name, draft, stem, items.values())))
+        with storage.writing(f"{folder}/{_METADATA}", draft) as file:
+            file.write(pickle.dumps(_describe(files)))
+        if folder != name and not storage.exists(name):
+            storage.rename(folder, name)
+        elif folder != name:  # no rename replaces a folder, so the new `.metadata` does that
+            for each in sorted(storage.names(folder), key=lambda each: each == _METADATA):
+                storage.rename(f"{folder}/{each}", f"{name}/{each}")
+        for each in storage.names(name):
+            if each != _METADATA and not each.startswith(f"{attempt}-"):
+                storage.remove(f"{name}/{each}")
+        storage.remove(draft)
+
+    def load(self, name: str, mesh: DeviceMesh, device: torch.device) -> Snapshot:
         """Return this task's shard of a checkpoint, on its device."""
-        described: Any = FileSystemReader(path).read_metadata().state_dict_metadata
+        with self.storage.explaining("read"):
+            described = self._read_metadata(name).state_dict_metadata
         if _SKELETON not in described:
-            raise ConfigError(f"{path} is not a checkpoint that Training wrote")
+            raise ConfigError(f"{self.storage.show(name)} is not a checkpoint that Training wrote")
         data = torch.empty(described[_SKELETON].size, dtype=torch.uint8, device=CPU)
-        _read(path, {_SKELETON: data})
-        marked, shard = read_state(data.numpy().tobytes(), device, set()), own_shard(mesh)
+        self._read_into(name, {_SKELETON: data})
+        marked, shard = read_state(io.BytesIO(data.numpy().data), device, set()), own_shard(mesh)
         specs = [TensorSpec(*fields) for fields in marked.pop("entries")]
         pieces = [torch.empty(s.shape_in(shard), dtype=s.dtype, device=device) for s in specs]
-        _read(path, _sharded_items(part := Snapshot(None, specs, pieces, shard), mesh))
-        return Snapshot.take(_without_marks(marked, part), shard)
+        pairs = zip(specs, pieces, strict=True)
+        self._read_into(name, {_key(spec): distribute(mesh, piece, spec) for spec, piece in pairs})
+        return Snapshot.take(_without_marks(marked, Snapshot(None, specs, pieces, shard)), shard)
+
+    def _read_into(self, name: str, tensors: dict[str, Any]) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(tensors, checkpoint_id=self.storage.locate(name), no_dist=True)  # type: ignore[attr-defined]
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            problem = f"the checkpoint {self.storage.show(name)} cannot be read: {cause}"
+            raise ConfigError(problem) from error
 
 
-def _sharded_items(part: Snapshot, mesh: DeviceMesh | None) -> dict[str, Any]:
-    return {
-        spec.path.removeprefix("state."): distribute(mesh, piece, spec) if mesh else piece
-        for spec, piece in zip(part.specs, part.pieces, strict=True)
-    }
+def _key(spec: TensorSpec) -> str:
+    return spec.path.removeprefix("state.")
+
+
+def _describe(files: list[_File]) -> Metadata:
+    """Return torch's table of the tensors, and of the place of each of their pieces."""
+    tensors: dict[str, Any] = {}
+    places = {}
+    for stem, shard, specs, ends in files:
+        for spec, start, end in zip(specs, [0, *ends], ends, strict=False):
+            whole = TensorStorageMetadata(TensorProperties(spec.dtype), torch.Size(spec.shape), [])
+            chunks, shape = tensors.setdefault(_key(spec), whole).chunks, spec.shape_in(shard)
+            if spec.axis is not None and not shape[spec.axis]:
+                continue
+            first = 0 if spec.axis is None else shard.rows(spec.shape[spec.axis]).start
+            offsets = torch.Size(first * (axis == spec.axis) for axis in range(len(shape)))
+            place = private.checkpoint_place(f"{stem}.distcp", start, end - start)
+            places[MetadataIndex(_key(spec), offsets, len(chunks))] = place
+            chunks.append(ChunkStorageMetadata(offsets, torch.Size(shape)))
+    return Metadata(tensors, {key: (key,) for key in tensors}, places)
 
 
 def _unsharded_items(snapshot: Snapshot) -> dict[str, Any]:
@@ -165,47 +234,3 @@ def _without_marks(value: Any, part: Snapshot) -> Any:
     elif type(value) is tuple or hasattr(value, "_make"):
         return getattr(value, "_make", tuple)(_without_marks(each, part) for each in value)
     return value
-
-
-def _join(specs: list[TensorSpec], files: list[Path], scratch: Path) -> Snapshot:
-    """Return the sharded tensors whole. Files back them, as they may not fit in memory."""
-    scratch.mkdir(parents=True)
-    pieces = []
-    for number, spec in enumerate(specs):
-        file, length = scratch / str(number), math.prod(spec.shape)
-        with file.open("wb") as room:  # or a full disk would be a SIGBUS
-            os.posix_fallocate(room.fileno(), 0, length * spec.dtype.itemsize + 1)
-        pieces.append(torch.from_file(str(file), True, length, dtype=spec.dtype).view(spec.shape))
-    whole = Snapshot(None, specs, pieces, WHOLE)
-    for number, file in enumerate(files):
-        shard = Snapshot.allocate(specs, Shard(number, len(files)), CPU)
-        with file.open("rb") as source:
-            source.readinto(_bytes_of(shard))
-        whole.copy_overlap_from(shard)
-    return whole
-
-
-def _bytes_of(shard: Snapshot) -> memoryview:
-    assert shard.buffer is not None
-    return shard.buffer.numpy().data
-
-
-@contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        yield
-
-
-def _read(path: Path, tensors: dict[str, Any]) -> None:
-    try:
-        with _alone():
-            dcp.load(tensors, checkpoint_id=path, no_dist=True)  # type: ignore[attr-defined]
-    except CheckpointException as error:
-        raise ConfigError(f"the checkpoint {path} cannot be read: {_cause(error)}") from error
-
-
-def _cause(error: BaseException) -> object:
-    return (
-        next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-    )

@@ -5,7 +5,6 @@ this task's *piece* of each of those tensors. A piece of a sharded tensor is a r
 offset follows from the snapshot's `Shard`. Any other piece is the whole tensor.
 """
 
-import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -109,6 +108,8 @@ class Slot(TensorProxy):
     attributes: dict[str, Any] | None = None
 
 
+_LEFT_OUT = Slot()  # stands for a tensor that the snapshot lacks
+LeftOut = dict[str, Tensor]  # by path
 Split = Callable[[Tensor, str], LocalPart | None]  # takes a DTensor apart, and passes over the rest
 
 
@@ -123,6 +124,7 @@ class Snapshot:
     buffer: Tensor | None = None  # that holds all the sharded pieces, if one does
     # Of live state: the tensor that each piece belongs to, on which torch counts the writes.
     owners: list[Tensor] = field(default_factory=list)
+    left_out: LeftOut = field(default_factory=dict)  # of live state too
 
     @classmethod
     def take(
@@ -132,13 +134,21 @@ class Snapshot:
         split: Split = lambda *_: None,
         *,
         longest: float = math.inf,
+        leaves_out: Callable[[Tensor, str], bool] | None = None,
     ) -> "Snapshot":
         """Take nested state apart. The pieces share the state's memory, and the rest is copied."""
-        finder = _PieceFinder(split)
-        skeleton = map_tensors(state, finder.slot_for, longest=longest)
+        finder, left_out = _PieceFinder(split), LeftOut()
+
+        def slot_for(tensor: Tensor, path: str) -> Any:
+            if leaves_out and leaves_out(tensor, path):
+                left_out[path] = tensor
+                return _LEFT_OUT
+            return finder.slot_for(tensor, path)
+
+        skeleton = map_tensors(state, slot_for, longest=longest)
         found = finder.without_aliases()
         specs, pieces = [each.spec for each in found], [each.values for each in found]
-        return cls(skeleton, specs, pieces, shard, owners=[each.owner for each in found])
+        return cls(skeleton, specs, pieces, shard, None, [each.owner for each in found], left_out)
 
     @classmethod
     def allocate(cls, specs: list[TensorSpec], shard: Shard, device: torch.device) -> "Snapshot":
@@ -151,10 +161,26 @@ class Snapshot:
         ]
         return cls(None, specs, pieces, shard, buffer)
 
-    def assemble(self, place: Callable[[int, str], Any] | None = None) -> Any:
+    def assemble(
+        self, place: Callable[[int, str], Any] | None = None, left_out: LeftOut | None = None
+    ) -> Any:
         """Return the nested state. `place` gives what stands for a numbered piece at a path."""
         give = place or (lambda number, _: self.pieces[number])
-        return map_tensors(self.skeleton, functools.partial(_fill, give))
+        live = self.left_out if left_out is None else left_out
+
+        def fill(slot: Slot | Tensor, path: str) -> Any:
+            is_left_out = isinstance(slot, Slot) and slot == _LEFT_OUT
+            return live[path].detach() if is_left_out else _fill(give, slot, path)
+
+        return map_tensors(self.skeleton, fill)
+
+    def clone_on_host(self) -> "Snapshot":
+        """Return a copy that no later step changes."""
+        rooms = (
+            spec._replace(shape=spec.shape_in(self.shard)).allocate(CPU) for spec in self.specs
+        )
+        pieces = [room.copy_(piece) for room, piece in zip(rooms, self.pieces, strict=True)]
+        return Snapshot(self.skeleton, self.specs, pieces, self.shard)
 
     def copy_to_host(self, names: Sequence[str] = ()) -> dict[str, Any]:
         """Return the state of these entries, or else of all, with each tensor alone on the CPU."""

@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 from groupcomm.torch import private
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
+_PLAIN = Tensor, torch.nn.Parameter
 _SAMPLES = 8
+_ROW_BYTES = 8 * 251  # a prime, so that exchanging a matrix's rows changes the sums
 
 
 class TensorProxy:
@@ -39,10 +41,11 @@ def map_tensors(
     """
     if type(value) in _IMMUTABLE:
         return value
-    if isinstance(value, Tensor | TensorProxy):
+    if isinstance(value, (Tensor, TensorProxy)):
         return replace(value, path[1:])
-    if isinstance(value, dict | list | deque):
-        mapped = copy.copy(value)  # a module's `state_dict` has attributes too
+    if isinstance(value, (dict, list, deque)):
+        # A module's `state_dict` has attributes too.
+        mapped: Any = value.copy() if type(value) is dict else copy.copy(value)
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, part in items if len(value) <= longest else ():
             if type(part) not in _IMMUTABLE:
@@ -70,6 +73,15 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 
 
+def summarize(tensor: Tensor) -> Tensor:
+    """Return a few kilobytes that depend on all of a tensor's bytes, as quickly as it is read."""
+    data = as_bytes(tensor)
+    data = data.clone() if data.storage_offset() % 8 else data
+    end = len(data) - len(data) % _ROW_BYTES
+    rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
+    return torch.cat([as_bytes(rows.sum(0)), data[:_ROW_BYTES], data[end:]])
+
+
 class Fingerprint:
     """Tells, without a copy of them, whether tensors have been changed in place.
 
@@ -77,18 +89,28 @@ class Fingerprint:
     of the `sampled` tensors are kept as well.
     """
 
+    @torch.no_grad()
     def __init__(self, counted: Iterable[Tensor], sampled: Iterable[Tensor] = ()) -> None:
-        self._counts = list(map(private.write_count, counted))
-        samples: dict[torch.device, list[Tensor]] = {}
-        for flat in (tensor.view(-1) for tensor in sampled if tensor.is_contiguous()):
-            sample = as_bytes(flat[:: len(flat) // _SAMPLES + 1])
-            samples.setdefault(flat.device, []).append(sample)
-        self._samples = {device: torch.cat(parts) for device, parts in samples.items()}
+        self.counts = list(map(private.write_count, counted))
+        samples: dict[object, list[Tensor]] = {}
+        for tensor in sampled:
+            if type(tensor) in _PLAIN and tensor.layout == torch.strided and _has_no_gaps(tensor):
+                stride = (length := tensor.numel()) // _SAMPLES + 1
+                sample = tensor.as_strided((-(-length // stride),), (stride,))
+                samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
+        self._samples = [as_bytes(torch.cat(parts)) for parts in samples.values()]
 
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
-        return (
-            self._counts == other._counts
-            and self._samples.keys() == other._samples.keys()
-            and all(torch.equal(own, other._samples[key]) for key, own in self._samples.items())
-        )
+        return self.counts == other.counts and not any(self.compare_samples(other))
+
+    def compare_samples(self, other: "Fingerprint") -> list[Tensor | bool]:
+        """Return flags of which one is true if a sample differs. This waits for no device."""
+        forms = [[(s.device, s.shape) for s in each._samples] for each in (self, other)]
+        if forms[0] != forms[1]:
+            return [True]
+        return [(one != two).any() for one, two in zip(self._samples, other._samples, strict=True)]
+
+
+def _has_no_gaps(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)

@@ -18,9 +18,10 @@ from torch.utils.hooks import RemovableHandle
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.state.tensors import as_bytes
+from groupcomm.torch.state.snapshot import CPU
+from groupcomm.torch.training.buffers import BufferSharing, Outline
 from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.gradients import GradientSums
+from groupcomm.torch.training.gradients import LATE, LATE_AND_SPARSE, GradientSums
 from groupcomm.torch.training.optimizer_checks import OptimizerReport
 from groupcomm.torch.training.passes import Passes
 from groupcomm.torch.training.state import RunState
@@ -33,7 +34,8 @@ class _Report(NamedTuple):
     kinds: tuple[bool, ...]  # whether its backward passes had a weight
     flags: bytes  # for each plain parameter, and then for each sharded one
     plan: int  # a hash of what must be alike on all tasks
-    buffers: list[tuple[str, tuple[int, ...], str]]  # from rank 0
+    buffers: Outline | None  # from rank 0, if they have changed their forms
+    loss: float | None  # the weighted sum, unless that stays on the device
 
 
 class Accumulation:
@@ -57,7 +59,7 @@ class Accumulation:
 
     def enter(self, generation: Generation) -> None:
         """Go on in new process groups. A sharded model has only one set of those."""
-        self._generation = generation
+        self._generation, self._buffers = generation, BufferSharing(self._state, generation)
         if self._state.is_sharded:
             self.passes = Passes(self._state, generation, self._check_backward)
         if self._sums and self._sums.is_in_use:  # abandoned work may still write its buckets
@@ -72,7 +74,7 @@ class Accumulation:
 
     def _fit_buckets(self) -> GradientSums:
         modules = self._state.submodules()
-        tables = {id(m.weight) for m in modules if getattr(m, "sparse", False) is True}
+        tables = {id(m.weight) for m in modules if vars(m).get("sparse") is True}
         numbers = {id(parameter): number for number, parameter in enumerate(self._plain)}
         dense = [n for n, p in enumerate(self._plain) if p.requires_grad and id(p) not in tables]
         if not self._sums or self._sums.bucketed != dense or numbers != self._numbers:
@@ -104,6 +106,21 @@ class Accumulation:
         while self._hooks:
             self._hooks.popitem()[1].remove()
         self._sums, self._plain, self._sharded = None, [], []
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has been stepped in this step."""
+        return bool(self._optimizer_steps)
+
+    @property
+    def epsilon(self) -> float:
+        """The precision of the coarsest type that a sharded model's step has computed in."""
+        types = {loss.dtype for loss, _ in self._losses} | (
+            self.passes.types if self.passes else set()
+        )
+        if torch.float32 in types and self._generation.device.type != "cpu":
+            types.add(torch.float16)  # whose precision a GPU's float32 products may have
+        return max((torch.finfo(each).eps for each in types if each.is_floating_point), default=0)
 
     def optimizer_report(self) -> OptimizerReport:
         """Return what all tasks' optimizers must have alike after this step."""
@@ -195,8 +212,8 @@ class Accumulation:
                 "partial sums: leave out zero_grad(), and clip after the loop"
             )
 
-    def end_loop(self) -> tuple[Tensor, float]:
-        """Make every gradient the mean. Return the mean loss, and the sum of the weights if any."""
+    def end_loop(self) -> _Report:
+        """Sum the gradients and pass the buffers on. Return what the tasks must then exchange."""
         generation, passes = self._generation, self.passes
         assert self._sums
         if passes:
@@ -204,8 +221,23 @@ class Accumulation:
         flags = self._sums.send_the_rest()
         flags += bytes(passes is not None and id(p) in passes.used for p in self._sharded)
         plan = zlib.crc32(repr((self._sums.bucketed, passes and passes.route)).encode())
-        own = _Report(self._weight, (*self._kinds,), flags, plan, self._outline_buffers())
-        reports = [_Report(*report) for report in generation.world.group.allgather(own)]
+        outline = self._buffers.send()
+        self._loss = torch.zeros((), dtype=torch.float64, device=generation.device)
+        for loss, weight in self._losses:
+            self._loss.add_(local(loss).reshape(()), alpha=weight)
+        if not passes:  # the report is a replicated step's vote
+            generation.confirm()
+        total = self._loss.item() if self._loss.is_cpu or not passes else None
+        return _Report(self._weight, (*self._kinds,), flags, plan, outline, total)
+
+    def average(self, told: list[Any]) -> tuple[Tensor, float, bool]:
+        """Make every gradient the mean, given all tasks' reports.
+
+        Return the mean loss, the sum of the weights if any, and whether that took further calls.
+        """
+        generation, passes = self._generation, self.passes
+        assert self._sums
+        reports = [_Report(*report) for report in told]
         kinds = {kind for report in reports for kind in report.kinds}
         self._check(reports, kinds)
         weight = math.fsum(report.weight for report in reports) if True in kinds else 0.0
@@ -218,13 +250,20 @@ class Accumulation:
                 parameter.grad = None
             elif factor != 1 and parameter.grad is not None:
                 local(parameter.grad).mul_(factor)
-        self._share_buffers(reports[0].buffers)
+        self._buffers.take(reports[0].buffers)
         self.in_loop = False
-        mean = self._sum_losses() / (weight if True in kinds else self._batches)
+        if reports[0].loss is None:
+            dist.all_reduce(total := self._loss, group=generation.data)
+        else:
+            total = torch.tensor(
+                sum(r.loss or 0.0 for r in reports), dtype=torch.float64, device=CPU
+            )
+        mean = total / (weight if True in kinds else self._batches)
         scalers = [p for p in self._state.parts.values() if isinstance(p, torch.GradScaler)]
         if len(scalers) == 1 and scalers[0].is_enabled():
-            mean = mean / scalers[0].scale(torch.ones((), device=mean.device))
-        return mean, weight
+            mean = mean / scalers[0].scale(torch.ones((), device=generation.device))
+        has_late_sums = any(flag & (LATE | LATE_AND_SPARSE) for flag in set(flags[:count]))
+        return mean, weight, has_late_sums or reports[0].buffers is not None
 
     def _check(self, reports: list[_Report], kinds: set[bool]) -> None:
         if len(kinds) > 1:
@@ -235,41 +274,6 @@ class Accumulation:
         if len({report.plan for report in reports}) > 1:
             raise CollectiveMismatch(
                 "the tasks disagree on which parameters are frozen, or on which sharded modules run"
-            )
-
-    def _sum_losses(self) -> Tensor:
-        total = torch.zeros((), dtype=torch.float64, device=self._generation.device)
-        for loss, weight in self._losses:
-            total.add_(local(loss).reshape(()), alpha=weight)
-        if total.is_cpu:
-            return total.fill_(self._generation.world.group.allreduce(total.item()))
-        dist.all_reduce(total, group=self._generation.data)
-        return total
-
-    def _outline_buffers(self) -> list[tuple[str, tuple[int, ...], str]]:
-        own = self._state.buffers() if self._generation.rank == 0 else {}
-        plain = ((path, b) for path, b in own.items() if not isinstance(b, DTensor))
-        return [(path, tuple(b.shape), str(b.dtype).removeprefix("torch.")) for path, b in plain]
-
-    def _share_buffers(self, outline: list[tuple[str, tuple[int, ...], str]]) -> None:
-        """Give all tasks rank 0's buffers, since each task's batches have changed its own."""
-        generation, own = self._generation, self._state.buffers()
-        if generation.size == 1 or not (outline or own):
-            return
-        # With the widest types first, each part is aligned.
-        forms = [(path, shape, getattr(torch, dtype)) for path, shape, dtype in outline]
-        forms.sort(key=lambda form: -form[2].itemsize)
-        lengths = [math.prod(shape) * dtype.itemsize for _, shape, dtype in forms]
-        flat = torch.empty(sum(lengths), dtype=torch.uint8, device=generation.device)
-        if generation.rank == 0 and forms:
-            torch.cat([as_bytes(own[path]).to(flat.device) for path, *_ in forms], out=flat)
-        if len(flat):
-            dist.broadcast(flat, group_src=0, group=generation.data)
-        if generation.rank:
-            parts = zip(forms, flat.split_with_sizes(lengths), strict=True)
-            values = {path: part.view(dtype).view(shape) for (path, shape, dtype), part in parts}
-            self._state.set_buffers(
-                {p: b for p, b in own.items() if isinstance(b, DTensor)} | values
             )
 
     def _note_gradient(self, parameter: Tensor) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from groupcomm import errors
 from groupcomm.config.names import listing
 from groupcomm.errors import (
     CollectiveTimeout,
@@ -14,32 +15,41 @@ from groupcomm.errors import (
     RootLost,
     StateLost,
 )
-from groupcomm.log import WarningSchedule, log
+from groupcomm.log import WarningSchedule, log, warn_once
 from groupcomm.torch.backend.sidecars import network_name
 from groupcomm.torch.training import decision as actions
 from groupcomm.torch.training.decision import Action, decide, newest_progress
-from groupcomm.torch.training.folder import Folder
+from groupcomm.torch.training.layout import read_machine
+from groupcomm.torch.training.mirroring import send_to_mirrors
 from groupcomm.torch.training.rebuilding import RebuildAttempt
 from groupcomm.torch.training.recovery import holders_of_shards
+from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS
 from groupcomm.torch.training.run import Run, Topic
-from groupcomm.torch.training.standing import Fate, Intent, Standing, Standings
+from groupcomm.torch.training.saving import Saver
+from groupcomm.torch.training.standing import Fate, Intent, LastSave, Standing, Standings
 
 _PAUSE_SECONDS = 0.05
-# All members call it. It returns what went wrong, or None if a loss has cut it short.
-SaveCheckpoint = Callable[[], str | None]
 
 
 class RunCoordinator:
-    """Runs on every member. A rebuild may resume from `folder`, and `admits` lets newcomers in."""
+    """Runs on every member. `admits` lets newcomers in.
+
+    A `Training` has a `saver`, from whose folder it may resume. A framework has its own `save`.
+    """
 
     def __init__(
-        self, run: Run, folder: Folder | None, save: SaveCheckpoint | None, *, admits: bool = True
+        self,
+        run: Run,
+        saver: Saver | None,
+        save: Callable[[], object] | None = None,
+        *,
+        admits: bool = True,
     ) -> None:
-        self._run, self._folder, self._save_checkpoint, self.admits = run, folder, save, admits
+        self._run, self._saver, self._save_in_framework, self.admits = run, saver, save, admits
         self.until = -1  # the end of the loop over steps that this task is in
         self.evaluations: list[Any] = []  # those between loops, for a newcomer's program to get too
         self._settings = repr(dataclasses.asdict(run.settings))
-        self._network = network_name()
+        self._machine, self._network = read_machine(), network_name()
         self._pause: tuple[float, WarningSchedule] | None = None  # with the time that it began
         self._earlier_losses = 0  # before the last exchange that had a task of the layout
         self._is_abandoned = self._has_followers = False
@@ -56,7 +66,10 @@ class RunCoordinator:
         if self._is_abandoned and intent is not Intent.STEP:
             raise StateLost("this task is a spare, and the tasks that had the state have finished")
         run = self._run
-        run.replica.settle(exactly=intent is Intent.STATE_DICT)
+        next_step = run.progress.step if intent is Intent.STEP else None
+        is_exact, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
+        if not run.replica.settle(next_step, has_snapshot=has_snapshot, exactly=is_exact):
+            run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
         self._has_followers, self._pause = False, None
         while True:
             try:
@@ -119,6 +132,7 @@ class RunCoordinator:
             return None
         standings = {task: Standing.received(fields) for task, fields in told.items()}
         run.progress = newest_progress(standings)
+        run.stop = max(each.stop for each in standings.values())
         if any(task in standings for task in run.progress.layout.tasks):
             self._earlier_losses = losses
         return standings
@@ -141,12 +155,16 @@ class RunCoordinator:
             has_state=replica.has_state,
             shards=replica.held_shards,
             has_stale_mirror=replica.has_stale_mirror,
+            replay_reach=replica.replay.reach(run.progress.snapshot_step),
+            stop=run.stop,
+            backlog=int(self._saver.backlog) if self._saver else 0,
+            folder=self._saver.folder.storage.token if self._saver else "",
             is_retiring=handle.is_retiring,
             sees_newcomers=self.admits and handle.has_pending_admission,
             has_driver=handle.has_driver,
             has_fixed_ranks=handle.is_restarted_on_loss,
             is_overdue=paused >= handle.settings.policy.timeout,
-            host=f"{self._network} {handle.settings.host_label}",
+            host=(self._machine, f"{self._network} {handle.settings.host_label}"),
             settings=self._settings,
         )
 
@@ -176,25 +194,31 @@ class RunCoordinator:
                 self._wait_for_more_tasks(standings, is_overdue)
             case actions.Fail(error):
                 raise error
+            case actions.Stop(name, message):
+                raise getattr(errors, name)(f"{message}. {self._describe_last_checkpoint()}")
             case actions.Admit():
                 self._admit()
             case actions.Release(tasks):
                 run.handle.release("Training", only=tasks)
             case actions.RetireAll(has_driver):
                 self._retire_all(has_driver)
-            case actions.Rebuild(layout, may_go_back):
-                RebuildAttempt(run, standings, layout, self._folder, may_go_back).make()
+            case actions.Rebuild():
+                RebuildAttempt(run, standings, action, self._saver).make()
             case actions.Mirror():
                 self._mirror_again()
             case actions.Save(is_last):
-                self._save(is_last)
+                self._note_save(self._save_now(standings), run.progress.step, is_last=is_last)
+            case actions.StartSave():
+                self._start_save(standings)
+            case actions.FinishSaves():
+                assert self._saver
+                self._note_save(self._saver.finish(), run.progress.saved, is_last=False)
             case actions.ShareEvaluations(source, takers):
                 results = run.handle.transfer(self.evaluations, source, takers)
                 self.evaluations = results if run.group.task in takers else self.evaluations
             case actions.SaveAsAsked(then):
                 # It does not count as the step's checkpoint, as the program may change more.
-                assert self._save_checkpoint
-                if (problem := self._save_checkpoint()) is not None:
+                if (problem := self._save_now(standings)) is not None:
                     is_asker = standings[run.group.task].intent == Intent.SAVE
                     self._failure_to_save = problem if is_asker else ""
                     return self._carry_out(then, standings)
@@ -212,7 +236,7 @@ class RunCoordinator:
     def _retire_all(self, has_driver: bool) -> None:
         run = self._run
         self.raise_failure_to_save()
-        if not self._save_checkpoint and run.is_main:
+        if run.settings.checkpoint_every is None and run.is_main:
             step = run.progress.step
             log.warning(f"the tasks retire at step {step}, and Training has no `checkpoints`")
         if not has_driver:
@@ -223,24 +247,51 @@ class RunCoordinator:
         run, replica = self._run, self._run.replica
         with run.noting_loss() as trouble:
             if replica.mirrors:
-                run.active().defer_confirmation()
-                replica.mirrors.send(live := replica.built()[0].snapshot())
-                run.active().confirm()
-        if run.vote(trouble=bool(trouble)) is not None and replica.mirrors:
-            replica.mirrors.commit(live)
-            replica.has_stale_mirror = False
-
-    def _save(self, is_last: bool) -> None:
-        run = self._run
-        assert self._save_checkpoint
-        if (problem := self._save_checkpoint()) is None:
+                live = send_to_mirrors(replica.built()[0], run.active(), replica.mirrors)
+        if run.vote(trouble=bool(trouble)) is None:
             return
+        run.progress = run.progress.with_snapshot()
+        if replica.mirrors:
+            replica.commit_snapshot(live, run.progress.step)
+
+    def _save_now(self, standings: Standings) -> str | None:
+        """Return what went wrong, or None if a loss has cut the checkpoint short."""
+        if self._saver:
+            self._saver.start(standings, in_background=False)
+            return self._saver.finish()
+        assert self._save_in_framework
+        self._save_in_framework()
+        return ""
+
+    def _start_save(self, standings: Standings) -> None:
+        run, progress = self._run, self._run.progress
+        assert self._saver and run.settings.checkpoint_every
+        self._saver.start(standings, in_background=True)
+        run.progress = progress._replace(saved=progress.step, last_save=LastSave.UNDER_WAY.value)
+        is_late = progress.step % run.settings.checkpoint_every
+        if is_late and progress.last_save != LastSave.CUT_SHORT and run.is_main:
+            warn_once(
+                "a checkpoint takes longer to write than checkpoint_every steps take, so each one "
+                "is put off until the one before it is done"
+            )
+
+    def _note_save(self, problem: str | None, step: int, *, is_last: bool) -> None:
+        run, outcome = self._run, LastSave.CUT_SHORT if problem is None else LastSave.DONE
         if is_last:
-            self._failure_to_save = problem
-        elif problem and run.is_main:
-            log.warning(problem)
-        has_failed = bool(problem) and not is_last
-        run.progress = run.progress._replace(saved=run.progress.step, has_failed_to_save=has_failed)
+            self._failure_to_save = problem or ""
+        elif problem:
+            outcome = LastSave.FAILED
+            if run.is_main:
+                log.warning(problem)
+        run.progress = run.progress._replace(saved=step, last_save=outcome.value)
+
+    def _describe_last_checkpoint(self) -> str:
+        step = self._run.progress.step
+        if self._failure_to_save or not step:
+            return f"The run stops at step {step}" + f": {self._failure_to_save}" * bool(step)
+        if not self._saver:
+            return f"The run stops at step {step}, and has no `checkpoints` to save it in"
+        return f"The run has saved step {step} in {self._saver.folder.storage.label}, and stops"
 
     def _wait_for_more_tasks(self, standings: Standings, is_overdue: bool) -> None:
         run = self._run

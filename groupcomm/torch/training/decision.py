@@ -15,7 +15,15 @@ from typing import NamedTuple
 from groupcomm.errors import CollectiveMismatch, ConfigError
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
-from groupcomm.torch.training.standing import Fate, Intent, RunProgress, Standing, Standings
+from groupcomm.torch.training.standing import (
+    Backlog,
+    Fate,
+    Intent,
+    LastSave,
+    RunProgress,
+    Standing,
+    Standings,
+)
 
 
 @dataclass
@@ -60,6 +68,14 @@ class Fail:
 
 
 @dataclass
+class Stop:
+    """All that could be saved has been. Every task raises the error of this name."""
+
+    error: str
+    message: str
+
+
+@dataclass
 class Admit:
     """Let the newcomers in."""
 
@@ -82,16 +98,18 @@ class RetireAll:
 class Rebuild:
     """Make process groups for the layout, and bring its tasks the state.
 
-    `may_go_back` allows a checkpoint of an earlier step, should the state be lost.
+    `may_go_back` allows a checkpoint of an earlier step, should the state be lost. Steps since
+    the last snapshot are lost in any case, and the run stops for that unless it `may_replay` them.
     """
 
     layout: Layout
     may_go_back: bool
+    may_replay: bool
 
 
 @dataclass
 class Mirror:
-    """Mirror the shards again, as the program has changed them between steps."""
+    """Take a snapshot between steps, as the mirrors lack the present state and must have it."""
 
 
 @dataclass
@@ -99,6 +117,16 @@ class Save:
     """Write a checkpoint. If it `is_last` in the job or the loop, a failure is an error."""
 
     is_last: bool
+
+
+@dataclass
+class StartSave:
+    """Begin a checkpoint, which is written in the background."""
+
+
+@dataclass
+class FinishSaves:
+    """Wait for the checkpoints that were begun, and learn how they went."""
 
 
 @dataclass
@@ -125,9 +153,9 @@ class GatherState:
     then: "Action"
 
 
-_OwnAction = Proceed | CatchUp | LeaveLoop | Wait | Pause | Fail
-_Change = Admit | Release | RetireAll | Rebuild | Mirror | Save
-Action = _OwnAction | _Change | ShareEvaluations | GatherState | SaveAsAsked
+_OwnAction = Proceed | CatchUp | LeaveLoop | Wait | Pause | Fail | Stop
+_Change = Admit | Release | RetireAll | Rebuild | Save | StartSave  # each needs a snapshot
+Action = _OwnAction | _Change | Mirror | FinishSaves | ShareEvaluations | GatherState | SaveAsAsked
 
 
 class _Plan(NamedTuple):
@@ -135,6 +163,7 @@ class _Plan(NamedTuple):
 
     intent: Intent
     until: int
+    stop: tuple[str, ...]
 
     @property
     def is_between_steps(self) -> bool:
@@ -154,8 +183,11 @@ def decide(standings: Standings, me: str, settings: TrainingSettings) -> Action:
     if action := _inform_newcomers(standings) or _leave_other_loops(standings, me, plan):
         return action
     candidates = [task for task in standings if plan.is_between_steps or task not in followers]
-    if action := _admit(standings, plan) or _maintain(standings, candidates, plan, settings):
-        return action
+    action = _admit(standings, plan) or _maintain(standings, candidates, plan, settings)
+    if _needs_snapshot(standings, plan, action):
+        return Mirror()
+    if action or plan.stop:
+        return action or Stop(*plan.stop)
     action = _go_on(standings, me, plan, settings)
     return SaveAsAsked(action) if plan.intent is Intent.SAVE else _gather_first(standings, action)
 
@@ -237,11 +269,12 @@ def _check_abandonment(standings: Standings, progress: RunProgress) -> Action | 
 def _find_plan(
     standings: Standings, leaders: list[str], followers: list[str], progress: RunProgress
 ) -> _Plan:
+    stop = max(each.stop for each in standings.values())
     if leaders:
-        return _Plan(Intent(standings[leaders[0]].intent), standings[leaders[0]].until)
+        return _Plan(Intent(standings[leaders[0]].intent), standings[leaders[0]].until, stop)
     looping = (task for task, each in standings.items() if each.intent == Intent.STEP)
     until = next((standings[task].until for task in (*followers, *looping)), -1)
-    return _Plan(Intent.END if 0 <= until <= progress.step else Intent.STEP, until)
+    return _Plan(Intent.END if 0 <= until <= progress.step else Intent.STEP, until, stop)
 
 
 def _inform_newcomers(standings: Standings) -> Action | None:
@@ -262,7 +295,22 @@ def _leave_other_loops(standings: Standings, me: str, plan: _Plan) -> Action | N
 
 
 def _may_change_members(standings: Standings, plan: _Plan) -> bool:
-    return plan.intent is Intent.STEP and all(each.has_driver for each in standings.values())
+    has_driver = all(each.has_driver for each in standings.values())
+    return plan.intent is Intent.STEP and has_driver and not plan.stop
+
+
+def _may_replay(standings: Standings, plan: _Plan) -> bool:
+    """Only the loop that has made the steps can make them again, and only from its top."""
+    step = newest_progress(standings).step
+    has_records = any(each.shards and each.replay_reach >= step for each in standings.values())
+    return plan.intent is Intent.STEP and has_records and not plan.stop
+
+
+def _needs_snapshot(standings: Standings, plan: _Plan, action: Action | None) -> bool:
+    progress = newest_progress(standings)
+    if not (progress.lacks_snapshot and _is_ready(standings, progress.layout)):
+        return False
+    return isinstance(action, _Change) or not _may_replay(standings, plan)
 
 
 def _admit(standings: Standings, plan: _Plan) -> Action | None:
@@ -281,36 +329,47 @@ def _maintain(
     is_urgent = (
         is_ending or len(standings) < settings.fewest or (bool(retiring) and progress.is_sharded)
     )
-    is_last = is_ending or plan.intent is Intent.END
-    is_unsaved = plan.is_between_steps and _is_unsaved(progress, settings, is_ending)
+    is_last = is_ending or plan.intent is Intent.END or bool(plan.stop)
+    is_unsaved = (plan.is_between_steps or is_last) and _is_unsaved(progress, settings, is_last)
     may_leave = _may_change_members(standings, plan) and not (is_urgent and is_unsaved)
     leaving = retiring if may_leave and not is_ending else []
     staying = [task for task in candidates if task not in leaving]
     layout = _choose_layout(standings, staying, plan, settings)
     if layout != progress.layout or not _is_ready(standings, layout):
-        return Rebuild(layout, may_go_back=plan.is_between_steps or plan.intent is Intent.START)
+        may_go_back = plan.is_between_steps or plan.intent is Intent.START
+        return Rebuild(layout, may_go_back, _may_replay(standings, plan))
     if any(each.has_stale_mirror for each in standings.values()):
         return Mirror()
     if leaving:  # first, since one that never got the state must not be a checkpoint's writer
         return Release(leaving)
-    if is_unsaved and (is_urgent or _is_due(progress, plan, settings)):
-        return Save(is_last)
-    return RetireAll(_may_change_members(standings, plan)) if is_ending else None
+    is_now = is_unsaved and (is_urgent or is_last)
+    is_due = is_unsaved and _is_due(progress, settings)
+    backlog = max(each.backlog for each in standings.values())
+    must_wait = is_now or plan.intent is Intent.SAVE or (is_due and backlog == Backlog.FULL)
+    if progress.last_save == LastSave.UNDER_WAY and (must_wait or not backlog):
+        return FinishSaves()
+    if is_now or (is_due and backlog != Backlog.TOO_SLOW):
+        return Save(is_last) if is_now else StartSave()
+    return RetireAll(_may_change_members(standings, plan)) if is_ending and not plan.stop else None
 
 
 def _ends_the_job(standings: Standings, retiring: list[str]) -> bool:
     return len(retiring) == len(standings) or any(standings[t].has_fixed_ranks for t in retiring)
 
 
-def _is_unsaved(progress: RunProgress, settings: TrainingSettings, is_ending: bool) -> bool:
-    """A checkpoint that has failed is tried again at the same step only as the job's last."""
-    is_saved = progress.step <= progress.saved and not (is_ending and progress.has_failed_to_save)
+def _is_unsaved(progress: RunProgress, settings: TrainingSettings, is_last: bool) -> bool:
+    """A checkpoint that has failed is tried again at the same step only as the last."""
+    is_over = progress.last_save == LastSave.DONE or (
+        progress.last_save == LastSave.FAILED and not is_last
+    )
+    is_saved = progress.step <= progress.saved and is_over
     return settings.checkpoint_every is not None and not is_saved
 
 
-def _is_due(progress: RunProgress, plan: _Plan, settings: TrainingSettings) -> bool:
+def _is_due(progress: RunProgress, settings: TrainingSettings) -> bool:
     every = settings.checkpoint_every or 1
-    return plan.intent is Intent.END or progress.step // every > progress.saved // every
+    is_owed = progress.last_save == LastSave.CUT_SHORT
+    return is_owed or progress.step // every > progress.saved // every
 
 
 def _choose_layout(
@@ -327,7 +386,8 @@ def _choose_layout(
 
 
 def _is_ready(standings: Standings, layout: Layout) -> bool:
-    return all(standings[task].has_groups and standings[task].has_state for task in layout.tasks)
+    found = (standings.get(task) for task in layout.tasks)
+    return all(each and each.has_groups and each.has_state for each in found)
 
 
 def _gather_first(standings: Standings, then: Action) -> Action:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from groupcomm.errors import GroupCommError
 from groupcomm.torch.backend import sparse
 from groupcomm.torch.training.generation import Generation
 
@@ -37,6 +38,7 @@ class GradientSums:
         self._bucket_of = {number: b for b in self._buckets for number in b.views}
         self._expected = set(bucketed)
         self._sent: list[Any] = []
+        self._error: Exception | None = None
         self._flags = bytearray(len(parameters))
         self.is_overlapping = self.is_calling = False
         self.is_in_use = False  # from `begin` to `finish`, so a collective may write the buckets
@@ -65,7 +67,7 @@ class GradientSums:
     def begin(self, generation: Generation) -> None:
         """Start a step."""
         self._generation, self.is_in_use = generation, True
-        self._sent, self._flags = [], bytearray(len(self._parameters))
+        self._sent, self._flags, self._error = [], bytearray(len(self._parameters)), None
         for bucket in self._buckets:
             bucket.awaited = self._expected.intersection(bucket.views)
 
@@ -73,10 +75,14 @@ class GradientSums:
         """A backward pass has added to this parameter's gradient."""
         if self.is_overlapping and (bucket := self._bucket_of.get(number)):
             bucket.awaited.discard(number)
-            while (
-                len(self._sent) < len(self._buckets) and not self._buckets[len(self._sent)].awaited
-            ):
-                self._send_next()
+            try:
+                while not self._error and self._is_next_complete():
+                    self._send_next()
+            except GroupCommError as error:  # the program may have weights to put back first
+                self._error = error
+
+    def _is_next_complete(self) -> bool:
+        return len(self._sent) < len(self._buckets) and not self._buckets[len(self._sent)].awaited
 
     @torch.no_grad()
     def _send_next(self) -> None:
@@ -103,6 +109,8 @@ class GradientSums:
 
     def send_the_rest(self) -> bytes:
         """Finish the buckets, and return what this task has for each parameter."""
+        if self._error:
+            raise self._error
         while len(self._sent) < len(self._buckets):
             self._send_next()
         for work in filter(None, self._sent):

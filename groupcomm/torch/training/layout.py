@@ -1,8 +1,14 @@
 """Decides which tasks train, in which order, and who keeps a copy of whose shard."""
 
+import contextlib
+import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+# A machine, and a host on it, of which containers and labels make several.
+Host = tuple[str, str]
 
 
 class Layout(NamedTuple):
@@ -16,7 +22,7 @@ class Layout(NamedTuple):
         return self.tasks.index(task) % self.shard_size
 
 
-def lay_out(candidates: Sequence[str], hosts: Mapping[str, str], shard_size: int | None) -> Layout:
+def lay_out(candidates: Sequence[str], hosts: Mapping[str, Host], shard_size: int | None) -> Layout:
     """Fill as many replicas as possible, with the earliest candidates.
 
     Too few for one replica still get a layout, in which they can evaluate and save. A host's tasks
@@ -24,16 +30,23 @@ def lay_out(candidates: Sequence[str], hosts: Mapping[str, str], shard_size: int
     """
     size = min(shard_size or len(candidates), len(candidates))
     chosen = candidates[: len(candidates) // size * size]
-    order = {host: place for place, host in enumerate(dict.fromkeys(hosts[t] for t in chosen))}
-    return Layout(tuple(sorted(chosen, key=lambda task: order[hosts[task]])), size)
+    firsts: dict[object, int] = {}  # of each machine, and of each host
+    keys = {
+        task: (firsts.setdefault(hosts[task][0], rank), firsts.setdefault(hosts[task], rank))
+        for rank, task in enumerate(chosen)
+    }
+    return Layout(tuple(sorted(chosen, key=keys.__getitem__)), size)
 
 
-def assign_mirrors(layout: Layout, hosts: Mapping[str, str]) -> dict[int, int]:
+def assign_mirrors(layout: Layout, hosts: Mapping[str, Host]) -> dict[int, int]:
     """Return, by the rank of each task whose shard needs a mirror, the rank that keeps it.
 
-    A mirror is on another host if there is one. Other replicas serve, unless they all share a host.
+    A mirror is on another machine if there is one, and else on another host. Other replicas serve
+    if they are as far away.
     """
-    where, size = [hosts[task] for task in layout.tasks], len(layout.tasks)
+    places, size = [hosts[task] for task in layout.tasks], len(layout.tasks)
+    machines = [machine for machine, _ in places]
+    where = machines if len(set(machines)) > 1 else [host for _, host in places]
     crowds = Counter(where)
     stride = max(crowds.values()) if len(crowds) > 1 else 1
     mirrors = {}
@@ -47,3 +60,10 @@ def assign_mirrors(layout: Layout, hosts: Mapping[str, str]) -> dict[int, int]:
             keeper = others[rank % len(others)]
         mirrors[rank] = keeper
     return mirrors
+
+
+def read_machine() -> str:
+    """Return what all containers and pods on one machine have in common: its kernel's boot."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()

@@ -41,6 +41,7 @@ class Passes:
         self.used: set[int] = set()  # the ids of the sharded parameters that got a real gradient
         self.imitations = 0  # of backward passes, so far
         self.route = 0  # a hash of the sharded modules that have run, in order
+        self.types: set[torch.dtype] = set()  # that the passes have computed in
         for number, module in enumerate(self._sharded):
             private.before_fsdp_reduces(module, self._even_out)
             assert isinstance(module, nn.Module)
@@ -93,6 +94,8 @@ class Passes:
     def _note_route(self, number: int, *_: Any) -> None:
         if not private.in_backward():
             self.route = zlib.crc32(number.to_bytes(4), self.route)
+            if torch.is_autocast_enabled(kind := self._generation.device.type):
+                self.types.add(torch.get_autocast_dtype(kind))
 
     def _agree(self, own: tuple[Any, ...], inputs: Any = None) -> None:
         group = self._generation.world.group
@@ -151,6 +154,7 @@ class Passes:
         if not self.is_muted:
             self._on_reduce()
         for sharded, whole in parameters:
+            self.types.add(whole.dtype)
             if whole.grad is not None and not self.is_muted:
                 self.used.add(id(sharded))
             elif whole.requires_grad:

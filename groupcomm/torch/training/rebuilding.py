@@ -4,40 +4,50 @@ Until the last vote, every task keeps the state that it had. So a loss only mean
 """
 
 import itertools
-from pathlib import Path
 
-from groupcomm.errors import ArgumentError, CollectiveMismatch
+from groupcomm.errors import (
+    ArgumentError,
+    CollectiveMismatch,
+    ConfigError,
+    MembershipChanged,
+    StateLost,
+)
 from groupcomm.log import log
 from groupcomm.torch import rescue
 from groupcomm.torch.devices import free_cached_memory
 from groupcomm.torch.state.mirrors import Mirrors, checksum
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.training.decision import Fail, check_alike
-from groupcomm.torch.training.folder import Folder
+from groupcomm.torch.training.decision import Fail, Rebuild, check_alike
 from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.layout import Layout, assign_mirrors
+from groupcomm.torch.training.layout import assign_mirrors
+from groupcomm.torch.training.mirroring import send_to_mirrors
 from groupcomm.torch.training.recovery import Finding, choose_restart, holders_of_shards
+from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS
 from groupcomm.torch.training.resuming import follow_stamp
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.standing import RunProgress, Standings
+from groupcomm.torch.training.saving import Saver
+from groupcomm.torch.training.standing import LastSave, RunProgress, Standings
+
+_CANNOT_REPLAY = (
+    "a task was lost before the steps since the last snapshot had reached their mirrors, and they "
+    "can be replayed only from the top of the loop that made them. Call evaluate(), state_dict() "
+    "and save(), or leave the loop, only after steps that take a snapshot: choose a snapshot_every "
+    "that divides their interval, and test step.committed first"
+)
 
 
 class RebuildAttempt:
-    """All members make one together. `may_go_back` allows a checkpoint of an earlier step."""
+    """All members make one together."""
 
-    def __init__(
-        self,
-        run: Run,
-        standings: Standings,
-        layout: Layout,
-        folder: Folder | None,
-        may_go_back: bool,
-    ) -> None:
-        self._run, self._standings, self._layout, self._folder = run, standings, layout, folder
-        self._may_go_back, self._replica, self._progress = may_go_back, run.replica, run.progress
+    def __init__(self, run: Run, standings: Standings, order: Rebuild, saver: Saver | None) -> None:
+        self._run, self._standings, self._order, self._saver = run, standings, order, saver
+        self._replica, self._progress = run.replica, run.progress
+        self._layout = layout = order.layout
         self._is_active = run.group.task in layout.tasks
         self._notices, self._is_fresh = list[str](), False
         self._mirrored: tuple[Mirrors, Snapshot] | None = None
+        self._records: dict[int, Snapshot] = {}  # for a replay
+        self._has_lost_steps = False
 
     def make(self) -> None:
         """Change `run.progress` if it succeeds. Raises if a loss stops one of the job's calls."""
@@ -57,6 +67,8 @@ class RebuildAttempt:
         progress = RunProgress.received(outcomes[layout.tasks[0]][0])
         run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
         self._commit(is_sharded)
+        if self._has_lost_steps:
+            run.save_and_stop(StateLost, _CANNOT_REPLAY)
 
     def _connect_and_build(self) -> bool | None:
         """Return whether the model is sharded, or None if the attempt has failed."""
@@ -64,6 +76,8 @@ class RebuildAttempt:
         run.close_generation()
         run.generation = None
         run.await_device()
+        if replica.replay.has_missed_a_change():
+            run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
         replica.drop_sharded_model()
         free_cached_memory(run.device)  # the backend cannot use what torch's allocator holds
         with run.noting_loss() as trouble:
@@ -106,11 +120,12 @@ class RebuildAttempt:
             replica.has_state, replica.is_spoilt, replica.has_stale_mirror = True, False, False
         if self._mirrored:
             replica.mirrors, live = self._mirrored
-            replica.mirrors.commit(live)
+            replica.replay.records = self._records
+            replica.commit_snapshot(live, self._run.progress.step)
         elif is_sharded:
             replica.forget()
         replica.has_begun_resuming = False
-        replica.forward_references(keeps_values=not self._may_go_back)
+        replica.forward_references(keeps_values=not self._order.may_go_back)
         for notice in filter(None, self._notices) if self._run.is_main else ():
             log.warning(notice)
 
@@ -127,6 +142,8 @@ class RebuildAttempt:
         takers = [task for task in self._layout.tasks if task not in holders]
         # If a fresh start loses its source, another task's first values must still be whole.
         received = replica.replicate(run.handle, own, holders[0], takers, not self._is_fresh)
+        if received and replica.rollback and self._standings[holders[0]].has_state:
+            replica.rollback.is_on_trial = False  # if it cannot undo a step, the members refill it
         if received:
             if replica.has_begun_resuming:
                 replica.built()[0].move_entries_to_device()
@@ -137,10 +154,22 @@ class RebuildAttempt:
         run = self._run
         holders = holders_of_shards(self._standings, self._progress.layout.shard_size)
         if holders and all(holders):
+            self._go_back_to_snapshot(holders[0][0])
             return self._replica.reshard(run.handle, holders, self._layout)
         if (found := self._find_checkpoint(is_sharded=True)) and self._is_active:
             self._resume(found[1])
         return None
+
+    def _go_back_to_snapshot(self, source: str) -> None:
+        """Give the new layout's tasks the records of any steps that are to be replayed."""
+        progress, reach = self._progress, self._standings[source].replay_reach
+        self._progress = progress._replace(step=progress.snapshot_step)
+        self._has_lost_steps = progress.lacks_snapshot and not self._order.may_replay
+        if self._has_lost_steps:
+            return
+        takers = [task for task in self._layout.tasks if not self._standings[task].shards]
+        steps = range(progress.snapshot_step + 1, reach + 1)
+        self._records = self._replica.share_records(self._run.handle, steps, source, takers)
 
     def _mirror(self, received: Snapshot | None) -> int | None:
         """Send the shard to its mirror. On a fresh start, return a checksum for other replicas."""
@@ -149,42 +178,52 @@ class RebuildAttempt:
             self._replica.initialize()
         hosts = {task: standing.host for task, standing in self._standings.items()}
         mirrors = self._replica.make_mirrors(run.active(), assign_mirrors(layout, hosts), received)
-        run.active().world.group.barrier()  # NCCL's first send connects, under a short timeout
-        run.active().defer_confirmation()
-        mirrors.send(live := self._replica.built()[0].snapshot())
-        run.active().confirm()
+        live = send_to_mirrors(self._replica.built()[0], run.active(), mirrors)
         self._mirrored = mirrors, live
         return checksum(live) if self._is_fresh and len(layout.tasks) > layout.shard_size else None
 
-    def _find_checkpoint(self, *, is_sharded: bool) -> tuple[str, Path] | None:
-        """Return who has the newest checkpoint, and this task's path. None is a fresh start."""
-        run, replica, folder = self._run, self._replica, self._folder
-        newest = folder.newest(is_sharded=is_sharded) if folder and self._is_active else None
-        step, path = newest or (-1, Path())
-        identity = folder.identity if folder else None
-        own = Finding(step, identity, replica.loss_of_state, replica.has_begun_resuming)
+    def _look_in_folders(self, *, is_sharded: bool) -> dict[str, Finding]:
+        """One task looks in each folder, as that may take reading a whole checkpoint."""
+        run, replica, token, newest = self._run, self._replica, None, None
+        if saver := self._saver:
+            self._notices.append(saver.finish() or "")
+            token = saver.folder.storage.read_token()
+            told = run.group.allgather(token, on_failure="raise")
+            tokens = dict(zip(run.group.members, told, strict=True))
+            if run.group.task == next(
+                (t for t in self._layout.tasks if tokens.get(t) == token), ""
+            ):
+                newest = saver.folder.newest(is_sharded=is_sharded)
+        own = Finding(*newest or (-1, ""), token, replica.loss_of_state, replica.has_begun_resuming)
         told = run.group.allgather(own, on_failure="raise")
-        findings = {
-            task: Finding(*each) for task, each in zip(run.group.members, told, strict=True)
-        }
+        if lost := tuple(set(self._layout.tasks) - set(run.group.members)):
+            raise MembershipChanged("a task was lost while the run looked for a checkpoint", lost)
+        return {task: Finding(*each) for task, each in zip(run.group.members, told, strict=True)}
+
+    def _find_checkpoint(self, *, is_sharded: bool) -> tuple[str, str] | None:
+        """Return who has the newest checkpoint, and its name. None is a fresh start."""
+        run, replica = self._run, self._replica
+        findings = self._look_in_folders(is_sharded=is_sharded)
         source, step, notice = choose_restart(
             findings,
             self._standings,
             self._progress,
             is_sharded=is_sharded,
-            may_go_back=self._may_go_back,
+            may_go_back=self._order.may_go_back,
         )
         self._notices.append(notice)
         if source is None:
             self._progress, self._is_fresh = RunProgress.at_start(run.settings.global_batch), True
             return None
-        self._progress = self._progress._replace(step=step, saved=step, has_failed_to_save=False)
+        self._progress = self._progress._replace(
+            step=step, saved=step, last_save=LastSave.DONE.value, snapshot_step=step, first_loss=""
+        )
         replica.has_begun_resuming = True
-        return source, path
+        return source, findings[source].name
 
-    def _resume(self, path: Path) -> Snapshot:
-        assert self._folder
-        snapshot = self._folder.load(self._run, path)
+    def _resume(self, name: str) -> Snapshot:
+        assert self._saver
+        snapshot = self._saver.folder.load(self._run, name)
         self._replica.restore(snapshot)
         self._replica.built()[0].move_entries_to_device()
         self._note_stamp(snapshot)

@@ -10,7 +10,8 @@ from groupcomm.torch.training.standing import RunProgress, Standings
 class Finding(NamedTuple):
     """What one task has, when the tasks' memory does not hold the state."""
 
-    step: int  # of its newest checkpoint, or -1
+    step: int  # of the newest checkpoint that it has looked at, or -1
+    name: str
     folder: str | None  # alike on tasks that share theirs
     loss_of_state: str  # why it has had to give its state up, if it has
     has_begun_resuming: bool  # so its model may hold a part of a checkpoint
@@ -58,7 +59,9 @@ def choose_restart(
         problem = max(each.loss_of_state for each in findings.values())
         problem = problem or _explain_loss(standings, progress, is_sharded)
         # Before a sharded model's first checkpoint, a new build is as good as one of step 0.
-        oldest = progress.step if not may_go_back else -1 if is_sharded and any(folders) else 0
+        oldest = (
+            progress.step if not may_go_back else -1 if is_sharded and None not in folders else 0
+        )
         if newest < oldest:
             cure = "start the job again to resume from its checkpoint"
             raise StateLost(

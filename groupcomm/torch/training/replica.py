@@ -14,6 +14,7 @@ from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import Layout
+from groupcomm.torch.training.replay import Replay
 from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.seeds import seed_generators
 from groupcomm.torch.training.stale_references import StaleReferences
@@ -45,6 +46,7 @@ class Replica:
         self.accumulation: Accumulation | None = None
         self.rollback: Rollback | None = None
         self.mirrors: Mirrors | None = None
+        self.replay = Replay()
         self.names: list[str] = []  # of the entries in the latest build
         self.outline: list[str] = []
         self._stale_references = StaleReferences()
@@ -96,7 +98,6 @@ class Replica:
         """Build a newcomer's model, and take memory for a step and for the `arriving` sizes."""
         self._build_state(mesh)
         if self.rollback:
-            self.rollback.reserve()
             self.built()[0].reserve(arriving)
             self.built()[1].reserve()
 
@@ -117,6 +118,7 @@ class Replica:
             self._stale_references.pass_on_writes(self.state.parts)
             self._stale_references.add(self.state.parts, is_current=not self.is_spoilt)
             self.release()
+            self.replay.stop_watching()
             self.state.dismantle()
             self.state = self.accumulation = None
             if self.mirrors:
@@ -176,6 +178,14 @@ class Replica:
         whole = moving.reshard(job.group, self._held(), holders, common, wanted, names)
         return whole and common and common.with_sharded_part(whole)
 
+    def share_records(
+        self, job: GroupHandle, steps: range, source: str, takers: Sequence[str]
+    ) -> dict[int, Snapshot]:
+        """Return the records of these steps, on the takers and on the tasks that had them."""
+        own = self.replay.records
+        found = {n: moving.send(job, own.get(n), source, takers, self.device) for n in steps}
+        return {n: record for n in steps if (record := found[n] or own.get(n))}
+
     def _held(self) -> moving.Held:
         return self.mirrors.held if self.mirrors else {}
 
@@ -199,24 +209,44 @@ class Replica:
 
     # Between steps
 
-    def settle(self, *, exactly: bool) -> None:
-        """Make sure that what this task would pass on is the committed state."""
+    def commit_snapshot(self, live: Snapshot, step: int) -> None:
+        """Make what the mirrors have just got the state to go back to."""
+        assert self.mirrors
+        self.mirrors.commit(live)
+        self.replay.forget_before(step)
+        self.has_stale_mirror = False
+
+    def settle(self, next_step: int | None, *, has_snapshot: bool, exactly: bool) -> bool:
+        """Make sure that what this task would pass on is the committed state.
+
+        `next_step` is given at the top of the loop. Return False if the program has made a change
+        that a replay would miss.
+        """
+        if self.rollback:
+            self.rollback.stop_intercepting()
         if not (self.has_state and self.state):
-            return
+            return True
         if self.mirrors and not self.is_spoilt:
             self._stale_references.pass_on_writes(self.state.parts)
-            self.has_stale_mirror |= self.mirrors.catch_up(self.state.snapshot(), exactly=exactly)
-        elif self.rollback and self.is_spoilt and self.rollback.is_possible():
+            is_watched = self.replay.is_watching
+            is_checked = is_watched and self.replay.check(self.state, next_step)
+            if has_snapshot:
+                live = self.state.snapshot()
+                is_stale = self.mirrors.catch_up(live, exactly=exactly, is_checked=is_checked)
+                self.has_stale_mirror |= is_stale
+            return is_checked or not is_watched
+        if self.rollback and self.is_spoilt and self.rollback.is_possible():
             self.rollback.restore()
             self.is_spoilt = False
         elif self.rollback and self.is_spoilt:
             self.forget(
-                "a step changed an optimizer's state or a large frozen parameter before its "
-                "gradients were agreed, and could not be undone"
+                "a step changed weights or an optimizer's state in a way that no earlier step had, "
+                "before its gradients were agreed, and could not be undone"
             )
+        return True
 
     def forget(self, reason: str = "") -> None:
         """Give up the state, which this task must then get as a newcomer does."""
         self.has_state = self.is_spoilt = self.has_stale_mirror = False
-        self.mirrors, self.loss_of_state = None, reason
+        self.mirrors, self.loss_of_state, self.replay = None, reason, Replay()
         self.drop_sharded_model()

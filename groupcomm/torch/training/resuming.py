@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +21,17 @@ def stamp(snapshot: Snapshot, settings: TrainingSettings, progress: RunProgress)
     """Return the snapshot with its place in the run, as a checkpoint holds it."""
     examples = progress.data_offset + progress.step * settings.global_batch
     notes = settings.order, progress.weight_unit
-    return snapshot.with_entries(step=progress.step, training=notes, examples=examples)
+    paths = [spec.path for spec in snapshot.specs if spec.is_on_accelerator]
+    return snapshot.with_entries(
+        step=progress.step, training=notes, examples=examples, on_device=paths
+    )
+
+
+def mark_device_tensors(loaded: Snapshot) -> Snapshot:
+    """Return a checkpoint's snapshot, which may be of a copy on the host, with its true places."""
+    paths = set(loaded.skeleton.get("on_device", ()))
+    specs = [s._replace(is_on_accelerator=True) if s.path in paths else s for s in loaded.specs]
+    return replace(loaded, specs=specs)
 
 
 def follow_stamp(

@@ -1,79 +1,190 @@
-"""Takes a replicated model back to the start of a step that has not committed."""
+"""Takes a replicated model back to the start of a step that has not committed.
+
+An ordinary step changes no weight before its gradients are agreed, so the weights need no copy.
+They get one in steps of the other kind, just before the program can change them.
+"""
+
+import functools
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
 
 import torch
-from torch import GradScaler, Tensor
+from torch import GradScaler, Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from groupcomm.torch import private, rescue
 from groupcomm.torch.state.snapshot import Snapshot, TensorSpec
+from groupcomm.torch.state.tensors import Fingerprint
 from groupcomm.torch.state.undo import Keep, UndoPoint
-from groupcomm.torch.training.state import RunState
+from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
-_LARGE_BYTES = 1 << 20
+_MOST_INSPECTED_CALLS = 200  # a step that does more before its loop is spared their inspection
+
+
+class _Copies(IntEnum):
+    """What each step begins by copying. What it does not copy, it watches."""
+
+    SMALL_STATE = 0  # all but the parameters and the optimizers' tensors
+    WEIGHTS = 1  # the parameters too, but for large frozen ones
+    ALL = 2
 
 
 class Rollback:
-    """Copies the state at the start of each step, but for what no ordinary step changes that early.
+    """Copies as little as the steps so far have shown to be enough.
 
-    That is the optimizers' tensors and large frozen parameters, which are only watched. Once a step
-    has been seen to change them before its gradients were agreed, they are copied too.
     `only_buffers` is for steps that only compute gradients, which changes nothing else.
     """
 
     def __init__(self, state: RunState, only_buffers: bool = False) -> None:
         self._state, self._only_buffers = state, only_buffers
-        self._copies_all = only_buffers
-        self.start: UndoPoint | None = None
-        self._reserved: UndoPoint | None = None
+        self._level = _Copies.SMALL_STATE
+        self.is_on_trial = True  # no step has yet shown whether the passes change the weights
+        self._small: UndoPoint | None = None
+        self._large: UndoPoint | None = None
+        self._mode: _BeforeUse | None = None
 
-    def reserve(self) -> None:
-        """Take the memory for the copies now, so that the first `save` does not have to."""
-        self.save()
-        self._reserved, self.start = self.start, None
+    @property
+    def has_start(self) -> bool:
+        """Whether a step's start is remembered."""
+        return self._small is not None
 
     def release(self) -> None:
         """Free the copies."""
-        self.start = self._reserved = None
+        self.stop_intercepting()
+        self._small = self._large = None
 
     def save(self) -> None:
         """Remember the state as it is now."""
-        state, earlier, self._reserved = self._state, self.start or self._reserved, None
-        live = Snapshot.take(state.buffers()) if self._only_buffers else state.snapshot()
-        if self._copies_all:
-            self.start = UndoPoint(live, earlier=earlier)
+        state, earlier, self._large = self._state, self._large, None
+        if self._only_buffers:
+            self._small = UndoPoint(Snapshot.take(state.buffers()), earlier=self._small)
             return
-        large = [p for p in state.parameters() if not p.requires_grad and p.nbytes > _LARGE_BYTES]
-        frozen = {piece.data_ptr() for piece in Snapshot.take([p.detach() for p in large]).pieces}
-        moments = tuple(f"{path}state." for path in state.optimizer_paths)
+        self._small = UndoPoint(state.small_snapshot(), earlier=self._small)
+        self._fingerprint = self._take_fingerprint()
+        if self._level or self.is_on_trial:
+            self._copy_large(earlier)
+
+    def _take_fingerprint(self) -> Fingerprint:
+        assert self._small
+        watched = self._small.snapshot.left_out.values()
+        return Fingerprint(watched, (each for each in watched if isinstance(each, nn.Parameter)))
+
+    def _copy_large(self, earlier: UndoPoint | None = None) -> None:
+        assert self._small
+        left_out = self._small.snapshot.left_out
+        parameters = (each for each in left_out.values() if isinstance(each, nn.Parameter))
+        large = [p.detach() for p in parameters if not p.requires_grad and p.nbytes > LARGE_BYTES]
+        frozen = {piece.data_ptr() for piece in Snapshot.take(large).pieces}
+        moments = self._state.moment_paths
 
         def keep(spec: TensorSpec, piece: Tensor) -> Keep:
-            if frozen and piece.data_ptr() in frozen:
+            if self._level is _Copies.ALL:
+                return Keep.COPY
+            if piece.data_ptr() in frozen:
                 return Keep.SAMPLE
-            return Keep.WATCH if spec.path.startswith(moments) else Keep.COPY
+            if spec.path.startswith(moments):
+                return Keep.WATCH
+            return Keep.COPY if self._level else Keep.COPY_TO_HOST
 
-        self.start = UndoPoint(live, keep, earlier=earlier)
+        live = Snapshot.take(self._small.snapshot.assemble())
+        self._large = UndoPoint(live, keep, earlier=earlier)
+
+    def intercept(self) -> None:
+        """Until `stop_intercepting`, copy the weights as soon as the program works on them."""
+        if self._small and not (self._only_buffers or self._level or self._mode):
+            self._mode = _BeforeUse(list(self._small.snapshot.left_out.values()), self._on_use)
+            private.add_function_mode(self._mode)
+
+    def stop_intercepting(self) -> None:
+        """Undo `intercept`, which would slow the passes down."""
+        if mode := self._mode:
+            mode.callback = self._mode = None
+            private.remove_function_mode(mode)
+
+    def _on_use(self) -> None:
+        self._level = max(self._level, _Copies.WEIGHTS)
+        if not self._large:
+            with torch.inference_mode(False):
+                self._copy_large()
 
     def is_possible(self) -> bool:
         """Return whether all that has changed since `save` was copied."""
-        return self.start is not None and self.start.is_intact()
+        if self._large or not self._small:
+            return bool(self._large and self._large.is_intact())
+        return self._only_buffers or self._take_fingerprint().matches(self._fingerprint)
 
     def learn(self) -> None:
-        """Note, when a step's gradients are agreed, whether it could have been repeated."""
-        self._copies_all = self._copies_all or not self.is_possible()
+        """At a point from which the step might have been repeated, note what that would need."""
+        if self._only_buffers or not self._small:
+            return
+        if self._large and not self._large.is_intact():
+            self._level = _Copies.ALL
+        elif not self._level and not self._take_fingerprint().matches(self._fingerprint):
+            self._level = _Copies.WEIGHTS
+        self.is_on_trial = False
 
     def expect_late_calls(self) -> None:
         """Copy all from now on if that is cheap, for a rescue after the optimizer's step."""
-        if not self._copies_all:
-            self._copies_all = self._state.snapshot().nbytes <= rescue.MOST_COPIED_BYTES
+        if self._level < _Copies.ALL and self._state.snapshot().nbytes <= rescue.MOST_COPIED_BYTES:
+            self._level = _Copies.ALL
+
+    def recall(self) -> Snapshot:
+        """Return the state at `save`, provided that going back `is_possible`."""
+        assert self._small
+        return (
+            self._large.snapshot if self._large else Snapshot.take(self._small.snapshot.assemble())
+        )
 
     @torch.no_grad()
     def restore(self) -> None:
         """Go back to the state at `save`."""
-        assert self.start
+        assert self._small
         if self._only_buffers:
-            self._state.set_buffers(self.start.snapshot.assemble())
+            self._state.set_buffers(self._small.snapshot.assemble())
             return
-        self._state.restore(self.start.snapshot)
-        self.start = None  # dicts and optimizers have adopted its copies
+        self._state.restore(self.recall())
+        self.release()  # dicts and optimizers have adopted the copies
         for part in self._state.parts.values():
             if isinstance(part, GradScaler):
                 private.forget_unscaling(part)
+
+
+class _BeforeUse(TorchFunctionMode):
+    """Calls back once, before any of torch's functions gets one of the tensors or a view of one."""
+
+    def __init__(self, tensors: list[Tensor], callback: Callable[[], None]) -> None:
+        self._tensors, self._calls = tensors, 0
+        self.callback: Callable[[], None] | None = callback
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_awake = not torch.compiler.is_compiling() and self.callback and not _is_harmless(func)
+        if is_awake and (callback := self.callback):
+            self._calls += 1
+            if self._calls > _MOST_INSPECTED_CALLS or self._is_among([*args, *kwargs.values()]):
+                self.callback = None
+                callback()
+        return func(*args, **kwargs)
+
+    def _is_among(self, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(self._is_among, value))
+        return isinstance(value, Tensor) and _address(value) in self._addresses
+
+    @functools.cached_property
+    def _addresses(self) -> set[int | None]:
+        return {*map(_address, self._tensors)}
+
+
+def _is_harmless(function: Any) -> bool:
+    """Reading an attribute changes no values, and setting one does only if it is `data`."""
+    name = getattr(function, "__name__", "")
+    return name in ("__get__", "__hash__") or (
+        name == "__set__" and getattr(function.__self__, "__name__", "data") != "data"
+    )
+
+
+def _address(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else None

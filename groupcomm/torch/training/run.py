@@ -5,7 +5,13 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any
 
-from groupcomm.errors import CollectiveFailed, CollectiveMismatch, CollectiveTimeout, GroupShutdown
+from groupcomm.errors import (
+    CollectiveFailed,
+    CollectiveMismatch,
+    CollectiveTimeout,
+    GroupCommError,
+    GroupShutdown,
+)
 from groupcomm.group import Group
 from groupcomm.integration import GroupHandle
 from groupcomm.interruptions import is_interruption
@@ -15,6 +21,7 @@ from groupcomm.torch.devices import await_device
 from groupcomm.torch.training.backends import DEPARTURE
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.joining import forget_job, join_job, rejoin_job
+from groupcomm.torch.training.mirroring import MirroringCost
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import RunProgress
@@ -43,6 +50,8 @@ class Run:
         self.unfinished_commit: Callable[[], object] | None = None  # the next exchange waits for it
         self.is_behind = False  # a newcomer, whose program has yet to reach the members' step
         self.ended: BaseException | None = None
+        self.stop: tuple[str, ...] = ()  # as in a `Standing`
+        self.mirroring_cost = MirroringCost()
         self._failures: list[int] = []  # the job's version at each attempt that failed in a row
 
     @property
@@ -124,6 +133,10 @@ class Run:
             self.handle.abandon(error)
             self.close_generation()
             forget_job(self.job)
+
+    def save_and_stop(self, error: type[GroupCommError], message: str) -> None:
+        """Have all tasks raise the error at their next exchange, once they have saved the state."""
+        self.stop = self.stop or (error.__name__, message)
 
     # Losses and votes
 

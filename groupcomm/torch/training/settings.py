@@ -19,10 +19,12 @@ class TrainingSettings:
     shard_size: int | None
     min_tasks: int | None
     checkpoint_every: int | None  # None without a folder for checkpoints
+    snapshot_every: int = 1
 
     def __post_init__(self) -> None:
         check_count("global_batch", self.global_batch)
         check_count("micro_batch", self.micro_batch)
+        check_count("snapshot_every", self.snapshot_every)
         if self.global_batch % self.micro_batch:
             raise ArgumentError(
                 f"a global_batch of {self.global_batch} cannot be cut into micro-batches of "
@@ -43,6 +45,12 @@ class TrainingSettings:
     def fewest(self) -> int:
         """The number of tasks below which training pauses."""
         return max(self.min_tasks or 1, self.shard_size or 1)
+
+    def takes_snapshot(self, steps: int) -> bool:
+        """Return whether a sharded run's snapshot, or a checkpoint, is due after so many steps."""
+        return any(
+            not steps % each for each in (self.snapshot_every, self.checkpoint_every) if each
+        )
 
     @property
     def order(self) -> str:

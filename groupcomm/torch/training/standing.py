@@ -4,7 +4,7 @@ import math
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
-from groupcomm.torch.training.layout import Layout
+from groupcomm.torch.training.layout import Host, Layout
 
 
 class Intent(StrEnum):
@@ -27,6 +27,24 @@ class Fate(IntEnum):
     LOST = 2
 
 
+class LastSave(IntEnum):
+    """How the latest checkpoint has gone."""
+
+    DONE = 0
+    UNDER_WAY = 1
+    FAILED = 2
+    CUT_SHORT = 3  # by the loss of a writer
+
+
+class Backlog(IntEnum):
+    """Whether a task is writing checkpoints, and what that means for the next one."""
+
+    NONE = 0
+    SOME = 1  # it can wait in a queue
+    FULL = 2  # the run waits for the queue
+    TOO_SLOW = 3  # it is put off
+
+
 class RunProgress(NamedTuple):
     """How far the run has come. All members know it alike, though a spare's may lag."""
 
@@ -36,10 +54,15 @@ class RunProgress(NamedTuple):
     generation: int = 0  # of the process groups, or 0 before the first ones
     layout: Layout = Layout()
     is_sharded: bool = False
-    has_failed_to_save: bool = False  # at the step `saved`
-    data_offset: int = (
-        0  # examples, by which a resume with another batch size has shifted the steps
-    )
+    last_save: int = LastSave.DONE.value
+    data_offset: int = 0  # in examples, after a resume with another batch size
+    snapshot_step: int = 0  # to which a loss takes the run back
+    first_loss: str = ""  # of the step that followed the snapshot, as text since it may be NaN
+
+    @property
+    def lacks_snapshot(self) -> bool:
+        """Whether steps have committed that no mirror has."""
+        return self.is_sharded and self.snapshot_step < self.step
 
     @classmethod
     def at_start(cls, global_batch: int) -> "RunProgress":
@@ -57,6 +80,11 @@ class RunProgress(NamedTuple):
         unit = _power_of_two(weight) if weight else self.weight_unit
         return self._replace(step=self.step + 1, weight_unit=unit)
 
+    def with_snapshot(self) -> "RunProgress":
+        """Return the progress once the mirrors have the present state."""
+        is_new = self.snapshot_step != self.step
+        return self._replace(snapshot_step=self.step, first_loss="") if is_new else self
+
 
 class Standing(NamedTuple):
     """What one member wants to do next, and what it has."""
@@ -73,12 +101,16 @@ class Standing(NamedTuple):
     has_state: bool
     shards: tuple[int, ...]  # the one that it works on, and then those that it mirrors
     has_stale_mirror: bool  # its shard has changed since that was last mirrored
+    replay_reach: int  # the step up to which it has records for a replay
+    stop: tuple[str, ...]  # the name of an error and its message, if the run is to save and stop
+    backlog: int  # a `Backlog`
+    folder: str  # the token of its folder for checkpoints
     is_retiring: bool
     sees_newcomers: bool
     has_driver: bool
     has_fixed_ranks: bool  # so one task's going ends the job
     is_overdue: bool  # it has paused for too few tasks for as long as a call may take
-    host: str
+    host: Host
     settings: str
 
     @classmethod

@@ -23,7 +23,7 @@ from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
 from groupcomm.torch.training import placement, resuming
 
-_LARGE_BYTES = 1 << 20
+LARGE_BYTES = 1 << 20
 
 
 class RunState(Entries):
@@ -37,6 +37,7 @@ class RunState(Entries):
         super().__init__(dict(built))
         self.under_way, self.mesh, self.device = True, mesh, device
         self.optimizer_paths = self._paths(self.optimizers)
+        self.moment_paths = tuple(f"{path}state." for path in self.optimizer_paths)
         self._reserved: dict[int, list[Tensor]] = {}  # by size
         self._is_filled = False  # by `init`, here or on another task
         self._unchecked = set(self.optimizers)  # most make their state only in their first step
@@ -143,8 +144,8 @@ class RunState(Entries):
                 lines.append(f"{name}.{key}, {kind}{parameter.dtype} {list(parameter.shape)}")
         return lines + [f"{path}, {b.dtype} {list(b.shape)}" for path, b in self.buffers().items()]
 
-    def collect(self) -> Collected:
-        collected = super().collect()
+    def collect(self, *, keeps_parameters: bool = False) -> Collected:
+        collected = super().collect(keeps_parameters=keeps_parameters)
         saved = {f"{n}.{key}" for n in self.modules for key in collected["state"][n]}
         unsaved = {path: b.detach() for path, b in self.buffers().items() if path not in saved}
         modes = [module.training for module in self.submodules()]
@@ -160,6 +161,22 @@ class RunState(Entries):
         split = functools.partial(sharding.split, self.mesh)
         return Snapshot.take(self.collect(), self._shard, split)
 
+    def small_snapshot(self, small_bytes: int = -1) -> Snapshot:
+        """Leave out what is sharded, the optimizers' tensors, and all larger parameters."""
+        moments = self.moment_paths
+
+        def is_large(tensor: Tensor, path: str) -> bool:
+            if isinstance(tensor, DTensor) or path.startswith(moments):
+                return True
+            return isinstance(tensor, nn.Parameter) and tensor.nbytes > small_bytes
+
+        return Snapshot.take(self.collect(keeps_parameters=True), leaves_out=is_large)
+
+    def frozen_shards(self) -> set[int]:
+        """Return the addresses of this task's pieces of the sharded parameters that are frozen."""
+        frozen = (p for p in self.parameters() if isinstance(p, DTensor) and not p.requires_grad)
+        return {local(parameter).data_ptr() for parameter in frozen}
+
     def move_entries_to_device(self) -> None:
         """Place the entries as after `build`, since a checkpoint may be from another device."""
         placement.move_to_device(self.parts, (), self.device)
@@ -170,9 +187,7 @@ class RunState(Entries):
         return [
             piece.nbytes
             for spec, piece in zip(live.specs, live.pieces, strict=True)
-            if piece.is_cpu
-            and piece.nbytes >= _LARGE_BYTES
-            and not spec.path.startswith(of_modules)
+            if piece.is_cpu and piece.nbytes >= LARGE_BYTES and not spec.path.startswith(of_modules)
         ]
 
     def reserve(self, sizes: list[int]) -> None:

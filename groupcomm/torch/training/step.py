@@ -31,8 +31,8 @@ class Step:
 
     @property
     def committed(self) -> bool:
-        """Whether the step stands. Read it after the block."""
-        return self._transaction.committed
+        """Whether the step stands, and is no replay of one that did. Read it after the block."""
+        return self._transaction.committed and not self._transaction.is_replay
 
     @property
     def is_main(self) -> bool:

@@ -1,10 +1,8 @@
 """`Training`: what a training script calls."""
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +20,7 @@ from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.preparation import NewcomersNote, prepare_to_join
 from groupcomm.torch.training.replica import Build, Replica
 from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.saving import Saver
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
 from groupcomm.torch.training.step import Step
@@ -47,6 +46,7 @@ class Training:
         checkpoints: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
         keep_checkpoints: int | None = 2,
+        snapshot_every: int = 1,
         shuffle: bool = True,
         seed: int = 0,
         backend: str | None = None,
@@ -73,6 +73,7 @@ class Training:
             shard_size,
             min_tasks,
             None if checkpoints is None else check_count("checkpoint_every", checkpoint_every),
+            snapshot_every,
         )
         order = seed if shuffle else None, loader_options.get("collate_fn")
         self._source = (
@@ -84,8 +85,8 @@ class Training:
             check_count("keep_checkpoints", keep_checkpoints)
         self._folder = None if checkpoints is None else Folder(checkpoints, keep_checkpoints)
         run.rescues = checkpoints is not None
-        save = functools.partial(self._folder.save, run) if self._folder else None
-        self._coordinator = RunCoordinator(run, self._folder, save)
+        self._saver = Saver(run, self._folder) if self._folder else None
+        self._coordinator = RunCoordinator(run, self._saver)
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
@@ -99,7 +100,11 @@ class Training:
             return
         rescue.watch(run.handle, self._write_rescue)
         with run.leaving_on_error():
+            if self._folder and not run.is_behind:
+                self._folder.storage.renew_token()
             self._prepare_or_rejoin(Intent.START)
+            if self._folder:  # all the founders have renewed it by now
+                self._folder.storage.read_token()
         self._use_job_group()
 
     @property
@@ -125,6 +130,10 @@ class Training:
             if self._loop is token:
                 coordinator.until, self._loop = -1, None
                 self._use_job_group()
+                run.replica.replay.stop_watching()
+                run.replica.replay.forget_before()  # as another loop may have another body
+                if self._saver:
+                    self._saver.wait_alone()
         coordinator.raise_failure_to_save()
 
     def evaluate(
@@ -185,7 +194,7 @@ class Training:
         self._run.job.skips_call = self._coordinator.before_own_collective
         make_default(self._run.job)
 
-    def _write_rescue(self) -> Path | None:
+    def _write_rescue(self) -> str | None:
         run = self._run
         if not (run.replica.has_state and (run.step_start or run.progress).step):
             return None
@@ -231,13 +240,14 @@ class Training:
                     self._source.offset = run.progress.data_offset
                 seed = run.settings.seed
                 loaded = batches.load(self._source, turns, seed, run.device, self._options)
-            transaction = Transaction(run)
+            transaction = Transaction(run, is_last=first + 1 == until)
             generation.make_default()
             run.step_start = run.progress
             try:
                 yield Step(run, transaction, self._share(first), loaded)
             finally:
                 run.step_start = None
+                transaction.stop_intercepting()
             transaction.learn_of_late_calls()
             self._check_usable("steps")
             if transaction.phase is not Phase.OVER:

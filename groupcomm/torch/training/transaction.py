@@ -1,7 +1,7 @@
 """One attempt at one step: it stands on every task, or it leaves no trace on any.
 
 A replicated step stands once all tasks have voted that they hold the summed gradients. A sharded
-one stands only when the new shards have reached their mirrors too.
+one stands on a vote at its end, and if it takes a snapshot, the mirrors must have that by then.
 """
 
 import time
@@ -12,16 +12,18 @@ from typing import Any, Self
 from torch import Tensor
 
 from groupcomm.errors import (
-    CollectiveMismatch,
     CollectiveTimeout,
     ConfigError,
     DriverUnavailable,
     Evicted,
+    StateDiverged,
 )
 from groupcomm.runtime.futures import Future
 from groupcomm.torch import rescue
-from groupcomm.torch.state.mirrors import digest_specs
+from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.training.mirroring import MirroringCost, send_to_mirrors
 from groupcomm.torch.training.optimizer_checks import check_optimizers
+from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS, find_divergence
 from groupcomm.torch.training.run import Run, Topic, on_topic
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 
@@ -43,17 +45,21 @@ class _Repeat(Exception):
 class Transaction:
     """Enter it, call `begin_batches`, make the backward passes, and call `agree_on_gradients`.
 
-    A loss leaves the block with no error, and `committed` then stays false.
+    A loss leaves the block with no error, and `committed` then stays false. The step that
+    `is_last` in its loop takes a snapshot.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, is_last: bool = False) -> None:
         self.number, self.phase = run.progress.step, Phase.NEW
         self.committed, self.is_main = False, run.is_main
         self.mean_loss: Tensor | None = None
         self._run, self._generation = run, run.generation
         self._weight, self._is_given_up = 0.0, False
-        if run.replica.rollback:
-            run.replica.rollback.save()
+        self._takes_snapshot = is_last or run.settings.takes_snapshot(self.number + 1)
+        self.is_replay = self.number + 1 in run.replica.replay.records
+        if rollback := run.replica.rollback:
+            rollback.save()
+            rollback.intercept()
 
     def seed(self, *place: object) -> None:
         """Seed the global generators for a place in this step."""
@@ -61,16 +67,25 @@ class Transaction:
 
     def __enter__(self) -> Self:
         state, accumulation = self._run.replica.built()
+        self.stop_intercepting()
         with self._run.leaving_on_error():
             accumulation.begin_step(state.parameters())
             self.seed("before")
+        if self._run.replica.rollback:
+            self._run.replica.rollback.intercept()
         self._run.active().defer_confirmation()
         self.phase, self._run.replica.is_spoilt = Phase.BEFORE_BATCHES, True
         return self
 
+    def stop_intercepting(self) -> None:
+        """Stop looking at the program's calls of torch, which a step does until its batches."""
+        if self._run.replica.rollback:
+            self._run.replica.rollback.stop_intercepting()
+
     def begin_batches(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what their weights will add up to."""
         self.phase = Phase.IN_BATCHES
+        self.stop_intercepting()
         if self._run.generation is not self._generation:  # an evaluation above it has met a loss
             self.give_up()
             raise _Repeat
@@ -78,18 +93,38 @@ class Transaction:
 
     def agree_on_gradients(self, news: Any = None) -> dict[str, Any]:
         """Make the gradients the mean. Return each task's `news`, if the model is replicated."""
-        run, votes = self._run, None
-        self.mean_loss, self._weight = run.replica.built()[1].end_loop()
-        if run.replica.rollback:
-            run.active().confirm()
-            if (votes := run.vote(news)) is None:
-                self.give_up()
-                raise _Repeat
-            run.replica.rollback.learn()
+        run, generation = self._run, self._run.active()
+        accumulation, rollback = run.replica.built()[1], run.replica.rollback
+        own = accumulation.end_loop()
+        if rollback:
+            votes = self._vote((own, news))
+            reports, told = [r for r, _ in votes.values()], {t: n for t, (_, n) in votes.items()}
+        else:
+            reports, told = generation.world.group.allgather(own), {}
+        self.mean_loss, self._weight, has_made_calls = accumulation.average(reports)
+        if rollback:
+            if has_made_calls:
+                generation.confirm()
+                self._vote()
+            rollback.learn()
             rescue.note_change()
+            generation.world.skips_call = self._before_own_collective
         self.seed("after")
         self.phase = Phase.AFTER_BATCHES
-        return votes or {}
+        return told
+
+    def _vote(self, own: Any = None) -> dict[str, Any]:
+        if (votes := self._run.vote(own)) is None:
+            self.give_up()
+            raise _Repeat
+        return votes
+
+    def _before_own_collective(self, _: str) -> bool:
+        """Until an optimizer has stepped, a loss in the program's own call repeats the step."""
+        replica = self._run.replica
+        if replica.rollback and not replica.built()[1].has_stepped:
+            replica.rollback.learn()
+        return False
 
     def give_up(self) -> None:
         """Have the block end with no vote. All tasks do this together."""
@@ -102,7 +137,8 @@ class Transaction:
         traceback: TracebackType | None,
     ) -> bool:
         run, phase, self.phase = self._run, self.phase, Phase.OVER
-        run.replica.built()[1].in_step = False
+        run.replica.built()[1].in_step, run.active().world.skips_call = False, None
+        self.stop_intercepting()
         with run.leaving_on_error():
             if error and not (isinstance(error, _Repeat | Evicted) or run.is_loss(error)):
                 raise error
@@ -161,23 +197,53 @@ class Transaction:
             self._run.replica.rollback.expect_late_calls()
 
     def _commit_sharded(self, error: BaseException | None) -> None:
-        run, generation = self._run, self._run.active()
-        (state, accumulation), mirrors = run.replica.built(), run.replica.mirrors
-        assert mirrors and accumulation.passes
+        run, generation, replica = self._run, self._run.active(), self._run.replica
+        (state, accumulation), costs = replica.built(), run.mirroring_cost
+        assert replica.mirrors and accumulation.passes and self.mean_loss is not None
+        report, loss = accumulation.optimizer_report(), None
+        cost = costs if self._takes_snapshot and costs.is_timing(generation.number) else None
         with run.noting_loss() as trouble:
             if not error:
                 accumulation.passes.reshard()
-                live = state.snapshot()
-                own = accumulation.optimizer_report(), digest_specs(live)
-                reports, digests = zip(*generation.world.group.allgather(own), strict=True)
-                check_optimizers(dict(zip(generation.layout.tasks, reports, strict=True)))
-                if len(set(digests)) > 1:
-                    raise CollectiveMismatch("the tasks' states have different sharded tensors")
-                mirrors.send(live)
-                generation.confirm()
-        if run.vote(trouble=bool(error or trouble)) is not None:
-            mirrors.commit(live)
-            self._commit(main=generation.layout.tasks[0])
+                if run.settings.snapshot_every > 1 and not run.progress.lacks_snapshot:
+                    loss = self.mean_loss.to("cpu", non_blocking=True)
+                if self._takes_snapshot:
+                    live = send_to_mirrors(state, generation, replica.mirrors, report, cost)
+                else:
+                    generation.confirm()
+                self._check_replay(loss)
+        if (votes := run.vote((report, run.stop), trouble=bool(error or trouble))) is None:
+            return
+        if any(stop for _, stop in votes.values()):
+            run.close_generation()
+            return
+        check_optimizers({task: each for task, (each, _) in votes.items()})
+        self._commit(main=generation.layout.tasks[0])
+        if loss is not None:
+            run.progress = run.progress._replace(first_loss=repr(loss.item()))
+        if self._takes_snapshot:
+            self._keep_snapshot(live, cost)
+        if run.settings.snapshot_every > 1:
+            replica.replay.watch(state)
+
+    def _check_replay(self, loss: Tensor | None) -> None:
+        """Stop the run if a replay would not give, or has not given, what the steps first gave."""
+        run, recorded = self._run, self._run.progress.first_loss
+        if run.replica.replay.has_missed_a_change():
+            run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
+        if self.is_replay and recorded and loss is not None:
+            epsilon = run.replica.built()[1].epsilon
+            if problem := find_divergence(self.number, loss.item(), float(recorded), epsilon):
+                run.save_and_stop(StateDiverged, problem)
+
+    def _keep_snapshot(self, live: Snapshot, cost: MirroringCost | None) -> None:
+        run, began = self._run, time.monotonic()
+        run.progress = run.progress.with_snapshot()
+        run.replica.commit_snapshot(live, run.progress.step)
+        if cost:
+            run.await_device()
+            cost.spent += time.monotonic() - began
+            cost.note_snapshot(run.progress.step, speaks=self.is_main)
 
     def _commit(self, main: str) -> None:
         run = self._run

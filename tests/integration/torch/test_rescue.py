@@ -15,6 +15,7 @@ from groupcomm.torch.elastic.step_start import StepStart
 from groupcomm.torch.rescue import MidStep, _Busy, sole_writer
 from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.entries import Entries
+from groupcomm.torch.state.storage import Storage
 from tests import slow
 from tests.cluster import caught, command, die, freeze, until
 from tests.torch_tasks import data, network, stock_world, weights
@@ -115,7 +116,7 @@ def test_elastic_saves_the_state_between_two_steps(cluster, tmp_path, point, loc
 
 
 def test_a_rescue_is_packed_by_one_task_and_never_from_half_a_step(tmp_path):
-    folder, model = Checkpoints(tmp_path), network()
+    folder, model = Checkpoints(Storage(tmp_path)), network()
     state = Entries({"model": model})
     start = StepStart(state, list(model.parameters()), copies_all=False)
     with sole_writer(tmp_path), pytest.raises(_Busy):

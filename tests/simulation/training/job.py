@@ -65,7 +65,7 @@ class Member:
     """Stands for a `ProcessGroup`, its `Group` and its `GroupHandle`."""
 
     settings = SimpleNamespace(host_label="", policy=SimpleNamespace(timeout=TIMEOUT))
-    view = SimpleNamespace(regions=())
+    view = SimpleNamespace(regions=(), group_id="job")
     step_with_state = None  # the last step before which it has said that it has the state
     has_missed_a_commit = False
     is_restarted_on_loss, exit_code, skips_call = False, 0, None

@@ -1,6 +1,7 @@
 """Checks a simulated run against the promises of docs/training.md."""
 
-from groupcomm.errors import CollectiveTimeout, Evicted, Retired, StateLost
+from groupcomm.errors import CollectiveTimeout, ConfigError, Evicted, Retired, StateLost
+from groupcomm.torch.training.standing import LastSave
 from tests.simulation.training.job import require
 from tests.simulation.training.program import EXAMPLES
 
@@ -8,9 +9,10 @@ from tests.simulation.training.program import EXAMPLES
 class Judge:
     def __init__(self, world):
         self._world, self._program = world, world.program
-        self._states = {(self._program.history(n), n) for n in range(self._program.steps + 1)}
+        self._states = {self._program.state(n) for n in range(self._program.steps + 1)}
+        self._has_stopped = False
         self._led = set()  # the steps whose side effects have happened
-        self.committed, self._has_gone_back = 0, False
+        self.committed, self._has_gone_back, self._newest = 0, False, 0
 
     def note_commit(self, process, step, history):
         right = self._program.history(step.number + 1)
@@ -19,8 +21,10 @@ class Judge:
         if process.member.ended and self._has_gone_back:
             return  # it has been frozen since before that
         options = self._program.options
-        if options["checkpoints"] and step.number and not step.number % options["checkpoint_every"]:
-            require(step.number in self._world.checkpoints, f"step {step.number} was not saved")
+        is_never_put_off = self._program.nbytes == 1 or not options["keep_checkpoints"]
+        if options["checkpoints"] and is_never_put_off:
+            due = step.number - step.number % options["checkpoint_every"]
+            require(process.task_run.progress.saved >= due, f"step {due} was not saved")
         size = len(process.task_run.progress.layout.tasks)
         fewest = options["shard_size"] or options["min_tasks"] or 1
         require(size >= fewest, f"step {step.number} was made by only {size} tasks")
@@ -30,12 +34,25 @@ class Judge:
             require(step.number not in self._led, f"step {step.number} has counted twice")
             self._led.add(step.number)
 
+    def note_sharded_step(self, process, step):
+        """Only a loss brings a replay about, and only of steps that have had their side effects."""
+        if not step.committed and not process.member.ended:
+            require(self._world.losses, f"step {step.number} is replayed, though no task was lost")
+            require(step.number < self.committed, f"step {step.number} has counted as a replay")
+
+    def note_progress(self, process, progress):
+        if progress.saved and progress.last_save == LastSave.DONE and not process.member.ended:
+            require(progress.saved in self._world.checkpoints, f"{progress.saved} counts as saved")
+
+    def note_look(self):
+        self._newest = max(self._world.checkpoints, default=0)
+
     def note_state(self, state):
         require(state in self._states, f"{state} is the state between no two steps")
 
     def note_result(self, state):
         steps = self._program.steps
-        require(state == (self._program.history(steps), steps), f"the run has ended with {state}")
+        require(state == self._program.state(steps), f"the run has ended with {state}")
 
     def note_evaluation(self, total):
         require(sorted(batch for batch, _ in total) == list(range(EXAMPLES)), f"it counts {total}")
@@ -43,7 +60,7 @@ class Judge:
         self.note_state(total[0][1])
 
     def note_checkpoint(self, step, snapshot):
-        right = self._program.history(step), step
+        right = self._program.state(step)
         require((snapshot.history, snapshot.begun) == right, f"step {step} is saved as {snapshot}")
 
     def note_release(self, leaving):
@@ -60,13 +77,15 @@ class Judge:
     def note_restart(self, step):
         """The run goes back only if it must, which one loss alone does not bring about."""
         self._require_a_reason("the run goes back")
-        require(step == max(self._world.checkpoints, default=0), "it passes over a checkpoint")
+        require(step >= self._newest, "it passes over a checkpoint")
         self._led = {each for each in self._led if each < step}
         self.committed, self._has_gone_back = step, True
 
     def note_end(self, process, error):
         if isinstance(error, StateLost) and isinstance(process.member.ended, Evicted):
             require(process.was_frozen, f"{process.name} was evicted for nothing")
+        elif "The run has saved" in str(error) or "The run stops" in str(error):
+            self._note_stop(process, error)
         elif isinstance(error, StateLost):
             self._require_a_reason(f"{process.name} has raised {error!r}")
         elif isinstance(error, CollectiveTimeout):
@@ -89,8 +108,22 @@ class Judge:
             was_admitted = hasattr(process.member, "members")
             require(process.is_retiring or not was_admitted, "it retires with no notice")
 
-    def _is_held_by(self, members):
-        right, found = (self._program.history(self.committed), self.committed), set()
+    def _note_stop(self, process, error):
+        program, step = self._program, process.task_run.progress.step
+        if isinstance(error, StateLost):
+            require(self._world.losses and program.may_be_unable_to_replay(), f"{error!r}")
+        else:
+            require(
+                isinstance(error, ConfigError) and program.replays and program.edits, repr(error)
+            )
+        is_saved = step in self._world.checkpoints or not (step and program.options["checkpoints"])
+        require(is_saved, f"the run has stopped at step {step} without saving")
+        self._has_stopped = True
+        self._led = {each for each in self._led if each < step}
+        self.committed, self._has_gone_back = step, True
+
+    def _is_held_by(self, members, step=None):
+        right, found = self._program.state(self.committed if step is None else step), set()
         for member in members:
             replica, step = member.process.replica, member.step_with_state
             if replica.mirrors:
@@ -102,7 +135,11 @@ class Judge:
 
     def _require_a_reason(self, event):
         world = self._world
+        if self._has_stopped:  # so a newcomer may find nobody
+            return
         require(world.losses, f"{event}, though no task was lost")
+        for step in range(self.committed * self._program.replays):
+            require(not self._is_held_by(world.job.members, step), f"{event}, and does not replay")
         require(not self._is_held_by(world.job.members), f"{event}, though the state is there")
         is_exposed = self._program.is_sharded and self._program.edits  # until they are mirrored
         has_been_alone = world.smallest_layout <= 1

@@ -17,8 +17,12 @@ class Program:
             "shard_size": random.choice([1, 2, 2, 2, 3]) if kind == "hsdp" else None,
             "min_tasks": random.choice([None, None, None, 2]),
             "checkpoints": random.choice([None, "folder", "folder"]),
-            "checkpoint_every": random.choice([2, 1000]),
+            "checkpoint_every": random.choice([1, 2, 2, 1000, 1000]),
+            "keep_checkpoints": random.choice([2, 2, None]),
+            "snapshot_every": random.choice([1, 1, 2, 3, 4]),
         }
+        self.replays = self.is_sharded and self.options["snapshot_every"] > 1
+        self.nbytes, self.writing_ticks = random.choice([1, 1 << 30]), random.choice([3, 30, 100])
         # Each loop has its `until`, and the call that follows it. The last may end with `break`.
         calls = ["", "evaluate", "state_dict", "barrier", "save"]
         ends = sorted({self.steps, min(self.steps, random.randint(1, 7))})
@@ -29,6 +33,20 @@ class Program:
         self.above, self.below, self.gathers, self.edits, self.own_calls, self.saves = (
             some_steps(density) for _ in range(6)
         )
+        self.schedules = some_steps(0.5)  # small state, which changes after the block
+        if self.replays and random.random() < 0.8:  # the run would refuse them
+            self.edits = set()
+
+    def state(self, steps):
+        """The weights and the small state after so many steps of one process."""
+        return self.history(steps), steps + 100 * sum(step < steps for step in self.schedules)
+
+    def may_be_unable_to_replay(self):
+        """Whether it makes a call, or leaves its loop, after a step that takes no snapshot."""
+        ends = {until for until, _ in self.loops}
+        places = self.above | {step + 1 for step in self.below | self.gathers | self.saves}
+        every = self.options["snapshot_every"]
+        return self.replays and any(place % every for place in (places | {self.steps}) - ends)
 
     def history(self, steps):
         """What the weights are after so many steps of one process."""
@@ -74,11 +92,14 @@ class Program:
         process.member.has_missed_a_commit = (
             process.task_run.progress.step > step.number + step.committed
         )
+        if process.task_run.progress.step > step.number and process.replica.mirrors:
+            judge.note_sharded_step(process, step)
         if not step.committed:
             return
         judge.note_commit(process, step, step.model.history)
         if step.number in self.edits:
             step.model.history += ("edit",)
+        step.model.begun += 100 * (step.number in self.schedules)
         if step.number in self.below:
             judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
         if step.number in self.saves and self.options["checkpoints"]:

@@ -2,11 +2,11 @@
 
 import contextlib
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from types import SimpleNamespace
 
+from greenlet import getcurrent
+
 from groupcomm.errors import MembershipChanged
-from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.snapshot import WHOLE, Shard
 from tests.simulation.training.job import require
 
@@ -21,6 +21,15 @@ class SimulatedSnapshot:
     begun: int
     shard: Shard = WHOLE
     skeleton: dict = field(default_factory=dict)
+    left_out: dict = field(default_factory=dict)
+    specs = ()
+
+    @property
+    def nbytes(self):
+        return getcurrent().world.program.nbytes
+
+    def clone_on_host(self):
+        return self
 
     def with_entries(self, **entries):
         return replace(self, skeleton=self.skeleton | entries)
@@ -44,7 +53,13 @@ class SimulatedState:
     def snapshot(self):
         return SimulatedSnapshot(self.history, self.begun, getattr(self, "shard", WHOLE))
 
-    def restore(self, snapshot, keeps_snapshot=False):
+    def small_snapshot(self, _):
+        return SimulatedSnapshot(GARBAGE, self.begun, left_out={"history": self.history})
+
+    def restore(self, snapshot, keeps_snapshot=False, left_out=None):
+        if left_out:
+            self.begun = snapshot.begun
+            return
         require(snapshot.shard == getattr(self, "shard", WHOLE), "it loads another task's shard")
         self.history, self.begun = snapshot.history, snapshot.begun
 
@@ -54,13 +69,10 @@ class SimulatedState:
 
         return overwrite
 
-    def read_file(self, path):
-        return path.snapshot
-
     def outline(self):
         return []
 
-    parameters = dismantle = name_overrides = outline
+    parameters = dismantle = name_overrides = frozen_shards = outline
     move_entries_to_device = check_new_optimizer_states = outline
 
     def initialize(self, _):
@@ -83,12 +95,15 @@ class SimulatedRollback:
     def learn(self):
         pass
 
+    intercept = stop_intercepting = learn
+
 
 class SimulatedAccumulation:
     """The gradient is the list of the micro-batches that all tasks have put into it."""
 
     def __init__(self, state):
         self._state, self.in_step = state, False
+        self.has_stepped, self.epsilon = False, 0.0
         self.passes = state.is_sharded and SimpleNamespace(reshard=lambda: None)
 
     def enter(self, generation):
@@ -116,7 +131,13 @@ class SimulatedAccumulation:
         told = self._generation.allgather(own, "summing")
         require(len({each[1:] for each in told}) == 1, f"tasks train different weights: {told}")
         self._gradient = tuple(sorted(batch for batches, *_ in told for batch in batches))
-        return None, 0.0
+
+    def average(self, _):
+        loss = float(len(self._state.history) + self._state.begun)
+        if has_late_sums := len(self._state.history) % 3 == 2:
+            self._generation.allgather(None, "summing")
+        tensor = SimpleNamespace(item=lambda: loss, to=lambda *_, **__: tensor)
+        return tensor, 0.0, has_late_sums
 
     def step_optimizer(self):
         self._state.history += (self._gradient,)
@@ -130,7 +151,10 @@ class SimulatedMirrors:
     def __init__(self, generation, _, keepers, __):
         self._generation, self._keepers, self.held, self._incoming = generation, keepers, {}, {}
 
-    def send(self, live):
+    def find_unchanged(self, *_):
+        return []
+
+    def send(self, live, _):
         if self._keepers:
             told, me = self._generation.allgather(live, "mirroring"), self._generation.rank
             self._incoming = {r: told[r] for r, keeper in self._keepers.items() if keeper == me}
@@ -139,13 +163,18 @@ class SimulatedMirrors:
         self.held |= self._incoming | {live.shard.number: live}
         self.committed = live
 
-    def catch_up(self, live, exactly):
+    def catch_up(self, live, exactly, is_checked):
         has_changed = live.history != self.committed.history
+        require(not (is_checked and has_changed), "it takes a changed shard for the committed one")
         self.committed = self.held[live.shard.number] = live
         return has_changed
 
     def free_spare_memory(self):
         self._incoming = {}
+
+
+def take_fingerprint(left_out):
+    return SimpleNamespace(counts=left_out["history"], compare_samples=lambda _: [])
 
 
 def send(job, snapshot, source, takers, _, overwrite=None):
@@ -169,38 +198,3 @@ def reshard(group, held, holders, _, wanted, names=None):
         raise MembershipChanged("a task that wants the shards is lost")
     history = _join_shards(group, held, holders, "resharding" if names is None else "gathering")
     return SimulatedSnapshot(history, 0, wanted[group.task]) if group.task in wanted else None
-
-
-class SimulatedFiles(Checkpoints):
-    """The real agreement on who writes, over a dict."""
-
-    def __init__(self, world, is_sharded):
-        self._world, self.identity = world, "shared"
-        self._saved = world.checkpoints if is_sharded == world.program.is_sharded else {}
-
-    def by_step(self):
-        steps = sorted(self._saved, reverse=True)
-        return [(step, SimpleNamespace(snapshot=self._saved[step])) for step in steps]
-
-    def _is_whole(self, _: Path):
-        return True
-
-    def _clear_leftovers(self):
-        pass
-
-    def _save(self, step, snapshot):
-        self._world.wait("writing")
-        self._world.judge.note_checkpoint(step, snapshot)
-        self._saved[step] = snapshot
-
-    def save(self, step, live, _, generation):
-        histories = set(generation.allgather(live.history, "saving"))
-        require(len(histories) == 1, "a checkpoint has shards of different steps")
-        if not generation.rank:
-            self._save(step, live)
-        generation.allgather(None, "saving")
-        return ""
-
-    def load(self, path, mesh, _):
-        size = mesh.layout.shard_size
-        return replace(path.snapshot, shard=Shard(mesh.rank % size, size))

@@ -6,8 +6,11 @@ from greenlet import getcurrent
 from groupcomm.torch.training import coordination, decision, rebuilding, recovery
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.run import Run, Topic
+from groupcomm.torch.training.saving import Saver
 from groupcomm.torch.training.standing import Fate
+from groupcomm.torch.training.step import Step
 from tests.simulation.training.job import Broken, SimulatedJob
+from tests.simulation.training.state import SimulatedState
 from tests.simulation.training.world import PLACES, check, simulated
 
 SEEDS = range(1500)
@@ -52,10 +55,10 @@ def no_periodic_checkpoint(patch):
 def a_failed_step_costs_the_state_after_two_losses(patch):
     settle = Replica.settle
 
-    def forgetful(replica, exactly):
+    def forgetful(replica, *arguments, **keywords):
         if replica.is_spoilt and getcurrent().world.losses > 1:
             replica.forget()
-        settle(replica, exactly=exactly)
+        return settle(replica, *arguments, **keywords)
 
     patch(Replica, "settle", forgetful)
 
@@ -123,9 +126,9 @@ def a_vote_passes_over_the_lost(patch):
 def a_failed_step_is_not_undone(patch):
     settle = Replica.settle
 
-    def forgetful(replica, exactly):
+    def forgetful(replica, *arguments, **keywords):
         replica.is_spoilt &= not replica.rollback
-        settle(replica, exactly=exactly)
+        return settle(replica, *arguments, **keywords)
 
     patch(Replica, "settle", forgetful)
 
@@ -133,6 +136,32 @@ def a_failed_step_is_not_undone(patch):
 def a_fresh_start_overwrites_the_first_values(patch):
     replicate = Replica.replicate
     patch(Replica, "replicate", lambda *arguments: replicate(*arguments[:-1], True))
+
+
+def a_replay_keeps_its_own_small_state(patch):
+    restore = SimulatedState.restore
+    patch(SimulatedState, "restore", lambda *a, left_out=None, **k: left_out or restore(*a, **k))
+
+
+def a_replayed_step_commits(patch):
+    patch(Step, "committed", property(lambda step: step._transaction.committed))
+
+
+def no_snapshot_before_a_change_of_tasks(patch):
+    needs = decision._needs_snapshot
+    patch(decision, "_needs_snapshot", lambda standings, plan, _: needs(standings, plan, None))
+
+
+def a_replay_starts_inside_the_loops_body(patch):
+    patch(decision, "_may_replay", lambda *_: True)
+
+
+def newcomers_get_no_records(patch):
+    patch(Replica, "share_records", lambda replica, *_: replica.replay.records)
+
+
+def a_checkpoint_that_was_cut_short_counts(patch):
+    patch(Saver, "_find_gap", lambda *_: "")
 
 
 @pytest.mark.parametrize(
@@ -152,6 +181,12 @@ def a_fresh_start_overwrites_the_first_values(patch):
         a_vote_passes_over_the_lost,
         a_failed_step_is_not_undone,
         a_fresh_start_overwrites_the_first_values,
+        a_replay_keeps_its_own_small_state,
+        a_replayed_step_commits,
+        no_snapshot_before_a_change_of_tasks,
+        a_replay_starts_inside_the_loops_body,
+        newcomers_get_no_records,
+        a_checkpoint_that_was_cut_short_counts,
     ],
 )
 def test_a_broken_rule_is_caught(mutate, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,14 +15,17 @@ from groupcomm.torch.training import (
     decision,
     evaluation,
     folder,
+    mirroring,
     rebuilding,
     recovery,
+    replay,
     replica,
     run,
+    saving,
     training,
     transaction,
 )
-from tests.simulation.training import state
+from tests.simulation.training import files, state
 from tests.simulation.training.job import Broken, Member, SimulatedGeneration, SimulatedJob, require
 from tests.simulation.training.judge import Judge
 from tests.simulation.training.program import Program
@@ -64,9 +68,10 @@ class World:
         self.program, self.job = Program(self.random), SimulatedJob(self)
         self.judge, self.hosts = Judge(self), self.random.choice(["a", "a", "ab", "abc"])
         self.generations, self.checkpoints, self.now, self.tick = {}, {}, 0.0, 0
+        self.drafts, self.is_over = {}, False
         self.losses, self.smallest_layout, self.struck = 0, 99, set()
         self.processes = [Process(self, f"w{n}", True) for n in range(self.random.randint(1, 5))]
-        self._events, tick = [], 0  # each with the tick from which on it is due
+        self.events, tick = [], 0  # each with the tick from which on it is due
         horizon = (len(self.processes) + 1) * (5 * self.program.steps + 8)
         for _ in range(self.random.choice([0, 1, 2, 3, 3, 4, 6])):
             is_soon_after = tick and self.random.random() < 0.5  # so it lands in the recovery
@@ -75,7 +80,7 @@ class World:
                 if is_soon_after
                 else self.random.randint(1, horizon)
             )
-            self._events.append((tick, self._strike))
+            self.events.append((tick, self._strike))
         # Faults at random ticks would seldom meet the rarer places, so some wait for one.
         self._awaited = {
             place: self.random.randint(1, 4) for place in self.random.sample(PLACES, 2)
@@ -93,7 +98,7 @@ class World:
         if process.place in self._awaited:
             self._awaited[process.place] -= 1
             if not self._awaited[process.place]:
-                self._events.append((self.tick, lambda: self._strike(process)))
+                self.events.append((self.tick, lambda: self._strike(process)))
         self._scheduler.switch()
 
     def run(self):
@@ -104,8 +109,8 @@ class World:
         while any(not each.outcome for each in self.processes):
             self.tick += 1
             require(self.tick < MOST_TICKS, "the run never ends")
-            if due := [event for event in self._events if event[0] <= self.tick]:
-                self._events.remove(due[0])
+            if due := [event for event in self.events if event[0] <= self.tick]:
+                self.events.remove(due[0])
                 due[0][1]()
             elif self.job.can_complete():
                 self.job.complete()
@@ -113,12 +118,13 @@ class World:
                 self.random.choice(ready).switch()
             else:
                 places = {each.name: each.place for each in self.processes if not each.outcome}
-                require(self._events, f"the tasks hang in {places}")
-                self.tick = min(tick for tick, _ in self._events)
+                require(self.events, f"the tasks hang in {places}")
+                self.tick = min(tick for tick, _ in self.events)
 
     def close(self):
+        self.is_over = True
         for process in self.processes:
-            if process:  # it has not returned
+            while process:  # it has not returned
                 with contextlib.suppress(Exception, Broken):
                     process.throw(GreenletExit)
 
@@ -127,8 +133,8 @@ class World:
         is_live = not (process.outcome or process.is_stopped)
         return is_live and (not process.is_ready or process.is_ready())
 
-    def _later(self, action, longest=12):
-        self._events.append((self.tick + self.random.randint(0, longest), action))
+    def later(self, action, longest=12):
+        self.events.append((self.tick + self.random.randint(0, longest), action))
 
     def _strike(self, preferred=None):
         fault = self.random.choice(FAULTS)
@@ -150,9 +156,9 @@ class World:
             self._start(f"n{len(self.processes)}")
         elif fault == "outage":
             self.job.has_driver = False
-            self._later(lambda: setattr(self.job, "has_driver", True), 60)
+            self.later(lambda: setattr(self.job, "has_driver", True), 60)
         for process in {"retire": [victim], "retire all": live}.get(fault, ()):
-            self._later(lambda process=process: setattr(process, "is_retiring", True))
+            self.later(lambda process=process: setattr(process, "is_retiring", True))
 
     def _stop(self, victim, for_good):
         member, victim.is_stopped, victim.was_frozen = victim.member, True, not for_good
@@ -162,11 +168,11 @@ class World:
         def evict():
             member.evict()
             if not for_good:
-                self._later(lambda: setattr(victim, "is_stopped", False), 40)
+                self.later(lambda: setattr(victim, "is_stopped", False), 40)
             elif self.random.random() < 0.5:  # a replacement has its name
-                self._later(lambda: self._start(victim.name), 40)
+                self.later(lambda: self._start(victim.name), 40)
 
-        self._later(evict)
+        self.later(evict)
 
     def _start(self, name):
         self.processes.append(Process(self, name, False))
@@ -212,6 +218,7 @@ def _decide(standings, me, settings):
     action = decision.decide(standings, me, settings)
     if standings[me].has_state:
         getcurrent().member.step_with_state = decision.newest_progress(standings).step
+    _world().judge.note_progress(getcurrent(), decision.newest_progress(standings))
     if isinstance(action, decision.Proceed):
         require(not standings[me].has_stale_mirror, "it goes on with a stale mirror")
     if _world().is_traced:
@@ -260,7 +267,26 @@ def simulated():
             "forget_job": _nothing,
             "_latest": mock.MagicMock(__bool__=lambda _: False, append=_nothing),
         },
-        coordination: {"decide": _decide, "time": clock, "log": silent, "network_name": str},
+        coordination: {
+            "decide": _decide,
+            "time": clock,
+            "log": silent,
+            "network_name": str,
+            "read_machine": str,
+            "warn_once": _nothing,
+        },
+        mirroring: {"digest_specs": lambda _: 0},
+        mirroring.MirroringCost: {"is_timing": _nothing},
+        replay: {
+            "_take_fingerprint": state.take_fingerprint,
+            "UndoPoint": lambda live: SimpleNamespace(snapshot=replace(live, left_out={})),
+        },
+        saving: {
+            "ThreadPoolExecutor": files.SimulatedThread,
+            "wait": files.wait,
+            "time": SimpleNamespace(monotonic=lambda: 0.0),
+            "_MOST_WRITES": 2,
+        },
         rebuilding: {
             "Generation": _make_generation,
             "choose_restart": _choose_restart,
@@ -276,10 +302,11 @@ def simulated():
             "seed_generators": _nothing,
         },
         folder: {
-            "Checkpoints": lambda *_: state.SimulatedFiles(_world(), is_sharded=False),
-            "ShardedCheckpoints": lambda *_: state.SimulatedFiles(_world(), is_sharded=True),
+            "Storage": files.storage,
+            "mark_device_tensors": lambda loaded: loaded,
+            "Checkpoints": lambda *_: files.SimulatedFiles(_world(), is_sharded=False),
+            "ShardedCheckpoints": lambda *_: files.SimulatedFiles(_world(), is_sharded=True),
         },
-        transaction: {"digest_specs": lambda _: 0},
         transaction.Transaction: {"seed": _nothing},
         batches: {"load": lambda _, turns, *__: iter(turns), "check_loader_options": _nothing},
         evaluation: {

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from groupcomm import ConfigError
-from groupcomm.torch.state.checkpoints import Checkpoints
+from groupcomm.torch.state.storage import Storage
 from tests.cluster import caught, die
 from tests.training_jobs import entries, flat, named, network, shard, training
 
@@ -66,10 +66,10 @@ def test_a_last_checkpoint_that_fails_raises_and_the_state_can_still_be_saved(
         def fail(*_):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-        publish, Checkpoints._publish = Checkpoints._publish, fail
+        rename, Storage.rename = Storage.rename, fail
         run = training(kind, checkpoints=tmp_path, checkpoint_every=2)
         errors = caught(train, run, 3), caught(run.save)
-        Checkpoints._publish = publish
+        Storage.rename = rename
         run.save()
         return errors
 
@@ -124,8 +124,3 @@ def test_state_dict_gives_only_the_named_entries_and_only_to_the_main_task(clust
     main, other = cluster.run(3, work, [0], join=named)
     assert main[:2] == (True, True) and "did you mean 'model'" in main[2]
     assert other == (False, None, "")
-
-
-def test_a_url_is_not_taken_for_a_local_folder():
-    with pytest.raises(ConfigError, match="not the URL s3://bucket/run"):
-        Checkpoints("s3://bucket/run")

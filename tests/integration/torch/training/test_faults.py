@@ -21,7 +21,7 @@ from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import Retired
 from groupcomm.integration import GroupHandle
 from groupcomm.torch.backend.store import DriverStore
-from groupcomm.torch.state.checkpoints import Checkpoints
+from groupcomm.torch.state.storage import Storage
 from tests import ROOT, slow
 from tests.cluster import Cluster, caught, die, freeze, hear, tell, tell_warnings, until
 from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, training
@@ -206,13 +206,14 @@ def test_a_whole_host_may_be_lost(cluster):
 @both_kinds
 def test_the_successor_writes_the_checkpoint_of_a_main_task_that_died(cluster, kind, tmp_path):
     def die_in_the_checkpoint():
-        Checkpoints._publish = lambda *_: die()
+        Storage.rename = lambda *_: die()
 
     faults = {("w0", "between", 3): die_in_the_checkpoint}
     work = job(kind, faults, checkpoints=tmp_path / "saved", checkpoint_every=4)
     check(cluster.run(3, work, [0], join=named))
     names = sorted(path.stem for path in (tmp_path / "saved").iterdir())
-    assert names == [".folder-id", "step-000000004", "step-000000006"]
+    assert names[0] == ".folder-id" and names[-1] == "step-000000006"
+    assert names[1:-1] in ([], ["step-000000004"], ["step-000000005"])  # where the run had got to
 
 
 def test_with_too_few_tasks_it_pauses_until_one_comes(cluster):

@@ -48,7 +48,7 @@ def with_a_newcomer(cluster, work):
 def test_quantized_moments_reach_a_newcomer_and_a_resumed_run(cluster, tmp_path):
     def work(task, steps=4, **options):
         # So that tensors are cut, calls hold several, and some arrive in reserved memory.
-        moving._CALL_BYTES, states._LARGE_BYTES = 5000, 1024
+        moving._CALL_BYTES, states.LARGE_BYTES = 5000, 1024
         run = Training(lambda _: quantized(), ROWS, global_batch=4, micro_batch=4, **options)
         train(run, steps, lambda number: (task, number) == ("w0", 1) and hold())
         state = run.state_dict()

@@ -1,0 +1,134 @@
+"""Writes a run's checkpoints in the background, and has the tasks agree on how they went."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+from groupcomm.errors import ArgumentError
+from groupcomm.log import WarningSchedule, log
+from groupcomm.torch.state.checkpoints import explain_failure
+from groupcomm.torch.training.folder import Folder
+from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.standing import Backlog, Standings
+
+# Limits on the copies that wait for their turn. One is allowed, however large it is.
+_MOST_WRITES, _MOST_BYTES = 8, 256 << 20
+_QUICK_SECONDS, _NOTICE_SECONDS = 0.25, 30.0
+
+
+class _Outcome(NamedTuple):
+    """How one task's part of one checkpoint has gone."""
+
+    call: int  # the job's last call before it was started, which is alike on all its writers
+    step: int
+    writers: int  # that must all do their part
+    problem: str = ""
+    is_refusal: bool = False  # the state cannot be saved at all
+    is_published: bool = False
+
+
+class Saver:
+    """One thread writes this task's parts, in turn. All members call `start` and `finish`."""
+
+    def __init__(self, run: Run, folder: Folder) -> None:
+        self._run, self.folder = run, folder
+        self._thread = ThreadPoolExecutor(1, "groupcomm-checkpoints")
+        self._writes: list[Future[_Outcome]] = []  # since the last `finish`
+        self._nbytes, self._latest_call = 0, -1
+        self._began, self._took = 0.0, 0.0  # the write that is under way, and the one before it
+
+    @property
+    def backlog(self) -> Backlog:
+        """Whether this task is writing, and whether another checkpoint could wait behind that."""
+        if all(write.done() for write in self._writes):
+            return Backlog.NONE
+        has_memory = (len(self._writes) + 1) * self._nbytes <= _MOST_BYTES
+        if has_memory and len(self._writes) < _MOST_WRITES:
+            return Backlog.SOME
+        is_quick = has_memory and max(self._took, time.monotonic() - self._began) < _QUICK_SECONDS
+        return Backlog.FULL if is_quick or self.folder.keeps_all else Backlog.TOO_SLOW
+
+    def start(self, standings: Standings, *, in_background: bool) -> None:
+        """Begin a checkpoint of the present state: from a copy, or else here and now."""
+        run, layout, self._latest_call = self._run, self._run.progress.layout, self._call
+        # One replica writes the shards, and one task of each folder writes a replicated model.
+        firsts = {standings[task].folder: task for task in reversed(layout.tasks)}
+        writers = layout.tasks[: layout.shard_size] if run.progress.is_sharded else firsts.values()
+        if run.group.task not in writers:
+            return
+        snapshot = run.replica.built()[0].snapshot()
+        run.await_device()
+        write = self.folder.prepare_write(
+            run, snapshot.clone_on_host() if in_background else snapshot
+        )
+        self._nbytes = snapshot.nbytes
+        plan = _Outcome(self._call, run.progress.step, len(writers))
+        if in_background:
+            self._began = self._began if self.backlog else time.monotonic()
+            self._writes.append(self._thread.submit(self._write, plan, write))
+        else:
+            self._writes.append(done := Future[_Outcome]())
+            done.set_result(self._write(plan, write))
+
+    @property
+    def _call(self) -> int:
+        return self._run.handle.calls_completed
+
+    def _write(self, plan: _Outcome, write: Callable[[], bool]) -> _Outcome:
+        self._began = time.monotonic()
+        try:
+            return plan._replace(is_published=write())
+        except ArgumentError as error:
+            return plan._replace(problem=str(error), is_refusal=True)
+        except Exception as error:
+            return plan._replace(problem=explain_failure(self._run.group.task, plan.step, error))
+        finally:
+            self._took = time.monotonic() - self._began
+
+    def finish(self) -> str | None:
+        """Wait for all tasks' writes. Return what went wrong with the latest, if anything did.
+
+        None says that a loss has cut it short.
+        """
+        run, own = self._run, list(map(tuple, self._await_writes()))
+        token = self.folder.storage.token if run.group.task in run.progress.layout.tasks else None
+        told = run.group.allgather((token, self._latest_call, own))
+        self._writes, latest = [], max(call for _, call, _ in told)
+        outcomes = [(folder, _Outcome(*each)) for folder, _, many in told for each in many]
+        if refusals := [each.problem for _, each in outcomes if each.is_refusal]:
+            raise ArgumentError(refusals[0])
+        problems = {each.call: each.problem for _, each in outcomes if each.problem}
+        for call in problems.keys() - {latest} if run.is_main else ():
+            log.warning(problems[call])
+        parts = [(folder, each) for folder, each in outcomes if each.call == latest]
+        folders = {folder for folder, *_ in told} - {None}
+        problem = problems.get(latest) or self._find_gap(parts, folders)
+        if parts and problem != "" and run.progress.is_sharded and run.is_main:
+            with contextlib.suppress(Exception):  # the next checkpoint tries again
+                self.folder.clear_shards(parts[0][1].step)
+        return problem
+
+    def _await_writes(self) -> list[_Outcome]:
+        began, warnings = time.monotonic(), WarningSchedule(_NOTICE_SECONDS)
+        while wait(self._writes, warnings.next - (time.monotonic() - began)).not_done:
+            if warnings.is_due(waited := time.monotonic() - began):
+                where = self.folder.storage.label
+                log.warning(f"it has waited {waited:.0f} s for its checkpoint to reach {where}")
+        return [write.result() for write in self._writes]
+
+    def _find_gap(self, parts: list[tuple[str, _Outcome]], folders: set[str]) -> str | None:
+        published = {folder for folder, each in parts if each.is_published}
+        if not self._run.progress.is_sharded:
+            return "" if published >= folders else None
+        if published or not parts or len(parts) < parts[0][1].writers:
+            return "" if published else None
+        cause = "the tasks do not see each other's files, and a sharded model's must share a folder"
+        return explain_failure("the run", parts[0][1].step, cause)
+
+    def wait_alone(self) -> None:
+        """Wait for this task's own writes, as before its process may end."""
+        problems = [each.problem for each in self._await_writes()]
+        if any(problems):
+            log.warning(max(problems))
