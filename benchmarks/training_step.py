@@ -93,6 +93,8 @@ def race(sharded, snapshot_every):
     optimizer, marks = torch.optim.AdamW(model.parameters()), []
     training = make_training(sharded, group.size(), snapshot_every=snapshot_every)
     for step in training.steps(WARM_UP + STEPS + 1):
+        with added.counting(False):
+            step.optimizer.zero_grad()  # or the step would free the gradients, as stock's does
         with step:
             for inputs in step.batches:
                 with added.counting(False):

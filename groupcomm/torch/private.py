@@ -11,12 +11,13 @@ import os
 import signal
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
@@ -327,6 +328,37 @@ def on_comm_hook(take: Callable[[Any, object, Callable[..., Any]], bool]) -> Non
 
     _wrap(dist, "_register_comm_hook", register)
     _wrap(_DDP, "_register_builtin_comm_hook", register_builtin)
+
+
+# Modules. Each step walks them, and torch's nested generators take several times as long.
+
+
+def walk_modules(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return these modules and all within them, once each, in the order of `modules()`."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[Any] = [*roots][::-1]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            if module._modules:
+                waiting += [*module._modules.values()][::-1]
+    return list(found.values())
+
+
+def list_parameters(roots: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """Return what these modules' `parameters()` give, once each."""
+    found: dict[int, nn.Parameter] = {}
+    for root in roots:
+        own: Iterable[Any] = (p for each in walk_modules([root]) for p in each._parameters.values())
+        methods = type(root).parameters, type(root).named_parameters
+        is_usual = methods == (nn.Module.parameters, nn.Module.named_parameters)
+        found |= {id(p): p for p in (own if is_usual else root.parameters()) if p is not None}
+    return list(found.values())
+
+
+def has_buffers(modules: list[nn.Module]) -> bool:
+    """Return whether any of these very modules has a buffer."""
+    return any(each._buffers for each in modules)
 
 
 # Sharded models

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from groupcomm.errors import ArgumentError, ConfigError
+from groupcomm.torch import private
 from groupcomm.torch.state.description import Description, describe, read_description
 from groupcomm.torch.state.files import Collected, read_state
 from groupcomm.torch.state.portable import Encoder
@@ -68,23 +69,20 @@ class Entries:
         """
         # This comes first, as FSDP then puts its sharded parameters back in their modules.
         parts = {name: state_of(part, keeps_parameters) for name, part in self.parts.items()}
-        named = {name: dict(module.named_parameters()) for name, module in self.modules.items()}
         trainable = {
-            name: {key: parameter.requires_grad for key, parameter in each.items()}
-            for name, each in named.items()
+            name: {key: parameter.requires_grad for key, parameter in module.named_parameters()}
+            for name, module in self.modules.items()
         }
         header = {"step": self.step, "under_way": self.under_way}
-        groups = self._list_groups(p for each in named.values() for p in each.values())
-        return {**header, "state": parts, "requires_grad": trainable, "groups": groups}
+        return {**header, "state": parts, "requires_grad": trainable, "groups": self._list_groups()}
 
     def parameters(self) -> list[nn.Parameter]:
         """Return every module's parameters, once each, in an order that is alike on all tasks."""
-        found = {id(p): p for each in self.modules.values() for _, p in each.named_parameters()}
-        return list(found.values())
+        return private.list_parameters(self.modules.values())
 
-    def _list_groups(self, parameters: Iterable[Tensor]) -> dict[str, list[list[int]]]:
+    def _list_groups(self) -> dict[str, list[list[int]]]:
         """Return the optimizers' groups as parameters' numbers, since a script may add some."""
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(map(id, parameters)))}
+        numbers = {id(parameter): number for number, parameter in enumerate(self.parameters())}
         found = {
             name: [[numbers.get(id(p), -1) for p in group["params"]] for group in each.param_groups]
             for name, each in self.optimizers.items()
@@ -146,7 +144,7 @@ class Entries:
                 f"the state has {', '.join(saved['state'])}, "
                 f"but this task was given {', '.join(self.parts)}"
             )
-        own = self._list_groups(parameters := self.parameters())
+        parameters, own = self.parameters(), self._list_groups()
         for name, groups in saved.get("groups", {}).items():  # older files of Elastic have none
             if name in self.optimizers and groups != own.get(name):
                 made = [{"params": [parameters[number] for number in group]} for group in groups]

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from groupcomm.torch.state.snapshot import Shard, Snapshot, TensorSpec, byte_spans
+from groupcomm.torch.backend.process_group import ProcessGroup
+from groupcomm.torch.state.snapshot import CPU, Shard, Snapshot, TensorSpec, byte_spans
 from groupcomm.torch.state.tensors import Fingerprint, as_bytes, summarize
 
 _CHUNK_BYTES = 16 << 20
@@ -76,26 +77,36 @@ class Mirrors:
         self._sent, specs = (numbers, specs) if is_part else (None, own.specs)
         if not self._keepers:
             return
+        pieces = [own.pieces[number] for number in numbers] if is_part else own.pieces
         rooms = {
-            each: self._room(self._incoming, specs, Shard(each, total)).buffer
+            each: self._room(self._incoming, specs, Shard(each, total))
             for each, keeper in self._keepers.items()
             if keeper == rank
         }
+        if self._device == CPU and isinstance(self._group, ProcessGroup):  # which needs no packing
+            ranks = range(self._group.size())
+            sent = [pieces * (each == self._keepers.get(rank)) for each in ranks]
+            out = [rooms[each].pieces if each in rooms else [] for each in ranks]
+            self._group.group.alltoall(sent, out=out)
+            return
         if self._plan[0] != specs:
             self._plan = specs, self._plan_chunks(specs, total)
+        self._send_in_chunks(list(map(as_bytes, pieces)), rooms)
+
+    def _send_in_chunks(self, data: list[Tensor], rooms: dict[int, Snapshot]) -> None:
         if self._staging is None:
             self._staging = torch.zeros(2, _CHUNK_BYTES, dtype=torch.uint8, device=self._device)
-        data = [as_bytes(own.pieces[n]) for n in (numbers if is_part else range(len(specs)))]
-        finish_previous: Callable[[], None] = lambda: None  # noqa: E731
+        keeper, finishes = self._keepers.get(self._group.rank()), []
         for number, (nbytes, parts) in enumerate(self._plan[1]):
             chunk, span = self._staging[number % 2, :nbytes], _span_of(number)
             for piece, source, target in parts:
                 chunk[target] = data[piece][source]
-            targets = {each: room[span] for each, room in rooms.items() if room is not None}
-            finish = self._start_exchange(chunk, self._keepers.get(rank), targets)
-            finish_previous()  # so its copy to the host runs beside this exchange
-            finish_previous = finish
-        finish_previous()
+            targets = {n: room.buffer[span] for n, room in rooms.items() if room.buffer is not None}
+            finishes.append(self._start_exchange(chunk, keeper, targets))
+            if number:  # the chunk before goes to the host while this one is on its way
+                finishes.pop(0)()
+        for finish in finishes:
+            finish()
 
     def _plan_chunks(self, specs: list[TensorSpec], total: int) -> list[_Chunk]:
         rank = self._group.rank()

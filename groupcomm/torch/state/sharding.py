@@ -33,7 +33,7 @@ def split(mesh: DeviceMesh, tensor: Tensor, path: str) -> LocalPart | None:
     *outer, inner = tensor.placements
     path, kinds = path.removeprefix("state."), (distributed.Shard, distributed.Replicate)
     is_plain = all(each.is_replicate() for each in outer) and type(inner) in kinds
-    if not (is_plain and tensor.device_mesh == mesh):
+    if not (is_plain and (tensor.device_mesh is mesh or tensor.device_mesh == mesh)):
         raise ConfigError(
             f"{path} is placed as {tensor.placements} on {tensor.device_mesh}, but Training can "
             "move only what is cut along the last dimension of the mesh that `build` was given, "

@@ -86,19 +86,21 @@ class Fingerprint:
     """Tells, without a copy of them, whether tensors have been changed in place.
 
     torch counts the writes to a tensor, but not those through `.data`. So a few elements of each
-    of the `sampled` tensors are kept as well.
+    of the `sampled` tensors are kept as well. An `earlier` fingerprint spares finding them again.
     """
 
-    @torch.no_grad()
-    def __init__(self, counted: Iterable[Tensor], sampled: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        counted: Iterable[Tensor],
+        sampled: Iterable[Tensor] = (),
+        earlier: "Fingerprint | None" = None,
+    ) -> None:
         self.counts = list(map(private.write_count, counted))
-        samples: dict[object, list[Tensor]] = {}
-        for tensor in sampled:
-            if type(tensor) in _PLAIN and tensor.layout == torch.strided and _has_no_gaps(tensor):
-                stride = (length := tensor.numel()) // _SAMPLES + 1
-                sample = tensor.as_strided((-(-length // stride),), (stride,))
-                samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
-        self._samples = [as_bytes(torch.cat(parts)) for parts in samples.values()]
+        plain = [each for each in sampled if type(each) in _PLAIN and each.layout == torch.strided]
+        self._addresses: list[int] = [each.data_ptr() for each in plain]
+        is_known = earlier and earlier._addresses == self._addresses
+        self._views: list[list[Tensor]] = earlier._views if earlier and is_known else _spread(plain)
+        self._samples = [as_bytes(torch.cat(views)) for views in self._views]
 
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
@@ -112,5 +114,12 @@ class Fingerprint:
         return [(one != two).any() for one, two in zip(self._samples, other._samples, strict=True)]
 
 
-def _has_no_gaps(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+def _spread(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Return views of a few elements from all over each tensor, by device and type."""
+    views: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+            stride = (length := tensor.numel()) // _SAMPLES + 1
+            view = tensor.detach().as_strided((-(-length // stride),), (stride,))
+            views.setdefault((tensor.device, tensor.dtype), []).append(view)
+    return list(views.values())

@@ -5,14 +5,17 @@ the small state with which the step began, and the large tensors must not change
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
+from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.state.snapshot import LeftOut, Snapshot
-from groupcomm.torch.state.tensors import Fingerprint
+from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.state.tensors import Fingerprint, tensors_in
 from groupcomm.torch.state.undo import UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
@@ -28,6 +31,7 @@ class Replay:
     def __init__(self) -> None:
         self.records: dict[int, Snapshot] = {}
         self._at_commit: Fingerprint | None = None  # until the next step begins
+        self._latest: Fingerprint | None = None
         self._flags: list[Tensor | bool] = []
 
     def reach(self, snapshot_step: int) -> int:
@@ -43,11 +47,11 @@ class Replay:
 
     def watch(self, state: RunState) -> None:
         """From this commit on, notice changes to what the records leave out."""
-        self._at_commit = _take_fingerprint(_split(state).left_out)
+        self._at_commit = self._latest = _take_fingerprint(state, self._latest)
 
     def stop_watching(self) -> None:
-        """Undo `watch`."""
-        self._at_commit = None
+        """Undo `watch`, and let go of the model."""
+        self._at_commit = self._latest = None
 
     @property
     def is_watching(self) -> bool:
@@ -60,8 +64,8 @@ class Replay:
         Before the `next_step`, also make its record, or in a replay go back to that.
         """
         assert self._at_commit
-        live = _split(state)
-        now = _take_fingerprint(live.left_out)
+        live = state.small_snapshot(LARGE_BYTES)  # programs may clamp small plain parameters
+        now = _take_fingerprint(state, self._latest)
         flags = now.compare_samples(self._at_commit)
         if now.counts != self._at_commit.counts or any(f for f in flags if _is_on_host(f)):
             return False
@@ -69,7 +73,7 @@ class Replay:
         self._flags += [flag.to("cpu", non_blocking=True) for flag in on_device]
         if next_step is None:
             return True
-        self.stop_watching()
+        self._at_commit = None
         if record := self.records.get(next_step):
             with torch.no_grad():
                 state.restore(record, keeps_snapshot=True, left_out=live.left_out)
@@ -99,15 +103,20 @@ def find_divergence(step: int, loss: float, recorded: float, epsilon: float) -> 
     )
 
 
-def _split(state: RunState) -> Snapshot:
-    """Small plain parameters are recorded, as programs clamp such ones between steps."""
-    return state.small_snapshot(LARGE_BYTES)
-
-
-def _take_fingerprint(tensors: LeftOut) -> Fingerprint:
-    parts = [local(each) for each in tensors.values() if isinstance(each, DTensor)]
-    plain = [each for each in tensors.values() if type(each) is nn.Parameter]
-    return Fingerprint([*tensors.values(), *parts], [*parts, *plain])
+def _take_fingerprint(state: RunState, earlier: Fingerprint | None) -> Fingerprint:
+    """It covers what a record leaves out, and is quicker than finding that by way of a record."""
+    weights = [p for p in state.parameters() if type(p) is DTensor or p.nbytes > LARGE_BYTES]
+    others: list[Any] = [*state.buffers().values()]
+    moments: list[Tensor] = []
+    for part in state.parts.values():
+        if isinstance(part, Optimizer):
+            for value in (v for own in getattr(part, "state", {}).values() for v in own.values()):
+                moments += [value] if isinstance(value, Tensor) else tensors_in(value).values()
+        elif not isinstance(part, nn.Module):
+            others += tensors_in(state_of(part)).values()
+    weights += [each for each in others if type(each) is DTensor]
+    parts = list(map(local, weights))
+    return Fingerprint([*weights, *parts, *moments], parts, earlier)
 
 
 def _is_on_host(flag: Tensor | bool) -> bool:

@@ -19,6 +19,7 @@ from groupcomm.torch.state.tensors import Fingerprint
 from groupcomm.torch.state.undo import Keep, UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
+_STEPS_BETWEEN_LOOKS = 7  # for writes through `.data`; a prime, so that it meets any schedule
 _MOST_INSPECTED_CALLS = 200  # a step that does more before its loop is spared their inspection
 
 
@@ -38,10 +39,11 @@ class Rollback:
 
     def __init__(self, state: RunState, only_buffers: bool = False) -> None:
         self._state, self._only_buffers = state, only_buffers
-        self._level = _Copies.SMALL_STATE
+        self._level, self._steps = _Copies.SMALL_STATE, 0
         self.is_on_trial = True  # no step has yet shown whether the passes change the weights
         self._small: UndoPoint | None = None
         self._large: UndoPoint | None = None
+        self._fingerprint = Fingerprint(())
         self._mode: _BeforeUse | None = None
 
     @property
@@ -52,7 +54,7 @@ class Rollback:
     def release(self) -> None:
         """Free the copies."""
         self.stop_intercepting()
-        self._small = self._large = None
+        self._small, self._large, self._fingerprint = None, None, Fingerprint(())
 
     def save(self) -> None:
         """Remember the state as it is now."""
@@ -65,10 +67,11 @@ class Rollback:
         if self._level or self.is_on_trial:
             self._copy_large(earlier)
 
-    def _take_fingerprint(self) -> Fingerprint:
+    def _take_fingerprint(self, *, samples: bool = True) -> Fingerprint:
         assert self._small
         watched = self._small.snapshot.left_out.values()
-        return Fingerprint(watched, (each for each in watched if isinstance(each, nn.Parameter)))
+        weights = (each for each in watched if type(each) is nn.Parameter and samples)
+        return Fingerprint(watched, weights, self._fingerprint)
 
     def _copy_large(self, earlier: UndoPoint | None = None) -> None:
         assert self._small
@@ -114,15 +117,18 @@ class Rollback:
             return bool(self._large and self._large.is_intact())
         return self._only_buffers or self._take_fingerprint().matches(self._fingerprint)
 
-    def learn(self) -> None:
+    def learn(self, *, looks_closely: bool = False) -> None:
         """At a point from which the step might have been repeated, note what that would need."""
         if self._only_buffers or not self._small:
             return
         if self._large and not self._large.is_intact():
             self._level = _Copies.ALL
-        elif not self._level and not self._take_fingerprint().matches(self._fingerprint):
-            self._level = _Copies.WEIGHTS
-        self.is_on_trial = False
+        elif not self._level:
+            samples = looks_closely or self.is_on_trial or not self._steps % _STEPS_BETWEEN_LOOKS
+            now, then = self._take_fingerprint(samples=samples), self._fingerprint
+            if not (now.matches(then) if samples else now.counts == then.counts):
+                self._level = _Copies.WEIGHTS
+        self.is_on_trial, self._steps = False, self._steps + 1
 
     def expect_late_calls(self) -> None:
         """Copy all from now on if that is cheap, for a rescue after the optimizer's step."""

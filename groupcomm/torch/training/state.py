@@ -92,7 +92,7 @@ class RunState(Entries):
 
     def submodules(self) -> list[nn.Module]:
         """Return every module in the entries, once each."""
-        return list(dict.fromkeys(each for m in self.modules.values() for each in m.modules()))
+        return private.walk_modules(self.modules.values())
 
     def parameters(self) -> list[nn.Parameter]:
         found = {id(parameter): parameter for parameter in super().parameters()}
@@ -107,6 +107,8 @@ class RunState(Entries):
 
     def buffers(self) -> dict[str, Tensor]:
         """Return every buffer, by its entry's name and its own."""
+        if not private.has_buffers(self.submodules()):
+            return {}
         return {
             f"{name}.{key}": buffer
             for name, module in self.modules.items()

@@ -123,7 +123,7 @@ class Transaction:
         """Until an optimizer has stepped, a loss in the program's own call repeats the step."""
         replica = self._run.replica
         if replica.rollback and not replica.built()[1].has_stepped:
-            replica.rollback.learn()
+            replica.rollback.learn(looks_closely=True)
         return False
 
     def give_up(self) -> None:

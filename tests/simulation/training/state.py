@@ -92,7 +92,7 @@ class SimulatedRollback:
     def restore(self):
         self._state.restore(self.start)
 
-    def learn(self):
+    def learn(self, looks_closely=False):
         pass
 
     intercept = stop_intercepting = learn
@@ -173,8 +173,8 @@ class SimulatedMirrors:
         self._incoming = {}
 
 
-def take_fingerprint(left_out):
-    return SimpleNamespace(counts=left_out["history"], compare_samples=lambda _: [])
+def take_fingerprint(state, _):
+    return SimpleNamespace(counts=state.history, compare_samples=lambda _: [])
 
 
 def send(job, snapshot, source, takers, _, overwrite=None):
