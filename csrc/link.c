@@ -6,6 +6,10 @@
 #define SPINS 48                  /* looks at a link before the core is offered to others */
 #define SWITCH_NS 1500            /* a yield that takes longer has let another task run */
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
+#define OWN_WORK_NS 15000000      /* a thread that has not waited for so long has computed */
+#define OTHERS_WORK_NS 1000000    /* a yield that takes longer has let another task compute */
+#define CONTENDED_NS 1000000000   /* for so long after that, a wait yields only briefly */
+#define CONTENDED_AWAKE_NS 500000
 #define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
 #define PARTS 32
 
@@ -102,12 +106,19 @@ int spin(Backoff *backoff) {
     return ++backoff->looks;
 }
 
+/* Tasks that compute between their calls need a core to fall idle, so that the kernel moves one of them to it. */
+static _Thread_local int64_t last_yield, computed_until, contended_until;
+
 int yield_within(Backoff *backoff, int64_t nanoseconds, int64_t *waited) {
     int64_t before = now_ns();
     if (!backoff->idle_since) backoff->idle_since = before;
+    if (before - last_yield > OWN_WORK_NS) computed_until = before;
+    int follows_work = before - computed_until < OWN_WORK_NS;
+    if (follows_work && before < contended_until) nanoseconds = Py_MIN(nanoseconds, CONTENDED_AWAKE_NS);
     if (before - backoff->idle_since >= nanoseconds) return 0;
     sched_yield();
-    int64_t took = now_ns() - before;
+    int64_t took = (last_yield = now_ns()) - before;
+    if (follows_work && took > OTHERS_WORK_NS) contended_until = before + CONTENDED_NS;
     int was = atomic_load_explicit(&crowded, memory_order_relaxed);
     atomic_store_explicit(&crowded, took > SWITCH_NS ? CROWDED_YIELDS : was - (was > 0), memory_order_relaxed);
     *waited += took;
