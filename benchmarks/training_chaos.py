@@ -29,7 +29,8 @@ def job(kind, folder, steps=10**9, **options):
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-3)}
 
     def work(_):
-        logging.getLogger("groupcomm").setLevel(logging.ERROR)
+        log = logging.getLogger("groupcomm")
+        log.handlers, log.propagate = [logging.FileHandler(folder / "events")], False
         run = training(kind, build, **options)
         board = np.memmap(folder / "board", int, shape=2)  # the steps done, and a wish to stop
         for step in run.steps(steps):
@@ -41,6 +42,7 @@ def job(kind, folder, steps=10**9, **options):
                 step.optimizer.step()
             if step.committed and step.is_main:
                 board[0] = step.number + 1
+                log.warning(f"side effect {step.number}")
             if step.committed and stop:
                 break
         state = run.state_dict()
@@ -49,10 +51,24 @@ def job(kind, folder, steps=10**9, **options):
     return work
 
 
-def soak(kind, backend, faults, draw, folder):
-    """Return the steps that were done, and the distance from the undisturbed weights."""
+def count_repeats(folder):
+    """Count the side effects that came twice, unless the run had gone back to a checkpoint."""
+    done, repeats = set(), 0
+    for line in (folder / "events").read_text().splitlines():
+        if "the run goes back" in line:
+            done.clear()
+        elif "side effect" in line:
+            repeats += (number := int(line.split()[-1])) in done
+            done.add(number)
+    assert done
+    return repeats
+
+
+def soak(kind, backend, every, faults, draw, folder):
+    """Return the steps that were done, the repeats, and the distance from undisturbed weights."""
     board, cluster = np.memmap(folder / "board", int, "w+", shape=2), Cluster(folder)
-    work = job(kind, folder, backend=backend, checkpoints=folder / "saved", checkpoint_every=20)
+    saving = {"checkpoints": folder / "saved", "checkpoint_every": 20, "snapshot_every": every}
+    work = job(kind, folder, backend=backend, **saving)
     names = (f"n{number}" for number in itertools.count())
     try:
         cluster.start_daemon(
@@ -96,27 +112,30 @@ def soak(kind, backend, faults, draw, folder):
         board[1] = 1
         results = [worker.result() for worker in workers.values()]
         board[1], (steps,) = 0, {steps for _, steps in results}
+        repeats = count_repeats(folder)
         ((expected, _),) = cluster.run(1, job("replicated", folder, steps), join=named)
-        return steps, max(abs(weights - expected).max() for weights, _ in results)
+        return steps, repeats, max(abs(weights - expected).max() for weights, _ in results)
     finally:
         cluster.close()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=204, help="in all, shared among six runs")
+    parser.add_argument("--faults", type=int, default=200, help="in all, shared among ten runs")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    draw, each = random.Random(arguments.seed), -(-arguments.faults // 6)
+    draw, each = random.Random(arguments.seed), -(-arguments.faults // 10)
 
     def rows():
-        for kind, backend in itertools.product(KINDS, ["groupcomm", "gloo"]):
+        models = [*((kind, 1) for kind in KINDS), ("fsdp", 10), ("hsdp", 10)]
+        for (kind, every), backend in itertools.product(models, ["groupcomm", "gloo"]):
             with tempfile.TemporaryDirectory() as folder:
-                steps, distance = soak(kind, backend, each, draw, Path(folder))
-            yield kind, backend, each, steps, f"{distance:.1e}"
-            assert distance < 1e-9
+                steps, repeats, distance = soak(kind, backend, every, each, draw, Path(folder))
+            yield kind, backend, every, each, steps, repeats, f"{distance:.1e}"
+            assert distance < 1e-9 and not repeats
 
-    table("Training under faults", ["model", "backend", "faults", "steps", "distance"], rows())
+    headings = ["model", "backend", "snapshot_every", "faults", "steps", "repeats", "distance"]
+    table("Training under faults", headings, rows())
 
 
 if __name__ == "__main__":

@@ -114,6 +114,8 @@ def job(kind, faults=None, steps=STEPS, schedules_late=False, logs=False, **opti
         for step in run.steps(steps):
             now[0] = step.number
             seen[step.number] += 1
+            if seen[step.number] > 1:
+                reach("repeating")
             with step:
                 step.state["log"]["begun"] += 1
                 for x, y in step.batches:

@@ -22,7 +22,6 @@ from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.utils import _recursive_to
 from torch.nn.parallel import distributed as ddp_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
@@ -533,13 +532,6 @@ def terminate_by_sigkill(iterator: Any) -> None:
 
     for worker in iterator._workers:
         worker._popen.terminate = functools.partial(terminate, worker.pid)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors in a batch to the device, as DDP does with its inputs."""
-    if hasattr(batch, "to"):  # as a tokenizer's result has, which is no dict
-        return batch.to(device, non_blocking=True)
-    return _recursive_to(batch, device, use_side_stream_for_tensor_copies=False)[0]
 
 
 def checkpoint_extents(metadata: Any) -> dict[str, int]:

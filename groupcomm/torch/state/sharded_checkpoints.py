@@ -103,7 +103,8 @@ class ShardedCheckpoints(Checkpoints):
             if None in indexes:  # its writer, who is still at it, will find them all
                 return None
             if storage.is_local:  # of two tasks that have come this far, only one goes on
-                storage.rename(draft, draft := f"{draft}-complete")
+                storage.rename(draft, f"{draft}-complete")
+                draft += "-complete"
         except FileNotFoundError:
             if storage.exists(draft) or not storage.exists(""):
                 raise

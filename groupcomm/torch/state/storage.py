@@ -79,6 +79,8 @@ class Storage:
         """Return the names in a folder, which other tasks may have just changed."""
         self._files.invalidate_cache()
         try:
+            if self.is_local:  # fsspec looks at each entry, and fails if one has gone meanwhile
+                return os.listdir(self._full(folder))
             paths = self._files.ls(self._full(folder), detail=False)
         except FileNotFoundError:
             return []

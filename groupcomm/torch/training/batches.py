@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from groupcomm.config.names import suggest
 from groupcomm.errors import ArgumentError
-from groupcomm.torch import private
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.values.leaves import Array
 
@@ -130,4 +129,18 @@ def load(
     batches = iter(DataLoader(seeded, generator=torch.Generator(), **options))
     if device.type == "cpu":
         return batches
-    return (private.to_device(batch, device) for batch in batches)
+    return (_to_device(batch, device, bool(options.get("pin_memory"))) for batch in batches)
+
+
+def _to_device(value: Any, device: torch.device, loader_pins: bool) -> Any:
+    """Move a batch's tensors, without waiting for the device's earlier work."""
+    if isinstance(value, torch.Tensor):  # a dataset that pins its own buffer may fill it again
+        return value.to(device, non_blocking=loader_pins or not value.is_pinned())
+    if hasattr(value, "to"):  # as a tokenizer's result has, which is no dict
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {key: _to_device(part, device, loader_pins) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        make = getattr(value, "_make", tuple if isinstance(value, tuple) else list)
+        return make(_to_device(part, device, loader_pins) for part in value)
+    return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
-from groupcomm import CollectiveFailed, DeviceFailed, MembershipChanged
+from groupcomm import CollectiveFailed, ConfigError, DeviceFailed, MembershipChanged
 from groupcomm.torch import Training
 from groupcomm.torch.training import backends
 from tests import ROOT, accelerator, slow
@@ -53,7 +54,7 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
                 fully_shard(module, mesh=mesh)
             torch.rand_like(model[0].weight)  # a process's first draw on a DTensor is special
         made = getattr(torch.optim, optimizer)(model.parameters())
-        tally = {"calls": torch.zeros(1, device=mesh.device_type)}
+        tally = {"calls": torch.zeros((), device=mesh.device_type)}
         return {"model": model, "optimizer": made, "tally": tally}
 
     options = {"shard_size": 2 if kind == "hsdp" else None} | options
@@ -69,7 +70,7 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
             total = x.new_ones(1)
             dist.all_reduce(total)
             assert total.item() == dist.get_world_size()
-            step.state["tally"]["calls"] += total / dist.get_world_size()
+            step.state["tally"]["calls"] += total[0] / dist.get_world_size()
             step.optimizer.step()
             reach("stepped")
     state = training.state_dict()
@@ -328,3 +329,56 @@ def test_an_aborted_collective_on_the_mesh_gives_the_program_no_garbage(cluster,
             survivor.result()
     else:
         assert survivor.result() == [True, False, True]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("fsdp", 3), slow("hsdp", 5)])
+def test_a_replay_leaves_no_trace(cluster, kind, count):
+    work = job(kind, {("w0", "backward", 3): die}, snapshot_every=4)
+    results = check(start(cluster, count, work)[1:])
+    assert results[0]["attempts"] == [0, 1, 2, 3, 0, 1, 2, 3, 4]
+
+
+def sharded_loop(after, **options):
+    def build(mesh):
+        model = fully_shard(nn.Sequential(nn.Linear(5, 64), nn.Linear(64, 1)).double(), mesh=mesh)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    accelerator.install()
+    training = Training(build, DATA, global_batch=16, micro_batch=4, snapshot_every=20, **options)
+    for step in training.steps(6):
+        with step:
+            for x, y in step.batches:
+                step.backward(nn.functional.mse_loss(step.model(x), y))
+            nn.utils.clip_grad_norm_(step.model.parameters(), 0.5)
+            step.optimizer.step()
+        after(step)
+
+
+def test_a_step_with_no_snapshot_moves_no_tensor_to_the_host_and_waits_once(cluster):
+    def work(_):
+        marks = []
+        sharded_loop(lambda _: marks.append(accelerator.counts.copy()), pin_memory=True)
+        return [later - earlier for earlier, later in itertools.pairwise(marks[:-1])]
+
+    for worker in start(cluster, 2, work):
+        # The one byte says whether the program has changed a shard between two steps.
+        assert {(each["waits"], each["bytes_to_host"]) for each in worker.result()} == {(1, 1)}
+
+
+def test_a_change_that_only_the_device_can_see_stops_the_run(cluster):
+    def work(_):
+        sharded_loop(lambda step: step.number == 1 and step.model[0].bias.data.add_(1))
+
+    for worker in start(cluster, 2, work):
+        with pytest.raises(ConfigError, match="between two steps"):
+            worker.result()
+
+
+@pytest.mark.parametrize("kind", ["replicated", "fsdp"])
+def test_a_checkpoint_from_the_background_resumes_on_the_device(cluster, kind):
+    folder = cluster.folder / "checkpoints"
+    check(start(cluster, 2, job(kind, checkpoints=folder, checkpoint_every=3)))
+    (last,) = folder.glob("step-*5*")
+    last.rename(folder / "aside")
+    (result,) = check(start(cluster, 1, job(kind, checkpoints=folder)))
+    assert result["attempts"] == [3, 4]

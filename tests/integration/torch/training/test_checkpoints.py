@@ -30,7 +30,7 @@ def train(run, steps, after=lambda _: None):
 
 
 def steps_in(folder):
-    return sorted(int(path.stem[5:]) for path in folder.glob("*-0*"))
+    return sorted(int(path.stem[5:]) for path in folder.glob("step-0*"))
 
 
 def collect_warnings():

@@ -1,0 +1,216 @@
+"""With `snapshot_every`, a loss takes a sharded run back to its last snapshot, and it replays."""
+
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from groupcomm import ConfigError, StateDiverged, StateLost
+from groupcomm.errors import Retired
+from groupcomm.torch.state import mirrors
+from groupcomm.torch.state.storage import Storage
+from tests.cluster import caught, die
+from tests.integration.torch.training.test_checkpoints import collect_warnings, steps_in
+from tests.integration.torch.training.test_faults import NOTICES, TOLERANCE, check
+from tests.training_jobs import (
+    DATA,
+    STEPS,
+    entries,
+    flat,
+    hold,
+    job,
+    named,
+    network,
+    shard,
+    training,
+)
+
+
+def replaying(kind, faults=None, every=4, **options):
+    return job(kind, faults, schedules_late=True, snapshot_every=every, **options)
+
+
+def loop(run, steps, inside=lambda _: None, after=lambda _: None, scale=lambda: 1):
+    for step in run.steps(steps):
+        with step:
+            for x, y in step.batches:
+                step.backward(nn.functional.mse_loss(step.model(x), y) * scale())
+            step.optimizer.step()
+            inside(step)
+        if step.committed:
+            after(step)
+    return flat(run.state_dict()).numpy()
+
+
+def dies_at(task, victim, number):
+    return lambda step: (task, step.number) == (victim, number) and die()
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("fsdp", "gloo"), ("hsdp", "groupcomm")])
+def test_kills_in_a_snapshot_and_in_its_replay_repeat_no_side_effect(cluster, kind, backend):
+    faults = {("w3", "mirroring", 3): die, ("w1", "repeating", 1): die}
+    results = cluster.run(5, replaying(kind, faults, backend=backend), [1, 3], join=named)
+    check(results)
+    _, seen, led = results[0]
+    assert (seen[0], seen[2]) == (3, 2) and seen[STEPS - 1] == 1
+    assert [number for number, _ in led] == list(range(STEPS))
+
+
+def test_a_kill_in_the_write_of_a_checkpoint(cluster, tmp_path):
+    def die_in_the_checkpoint():
+        Storage.rename = lambda *_: die()
+
+    faults = {("w1", "between", 1): die_in_the_checkpoint}
+    work = replaying("fsdp", faults, checkpoints=tmp_path / "saved", checkpoint_every=2)
+    check(cluster.run(3, work, [1], join=named))
+    assert not list((tmp_path / "saved").glob(".unfinished*"))
+    assert steps_in(tmp_path / "saved")[-1] == STEPS
+
+
+def test_an_arrival_and_a_retirement_replay_nothing(cluster):
+    faults = {("w0", "between", 1): hold}
+    faults["w1", "forward", 3] = lambda: os.kill(os.getpid(), signal.SIGTERM)
+    work = replaying("fsdp", faults, every=100)
+    founders = cluster.start(2, work, join=named, environment=NOTICES)
+    founders[0].event()
+    newcomer = cluster.spawn("n0", work, join=named)
+    cluster.await_state("n0", "waiting")
+    founders[0].say()
+    assert isinstance(caught(founders[1].result), Retired)
+    check(results := [founders[0].result(), newcomer.result()])
+    assert results[0][1] == dict.fromkeys(range(STEPS), 1)
+
+
+def test_a_replacement_takes_part_in_the_replay(cluster):
+    work = replaying("fsdp", {("w0", "forward", 3): die}, min_tasks=2)
+    victim, survivor = cluster.start(2, work, join=named)
+    victim.process.join()
+    check(results := [cluster.spawn("n0", work, join=named).result(), survivor.result()])
+    assert list(results[0][1]) == list(range(STEPS))
+
+
+@pytest.mark.parametrize("how", ["in place", "through .data", "moments"])
+def test_a_change_of_shards_between_steps_is_saved_and_raises(cluster, tmp_path, how):
+    @torch.no_grad()
+    def change(step):
+        weight = step.model[0].weight
+        target = step.optimizer.state[weight]["exp_avg"] if how == "moments" else weight
+        if step.number == 1:
+            (target.data if how == "through .data" else target).mul_(0.5)
+
+    def work(_, every=4, folder=tmp_path):
+        return loop(training("fsdp", snapshot_every=every, checkpoints=folder), 4, after=change)
+
+    for worker in cluster.start(2, work, join=named):
+        error = caught(worker.result)
+        assert isinstance(error, ConfigError) and "inside `with step`" in str(error)
+    assert steps_in(tmp_path) == [2]
+    right = cluster.run(1, lambda _: work("", 1, None), join=named)[0]
+    np.testing.assert_allclose(cluster.run(2, work, join=named)[0], right, rtol=0, atol=1e-9)
+
+
+def test_a_step_that_depends_on_a_variable_of_the_scripts_saves_and_stops(cluster, tmp_path):
+    def work(task):
+        run, done = training("fsdp", snapshot_every=3, checkpoints=tmp_path), []
+        loop(run, 6, dies_at(task, "w2", 5), done.append, lambda: 1 + 1e-6 * len(done))
+
+    for worker in cluster.start(3, work, join=named)[:2]:
+        error = caught(worker.result)
+        assert isinstance(error, StateDiverged) and "the replay of step 3" in str(error)
+    assert steps_in(tmp_path) == [3]
+
+
+def test_rounding_buffers_and_small_plain_parameters_raise_no_alarm(cluster):
+    def work(task):
+        def build(mesh):
+            model = nn.Sequential(nn.Linear(5, 16), nn.BatchNorm1d(16), nn.Linear(16, 1))
+            model.scale = nn.Parameter(torch.ones(()))
+            return entries(fully_shard(model, mesh=mesh, ignored_params={model.scale}))
+
+        run = training("fsdp", build, snapshot_every=4)
+        for step in run.steps(6):
+            with step, torch.autocast("cpu", torch.bfloat16):
+                for x, y in step.batches:
+                    step.backward(
+                        (step.model(x.float()) * step.model.scale - y.float()).square().mean()
+                    )
+                step.optimizer.step()
+                dies_at(task, "w2", 3)(step)
+            if step.committed:
+                step.model.scale.data.fill_(step.number + 2)
+                step.state["log"]["begun"] += 1
+        state = run.state_dict()
+        return state["model"]["scale"].item(), state["log"]["begun"]
+
+    assert cluster.run(3, work, [2], join=named) == [(7, 6)] * 2
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_evaluation_goes_on_through_a_loss_only_after_a_snapshot(cluster, tmp_path, number):
+    def work(task):
+        def evaluate(step):
+            dies_at(task, "w2", number)(step)
+            assert run.evaluate(lambda _, batch: len(batch[0]), DATA) == len(DATA)
+
+        run = training("fsdp", snapshot_every=2, checkpoints=tmp_path)
+        loop(run, 4, after=evaluate)
+
+    for worker in cluster.start(3, work, join=named)[:2]:
+        if number == 1:
+            worker.result()
+        else:
+            error = caught(worker.result)
+            assert isinstance(error, StateLost) and "divides their interval" in str(error)
+    assert steps_in(tmp_path) == [4 if number == 1 else 2]
+
+
+def test_a_run_says_once_which_interval_would_make_mirroring_cheap(cluster):
+    def work(_):
+        warnings = collect_warnings()
+        loop(training("fsdp"), 20)  # whose steps are tiny
+        return warnings
+
+    (advice,), other = cluster.run(2, work, join=named)
+    assert re.search(r"takes \d+% .* snapshot_every=\d+ ", advice) and not other
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("fsdp", "groupcomm"), ("fsdp", "gloo"), ("hsdp", "groupcomm")]
+)
+def test_frozen_shards_are_copied_only_when_they_have_changed(cluster, kind, backend):
+    def work(task, kind=kind):
+        def build(mesh):
+            model = nn.Sequential(nn.Linear(5, 700), nn.Linear(700, 5), network()).double()
+            model[:2].requires_grad_(False)
+            return entries(shard(model, mesh, kind))
+
+        def inside(step):
+            if step.number == 3:  # one element, which no sample and no counter shows
+                step.model[0].weight.data.add_(mask(step.model[0].weight))
+            dies_at(task, "w1", 5)(step)
+
+        def mask(weight):
+            whole = torch.zeros(700, 5).double()
+            whole[303, 2] = 1
+            if kind == "replicated":
+                return whole
+            return torch.distributed.tensor.distribute_tensor(
+                whole, weight.device_mesh, weight.placements, src_data_rank=None
+            )
+
+        def commit(self, live, usual=mirrors.Mirrors.commit):
+            counts.append(self._sent and len(self._sent))
+            usual(self, live)
+
+        counts, mirrors.Mirrors.commit, mirrors._CHUNK_BYTES = [], commit, 256
+        return loop(training(kind, build, backend=backend), 7, inside), counts
+
+    weights, counts = cluster.run(4, work, [1], join=named)[0]
+    right, _ = cluster.run(1, lambda _: work("", "replicated"), join=named)[0]
+    np.testing.assert_allclose(weights, right, rtol=0, atol=TOLERANCE)
+    assert counts[2] == counts[3] == counts[5] == 18 and counts[4] in (19, None)
