@@ -105,7 +105,8 @@ def find_divergence(step: int, loss: float, recorded: float, epsilon: float) -> 
 
 def _take_fingerprint(state: RunState, earlier: Fingerprint | None) -> Fingerprint:
     """It covers what a record leaves out, and is quicker than finding that by way of a record."""
-    weights = [p for p in state.parameters() if type(p) is DTensor or p.nbytes > LARGE_BYTES]
+    parameters: list[Tensor] = [*state.parameters()]
+    weights = [p for p in parameters if type(p) is DTensor or p.nbytes > LARGE_BYTES]
     others: list[Any] = [*state.buffers().values()]
     moments: list[Tensor] = []
     for part in state.parts.values():
