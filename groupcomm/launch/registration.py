@@ -44,6 +44,7 @@ class Registration:
         label: str,
     ) -> None:
         self._script, self._label = script, label
+        self._versions: dict[str, int] = {}  # the newest that it has seen, by the group's id
         self._memory: FormerRanks | None = None
         self.former_ranks: tuple[int, ...] = ()
         self.may_get_any = False  # it is one of several hosts, and has no claim to any ranks
@@ -88,13 +89,15 @@ class Registration:
         for _ in range(tries):
             try:
                 groups = self._command(Command("status"), _ASK_SECONDS)["groups"].items()
-                return {
-                    name: each for name, each in groups if not name.startswith(TRANSIENT_PREFIX)
-                }
             except DriverUnavailable:
                 continue
             except (ConfigError, AuthenticationError):  # the secret may be a group's, or a site's
                 return {}
+            found = {name: each for name, each in groups if not name.startswith(TRANSIENT_PREFIX)}
+            # While a driver is slow to answer, one that it has deposed may answer in its place.
+            if all(g["version"] >= self._versions.get(g["id"], 0) for g in found.values()):
+                self._versions |= {each["id"]: each["version"] for each in found.values()}
+                return found
         return None
 
     def excuse(self, task: str) -> None:

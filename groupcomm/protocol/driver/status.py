@@ -39,6 +39,7 @@ def describe_group(group: GroupState, now: float, launched: Launched) -> dict[st
     awaiting, repair = _describe_awaited(group, launched), group.membership.repair
     group.membership.straggler, quorum = _straggler(group, now), group.membership.quorum
     return _describe_view(group, group.membership.view) | {
+        "id": group.membership.view.group_id,
         "repairing": repair is not None and not (awaiting or repair.is_measuring),
         "measuring": group.membership.network.is_surveying,
         "awaiting": awaiting,
