@@ -6,12 +6,12 @@
 #define SPINS 48                  /* looks at a link before the core is offered to others */
 #define SWITCH_NS 1500            /* a yield that takes longer has let another task run */
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
-#define OWN_WORK_NS 15000000      /* a thread that has not waited for so long has computed */
-#define OTHERS_WORK_NS 1000000    /* a yield that takes longer has let another task compute */
-#define CONTENDED_NS 1000000000   /* for so long after that, a wait yields only briefly */
+/* A wait yields for only CONTENDED_AWAKE_NS if this thread did no waiting for OWN_WORK_NS before it,
+   and if, in the last CONTENDED_NS, one of its yields lost the core for OTHERS_WORK_NS. */
+#define OWN_WORK_NS 15000000
+#define OTHERS_WORK_NS 1000000
+#define CONTENDED_NS 1000000000
 #define CONTENDED_AWAKE_NS 500000
-#define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
-#define PARTS 32
 
 int slice_parts(Slice slice, struct iovec *parts, int most) {
     Block *block = slice.block;
@@ -106,7 +106,8 @@ int spin(Backoff *backoff) {
     return ++backoff->looks;
 }
 
-/* Tasks that compute between their calls need a core to fall idle, so that the kernel moves one of them to it. */
+/* With more computing tasks than cores, a task that waits should sleep: the kernel moves one of the
+   others to a core that falls idle, but not to one whose task keeps yielding. */
 static _Thread_local int64_t last_yield, computed_until, contended_until;
 
 int yield_within(Backoff *backoff, int64_t nanoseconds, int64_t *waited) {

@@ -25,6 +25,7 @@ def server(folder):
         address = f"127.0.0.1:{spare.getsockname()[1]}"
     settings = {"MINIO_ROOT_USER": _USER, "MINIO_ROOT_PASSWORD": _PASSWORD, "HOME": str(folder)}
     settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    (folder / "objects" / "bucket").mkdir(parents=True)
     command = [program, "server", "--quiet", "--address", address, folder / "objects"]
 
     def is_ready():

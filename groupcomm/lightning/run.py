@@ -164,7 +164,7 @@ class FitRun(private.Fetcher):
                     shown = shown or (result if place.batch == reached else None)
                 own = {p: _sendable(*results[p]) for p in step.share}
                 agreed = self.loop.agree(step, own)
-            if not (step.transaction.committed and step.share):
+            if not (step.transaction.stands and step.share):
                 undo()  # these batches come again, or were stand-ins
         self._note(agreed)
         yield shown

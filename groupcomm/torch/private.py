@@ -481,6 +481,18 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
     _push_function_modes([each for each in _pop_function_modes() if each is not mode])
 
 
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Keep the program's `vmap`, `grad` and inference mode from the block's new tensors."""
+    with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    """Turn autocast off for all devices."""
+    return torch._C._DisableAutocast()
+
+
 def _pop_function_modes() -> list[Any]:
     count = torch._C._len_torch_function_stack()
     return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]

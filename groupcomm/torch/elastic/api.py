@@ -54,7 +54,9 @@ class Elastic:
         self._model, self._wrap = model, wrap or (_bare if self._local else _replicated)
         self._floor = None if min_tasks is None else check_count("min_tasks", min_tasks)
         self._every = check_count("checkpoint_every", checkpoint_every)
-        self._checkpoints = None if checkpoints is None else Checkpoints(Storage(checkpoints))
+        self._checkpoints = (
+            None if checkpoints is None else Checkpoints(Storage(checkpoints).open())
+        )
         self._parameters = list(model.parameters())
         self._optimizers = [part for part in state.values() if isinstance(part, Optimizer)]
         self._check_that_all_is_averaged()

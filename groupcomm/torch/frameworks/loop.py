@@ -164,7 +164,7 @@ class Loop:
         while True:
             step = FrameworkStep(self._run, places, self.share(places, spread=spread), self.ranks)
             yield step
-            if step.transaction.committed:
+            if step.transaction.stands:
                 return self.job.update_rank()
             self._prepare(Intent.REPEAT)
 

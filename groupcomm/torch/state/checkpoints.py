@@ -84,8 +84,15 @@ class Checkpoints:
     def save(self, step: int, snapshot: Snapshot) -> None:
         """Write a checkpoint, and delete those that it replaces."""
         self.clear_drafts(step - 1)  # their room may be needed
+        name, spare = self._name("step", step), self._name("rescue", step)
+        # At a URL, a write that fails may spoil the file that it was to replace.
+        exists = self.storage.exists
+        needs_spare = not self.storage.is_local and exists(name) and not exists(spare)
         try:
-            self._write(self._name("step", step), snapshot)
+            for each in [spare] * needs_spare + [name]:
+                self._write(each, snapshot)
+            if needs_spare:
+                self.storage.remove(spare)
         except FileNotFoundError:
             # A task that has cleared this draft away has written a checkpoint that is no older.
             if not any(number >= step for number, _ in self.by_step("step")):
@@ -99,10 +106,13 @@ class Checkpoints:
         """
         while True:
             # The call also shows that this task is still a member, so its step is the group's.
-            tokens, members = group.allgather(self.storage.token), group.members
+            tokens, members = (
+                group.allgather(token := self.storage.token or group.task),
+                group.members,
+            )
             trouble = refusal = ""
             try:
-                if tokens.index(self.storage.token) == group.rank:
+                if tokens.index(token) == group.rank:
                     self.save(step, take())
             except ArgumentError as error:
                 refusal = str(error)

@@ -9,7 +9,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -27,15 +27,21 @@ class Storage:
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._location = os.fspath(location)
+        # A cache in front of the store would hide what the other tasks have written.
+        self._location = re.sub(r"^((simple|file|block)cache::)+", "", os.fspath(location))
         self.label = re.sub(r"://[^/]*@", "://", self._location)  # with no password
         self._files, self._root = _connect(self._location, self.label)
         self.is_local = type(self._files) is LocalFileSystem
+        self.token = ""  # empty if it is not known
+
+    def open(self) -> Self:
+        """Make the folder and its token if they are not there, or raise `ConfigError`."""
         with self.explaining("keep"):
             self.make_folder("")
-            self.token = self.read_token()
+            self.read_token()
             if not self.exists(_TOKEN):
                 self._write_token()
+        return self
 
     @contextlib.contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
@@ -62,8 +68,8 @@ class Storage:
             self._write_token()
 
     def _write_token(self) -> None:
-        self.token = secrets.token_hex(16)
-        self._files.pipe_file(self._full(_TOKEN), self.token.encode())
+        self._files.pipe_file(self._full(_TOKEN), (token := secrets.token_hex(16)).encode())
+        self.token = token
 
     # Reading
 
@@ -116,8 +122,7 @@ class Storage:
 
     def make_folder(self, name: str) -> None:
         """Make a folder and its parents, in a store that has folders."""
-        # An object store may refuse to speak of a bucket in which it lets this user write.
-        with contextlib.suppress(*[PermissionError] * (not self.is_local)):
+        if not self._files.async_impl:  # for an object store, this would create the bucket
             self._files.makedirs(self._full(name), exist_ok=True)
 
     @contextlib.contextmanager

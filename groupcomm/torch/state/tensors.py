@@ -100,18 +100,16 @@ class Fingerprint:
         self._addresses: list[int] = [each.data_ptr() for each in plain]
         is_known = earlier and earlier._addresses == self._addresses
         self._views: list[list[Tensor]] = earlier._views if earlier and is_known else _spread(plain)
-        self._samples = [as_bytes(torch.cat(views)) for views in self._views]
+        with private.without_autocast():
+            self._samples = [as_bytes(torch.cat(views)) for views in self._views]
 
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
-        return self.counts == other.counts and not any(self.compare_samples(other))
-
-    def compare_samples(self, other: "Fingerprint") -> list[Tensor | bool]:
-        """Return flags of which one is true if a sample differs. This waits for no device."""
-        forms = [[(s.device, s.shape) for s in each._samples] for each in (self, other)]
-        if forms[0] != forms[1]:
-            return [True]
-        return [(one != two).any() for one, two in zip(self._samples, other._samples, strict=True)]
+        return (
+            self.counts == other.counts
+            and [each.device for each in self._samples] == [each.device for each in other._samples]
+            and all(map(torch.equal, self._samples, other._samples))
+        )
 
 
 def _spread(tensors: list[Tensor]) -> list[list[Tensor]]:

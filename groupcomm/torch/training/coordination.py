@@ -100,6 +100,8 @@ class RunCoordinator:
     def raise_failure_to_save(self) -> None:
         """Raise if a checkpoint that had to be written was not. The task stays in the job."""
         problem, self._failure_to_save = self._failure_to_save, ""
+        if self._run.progress.last_save == LastSave.FAILED_AS_LAST:
+            self._run.progress = self._run.progress._replace(last_save=LastSave.FAILED.value)
         if problem:
             raise ConfigError(problem)
 
@@ -158,7 +160,7 @@ class RunCoordinator:
             replay_reach=replica.replay.reach(run.progress.snapshot_step),
             stop=run.stop,
             backlog=int(self._saver.backlog) if self._saver else 0,
-            folder=self._saver.folder.storage.token if self._saver else "",
+            folder=self._saver.token if self._saver else "",
             is_retiring=handle.is_retiring,
             sees_newcomers=self.admits and handle.has_pending_admission,
             has_driver=handle.has_driver,
@@ -279,6 +281,7 @@ class RunCoordinator:
         run, outcome = self._run, LastSave.CUT_SHORT if problem is None else LastSave.DONE
         if is_last:
             self._failure_to_save = problem or ""
+            outcome = LastSave.FAILED_AS_LAST if problem else outcome
         elif problem:
             outcome = LastSave.FAILED
             if run.is_main:

@@ -359,7 +359,7 @@ def _ends_the_job(standings: Standings, retiring: list[str]) -> bool:
 
 def _is_unsaved(progress: RunProgress, settings: TrainingSettings, is_last: bool) -> bool:
     """A checkpoint that has failed is tried again at the same step only as the last."""
-    is_over = progress.last_save == LastSave.DONE or (
+    is_over = progress.last_save in (LastSave.DONE, LastSave.FAILED_AS_LAST) or (
         progress.last_save == LastSave.FAILED and not is_last
     )
     is_saved = progress.step <= progress.saved and is_over

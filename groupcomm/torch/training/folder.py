@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 
 from groupcomm.errors import ConfigError
+from groupcomm.log import log
+from groupcomm.runtime.settings import read_switch
 from groupcomm.torch.rescue import CannotRescue, MidStep
 from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.sharded_checkpoints import ShardedCheckpoints
@@ -19,6 +21,12 @@ class Folder:
 
     def __init__(self, location: str | os.PathLike[str], kept: int | None) -> None:
         self.storage, self.keeps_all = Storage(location), kept is None
+        try:
+            self.storage.open()
+        except ConfigError as error:
+            if not read_switch("GROUPCOMM_REPLACEMENT"):
+                raise
+            log.warning(f"{error}; it joins all the same, as the other tasks have the state")
         self._whole = Checkpoints(self.storage, kept)
         self._sharded = ShardedCheckpoints(self.storage, kept)
 

@@ -8,7 +8,6 @@ import itertools
 from groupcomm.errors import (
     ArgumentError,
     CollectiveMismatch,
-    ConfigError,
     MembershipChanged,
     StateLost,
 )
@@ -22,7 +21,6 @@ from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import assign_mirrors
 from groupcomm.torch.training.mirroring import send_to_mirrors
 from groupcomm.torch.training.recovery import Finding, choose_restart, holders_of_shards
-from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS
 from groupcomm.torch.training.resuming import follow_stamp
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.saving import Saver
@@ -76,8 +74,6 @@ class RebuildAttempt:
         run.close_generation()
         run.generation = None
         run.await_device()
-        if replica.replay.has_missed_a_change():
-            run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
         replica.drop_sharded_model()
         free_cached_memory(run.device)  # the backend cannot use what torch's allocator holds
         with run.noting_loss() as trouble:
@@ -190,7 +186,7 @@ class RebuildAttempt:
             token = saver.folder.storage.read_token()
             told = run.group.allgather(token, on_failure="raise")
             tokens = dict(zip(run.group.members, told, strict=True))
-            if run.group.task == next(
+            if not token or run.group.task == next(
                 (t for t in self._layout.tasks if tokens.get(t) == token), ""
             ):
                 newest = saver.folder.newest(is_sharded=is_sharded)
@@ -216,7 +212,7 @@ class RebuildAttempt:
             self._progress, self._is_fresh = RunProgress.at_start(run.settings.global_batch), True
             return None
         self._progress = self._progress._replace(
-            step=step, saved=step, last_save=LastSave.DONE.value, snapshot_step=step, first_loss=""
+            step=step, saved=step, last_save=LastSave.DONE.value, snapshot_step=step, losses=()
         )
         replica.has_begun_resuming = True
         return source, findings[source].name

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from groupcomm.torch import private
 from groupcomm.torch.state.entries import state_of
+from groupcomm.torch.state.intercepting import BeforeUse
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.state.tensors import Fingerprint, tensors_in
+from groupcomm.torch.state.tensors import summarize, tensors_in
 from groupcomm.torch.state.undo import UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
 CHANGE_BETWEEN_STEPS = (
-    "the program has changed sharded tensors, or an optimizer's state, between two steps, and a "
+    "the program has changed sharded, large or optimizers' tensors between two steps, and a "
     "replay would miss that: make the change inside `with step`, or leave snapshot_every at 1"
 )
 
@@ -30,9 +32,7 @@ class Replay:
 
     def __init__(self) -> None:
         self.records: dict[int, Snapshot] = {}
-        self._at_commit: Fingerprint | None = None  # until the next step begins
-        self._latest: Fingerprint | None = None
-        self._flags: list[Tensor | bool] = []
+        self.watch: BetweenSteps | None = None  # from a commit until the next step begins
 
     def reach(self, snapshot_step: int) -> int:
         """Return the step up to which the records can take a run from its snapshot."""
@@ -45,80 +45,111 @@ class Replay:
         """Drop the records of earlier steps, or else all."""
         self.records = {number: each for number, each in self.records.items() if number >= step}
 
-    def watch(self, state: RunState) -> None:
+    def start_watching(self, state: RunState) -> None:
         """From this commit on, notice changes to what the records leave out."""
-        self._at_commit = self._latest = _take_fingerprint(state, self._latest)
+        self.watch = BetweenSteps(state)
 
     def stop_watching(self) -> None:
-        """Undo `watch`, and let go of the model."""
-        self._at_commit = self._latest = None
+        """Undo `start_watching`."""
+        if self.watch:
+            self.watch.stop()
+        self.watch = None
 
-    @property
-    def is_watching(self) -> bool:
-        """Whether a step has committed, and the next has not begun."""
-        return self._at_commit is not None
-
-    def check(self, state: RunState, next_step: int | None) -> bool:
-        """Return whether the large tensors are as they were at the commit, as far as is known.
-
-        Before the `next_step`, also make its record, or in a replay go back to that.
-        """
-        assert self._at_commit
-        live = state.small_snapshot(LARGE_BYTES)  # programs may clamp small plain parameters
-        now = _take_fingerprint(state, self._latest)
-        flags = now.compare_samples(self._at_commit)
-        if now.counts != self._at_commit.counts or any(f for f in flags if _is_on_host(f)):
+    def begin_step(self, state: RunState, step: int) -> bool:
+        """Make the step's record or, in a replay, go back to it. False if it misses a change."""
+        assert self.watch
+        has_changed = self.watch.has_changed()
+        self.stop_watching()
+        if has_changed:
             return False
-        on_device = (flag for flag in flags if isinstance(flag, Tensor) and not flag.is_cpu)
-        self._flags += [flag.to("cpu", non_blocking=True) for flag in on_device]
-        if next_step is None:
-            return True
-        self._at_commit = None
-        if record := self.records.get(next_step):
+        live = state.small_snapshot(_is_large)
+        if record := self.records.get(step):
             with torch.no_grad():
                 state.restore(record, keeps_snapshot=True, left_out=live.left_out)
         else:
-            self.records[next_step] = UndoPoint(live).snapshot
-            self.records[next_step].left_out.clear()  # which would keep a replaced model alive
+            self.records[step] = UndoPoint(live).snapshot
+            self.records[step].left_out.clear()  # which would keep a replaced model alive
         return True
 
-    def has_missed_a_change(self) -> bool:
-        """Once the device has drained, return what `check` would have had to wait for."""
-        flags, self._flags = self._flags, []
-        return any(flags)
+
+class BetweenSteps:
+    """Watches the large tensors. It reads their values only if the program works on one of them."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state, self._tensors = state, _list_large(state)
+        self._counts = _count_writes(self._tensors)
+        self._summaries: list[Tensor] | None = None
+        self._mode = BeforeUse(self._tensors, lambda _: self._summarize())
+
+    @property
+    def has_seen_use(self) -> bool:
+        """Whether the program may have changed a value, and changed it back."""
+        return self._summaries is not None
+
+    def stop(self) -> None:
+        """Stop looking at the program's calls."""
+        self._mode.stop()
+
+    def stop_early(self) -> None:
+        """As `stop`, in the middle of the loop's body. `has_changed` still covers all of that."""
+        self.stop()
+        self._summarize()
+
+    def _summarize(self) -> None:
+        if self._summaries is None and _count_writes(self._tensors) == self._counts:
+            self._summaries = _summarize(self._tensors)
+
+    def has_changed(self) -> bool:
+        """Return whether any of them differs from what it was at the commit."""
+        self.stop()
+        now = _list_large(self._state)
+        if self._summaries is None:  # compiled code, or a mere assignment, may have got past it
+            return _count_writes(now) != self._counts
+        new = _summarize(now)
+        return len(new) != len(self._summaries) or not all(map(torch.equal, new, self._summaries))
 
 
-def find_divergence(step: int, loss: float, recorded: float, epsilon: float) -> str:
-    """Return a message unless a replayed step's loss is the recorded one, to rounding."""
-    relative = max(1e-10, min(1000 * epsilon, max(epsilon, 1e-3)))
-    if math.isclose(loss, recorded, rel_tol=relative, abs_tol=relative / 100):
+def tolerance(epsilon: float) -> float:
+    """Return the share by which rounding may change a loss that comes from the same weights."""
+    return max(1e-10, min(1000 * epsilon, max(epsilon, 1e-3)))
+
+
+def describe_difference(step: int, loss: float, recorded: float, relative: float) -> str:
+    """Return the start of a message, unless a replayed step's loss is close to the recorded one."""
+    is_close = math.isclose(loss, recorded, rel_tol=relative, abs_tol=relative / 100)
+    if is_close or not (math.isfinite(loss) or math.isfinite(recorded)):
         return ""
-    if not (math.isfinite(loss) or math.isfinite(recorded)):
-        return ""
+    return f"the replay of step {step} has the loss {loss:.9g}, where it first had {recorded:.9g}"
+
+
+def _is_large(tensor: Tensor, path: str) -> bool:
+    """Small plain parameters are recorded, as programs clamp such ones between steps."""
     return (
-        f"the replay of step {step} has the loss {loss:.9g}, where it first had {recorded:.9g}, so "
-        "the step depends on something outside the state, such as a variable of the script's, a "
-        "random generator of its own or data that changes. Put that in build's dict, or leave "
-        "snapshot_every at 1"
+        tensor.layout == torch.strided
+        and tensor.nbytes > LARGE_BYTES
+        and "_extra_state" not in path
     )
 
 
-def _take_fingerprint(state: RunState, earlier: Fingerprint | None) -> Fingerprint:
-    """It covers what a record leaves out, and is quicker than finding that by way of a record."""
-    parameters: list[Tensor] = [*state.parameters()]
-    weights = [p for p in parameters if type(p) is DTensor or p.nbytes > LARGE_BYTES]
-    others: list[Any] = [*state.buffers().values()]
+def _list_large(state: RunState) -> list[Tensor]:
+    """Return what a record leaves out, more quickly than making one would."""
+    own: list[Any] = [*state.parameters(), *state.buffers().values()]
     moments: list[Tensor] = []
     for part in state.parts.values():
         if isinstance(part, Optimizer):
-            for value in (v for own in getattr(part, "state", {}).values() for v in own.values()):
+            for value in (v for each in getattr(part, "state", {}).values() for v in each.values()):
                 moments += [value] if isinstance(value, Tensor) else tensors_in(value).values()
         elif not isinstance(part, nn.Module):
-            others += tensors_in(state_of(part)).values()
-    weights += [each for each in others if type(each) is DTensor]
-    parts = list(map(local, weights))
-    return Fingerprint([*weights, *parts, *moments], parts, earlier)
+            own += tensors_in(state_of(part)).values()
+    return [t for t in own if type(t) is DTensor or _is_large(t, "")] + moments
 
 
-def _is_on_host(flag: Tensor | bool) -> bool:
-    return not isinstance(flag, Tensor) or flag.is_cpu
+def _count_writes(tensors: list[Tensor]) -> list[int]:
+    return list(map(private.write_count, tensors))
+
+
+def _summarize(tensors: list[Tensor]) -> list[Tensor]:
+    summaries: dict[torch.device, list[Tensor]] = {}
+    for piece in Snapshot.take([local(each).detach() for each in tensors]).pieces:
+        summaries.setdefault(piece.device, []).append(summarize(piece))
+    return [torch.cat(parts) for parts in summaries.values()]

@@ -227,14 +227,7 @@ class Replica:
         if not (self.has_state and self.state):
             return True
         if self.mirrors and not self.is_spoilt:
-            self._stale_references.pass_on_writes(self.state.parts)
-            is_watched = self.replay.is_watching
-            is_checked = is_watched and self.replay.check(self.state, next_step)
-            if has_snapshot:
-                live = self.state.snapshot()
-                is_stale = self.mirrors.catch_up(live, exactly=exactly, is_checked=is_checked)
-                self.has_stale_mirror |= is_stale
-            return is_checked or not is_watched
+            return self._settle_shards(next_step, has_snapshot, exactly)
         if self.rollback and self.is_spoilt and self.rollback.is_possible():
             self.rollback.restore()
             self.is_spoilt = False
@@ -245,8 +238,25 @@ class Replica:
             )
         return True
 
+    def _settle_shards(self, next_step: int | None, has_snapshot: bool, exactly: bool) -> bool:
+        state, watch, can_replay = self.built()[0], self.replay.watch, True
+        assert self.mirrors
+        self._stale_references.pass_on_writes(state.parts)
+        if watch and next_step is None:  # as for an evaluation, whose weights may be swapped in
+            watch.stop_early()
+        elif watch and next_step is not None:
+            can_replay = self.replay.begin_step(state, next_step)
+        if has_snapshot:
+            is_untouched = bool(watch and can_replay and not watch.has_seen_use)
+            exactly |= bool(watch) and not is_untouched
+            self.has_stale_mirror |= self.mirrors.catch_up(
+                state.snapshot(), exactly=exactly, is_checked=is_untouched
+            )
+        return can_replay
+
     def forget(self, reason: str = "") -> None:
         """Give up the state, which this task must then get as a newcomer does."""
         self.has_state = self.is_spoilt = self.has_stale_mirror = False
+        self.replay.stop_watching()
         self.mirrors, self.loss_of_state, self.replay = None, reason, Replay()
         self.drop_sharded_model()

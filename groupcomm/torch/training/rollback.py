@@ -4,23 +4,17 @@ An ordinary step changes no weight before its gradients are agreed, so the weigh
 They get one in steps of the other kind, just before the program can change them.
 """
 
-import functools
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
 
 import torch
 from torch import GradScaler, Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from groupcomm.torch import private, rescue
+from groupcomm.torch.state.intercepting import BeforeUse
 from groupcomm.torch.state.snapshot import Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import Fingerprint
 from groupcomm.torch.state.undo import Keep, UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
-
-_STEPS_BETWEEN_LOOKS = 7  # for writes through `.data`; a prime, so that it meets any schedule
-_MOST_INSPECTED_CALLS = 200  # a step that does more before its loop is spared their inspection
 
 
 class _Copies(IntEnum):
@@ -39,12 +33,12 @@ class Rollback:
 
     def __init__(self, state: RunState, only_buffers: bool = False) -> None:
         self._state, self._only_buffers = state, only_buffers
-        self._level, self._steps = _Copies.SMALL_STATE, 0
+        self._level = _Copies.SMALL_STATE
         self.is_on_trial = True  # no step has yet shown whether the passes change the weights
         self._small: UndoPoint | None = None
         self._large: UndoPoint | None = None
         self._fingerprint = Fingerprint(())
-        self._mode: _BeforeUse | None = None
+        self._mode: BeforeUse | None = None
 
     @property
     def has_start(self) -> bool:
@@ -62,15 +56,16 @@ class Rollback:
         if self._only_buffers:
             self._small = UndoPoint(Snapshot.take(state.buffers()), earlier=self._small)
             return
-        self._small = UndoPoint(state.small_snapshot(), earlier=self._small)
+        small = state.small_snapshot(lambda tensor, _: isinstance(tensor, nn.Parameter))
+        self._small = UndoPoint(small, earlier=self._small)
         self._fingerprint = self._take_fingerprint()
         if self._level or self.is_on_trial:
             self._copy_large(earlier)
 
-    def _take_fingerprint(self, *, samples: bool = True) -> Fingerprint:
+    def _take_fingerprint(self) -> Fingerprint:
         assert self._small
         watched = self._small.snapshot.left_out.values()
-        weights = (each for each in watched if type(each) is nn.Parameter and samples)
+        weights = (each for each in watched if type(each) is nn.Parameter)
         return Fingerprint(watched, weights, self._fingerprint)
 
     def _copy_large(self, earlier: UndoPoint | None = None) -> None:
@@ -84,10 +79,8 @@ class Rollback:
         def keep(spec: TensorSpec, piece: Tensor) -> Keep:
             if self._level is _Copies.ALL:
                 return Keep.COPY
-            if piece.data_ptr() in frozen:
+            if piece.data_ptr() in frozen or spec.path.startswith(moments):
                 return Keep.SAMPLE
-            if spec.path.startswith(moments):
-                return Keep.WATCH
             return Keep.COPY if self._level else Keep.COPY_TO_HOST
 
         live = Snapshot.take(self._small.snapshot.assemble())
@@ -96,20 +89,19 @@ class Rollback:
     def intercept(self) -> None:
         """Until `stop_intercepting`, copy the weights as soon as the program works on them."""
         if self._small and not (self._only_buffers or self._level or self._mode):
-            self._mode = _BeforeUse(list(self._small.snapshot.left_out.values()), self._on_use)
-            private.add_function_mode(self._mode)
+            self._mode = BeforeUse(self._small.snapshot.left_out.values(), self._on_use)
 
     def stop_intercepting(self) -> None:
         """Undo `intercept`, which would slow the passes down."""
-        if mode := self._mode:
-            mode.callback = self._mode = None
-            private.remove_function_mode(mode)
+        if self._mode:
+            self._mode.stop()
+        self._mode = None
 
-    def _on_use(self) -> None:
-        self._level = max(self._level, _Copies.WEIGHTS)
-        if not self._large:
-            with torch.inference_mode(False):
-                self._copy_large()
+    def _on_use(self, tensor: Tensor | None) -> None:
+        is_moment = not (tensor is None or isinstance(tensor, nn.Parameter))
+        self._level = _Copies.ALL if is_moment else _Copies.WEIGHTS
+        if is_moment or not self._large:
+            self._copy_large()
 
     def is_possible(self) -> bool:
         """Return whether all that has changed since `save` was copied."""
@@ -117,18 +109,18 @@ class Rollback:
             return bool(self._large and self._large.is_intact())
         return self._only_buffers or self._take_fingerprint().matches(self._fingerprint)
 
-    def learn(self, *, looks_closely: bool = False) -> None:
+    def learn(self) -> None:
         """At a point from which the step might have been repeated, note what that would need."""
         if self._only_buffers or not self._small:
             return
         if self._large and not self._large.is_intact():
             self._level = _Copies.ALL
-        elif not self._level:
-            samples = looks_closely or self.is_on_trial or not self._steps % _STEPS_BETWEEN_LOOKS
-            now, then = self._take_fingerprint(samples=samples), self._fingerprint
-            if not (now.matches(then) if samples else now.counts == then.counts):
-                self._level = _Copies.WEIGHTS
-        self.is_on_trial, self._steps = False, self._steps + 1
+        elif not self._level and not (now := self._take_fingerprint()).matches(self._fingerprint):
+            tensors = self._small.snapshot.left_out.values()
+            pairs = zip(tensors, now.counts, self._fingerprint.counts, strict=True)
+            are_weights = all(each.requires_grad for each, one, other in pairs if one != other)
+            self._level = _Copies.WEIGHTS if are_weights else _Copies.ALL
+        self.is_on_trial = False
 
     def expect_late_calls(self) -> None:
         """Copy all from now on if that is cheap, for a rescue after the optimizer's step."""
@@ -154,43 +146,3 @@ class Rollback:
         for part in self._state.parts.values():
             if isinstance(part, GradScaler):
                 private.forget_unscaling(part)
-
-
-class _BeforeUse(TorchFunctionMode):
-    """Calls back once, before any of torch's functions gets one of the tensors or a view of one."""
-
-    def __init__(self, tensors: list[Tensor], callback: Callable[[], None]) -> None:
-        self._tensors, self._calls = tensors, 0
-        self.callback: Callable[[], None] | None = callback
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_awake = not torch.compiler.is_compiling() and self.callback and not _is_harmless(func)
-        if is_awake and (callback := self.callback):
-            self._calls += 1
-            if self._calls > _MOST_INSPECTED_CALLS or self._is_among([*args, *kwargs.values()]):
-                self.callback = None
-                callback()
-        return func(*args, **kwargs)
-
-    def _is_among(self, value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return any(map(self._is_among, value))
-        return isinstance(value, Tensor) and _address(value) in self._addresses
-
-    @functools.cached_property
-    def _addresses(self) -> set[int | None]:
-        return {*map(_address, self._tensors)}
-
-
-def _is_harmless(function: Any) -> bool:
-    """Reading an attribute changes no values, and setting one does only if it is `data`."""
-    name = getattr(function, "__name__", "")
-    return name in ("__get__", "__hash__") or (
-        name == "__set__" and getattr(function.__self__, "__name__", "data") != "data"
-    )
-
-
-def _address(tensor: Tensor) -> int | None:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if is_plain else None

@@ -40,6 +40,11 @@ class Saver:
         self._began, self._took = 0.0, 0.0  # the write that is under way, and the one before it
 
     @property
+    def token(self) -> str:
+        """Alike on tasks that are known to share their folder."""
+        return self.folder.storage.token or self._run.group.task
+
+    @property
     def backlog(self) -> Backlog:
         """Whether this task is writing, and whether another checkpoint could wait behind that."""
         if all(write.done() for write in self._writes):
@@ -93,7 +98,7 @@ class Saver:
         None says that a loss has cut it short.
         """
         run, own = self._run, list(map(tuple, self._await_writes()))
-        token = self.folder.storage.token if run.group.task in run.progress.layout.tasks else None
+        token = self.token if run.group.task in run.progress.layout.tasks else None
         told = run.group.allgather((token, self._latest_call, own))
         self._writes, latest = [], max(call for _, call, _ in told)
         outcomes = [(folder, _Outcome(*each)) for folder, _, many in told for each in many]

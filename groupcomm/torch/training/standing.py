@@ -32,8 +32,9 @@ class LastSave(IntEnum):
 
     DONE = 0
     UNDER_WAY = 1
-    FAILED = 2
-    CUT_SHORT = 3  # by the loss of a writer
+    FAILED_AS_LAST = 2  # until the program has had the error
+    FAILED = 3
+    CUT_SHORT = 4  # by the loss of a writer
 
 
 class Backlog(IntEnum):
@@ -57,7 +58,8 @@ class RunProgress(NamedTuple):
     last_save: int = LastSave.DONE.value
     data_offset: int = 0  # in examples, after a resume with another batch size
     snapshot_step: int = 0  # to which a loss takes the run back
-    first_loss: str = ""  # of the step that followed the snapshot, as text since it may be NaN
+    # Of the first and the latest step since then: its number, its tasks, and its loss as text.
+    losses: tuple[tuple[int, int, str], ...] = ()
 
     @property
     def lacks_snapshot(self) -> bool:
@@ -83,7 +85,7 @@ class RunProgress(NamedTuple):
     def with_snapshot(self) -> "RunProgress":
         """Return the progress once the mirrors have the present state."""
         is_new = self.snapshot_step != self.step
-        return self._replace(snapshot_step=self.step, first_loss="") if is_new else self
+        return self._replace(snapshot_step=self.step, losses=()) if is_new else self
 
 
 class Standing(NamedTuple):

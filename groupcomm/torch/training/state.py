@@ -20,7 +20,7 @@ from groupcomm.torch.state.entries import Entries, state_of
 from groupcomm.torch.state.files import Collected
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
-from groupcomm.torch.state.tensors import map_tensors
+from groupcomm.torch.state.tensors import map_tensors, tensors_in
 from groupcomm.torch.training import placement, resuming
 
 LARGE_BYTES = 1 << 20
@@ -132,6 +132,13 @@ class RunState(Entries):
             moved = None if new is None else new.to(self.device, copy=True)
             setattr(self.modules[name].get_submodule(owner), key, moved)
 
+    def has_other_buffers_than(self, snapshot: Snapshot) -> bool:
+        """Return whether the values of an unsharded buffer differ from those in a snapshot."""
+        saved, own = tensors_in(snapshot.assemble()), self.buffers().items()
+        pairs = ((b, saved.get(f"state.{path}", saved.get(f"buffers.{path}"))) for path, b in own)
+        plain = ((now, then) for now, then in pairs if not isinstance(now, DTensor))
+        return any(then is None or not torch.equal(now.cpu(), then.cpu()) for now, then in plain)
+
     def learning_rates(self) -> str:
         """Return the learning rates, but for those that are tensors and would need a copy."""
         groups = (group for each in self.optimizers.values() for group in each.param_groups)
@@ -163,16 +170,14 @@ class RunState(Entries):
         split = functools.partial(sharding.split, self.mesh)
         return Snapshot.take(self.collect(), self._shard, split)
 
-    def small_snapshot(self, small_bytes: int = -1) -> Snapshot:
-        """Leave out what is sharded, the optimizers' tensors, and all larger parameters."""
+    def small_snapshot(self, is_large: Callable[[Tensor, str], bool]) -> Snapshot:
+        """Leave out what is sharded, the optimizers' tensors, and whatever else `is_large`."""
         moments = self.moment_paths
 
-        def is_large(tensor: Tensor, path: str) -> bool:
-            if isinstance(tensor, DTensor) or path.startswith(moments):
-                return True
-            return isinstance(tensor, nn.Parameter) and tensor.nbytes > small_bytes
+        def leaves_out(tensor: Tensor, path: str) -> bool:
+            return path.startswith(moments) or isinstance(tensor, DTensor) or is_large(tensor, path)
 
-        return Snapshot.take(self.collect(keeps_parameters=True), leaves_out=is_large)
+        return Snapshot.take(self.collect(keeps_parameters=True), leaves_out=leaves_out)
 
     def frozen_shards(self) -> set[int]:
         """Return the addresses of this task's pieces of the sharded parameters that are frozen."""

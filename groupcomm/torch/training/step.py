@@ -32,7 +32,7 @@ class Step:
     @property
     def committed(self) -> bool:
         """Whether the step stands, and is no replay of one that did. Read it after the block."""
-        return self._transaction.committed and not self._transaction.is_replay
+        return self._transaction.stands and not self._transaction.is_replay
 
     @property
     def is_main(self) -> bool:

@@ -103,7 +103,7 @@ class Training:
             if self._folder and not run.is_behind:
                 self._folder.storage.renew_token()
             self._prepare_or_rejoin(Intent.START)
-            if self._folder:  # all the founders have renewed it by now
+            if self._folder and self._folder.storage.token:  # the founders have renewed it by now
                 self._folder.storage.read_token()
         self._use_job_group()
 
@@ -122,6 +122,7 @@ class Training:
         run, coordinator = self._run, self._coordinator
         if run.is_behind and until <= run.progress.step:
             return  # an earlier loop of the program's, which the members have left behind
+        self._forget_steps()  # the program may have kept an earlier loop's iterator
         coordinator.until, self._loop = until, (token := object())
         try:
             with run.leaving_on_error():
@@ -130,8 +131,7 @@ class Training:
             if self._loop is token:
                 coordinator.until, self._loop = -1, None
                 self._use_job_group()
-                run.replica.replay.stop_watching()
-                run.replica.replay.forget_before()  # as another loop may have another body
+                self._forget_steps()
                 if self._saver:
                     self._saver.wait_alone()
         coordinator.raise_failure_to_save()
@@ -189,6 +189,11 @@ class Training:
         if self._loop is None:
             self._use_job_group()
         self._coordinator.raise_failure_to_save()
+
+    def _forget_steps(self) -> None:
+        """Another loop may have another body, so it cannot replay this one's steps."""
+        self._run.replica.replay.stop_watching()
+        self._run.replica.replay.forget_before()
 
     def _use_job_group(self) -> None:
         self._run.job.skips_call = self._coordinator.before_own_collective
@@ -252,9 +257,9 @@ class Training:
             self._check_usable("steps")
             if transaction.phase is not Phase.OVER:
                 raise ConfigError("the step was not run: put its work inside `with step:`")
-            if transaction.committed and run.replica.state:
+            if transaction.stands and run.replica.state:
                 run.replica.state.check_new_optimizer_states()
-            position = (first + 1, generation.number) if transaction.committed else None
+            position = (first + 1, generation.number) if transaction.stands else None
 
     def _share(self, step: int) -> list[batches.Turn]:
         run, generation = self._run, self._run.active()

@@ -18,14 +18,21 @@ from groupcomm.errors import (
     Evicted,
     StateDiverged,
 )
+from groupcomm.log import log
 from groupcomm.runtime.futures import Future
 from groupcomm.torch import rescue
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.mirroring import MirroringCost, send_to_mirrors
 from groupcomm.torch.training.optimizer_checks import check_optimizers
-from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS, find_divergence
+from groupcomm.torch.training.replay import describe_difference, tolerance
 from groupcomm.torch.training.run import Run, Topic, on_topic
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
+
+_OUTSIDE_THE_STATE = (
+    "the step depends on something outside the state, such as a variable of the script's, a random "
+    "generator of its own or data that changes. Put that in build's dict, or leave snapshot_every "
+    "at 1"
+)
 
 
 class Phase(Enum):
@@ -45,13 +52,13 @@ class _Repeat(Exception):
 class Transaction:
     """Enter it, call `begin_batches`, make the backward passes, and call `agree_on_gradients`.
 
-    A loss leaves the block with no error, and `committed` then stays false. The step that
+    A loss leaves the block with no error, and `stands` then stays false. The step that
     `is_last` in its loop takes a snapshot.
     """
 
     def __init__(self, run: Run, *, is_last: bool = False) -> None:
         self.number, self.phase = run.progress.step, Phase.NEW
-        self.committed, self.is_main = False, run.is_main
+        self.stands, self.is_main = False, run.is_main
         self.mean_loss: Tensor | None = None
         self._run, self._generation = run, run.generation
         self._weight, self._is_given_up = 0.0, False
@@ -123,7 +130,7 @@ class Transaction:
         """Until an optimizer has stepped, a loss in the program's own call repeats the step."""
         replica = self._run.replica
         if replica.rollback and not replica.built()[1].has_stepped:
-            replica.rollback.learn(looks_closely=True)
+            replica.rollback.learn()
         return False
 
     def give_up(self) -> None:
@@ -186,7 +193,7 @@ class Transaction:
             check_optimizers(finished)
             self._commit(main=next(task for task in run.progress.layout.tasks if task in finished))
             if error:
-                self.committed = False
+                self.stands = False
                 replica.forget()
         elif error and not all(can_repeat for _, can_repeat, _ in outcomes.values()):
             raise error
@@ -205,13 +212,14 @@ class Transaction:
         with run.noting_loss() as trouble:
             if not error:
                 accumulation.passes.reshard()
-                if run.settings.snapshot_every > 1 and not run.progress.lacks_snapshot:
+                if run.settings.snapshot_every > 1:
                     loss = self.mean_loss.to("cpu", non_blocking=True)
                 if self._takes_snapshot:
                     live = send_to_mirrors(state, generation, replica.mirrors, report, cost)
                 else:
                     generation.confirm()
-                self._check_replay(loss)
+                if self.is_replay and loss is not None:
+                    self._check_replay(loss.item())
         if (votes := run.vote((report, run.stop), trouble=bool(error or trouble))) is None:
             return
         if any(stop for _, stop in votes.values()):
@@ -219,22 +227,33 @@ class Transaction:
             return
         check_optimizers({task: each for task, (each, _) in votes.items()})
         self._commit(main=generation.layout.tasks[0])
-        if loss is not None:
-            run.progress = run.progress._replace(first_loss=repr(loss.item()))
+        if loss is not None and not self.is_replay:
+            latest = self.number, generation.size, repr(loss.item())
+            run.progress = run.progress._replace(losses=(*run.progress.losses[:1], latest))
         if self._takes_snapshot:
             self._keep_snapshot(live, cost)
         if run.settings.snapshot_every > 1:
-            replica.replay.watch(state)
+            replica.replay.start_watching(state)
 
-    def _check_replay(self, loss: Tensor | None) -> None:
-        """Stop the run if a replay would not give, or has not given, what the steps first gave."""
-        run, recorded = self._run, self._run.progress.first_loss
-        if run.replica.replay.has_missed_a_change():
-            run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
-        if self.is_replay and recorded and loss is not None:
-            epsilon = run.replica.built()[1].epsilon
-            if problem := find_divergence(self.number, loss.item(), float(recorded), epsilon):
-                run.save_and_stop(StateDiverged, problem)
+    def _check_replay(self, loss: float) -> None:
+        """Only the first step starts from the very same weights, so a later one can only warn."""
+        run, (state, accumulation) = self._run, self._run.replica.built()
+        assert run.replica.mirrors
+        is_first, relative = not run.progress.lacks_snapshot, tolerance(accumulation.epsilon)
+        for _, tasks, recorded in (each for each in run.progress.losses if each[0] == self.number):
+            share = relative if is_first else relative**0.5
+            if not (found := describe_difference(self.number, loss, float(recorded), share)):
+                return
+            is_resized = tasks != run.active().size
+            if is_resized and state.has_other_buffers_than(run.replica.mirrors.committed):
+                doubt = "the model reads buffers that it changes, which each task does on its own"
+            elif is_first:
+                run.save_and_stop(StateDiverged, f"{found}, so {_OUTSIDE_THE_STATE}")
+                return
+            else:
+                doubt = "training has amplified the rounding"
+            if self.is_main:
+                log.warning(f"{found}. Unless {doubt}, {_OUTSIDE_THE_STATE}")
 
     def _keep_snapshot(self, live: Snapshot, cost: MirroringCost | None) -> None:
         run, began = self._run, time.monotonic()
@@ -247,7 +266,7 @@ class Transaction:
 
     def _commit(self, main: str) -> None:
         run = self._run
-        self.committed, self.is_main = True, main == run.group.task
+        self.stands, self.is_main = True, main == run.group.task
         run.progress, run.replica.is_spoilt = run.progress.after_step(self._weight), False
         run.note_success()
         rescue.note_change()

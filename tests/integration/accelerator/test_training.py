@@ -361,11 +361,11 @@ def test_a_step_with_no_snapshot_moves_no_tensor_to_the_host_and_waits_once(clus
         return [later - earlier for earlier, later in itertools.pairwise(marks[:-1])]
 
     for worker in start(cluster, 2, work):
-        # The one byte says whether the program has changed a shard between two steps.
-        assert {(each["waits"], each["bytes_to_host"]) for each in worker.result()} == {(1, 1)}
+        # The eight bytes are the loss.
+        assert {(each["waits"], each["bytes_to_host"]) for each in worker.result()} == {(1, 8)}
 
 
-def test_a_change_that_only_the_device_can_see_stops_the_run(cluster):
+def test_a_change_between_steps_stops_the_run(cluster):
     def work(_):
         sharded_loop(lambda step: step.number == 1 and step.model[0].bias.data.add_(1))
 

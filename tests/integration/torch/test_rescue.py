@@ -116,7 +116,7 @@ def test_elastic_saves_the_state_between_two_steps(cluster, tmp_path, point, loc
 
 
 def test_a_rescue_is_packed_by_one_task_and_never_from_half_a_step(tmp_path):
-    folder, model = Checkpoints(Storage(tmp_path)), network()
+    folder, model = Checkpoints(Storage(tmp_path).open()), network()
     state = Entries({"model": model})
     start = StepStart(state, list(model.parameters()), copies_all=False)
     with sole_writer(tmp_path), pytest.raises(_Busy):

@@ -13,7 +13,7 @@ from tests.simulation.training.job import require
 
 
 def storage(_):
-    shared = {"read_token": lambda: "shared", "renew_token": lambda: None}
+    shared = {"read_token": lambda: "shared", "renew_token": lambda: None, "open": lambda: None}
     return SimpleNamespace(token="shared", label="the folder", **shared)
 
 

@@ -73,6 +73,10 @@ class SimulatedState:
         return []
 
     parameters = dismantle = name_overrides = frozen_shards = outline
+
+    def has_other_buffers_than(self, _):
+        return False
+
     move_entries_to_device = check_new_optimizer_states = outline
 
     def initialize(self, _):
@@ -92,7 +96,7 @@ class SimulatedRollback:
     def restore(self):
         self._state.restore(self.start)
 
-    def learn(self, looks_closely=False):
+    def learn(self):
         pass
 
     intercept = stop_intercepting = learn
@@ -173,8 +177,19 @@ class SimulatedMirrors:
         self._incoming = {}
 
 
-def take_fingerprint(state, _):
-    return SimpleNamespace(counts=state.history, compare_samples=lambda _: [])
+class SimulatedWatch:
+    has_seen_use = True
+
+    def __init__(self, state):
+        self._state, self._history = state, state.history
+
+    def has_changed(self):
+        return self._state.history != self._history
+
+    def stop(self):
+        pass
+
+    stop_early = stop
 
 
 def send(job, snapshot, source, takers, _, overwrite=None):

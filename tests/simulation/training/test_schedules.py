@@ -144,7 +144,7 @@ def a_replay_keeps_its_own_small_state(patch):
 
 
 def a_replayed_step_commits(patch):
-    patch(Step, "committed", property(lambda step: step._transaction.committed))
+    patch(Step, "committed", property(lambda step: step._transaction.stands))
 
 
 def no_snapshot_before_a_change_of_tasks(patch):

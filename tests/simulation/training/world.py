@@ -278,7 +278,7 @@ def simulated():
         mirroring: {"digest_specs": lambda _: 0},
         mirroring.MirroringCost: {"is_timing": _nothing},
         replay: {
-            "_take_fingerprint": state.take_fingerprint,
+            "BetweenSteps": state.SimulatedWatch,
             "UndoPoint": lambda live: SimpleNamespace(snapshot=replace(live, left_out={})),
         },
         saving: {

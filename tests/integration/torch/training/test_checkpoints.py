@@ -70,7 +70,7 @@ def test_a_last_checkpoint_that_fails_raises_and_the_state_can_still_be_saved(
         run = training(kind, checkpoints=tmp_path, checkpoint_every=2)
         errors = caught(train, run, 3), caught(run.save)
         Storage.rename = rename
-        run.save()
+        run.save() if kind == "fsdp" else train(run, 3)
         return errors
 
     for errors in cluster.run(2, work, join=named):

@@ -1,8 +1,9 @@
 """With `snapshot_every`, a loss takes a sharded run back to its last snapshot, and it replays."""
 
+import itertools
 import os
-import re
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from groupcomm import ConfigError, StateDiverged, StateLost
 from groupcomm.errors import Retired
 from groupcomm.torch.state import mirrors
 from groupcomm.torch.state.storage import Storage
+from groupcomm.torch.training import mirroring, transaction
 from tests.cluster import caught, die
 from tests.integration.torch.training.test_checkpoints import collect_warnings, steps_in
 from tests.integration.torch.training.test_faults import NOTICES, TOLERANCE, check
@@ -94,14 +96,18 @@ def test_a_replacement_takes_part_in_the_replay(cluster):
     assert list(results[0][1]) == list(range(STEPS))
 
 
-@pytest.mark.parametrize("how", ["in place", "through .data", "moments"])
+@pytest.mark.parametrize("how", ["in place", "one element", "local moments", "new moments"])
 def test_a_change_of_shards_between_steps_is_saved_and_raises(cluster, tmp_path, how):
     @torch.no_grad()
     def change(step):
         weight = step.model[0].weight
-        target = step.optimizer.state[weight]["exp_avg"] if how == "moments" else weight
-        if step.number == 1:
-            (target.data if how == "through .data" else target).mul_(0.5)
+        moments = step.optimizer.state[weight]
+        if step.number == 1 and how == "one element":
+            weight.data.clamp_(max=weight.full_tensor().max().item() - 1e-3)
+        elif step.number == 1 and how == "new moments":
+            moments["exp_avg"] = torch.zeros_like(weight)
+        elif step.number == 1:
+            (weight if how == "in place" else moments["exp_avg"].to_local()).mul_(0.5)
 
     def work(_, every=4, folder=tmp_path):
         return loop(training("fsdp", snapshot_every=every, checkpoints=folder), 4, after=change)
@@ -169,14 +175,78 @@ def test_an_evaluation_goes_on_through_a_loss_only_after_a_snapshot(cluster, tmp
     assert steps_in(tmp_path) == [4 if number == 1 else 2]
 
 
+def test_weights_may_be_read_between_steps_and_swapped_for_an_evaluation(cluster):
+    def work(task, every=4):
+        def after(step):
+            weight = step.model[0].weight
+            assert weight.full_tensor().norm()
+            if step.number in (1, 3):
+                kept = weight.detach().clone()
+                weight.data.mul_(0)
+                assert not run.evaluate(lambda *_: weight.to_local().abs().sum(), DATA)
+                weight.data.copy_(kept)
+
+        run = training("fsdp", snapshot_every=every)
+        return loop(run, 7, dies_at(task, "w2", 5), after)
+
+    found, right = (cluster.run(n, work, [2], join=named)[0] for n in (3, 1))
+    np.testing.assert_allclose(found, right, rtol=0, atol=1e-9)
+
+
+def test_a_later_loop_never_replays_the_steps_of_an_earlier_one(cluster):
+    def work(task):
+        run, numbers = training("fsdp", snapshot_every=10), []
+        kept = run.steps(100)
+        for step in kept:
+            with step:
+                for x, _ in step.batches:
+                    step.backward(step.model(x).sum())
+            if step.number == 2:
+                break
+        loop(run, 6, lambda step: (numbers.append(step.number), dies_at(task, "w1", 4)(step)))
+        return numbers
+
+    assert cluster.run(2, work, [1], join=named) == [[3, 4, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("cause", ["buffer", "rate"])
+def test_a_replay_warns_where_it_cannot_tell_the_cause_of_another_loss(cluster, cause):
+    def centre(module, inputs):
+        module.mean.lerp_(inputs[0].mean(), 0.5)
+        return inputs[0] - module.mean
+
+    def work(task):
+        def build(mesh):
+            model = network()
+            if cause == "buffer":
+                model.register_buffer("mean", torch.zeros((), dtype=torch.float64))
+                model.register_forward_pre_hook(centre)
+            return entries(shard(model, mesh, "fsdp"))
+
+        def inside(step):
+            done.append(dies_at(task, "w2", 3)(step))
+            step.optimizer.param_groups[0]["lr"] = 0.05
+            if cause == "rate":
+                step.model[0].weight.data.mul_(1 - 0.1 / len(done))
+
+        warnings, done = collect_warnings(), []
+        loop(training("fsdp", build, snapshot_every=5), 5, inside)
+        return warnings
+
+    first, *_ = [each for each in cluster.run(3, work, [2], join=named)[0] if "replay" in each]
+    assert f"step {0 if cause == 'buffer' else 2} has" in first
+    assert ("reads buffers" if cause == "buffer" else "amplified") in first
+
+
 def test_a_run_says_once_which_interval_would_make_mirroring_cheap(cluster):
     def work(_):
         warnings = collect_warnings()
-        loop(training("fsdp"), 20)  # whose steps are tiny
+        mirroring.time = transaction.time = SimpleNamespace(monotonic=itertools.count().__next__)
+        loop(training("fsdp"), 20)  # in each, three of seven ticks pass in mirroring
         return warnings
 
     (advice,), other = cluster.run(2, work, join=named)
-    assert re.search(r"takes \d+% .* snapshot_every=\d+ ", advice) and not other
+    assert "takes 43% of" in advice and "snapshot_every=40 " in advice and not other
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from fsspec.implementations.local import LocalFileSystem
 
 from groupcomm import ConfigError
+from groupcomm.torch.state import checkpoints
 from groupcomm.torch.state.storage import Storage
 from groupcomm.torch.training import saving
 from tests import s3
@@ -99,9 +100,41 @@ def test_at_a_url_a_checkpoint_is_whole_or_does_not_count(cluster, store, kind):
     assert np.array_equal(weights, results[0][0]) and not Path("s3:").exists()
 
 
+def test_a_checkpoint_outlasts_a_failure_to_write_it_again(cluster, tmp_path):
+    def work(_, fails):
+        def write_state(state, file, usual=checkpoints.write_state):
+            usual(state, file)
+            if "step-" in file._file.path:
+                file._file.truncate(100)
+                raise OSError("the connection is lost")
+
+        run = training("replicated", checkpoints=f"plain://{tmp_path}/run", keep_checkpoints=1)
+        seen = train(run, 3)
+        checkpoints.write_state = write_state
+        return seen, fails and str(caught(run.save))
+
+    ((_, error),) = cluster.run(1, with_stores(lambda _: work(_, True)), join=named)
+    assert "the connection is lost" in error
+    assert cluster.run(1, with_stores(lambda _: work(_, False)), join=named) == [([], False)]
+
+
+def test_a_replacement_joins_while_the_store_is_down(cluster, tmp_path):
+    def work(task):
+        folder = tmp_path / "run" if task[0] == "w" else "/dev/null/run"
+        faults = {("w1", "forward", 1): die}
+        return caught(job("replicated", faults, checkpoints=folder, min_tasks=2), task)
+
+    survivor, victim = cluster.start(2, work, join=named)
+    victim.process.join()
+    newcomer = cluster.spawn("n0", work, {"GROUPCOMM_REPLACEMENT": "1"}, join=named)
+    for worker in newcomer, survivor:  # it has trained to the end, and its folder is still down
+        assert "n0 could not save the checkpoint of step 6" in str(worker.result())
+
+
 def test_a_write_that_fails_leaves_the_object_as_it_was(cluster, tmp_path):
     def work(_):
-        storage = Storage("s3://bucket/run")
+        assert "bucket does not exist" in str(caught(Storage("s3://bukcet/run").open))
+        storage = Storage("simplecache::s3://bucket/run").open()
         with storage.writing("file", "") as file:
             file.write(b"old")
         for nbytes in 10, 60 << 20:

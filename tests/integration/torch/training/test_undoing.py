@@ -9,7 +9,7 @@ from torch import nn
 from groupcomm.torch.training import gradients
 from groupcomm.torch.training import run as runs
 from tests.cluster import die
-from tests.training_jobs import flat, named, training
+from tests.training_jobs import entries, flat, named, network, training
 
 
 def one_weight_before_the_loop(step, phase):
@@ -32,6 +32,22 @@ def moments_are_dropped(step, phase):
     if phase == "before" and step.optimizer.state and step.number == 3:
         step.optimizer.state.clear()
         step.state["log"]["begun"] += 1
+
+
+def moments_are_damped(step, phase):
+    for moments in step.optimizer.state.values() if (step.number, phase) == (3, "before") else ():
+        moments["exp_avg"].data.mul_(0.5)
+
+
+def clamped_for_each_batch(step, phase):
+    if step.number >= 2 and phase == "batch":
+        step.model[0].weight.data.clamp_(-0.01, 0.01)
+
+
+def under_a_transform(step, phase):
+    if (step.number, phase) == (3, "before"):
+        change = torch.vmap(torch.func.grad(torch.sin))(torch.ones(7))
+        step.model[0].bias.data += change
 
 
 def perturbed_for_each_batch(step, phase):
@@ -62,6 +78,9 @@ def ordinary(step, phase):
         above_the_block,
         through_numpy,
         moments_are_dropped,
+        moments_are_damped,
+        clamped_for_each_batch,
+        under_a_transform,
         perturbed_for_each_batch,
         decayed_before_a_collective,
         ordinary,
@@ -97,12 +116,15 @@ def test_what_a_step_does_to_the_weights_is_undone(cluster, act):
     assert log == right_log and (act is not ordinary or not any(copies[1:]))
 
 
-def test_a_compiled_function_may_run_before_the_loop(cluster):
+def test_a_step_may_run_under_autocast_and_begin_with_a_compiled_function(cluster):
     def work(_):
         norm = torch.compile(lambda weight: weight.norm(), fullgraph=True, backend="eager")
         found = []
-        for step in training("replicated").steps(3):
-            with step:
+        teacher = nn.Linear(2, 2).half().requires_grad_(False)
+        for step in training(
+            "replicated", lambda _: entries(network()) | {"teacher": teacher}
+        ).steps(3):
+            with step, torch.autocast("cpu", torch.bfloat16):
                 found.append(norm(step.model[0].weight) == step.model[0].weight.norm())
                 for x, _ in step.batches:
                     step.backward(step.model(x).sum())

@@ -1,0 +1,74 @@
+"""Tells when a program is about to work on certain tensors, even through `.data` or a view."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from groupcomm.torch import private
+from groupcomm.torch.state.sharding import local
+
+_MOST_INSPECTED_CALLS = 200  # any further call counts as a use, which spares the rest inspection
+
+
+class BeforeUse(TorchFunctionMode):
+    """From its making until `stop`, sees each of this thread's calls of torch.
+
+    The `callback` runs once, before the first call that gets one of the tensors. It is given that
+    tensor, if that is known.
+    """
+
+    def __init__(
+        self, tensors: Iterable[Tensor], callback: Callable[[Tensor | None], None]
+    ) -> None:
+        self._tensors, self._calls = list(tensors), 0
+        self._callback: Callable[[Tensor | None], None] | None = callback
+        private.add_function_mode(self)
+
+    def stop(self) -> None:
+        """See no more calls, which then run at their usual speed."""
+        self._callback = None
+        private.remove_function_mode(self)
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and self._callback and not _is_harmless(func):
+            self._calls += 1
+            addresses = _addresses_in([*args, *kwargs.values()])
+            used = [self._by_address[each] for each in addresses if each in self._by_address]
+            if used or None in addresses or self._calls > _MOST_INSPECTED_CALLS:
+                callback, self._callback = self._callback, None
+                with private.outside_transforms():
+                    callback(used[0] if used else None)
+        return func(*args, **kwargs)
+
+    @functools.cached_property
+    def _by_address(self) -> dict[int | None, Tensor]:
+        return {address: each for each in self._tensors if (address := _address(each))}
+
+
+def _is_harmless(function: Any) -> bool:
+    """Reading an attribute changes no values, and setting one does only if it is `data`."""
+    name = getattr(function, "__name__", "")
+    return name in ("__get__", "__hash__") or (
+        name == "__set__" and getattr(function.__self__, "__name__", "data") != "data"
+    )
+
+
+def _addresses_in(value: Any) -> list[int | None]:
+    if isinstance(value, list | tuple):
+        return [address for part in value for address in _addresses_in(part)]
+    return [_address(value)] if isinstance(value, Tensor) else []
+
+
+def _address(tensor: Tensor) -> int | None:
+    """None stands for a tensor that may hide any other, such as a subclass or one under `vmap`."""
+    if type(tensor := local(tensor)) not in (Tensor, nn.Parameter):
+        return None
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return None
