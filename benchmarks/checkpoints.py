@@ -19,7 +19,7 @@ from benchmarks.training_step import in_cluster
 from groupcomm.torch import Training
 
 WIDTH, LAYERS, STORE_SECONDS = 4000, 16, 10  # 1.02 GB
-DEVICE_SECONDS, CHECKPOINT_EVERY, STEPS = 0.1, 120, 3 * 120 + 100
+DEVICE_SECONDS, CHECKPOINT_EVERY, STEPS = 0.1, 120, 2 * 120 + 100
 
 
 class SlowFile(io.FileIO):
@@ -49,7 +49,8 @@ def train(sharded, tasks, folder):
     def build(mesh):
         frozen = nn.ModuleList(nn.Embedding(WIDTH, WIDTH) for _ in range(LAYERS))
         model = nn.Linear(8, 8)
-        for module in (*frozen.requires_grad_(False), model) if sharded else ():
+        frozen.requires_grad_(False)
+        for module in (*frozen, model) if sharded else ():
             fully_shard(module, mesh=mesh)
         return {
             "model": model,
@@ -60,7 +61,7 @@ def train(sharded, tasks, folder):
     logging.getLogger("groupcomm").setLevel(logging.ERROR)
     fsspec.register_implementation("slow", SlowStore)
     SlowFile.bytes_a_second = LAYERS * WIDTH**2 * 4 / STORE_SECONDS / (tasks if sharded else 1)
-    options = {"checkpoint_every": CHECKPOINT_EVERY, "snapshot_every": CHECKPOINT_EVERY}
+    options = {"checkpoint_every": CHECKPOINT_EVERY, "snapshot_every": 20}
     training = Training(
         build,
         torch.eye(8),
@@ -79,7 +80,8 @@ def train(sharded, tasks, folder):
         ends.append(time.monotonic())
         if step.number == STEPS - 1:
             break
-    return [later - earlier for earlier, later in itertools.pairwise(ends)][1:]
+    # The first snapshots, long before the first checkpoint, take the mirrors' memory.
+    return [later - earlier for earlier, later in itertools.pairwise(ends)][CHECKPOINT_EVERY // 2 :]
 
 
 def time_a_copy():
@@ -107,8 +109,10 @@ def rows():
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     headings = ["model", "a step", "the longest hold-up", "a copy of the state", "ratio"]
-    table("Three checkpoints of 1 GB, in ms", headings, rows())
+    table("Two checkpoints of 1 GB, in ms", headings, rows())
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import checkpoints  # so that the tasks import the store's class by its name
+
+    checkpoints.main()

@@ -1,6 +1,7 @@
 """`Training` on a transformer: a step beside stock DDP and FSDP2, and the cost of a loss."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import logging
@@ -24,7 +25,7 @@ from groupcomm.torch.training.passes import Passes
 from tests.cluster import Cluster, die, tell
 from tests.training_jobs import named
 
-WARM_UP, STEPS, MICRO_BATCH, STRUCK = 20, 40, 2, 4
+WARM_UP, STEPS, MICRO_BATCH, STRUCK = 3, 40, 2, 4
 
 
 def transformer(mesh=None):
@@ -82,8 +83,16 @@ class AddedWork:
         self.seconds += (self._since - before) * self._counts[-1]
 
 
+def keep_freed_memory():
+    """Otherwise glibc's returning of memory adds up to 10% in page faults to either side."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def race(sharded, snapshot_every):
     """Both train in the same tasks, a step in turn, on one backend, with a micro-batch a task."""
+    keep_freed_memory()
     dist.init_process_group("groupcomm")
     group, added = dist.new_group(), AddedWork()
     if sharded:
@@ -92,28 +101,34 @@ def race(sharded, snapshot_every):
         model = DistributedDataParallel(transformer(), process_group=group)
     optimizer, marks = torch.optim.AdamW(model.parameters()), []
     training = make_training(sharded, group.size(), snapshot_every=snapshot_every)
-    for step in training.steps(WARM_UP + STEPS + 1):
+
+    def stock_step():
+        dist.barrier(group)
+        began, worked = time.perf_counter(), time.process_time()
+        optimizer.zero_grad()
+        model(batch()).square().mean().backward()
+        optimizer.step()
+        worked = time.process_time() - worked
+        dist.barrier(group)
+        marks.append((time.perf_counter(), time.perf_counter() - began, added.seconds, worked))
+
+    # A loop's last step takes a snapshot, so the short loops take the memory for later ones.
+    ends = *range(1, WARM_UP + 1), WARM_UP + STEPS + 1
+    for step in itertools.chain.from_iterable(map(training.steps, ends)):
         with added.counting(False):
-            step.optimizer.zero_grad()  # or the step would free the gradients, as stock's does
+            for parameter in step.optimizer.param_groups[0]["params"]:
+                parameter.grad = None  # or the step would free the gradients, as stock's does
         with step:
             for inputs in step.batches:
                 with added.counting(False):
+                    stock_step()  # here, where `Training` does not look at the program's calls
                     loss = step.model(inputs).square().mean()
                 step.backward(loss)
                 with added.counting(False):
                     del loss
             with added.counting(False):
                 step.optimizer.step()
-        with added.counting(False):
-            dist.barrier(group)
-            began, worked = time.perf_counter(), time.process_time()
-            optimizer.zero_grad()
-            model(batch()).square().mean().backward()
-            optimizer.step()
-            worked = time.process_time() - worked
-            dist.barrier(group)
-            marks.append((time.perf_counter(), time.perf_counter() - began, added.seconds, worked))
-    first, *timed = marks[WARM_UP - 1 : -1]
+    first, *timed = marks[WARM_UP:]
     stock, stock_work = (sum(mark[place] for mark in timed) for place in (1, 3))
     ours, added_work = timed[-1][0] - first[0] - stock, timed[-1][2] - first[2]
     return [1e3 * seconds / STEPS for seconds in (ours, stock, added_work, stock_work)]

@@ -108,6 +108,12 @@ class TorchCollectives:
 
     allreduce_coalesced = allreduce
 
+    def sum_into(self, outputs: list[Tensor], inputs: list[Tensor], *, async_op: bool) -> Work:
+        """Sum host tensors into others. That spares the copies that a flat bucket would need."""
+        opts = torch.distributed.AllreduceOptions()
+        opts.asyncOp = async_op
+        return self._call("allreduce", opts, outputs, lambda *_: None, inputs, "sum", out=outputs)
+
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors, stage, root = _listed(tensors), self._stage(), self._root("reduce", opts)
         reduction = _Reduction(opts, tensors[0])

@@ -82,7 +82,8 @@ class Entries:
 
     def _list_groups(self) -> dict[str, list[list[int]]]:
         """Return the optimizers' groups as parameters' numbers, since a script may add some."""
-        numbers = {id(parameter): number for number, parameter in enumerate(self.parameters())}
+        parameters = private.list_parameters(self.modules.values())
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         found = {
             name: [[numbers.get(id(p), -1) for p in group["params"]] for group in each.param_groups]
             for name, each in self.optimizers.items()

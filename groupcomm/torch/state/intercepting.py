@@ -11,20 +11,19 @@ from torch.overrides import TorchFunctionMode
 from groupcomm.torch import private
 from groupcomm.torch.state.sharding import local
 
-_MOST_INSPECTED_CALLS = 200  # any further call counts as a use, which spares the rest inspection
-
 
 class BeforeUse(TorchFunctionMode):
     """From its making until `stop`, sees each of this thread's calls of torch.
 
     The `callback` runs once, before the first call that gets one of the tensors. It is given that
-    tensor, if that is known.
+    tensor, if that is known. A call after the first `most_calls` counts as such a one, which spares
+    the later ones their inspection.
     """
 
     def __init__(
-        self, tensors: Iterable[Tensor], callback: Callable[[Tensor | None], None]
+        self, tensors: Iterable[Tensor], callback: Callable[[Tensor | None], None], most_calls: int
     ) -> None:
-        self._tensors, self._calls = list(tensors), 0
+        self._tensors, self._calls_left = list(tensors), most_calls
         self._callback: Callable[[Tensor | None], None] | None = callback
         private.add_function_mode(self)
 
@@ -36,10 +35,10 @@ class BeforeUse(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and self._callback and not _is_harmless(func):
-            self._calls += 1
+            self._calls_left -= 1
             addresses = _addresses_in([*args, *kwargs.values()])
             used = [self._by_address[each] for each in addresses if each in self._by_address]
-            if used or None in addresses or self._calls > _MOST_INSPECTED_CALLS:
+            if used or None in addresses or self._calls_left < 0:
                 callback, self._callback = self._callback, None
                 with private.outside_transforms():
                     callback(used[0] if used else None)

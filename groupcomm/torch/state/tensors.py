@@ -48,7 +48,9 @@ def map_tensors(
         mapped: Any = value.copy() if type(value) is dict else copy.copy(value)
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, part in items if len(value) <= longest else ():
-            if type(part) not in _IMMUTABLE:
+            if type(part) in _PLAIN:  # most are, and this spares them a call
+                mapped[key] = replace(part, f"{path}.{key}"[1:])
+            elif type(part) not in _IMMUTABLE:
                 mapped[key] = map_tensors(part, replace, longest, f"{path}.{key}")
         return mapped
     if type(value) is tuple or hasattr(value, "_make"):

@@ -200,7 +200,7 @@ class Accumulation:
         return bool(self._sums and self._sums.is_calling)
 
     def _mark_gradients(self) -> tuple[int, list[int | None]]:
-        gradients = (parameter.grad for parameter in (*self._plain, *self._sharded))
+        gradients = [parameter.grad for parameter in (*self._plain, *self._sharded)]
         counts = [None if each is None else private.write_count(each) for each in gradients]
         return self.passes.imitations if self.passes else 0, counts
 

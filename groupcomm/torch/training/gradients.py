@@ -1,5 +1,6 @@
 """Sums the gradients of parameters that every task has whole, while the backward pass goes on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from groupcomm.errors import GroupCommError
 from groupcomm.torch.backend import sparse
+from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.training.generation import Generation
 
 _BUCKET_BYTES = 16 << 20
@@ -86,24 +88,32 @@ class GradientSums:
 
     @torch.no_grad()
     def _send_next(self) -> None:
-        bucket = self._buckets[len(self._sent)]
+        bucket, group = self._buckets[len(self._sent)], self._generation.data
+        is_direct = bucket.flat.is_cpu and isinstance(group, ProcessGroup) and group.size() > 1
+        inputs = []
         for number, view in bucket.views.items():
             parameter = self._parameters[number]
-            if parameter.grad is None or parameter.grad.is_sparse:
-                view.zero_()
-            else:
-                view.copy_(parameter.grad)
-                parameter.grad, self._flags[number] = None, IN_BUCKET
+            if (gradient := parameter.grad) is None or gradient.is_sparse:
+                inputs.append(torch.zeros_like(view) if is_direct else view.zero_())
+                continue
+            is_alike = type(gradient) is Tensor and gradient.dtype == view.dtype
+            inputs.append(gradient if is_direct and is_alike else view.copy_(gradient))
+            parameter.grad, self._flags[number] = None, IN_BUCKET
         # With nothing left to overlap, a blocking call spares the handover to another thread.
-        is_last = len(self._sent) + 1 == len(self._buckets)
-        self._sent.append(self._sum(bucket.flat, async_op=self.is_overlapping and not is_last))
+        async_op = self.is_overlapping and len(self._sent) + 1 < len(self._buckets)
+        outputs = list(bucket.views.values())
+        self._sent.append(
+            self._call(group.sum_into, outputs, inputs, async_op=async_op)
+            if is_direct
+            else self._call(dist.all_reduce, bucket.flat, group=group, async_op=async_op)
+        )
 
-    def _sum(self, tensor: Tensor, *, async_op: bool = False) -> Any:
+    def _call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if self._generation.size == 1:
             return None
         self.is_calling = True
         try:
-            return dist.all_reduce(tensor, group=self._generation.data, async_op=async_op)
+            return function(*arguments, **keywords)
         finally:
             self.is_calling = False
 
@@ -142,5 +152,5 @@ class GradientSums:
             return sparse.add_up(gathered, mean=False).to(parameter.device)
         dense = torch.zeros_like(parameter) if own is None else own.to_dense()
         total = dense.contiguous()
-        self._sum(total)
+        self._call(dist.all_reduce, total, group=self._generation.data)
         return dense.copy_(total)

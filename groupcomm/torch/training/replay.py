@@ -21,6 +21,7 @@ from groupcomm.torch.state.tensors import summarize, tensors_in
 from groupcomm.torch.state.undo import UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
+_MOST_CALLS = 10_000  # between two steps: inspecting more would cost more than reading the state
 CHANGE_BETWEEN_STEPS = (
     "the program has changed sharded, large or optimizers' tensors between two steps, and a "
     "replay would miss that: make the change inside `with step`, or leave snapshot_every at 1"
@@ -79,7 +80,7 @@ class BetweenSteps:
         self._state, self._tensors = state, _list_large(state)
         self._counts = _count_writes(self._tensors)
         self._summaries: list[Tensor] | None = None
-        self._mode = BeforeUse(self._tensors, lambda _: self._summarize())
+        self._mode = BeforeUse(self._tensors, lambda _: self._summarize(), _MOST_CALLS)
 
     @property
     def has_seen_use(self) -> bool:
@@ -133,7 +134,7 @@ def _is_large(tensor: Tensor, path: str) -> bool:
 
 def _list_large(state: RunState) -> list[Tensor]:
     """Return what a record leaves out, more quickly than making one would."""
-    own: list[Any] = [*state.parameters(), *state.buffers().values()]
+    own: list[Any] = [*private.list_parameters(state.modules.values()), *state.buffers().values()]
     moments: list[Tensor] = []
     for part in state.parts.values():
         if isinstance(part, Optimizer):

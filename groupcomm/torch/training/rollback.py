@@ -16,6 +16,8 @@ from groupcomm.torch.state.tensors import Fingerprint
 from groupcomm.torch.state.undo import Keep, UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
+_MOST_CALLS = 200  # before the loop: inspecting more would cost about as much as a small copy
+
 
 class _Copies(IntEnum):
     """What each step begins by copying. What it does not copy, it watches."""
@@ -89,7 +91,9 @@ class Rollback:
     def intercept(self) -> None:
         """Until `stop_intercepting`, copy the weights as soon as the program works on them."""
         if self._small and not (self._only_buffers or self._level or self._mode):
-            self._mode = BeforeUse(self._small.snapshot.left_out.values(), self._on_use)
+            self._mode = BeforeUse(
+                self._small.snapshot.left_out.values(), self._on_use, _MOST_CALLS
+            )
 
     def stop_intercepting(self) -> None:
         """Undo `intercept`, which would slow the passes down."""
