@@ -421,6 +421,11 @@ def _fsdp_groups(module: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+def fsdp_parameters(module: Any) -> list[torch.Tensor]:
+    """Return the sharded parameters whose gradients this module reduces."""
+    return [each.sharded_param for group in _fsdp_groups(module) for each in group.fsdp_params]
+
+
 def strip_fsdp_module(module: Any) -> None:
     """Take a sharded module's parameters away, for good."""
     for group in _fsdp_groups(module):

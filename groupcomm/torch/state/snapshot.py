@@ -176,10 +176,7 @@ class Snapshot:
 
     def clone_on_host(self) -> "Snapshot":
         """Return a copy that no later step changes."""
-        rooms = (
-            spec._replace(shape=spec.shape_in(self.shard)).allocate(CPU) for spec in self.specs
-        )
-        pieces = [room.copy_(piece) for room, piece in zip(rooms, self.pieces, strict=True)]
+        pieces = [piece.to(CPU, copy=True) for piece in self.pieces]
         return Snapshot(self.skeleton, self.specs, pieces, self.shard)
 
     def copy_to_host(self, names: Sequence[str] = ()) -> dict[str, Any]:

@@ -1,9 +1,20 @@
 """Checks that all tasks have stepped their optimizers alike, without which replicas would drift."""
 
-from groupcomm.errors import CollectiveMismatch
+import math
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from groupcomm.errors import CollectiveMismatch, ConfigError
+from groupcomm.torch.state.tensors import tensors_in
 
 # The steps of each optimizer, the learning rates, and a hash of which parameters have state.
 OptimizerReport = tuple[dict[str, int], str, int]
+# By its path: the shape and the norm of each plain tensor that is kept for a sharded parameter.
+PlainState = dict[str, tuple[tuple[int, ...], float]]
+_ROUNDING = 1e-2  # of a norm, in bfloat16 and on different kinds of device
 
 
 def check_optimizers(reports: dict[str, OptimizerReport]) -> None:
@@ -34,3 +45,32 @@ def check_optimizers(reports: dict[str, OptimizerReport]) -> None:
             "ZeRO does, and a lost task would take its part with it: use the optimizer's form for "
             "a single device"
         )
+
+
+def describe_plain_state(optimizers: Mapping[str, Optimizer]) -> PlainState:
+    """Return what `check_plain_state` compares."""
+    found: PlainState = {}
+    for name, optimizer in optimizers.items():
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        own = {
+            n: optimizer.state.get(p) for n, p in enumerate(parameters) if isinstance(p, DTensor)
+        }
+        for path, tensor in tensors_in({name: own}).items():
+            if type(tensor) is Tensor:
+                found[path] = tuple(tensor.shape), tensor.float().norm().item()
+    return found
+
+
+def check_plain_state(states: list[PlainState]) -> None:
+    """Raise unless all tasks have these tensors alike, since a rebuild gives all one task's."""
+    for path, (shape, norm) in states[0].items():
+        for other_shape, other in (each.get(path, (shape, norm)) for each in states[1:]):
+            is_finite = math.isfinite(norm + other)
+            if shape != other_shape or (
+                is_finite and not math.isclose(norm, other, rel_tol=_ROUNDING)
+            ):
+                raise ConfigError(
+                    f"the optimizer's state {path} is a plain tensor that differs between the "
+                    "tasks, so a lost task would take its own with it: keep the state of a sharded "
+                    "parameter as a DTensor, as torch.zeros_like(parameter) gives it"
+                )

@@ -51,6 +51,7 @@ class RunState(Entries):
         for path, tensor in tensors.items():
             sharding.split(mesh, tensor, path)
         self.parameters()
+        self._refuse_other_layouts(tensors)
         self._refuse_sharded_quantization()
         placement.move_to_device(self.parts, tensors.values(), device)
         self.check()
@@ -64,6 +65,18 @@ class RunState(Entries):
     @property
     def accelerator(self) -> torch.device:
         return super().accelerator if self.device == CPU else self.device
+
+    def _refuse_other_layouts(self, tensors: Mapping[str, Tensor]) -> None:
+        """Each task has other examples, and only FSDP2 adds up what they give for a shard."""
+        sharded = (each for each in self.submodules() if isinstance(each, FSDPModule))
+        managed = {id(p) for each in sharded for p in private.fsdp_parameters(each)}
+        for path, tensor in tensors.items():
+            if isinstance(tensor, DTensor) and tensor.requires_grad and id(tensor) not in managed:
+                raise ConfigError(
+                    f"{path} is a DTensor that fully_shard has not made, as in tensor or expert "
+                    "parallelism, which Training does not support: shard with fully_shard alone, "
+                    "or run the script with `groupcomm run --max-restarts N`"
+                )
 
     def _refuse_sharded_quantization(self) -> None:
         """torchao's optimizers would show what their state is only after their first step."""

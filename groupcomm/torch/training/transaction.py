@@ -23,7 +23,12 @@ from groupcomm.runtime.futures import Future
 from groupcomm.torch import rescue
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.mirroring import MirroringCost, send_to_mirrors
-from groupcomm.torch.training.optimizer_checks import check_optimizers
+from groupcomm.torch.training.optimizer_checks import (
+    PlainState,
+    check_optimizers,
+    check_plain_state,
+    describe_plain_state,
+)
 from groupcomm.torch.training.replay import describe_difference, tolerance
 from groupcomm.torch.training.run import Run, Topic, on_topic
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
@@ -208,6 +213,7 @@ class Transaction:
         (state, accumulation), costs = replica.built(), run.mirroring_cost
         assert replica.mirrors and accumulation.passes and self.mean_loss is not None
         report, loss = accumulation.optimizer_report(), None
+        plain: PlainState = {}
         cost = costs if self._takes_snapshot and costs.is_timing(generation.number) else None
         with run.noting_loss() as trouble:
             if not error:
@@ -218,14 +224,17 @@ class Transaction:
                     live = send_to_mirrors(state, generation, replica.mirrors, report, cost)
                 else:
                     generation.confirm()
+                if accumulation.has_new_state(report):
+                    plain = describe_plain_state(state.optimizers)
                 if self.is_replay and loss is not None:
                     self._check_replay(loss.item())
-        if (votes := run.vote((report, run.stop), trouble=bool(error or trouble))) is None:
+        if (votes := run.vote((report, plain, run.stop), trouble=bool(error or trouble))) is None:
             return
-        if any(stop for _, stop in votes.values()):
+        if any(stop for *_, stop in votes.values()):
             run.close_generation()
             return
-        check_optimizers({task: each for task, (each, _) in votes.items()})
+        check_optimizers({task: each for task, (each, *_) in votes.items()})
+        check_plain_state([each for _, each, _ in votes.values()])
         self._commit(main=generation.layout.tasks[0])
         if loss is not None and not self.is_replay:
             latest = self.number, generation.size, repr(loss.item())

@@ -147,6 +147,9 @@ class SimulatedAccumulation:
         self._state.history += (self._gradient,)
         self._steps += 1
 
+    def has_new_state(self, _):
+        return False
+
     def optimizer_report(self):
         return {"optimizer": self._steps} if self._steps else {}, "", 0
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torchao.optim import AdamW8bit
 
 from groupcomm import ConfigError
@@ -165,3 +166,41 @@ def test_a_survivor_whose_rank_has_changed_cuts_its_new_rows(cluster):
     found = cluster.spawn("n0", work, join=named).result(), survivor.result()
     right, _ = cluster.run(2, lambda _: work(""), join=named)
     torch.testing.assert_close(found, (right, right), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("layout", ["tensor", "expert"])
+def test_other_layouts_than_fsdps_are_refused_at_the_start(cluster, layout):
+    def build(mesh):
+        model = nn.Sequential(nn.Linear(4, 4))
+        if layout == "tensor":
+            parallelize_module(model, mesh, {"0": ColwiseParallel()})
+        else:
+            model[0].weight = nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]))
+        return entries(model)
+
+    for error in cluster.run(2, lambda _: caught(training, "fsdp", build), join=named):
+        assert isinstance(error, ConfigError) and "model.0.weight is a DTensor" in str(error)
+
+
+@pytest.mark.parametrize("keeps", ["its shard's gradient", "the whole gradient"])
+def test_an_optimizers_plain_state_for_a_shard_must_be_alike_on_all_tasks(cluster, keeps):
+    class Remembering(torch.optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                last = p.grad.to_local() if "shard" in keeps else p.grad.full_tensor()
+                self.state[p]["last"] = last.clone()
+
+    def work(_):
+        def build(mesh):
+            model = fully_shard(nn.Linear(5, 4).double(), mesh=mesh)
+            return {"model": model, "optimizer": Remembering(model.parameters())}
+
+        done = []
+        try:
+            train(training("fsdp", build), 2, done.append)
+        except ConfigError as error:
+            return done, "optimizer.0.last is a plain tensor" in str(error)
+        return done, False
+
+    expected = ([], True) if "shard" in keeps else ([0, 1], False)
+    assert cluster.run(2, work, join=named) == [expected] * 2
