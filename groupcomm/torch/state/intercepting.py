@@ -46,7 +46,7 @@ class BeforeUse(TorchFunctionMode):
 
     @functools.cached_property
     def _by_address(self) -> dict[int | None, Tensor]:
-        return {address: each for each in self._tensors if (address := _address(each))}
+        return {address: each for each in self._tensors if (address := address_of(each))}
 
 
 def _is_harmless(function: Any) -> bool:
@@ -60,11 +60,11 @@ def _is_harmless(function: Any) -> bool:
 def _addresses_in(value: Any) -> list[int | None]:
     if isinstance(value, list | tuple):
         return [address for part in value for address in _addresses_in(part)]
-    return [_address(value)] if isinstance(value, Tensor) else []
+    return [address_of(value)] if isinstance(value, Tensor) else []
 
 
-def _address(tensor: Tensor) -> int | None:
-    """None stands for a tensor that may hide any other, such as a subclass or one under `vmap`."""
+def address_of(tensor: Tensor) -> int | None:
+    """Return its storage's address, or None if it may hide any, as a subclass or `vmap` can."""
     if type(tensor := local(tensor)) not in (Tensor, nn.Parameter):
         return None
     try:

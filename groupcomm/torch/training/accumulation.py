@@ -55,7 +55,7 @@ class Accumulation:
         self._numbers: dict[int, int] = {}  # of the plain parameters, by id
         self._hooks: dict[object, RemovableHandle] = {}  # by parameter, or by optimizer's name
         self._calls = 0  # of `backward` in this batch
-        self._usual_calls, self._owners = 1, -1
+        self._usual_calls, self._owners, self._steps = 1, -1, 0
 
     def enter(self, generation: Generation) -> None:
         """Go on in new process groups. A sharded model has only one set of those."""
@@ -132,10 +132,11 @@ class Accumulation:
         )
         return dict(self._optimizer_steps), self._state.learning_rates(), zlib.crc32(owners)
 
-    def has_new_state(self, report: OptimizerReport) -> bool:
-        """Return whether other parameters have an optimizer's state than at the last such call."""
+    def is_check_due(self, report: OptimizerReport) -> bool:
+        """Count a step. Return True when an optimizer has new state, and at doubling intervals."""
         before, self._owners = self._owners, report[2]
-        return before != self._owners
+        self._steps = self._steps + 1 if before == self._owners else 1
+        return self._steps.bit_count() == 1
 
     def begin_loop(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what the step's weights will add up to."""

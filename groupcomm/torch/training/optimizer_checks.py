@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -12,9 +13,10 @@ from groupcomm.torch.state.tensors import tensors_in
 
 # The steps of each optimizer, the learning rates, and a hash of which parameters have state.
 OptimizerReport = tuple[dict[str, int], str, int]
-# By its path: the shape and the norm of each plain tensor that is kept for a sharded parameter.
-PlainState = dict[str, tuple[tuple[int, ...], float]]
-_ROUNDING = 1e-2  # of a norm, in bfloat16 and on different kinds of device
+# By its path: the shape and some values of each plain tensor that is kept for a sharded parameter.
+PlainState = dict[str, tuple[tuple[int, ...], list[float]]]
+_SAMPLES = 64
+_ROUNDING = 2e-2  # in bfloat16 and on different kinds of device
 
 
 def check_optimizers(reports: dict[str, OptimizerReport]) -> None:
@@ -56,19 +58,17 @@ def describe_plain_state(optimizers: Mapping[str, Optimizer]) -> PlainState:
             n: optimizer.state.get(p) for n, p in enumerate(parameters) if isinstance(p, DTensor)
         }
         for path, tensor in tensors_in({name: own}).items():
-            if type(tensor) is Tensor:
-                found[path] = tuple(tensor.shape), tensor.float().norm().item()
+            if type(tensor) is Tensor and tensor.layout == torch.strided:
+                samples = tensor.flatten()[:: tensor.numel() // _SAMPLES + 1].real
+                found[path] = tuple(tensor.shape), samples.double().nan_to_num(0, 0, 0).tolist()
     return found
 
 
 def check_plain_state(states: list[PlainState]) -> None:
     """Raise unless all tasks have these tensors alike, since a rebuild gives all one task's."""
-    for path, (shape, norm) in states[0].items():
-        for other_shape, other in (each.get(path, (shape, norm)) for each in states[1:]):
-            is_finite = math.isfinite(norm + other)
-            if shape != other_shape or (
-                is_finite and not math.isclose(norm, other, rel_tol=_ROUNDING)
-            ):
+    for path, (shape, own) in states[0].items():
+        for other_shape, other in (each.get(path, (shape, own)) for each in states[1:]):
+            if shape != other_shape or math.dist(own, other) > _ROUNDING * math.hypot(*own):
                 raise ConfigError(
                     f"the optimizer's state {path} is a plain tensor that differs between the "
                     "tasks, so a lost task would take its own with it: keep the state of a sharded "

@@ -4,6 +4,7 @@ The program's code under `if step.committed` does not run in a replay. So each s
 the small state with which the step began, and the large tensors must not change between steps.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -14,10 +15,10 @@ from torch.optim import Optimizer
 
 from groupcomm.torch import private
 from groupcomm.torch.state.entries import state_of
-from groupcomm.torch.state.intercepting import BeforeUse
+from groupcomm.torch.state.intercepting import BeforeUse, address_of
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.state.tensors import summarize, tensors_in
+from groupcomm.torch.state.tensors import Fingerprint, summarize, tensors_in
 from groupcomm.torch.state.undo import UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
@@ -34,6 +35,7 @@ class Replay:
     def __init__(self) -> None:
         self.records: dict[int, Snapshot] = {}
         self.watch: BetweenSteps | None = None  # from a commit until the next step begins
+        self._latest: BetweenSteps | None = None
 
     def reach(self, snapshot_step: int) -> int:
         """Return the step up to which the records can take a run from its snapshot."""
@@ -48,19 +50,18 @@ class Replay:
 
     def start_watching(self, state: RunState) -> None:
         """From this commit on, notice changes to what the records leave out."""
-        self.watch = BetweenSteps(state)
+        self.watch = self._latest = BetweenSteps(state, self._latest)
 
     def stop_watching(self) -> None:
-        """Undo `start_watching`."""
+        """Undo `start_watching`, and let go of the model."""
         if self.watch:
             self.watch.stop()
-        self.watch = None
+        self.watch = self._latest = None
 
     def begin_step(self, state: RunState, step: int) -> bool:
         """Make the step's record or, in a replay, go back to it. False if it misses a change."""
         assert self.watch
-        has_changed = self.watch.has_changed()
-        self.stop_watching()
+        has_changed, self.watch = self.watch.has_changed(), None
         if has_changed:
             return False
         live = state.small_snapshot(_is_large)
@@ -76,11 +77,22 @@ class Replay:
 class BetweenSteps:
     """Watches the large tensors. It reads their values only if the program works on one of them."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state, self._tensors = state, _list_large(state)
-        self._counts = _count_writes(self._tensors)
+    def __init__(self, state: RunState, earlier: "BetweenSteps | None") -> None:
+        self._state, (weights, moments) = state, _list_large(state)
+        self._tensors = weights + moments
+        # A NumPy view changes values with no call of torch's. A device's samples would need a wait.
+        self._sampled = [part for part in map(local, weights) if part.is_cpu]
+        self._fingerprint: Fingerprint = self._take_fingerprint(
+            earlier._fingerprint if earlier else None
+        )
         self._summaries: list[Tensor] | None = None
         self._mode = BeforeUse(self._tensors, lambda _: self._summarize(), _MOST_CALLS)
+
+    def _take_fingerprint(self, earlier: Fingerprint | None) -> Fingerprint:
+        return Fingerprint(self._tensors, self._sampled, earlier)
+
+    def _looks_untouched(self) -> bool:
+        return self._take_fingerprint(self._fingerprint).matches(self._fingerprint)
 
     @property
     def has_seen_use(self) -> bool:
@@ -97,15 +109,21 @@ class BetweenSteps:
         self._summarize()
 
     def _summarize(self) -> None:
-        if self._summaries is None and _count_writes(self._tensors) == self._counts:
+        if self._summaries is None and self._looks_untouched():
             self._summaries = _summarize(self._tensors)
 
     def has_changed(self) -> bool:
         """Return whether any of them differs from what it was at the commit."""
         self.stop()
-        now = _list_large(self._state)
-        if self._summaries is None:  # compiled code, or a mere assignment, may have got past it
-            return _count_writes(now) != self._counts
+        now = list(itertools.chain(*_list_large(self._state)))
+        pairs = zip(now, self._tensors, strict=False)
+        is_same = all(
+            new is old or (address_of(new) or -1) == address_of(old) for new, old in pairs
+        )
+        if not is_same or len(now) != len(self._tensors):  # as after an assignment
+            self._summarize()
+        if self._summaries is None:
+            return not self._looks_untouched()
         new = _summarize(now)
         return len(new) != len(self._summaries) or not all(map(torch.equal, new, self._summaries))
 
@@ -132,8 +150,8 @@ def _is_large(tensor: Tensor, path: str) -> bool:
     )
 
 
-def _list_large(state: RunState) -> list[Tensor]:
-    """Return what a record leaves out, more quickly than making one would."""
+def _list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
+    """Return what a record leaves out, with the optimizers' tensors apart, and make no record."""
     own: list[Any] = [*private.list_parameters(state.modules.values()), *state.buffers().values()]
     moments: list[Tensor] = []
     for part in state.parts.values():
@@ -142,11 +160,7 @@ def _list_large(state: RunState) -> list[Tensor]:
                 moments += [value] if isinstance(value, Tensor) else tensors_in(value).values()
         elif not isinstance(part, nn.Module):
             own += tensors_in(state_of(part)).values()
-    return [t for t in own if type(t) is DTensor or _is_large(t, "")] + moments
-
-
-def _count_writes(tensors: list[Tensor]) -> list[int]:
-    return list(map(private.write_count, tensors))
+    return [t for t in own if type(t) is DTensor or _is_large(t, "")], moments
 
 
 def _summarize(tensors: list[Tensor]) -> list[Tensor]:

@@ -242,6 +242,8 @@ class Replica:
         state, watch, can_replay = self.built()[0], self.replay.watch, True
         assert self.mirrors
         self._stale_references.pass_on_writes(state.parts)
+        if watch and (passes := self.built()[1].passes):
+            passes.reshard()  # a forward pass between steps leaves whole weights in the modules
         if watch and next_step is None:  # as for an evaluation, whose weights may be swapped in
             watch.stop_early()
         elif watch and next_step is not None:

@@ -224,7 +224,7 @@ class Transaction:
                     live = send_to_mirrors(state, generation, replica.mirrors, report, cost)
                 else:
                     generation.confirm()
-                if accumulation.has_new_state(report):
+                if accumulation.is_check_due(report):
                     plain = describe_plain_state(state.optimizers)
                 if self.is_replay and loss is not None:
                     self._check_replay(loss.item())

@@ -147,7 +147,7 @@ class SimulatedAccumulation:
         self._state.history += (self._gradient,)
         self._steps += 1
 
-    def has_new_state(self, _):
+    def is_check_due(self, _):
         return False
 
     def optimizer_report(self):
@@ -183,7 +183,7 @@ class SimulatedMirrors:
 class SimulatedWatch:
     has_seen_use = True
 
-    def __init__(self, state):
+    def __init__(self, state, _):
         self._state, self._history = state, state.history
 
     def has_changed(self):

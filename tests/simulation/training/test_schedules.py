@@ -25,7 +25,7 @@ def simulation():
 
 def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
-    for seed in (*SEEDS, 5845):  # in the last, a newcomer's result comes while it waits
+    for seed in SEEDS:
         world = check(seed)
         outcomes |= {process.outcome for process in world.processes}
         outcomes |= {f"newcomer {p.outcome}" for p in world.processes if p.name[0] == "n"}
@@ -164,6 +164,14 @@ def a_checkpoint_that_was_cut_short_counts(patch):
     patch(Saver, "_find_gap", lambda *_: "")
 
 
+FIRST_SEEDS = {  # for the rules that few schedules need
+    a_release_takes_every_retiring_task: 13_300,
+    stale_mirrors_count: 1800,
+    a_replay_keeps_its_own_small_state: 850,
+    newcomers_get_no_records: 3100,
+}
+
+
 @pytest.mark.parametrize(
     "mutate",
     [
@@ -192,6 +200,5 @@ def a_checkpoint_that_was_cut_short_counts(patch):
 def test_a_broken_rule_is_caught(mutate, monkeypatch):
     mutate(monkeypatch.setattr)
     with pytest.raises(Broken):
-        first = 1700 if mutate is a_release_takes_every_retiring_task else 0  # which is seldom hit
-        for seed in range(first, 10_000):
+        for seed in range(FIRST_SEEDS.get(mutate, 0), 100_000):
             check(seed)

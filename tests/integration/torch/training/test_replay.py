@@ -120,6 +120,27 @@ def test_a_change_of_shards_between_steps_is_saved_and_raises(cluster, tmp_path,
     np.testing.assert_allclose(cluster.run(2, work, join=named)[0], right, rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("how", ["assigned", "through NumPy"])
+def test_a_change_that_passes_no_call_of_torchs_raises_too(cluster, how):
+    def work(_):
+        def inside(step):
+            kept[:] = [step.model[0].weight.to_local().detach().numpy(), torch.ones(300_000)]
+
+        def after(step):
+            if how == "assigned":
+                step.state["log"]["bank"] = kept[1]
+            else:
+                kept[0] *= 0.99
+
+        def build(mesh):
+            return entries(shard(network(), mesh, "fsdp")) | {"log": {"bank": torch.zeros(300_000)}}
+
+        kept = []
+        return caught(loop, training("fsdp", build, snapshot_every=4), 4, inside, after)
+
+    assert "between two steps" in str(cluster.run(1, work, join=named)[0])
+
+
 def test_a_step_that_depends_on_a_variable_of_the_scripts_saves_and_stops(cluster, tmp_path):
     def work(task):
         run, done = training("fsdp", snapshot_every=3, checkpoints=tmp_path), []
@@ -179,7 +200,8 @@ def test_weights_may_be_read_between_steps_and_swapped_for_an_evaluation(cluster
     def work(task, every=4):
         def after(step):
             weight = step.model[0].weight
-            assert weight.full_tensor().norm()
+            with torch.no_grad():
+                assert weight.full_tensor().norm() and step.model(DATA[:2][0]).norm()
             if step.number in (1, 3):
                 kept = weight.detach().clone()
                 weight.data.mul_(0)

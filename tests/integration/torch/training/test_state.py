@@ -192,7 +192,7 @@ def test_an_optimizers_plain_state_for_a_shard_must_be_alike_on_all_tasks(cluste
 
     def work(_):
         def build(mesh):
-            model = fully_shard(nn.Linear(5, 4).double(), mesh=mesh)
+            model = fully_shard(nn.Linear(5, 4000).double(), mesh=mesh)
             return {"model": model, "optimizer": Remembering(model.parameters())}
 
         done = []

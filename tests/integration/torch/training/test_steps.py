@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
 import groupcomm
+from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.training import rebuilding
 from tests import slow
 from tests.cluster import caught, die
@@ -384,8 +385,8 @@ def test_a_loss_in_the_programs_own_collective_never_heals_in_part(cluster, kind
 
 def test_averaging_starts_while_the_last_backward_pass_goes_on(cluster):
     def work(_):
-        events, usual = [], dist.all_reduce
-        dist.all_reduce = lambda *a, **k: (events.append("sum"), usual(*a, **k))[1]
+        events, usual = [], ProcessGroup.sum_into
+        ProcessGroup.sum_into = lambda *a, **k: (events.append("sum"), usual(*a, **k))[1]
         wide = lambda _: entries(nn.Sequential(nn.Linear(5, 2100), nn.Linear(2100, 1000)).double())  # noqa: E731
 
         def on_batch(step, x, _):
