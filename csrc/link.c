@@ -6,6 +6,8 @@
 #define SPINS 48                  /* looks at a link before the core is offered to others */
 #define SWITCH_NS 1500            /* a yield that takes longer has let another task run */
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
+#define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
+#define PARTS 32
 /* A wait yields for only CONTENDED_AWAKE_NS if this thread did no waiting for OWN_WORK_NS before it,
    and if, in the last CONTENDED_NS, one of its yields lost the core for OTHERS_WORK_NS. */
 #define OWN_WORK_NS 15000000

@@ -175,7 +175,7 @@ class Mirrors:
 
     def free_spare_memory(self) -> None:
         """Let go of all but the committed shards, before a rebuild."""
-        self._incoming, self._staging = {}, None
+        self._incoming, self._staging, self._fingerprint = {}, None, Fingerprint(())
 
     def _keep(self, live: Snapshot, numbers: list[int] | None = None) -> None:
         new = live.sharded_part()

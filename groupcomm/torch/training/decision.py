@@ -16,13 +16,13 @@ from groupcomm.errors import CollectiveMismatch, ConfigError
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import (
-    Backlog,
     Fate,
     Intent,
     LastSave,
     RunProgress,
     Standing,
     Standings,
+    WriteQueue,
 )
 
 
@@ -345,10 +345,10 @@ def _maintain(
     is_now = is_unsaved and (is_urgent or is_last)
     is_due = is_unsaved and _is_due(progress, settings)
     backlog = max(each.backlog for each in standings.values())
-    must_wait = is_now or plan.intent is Intent.SAVE or (is_due and backlog == Backlog.FULL)
+    must_wait = is_now or plan.intent is Intent.SAVE or (is_due and backlog == WriteQueue.FULL)
     if progress.last_save == LastSave.UNDER_WAY and (must_wait or not backlog):
         return FinishSaves()
-    if is_now or (is_due and backlog != Backlog.TOO_SLOW):
+    if is_now or (is_due and backlog != WriteQueue.TOO_SLOW):
         return Save(is_last) if is_now else StartSave()
     return RetireAll(_may_change_members(standings, plan)) if is_ending and not plan.stop else None
 

@@ -11,7 +11,7 @@ from groupcomm.log import WarningSchedule, log
 from groupcomm.torch.state.checkpoints import explain_failure
 from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.run import Run
-from groupcomm.torch.training.standing import Backlog, Standings
+from groupcomm.torch.training.standing import Standings, WriteQueue
 
 # Limits on the copies that wait for their turn. One is allowed, however large it is.
 _MOST_WRITES, _MOST_BYTES = 8, 256 << 20
@@ -45,15 +45,15 @@ class Saver:
         return self.folder.storage.token or self._run.group.task
 
     @property
-    def backlog(self) -> Backlog:
+    def backlog(self) -> WriteQueue:
         """Whether this task is writing, and whether another checkpoint could wait behind that."""
         if all(write.done() for write in self._writes):
-            return Backlog.NONE
+            return WriteQueue.NONE
         has_memory = (len(self._writes) + 1) * self._nbytes <= _MOST_BYTES
         if has_memory and len(self._writes) < _MOST_WRITES:
-            return Backlog.SOME
+            return WriteQueue.SOME
         is_quick = has_memory and max(self._took, time.monotonic() - self._began) < _QUICK_SECONDS
-        return Backlog.FULL if is_quick or self.folder.keeps_all else Backlog.TOO_SLOW
+        return WriteQueue.FULL if is_quick or self.folder.keeps_all else WriteQueue.TOO_SLOW
 
     def start(self, standings: Standings, *, in_background: bool) -> None:
         """Begin a checkpoint of the present state: from a copy, or else here and now."""

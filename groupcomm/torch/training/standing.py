@@ -37,7 +37,7 @@ class LastSave(IntEnum):
     CUT_SHORT = 4  # by the loss of a writer
 
 
-class Backlog(IntEnum):
+class WriteQueue(IntEnum):
     """Whether a task is writing checkpoints, and what that means for the next one."""
 
     NONE = 0
@@ -105,7 +105,7 @@ class Standing(NamedTuple):
     has_stale_mirror: bool  # its shard has changed since that was last mirrored
     replay_reach: int  # the step up to which it has records for a replay
     stop: tuple[str, ...]  # the name of an error and its message, if the run is to save and stop
-    backlog: int  # a `Backlog`
+    backlog: int  # a `WriteQueue`
     folder: str  # the token of its folder for checkpoints
     is_retiring: bool
     sees_newcomers: bool

@@ -90,9 +90,11 @@ class Transaction:
         return self
 
     def stop_intercepting(self) -> None:
-        """Stop looking at the program's calls of torch, which a step does until its batches."""
+        """Stop looking at the program's calls of torch, as before the batches or after the block."""
         if self._run.replica.rollback:
             self._run.replica.rollback.stop_intercepting()
+        if self._run.replica.replay.watch:
+            self._run.replica.replay.watch.stop()
 
     def begin_batches(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what their weights will add up to."""

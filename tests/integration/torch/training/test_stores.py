@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from fsspec.implementations.local import LocalFileSystem
 
 from groupcomm import ConfigError
+from groupcomm.torch import Elastic
 from groupcomm.torch.state import checkpoints
 from groupcomm.torch.state.storage import Storage
 from groupcomm.torch.training import saving
@@ -25,7 +26,8 @@ from tests.integration.torch.training.test_checkpoints import (
     train,
 )
 from tests.integration.torch.training.test_faults import check
-from tests.training_jobs import STEPS, end_the_job, flat, job, named, network, training
+from tests.torch_tasks import stock_world
+from tests.training_jobs import INPUTS, STEPS, end_the_job, flat, job, named, network, training
 
 
 class PlainStore(LocalFileSystem):
@@ -226,3 +228,15 @@ def test_a_newcomer_that_does_not_share_the_folder_fails_the_last_checkpoint(clu
     victim.process.join()
     for worker in cluster.spawn("n0", work, join=named), survivor:
         assert "must share a folder" in str(caught(worker.result))
+
+
+def test_elastic_resumes_from_a_url(cluster, tmp_path):
+    def work(_):
+        elastic = Elastic(network(), checkpoints=f"plain://{tmp_path}/run", checkpoint_every=2)
+        first = elastic.step
+        for _ in elastic.steps(first + 2):
+            elastic(INPUTS).sum().backward()
+        elastic.save()
+        return first
+
+    assert [cluster.run(2, with_stores(work), join=stock_world) for _ in "ab"] == [[0, 0], [2, 2]]
