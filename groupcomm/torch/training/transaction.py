@@ -90,7 +90,7 @@ class Transaction:
         return self
 
     def stop_intercepting(self) -> None:
-        """Stop looking at the program's calls of torch, as before the batches or after the block."""
+        """Stop looking at the program's calls of torch, before the batches or between steps."""
         if self._run.replica.rollback:
             self._run.replica.rollback.stop_intercepting()
         if self._run.replica.replay.watch:
