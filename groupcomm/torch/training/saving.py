@@ -37,6 +37,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "groupcomm-checkpoints")
         self._writes: list[Future[_Outcome]] = []  # since the last `finish`
         self._nbytes, self._latest_call = 0, -1
+        self._was_unseen = False  # all parts of the checkpoint before were written, but never met
         self._began, self._took = 0.0, 0.0  # the write that is under way, and the one before it
 
     @property
@@ -99,9 +100,9 @@ class Saver:
         """
         run, own = self._run, list(map(tuple, self._await_writes()))
         token = self.token if run.group.task in run.progress.layout.tasks else None
-        told = run.group.allgather((token, self._latest_call, own))
-        self._writes, latest = [], max(call for _, call, _ in told)
-        outcomes = [(folder, _Outcome(*each)) for folder, _, many in told for each in many]
+        told = run.group.allgather((token, self._latest_call, self._was_unseen, own))
+        self._writes, latest = [], max(call for _, call, *_ in told)
+        outcomes = [(folder, _Outcome(*each)) for folder, *_, many in told for each in many]
         if refusals := [each.problem for _, each in outcomes if each.is_refusal]:
             raise ArgumentError(refusals[0])
         problems = {each.call: each.problem for _, each in outcomes if each.problem}
@@ -109,7 +110,10 @@ class Saver:
             log.warning(problems[call])
         parts = [(folder, each) for folder, each in outcomes if each.call == latest]
         folders = {folder for folder, *_ in told} - {None}
-        problem = problems.get(latest) or self._find_gap(parts, folders)
+        gap = self._find_gap(parts, folders)
+        # An evicted writer that wakes up may have cleared the parts away, so one retry is due.
+        self._was_unseen = bool(gap) and not any(was_unseen for _, _, was_unseen, _ in told)
+        problem = problems.get(latest) or (None if self._was_unseen else gap)
         if parts and problem != "" and run.progress.is_sharded and run.is_main:
             with contextlib.suppress(Exception):  # the next checkpoint tries again
                 self.folder.clear_shards(parts[0][1].step)

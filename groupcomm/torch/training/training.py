@@ -122,7 +122,8 @@ class Training:
         run, coordinator = self._run, self._coordinator
         if run.is_behind and until <= run.progress.step:
             return  # an earlier loop of the program's, which the members have left behind
-        self._forget_steps()  # the program may have kept an earlier loop's iterator
+        if self._loop is not None:  # the program has kept an earlier loop's iterator
+            self._forget_steps()
         coordinator.until, self._loop = until, (token := object())
         try:
             with run.leaving_on_error():

@@ -25,7 +25,8 @@ def simulation():
 
 def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
-    for seed in SEEDS:
+    # In the last two, a newcomer replays alone, and an evicted writer clears a checkpoint away.
+    for seed in (*SEEDS, 2445, 19101):
         world = check(seed)
         outcomes |= {process.outcome for process in world.processes}
         outcomes |= {f"newcomer {p.outcome}" for p in world.processes if p.name[0] == "n"}

@@ -96,6 +96,17 @@ def test_a_replacement_takes_part_in_the_replay(cluster):
     assert list(results[0][1]) == list(range(STEPS))
 
 
+def test_a_replacement_that_is_left_alone_repeats_no_side_effect(cluster):
+    faults = {("w0", "forward", 3): die, ("w1", "repeating", 1): die}
+    work = replaying("hsdp", faults, shard_size=1, min_tasks=2)
+    founders = cluster.start(2, work, join=named)
+    founders[0].process.join()
+    first = cluster.spawn("n0", work, join=named)
+    founders[1].process.join()
+    check(results := [cluster.spawn("n1", work, join=named).result(), first.result()])
+    assert [number for number, _ in results[1][2]] == [3, 4, 5]
+
+
 @pytest.mark.parametrize("how", ["in place", "one element", "local moments", "new moments"])
 def test_a_change_of_shards_between_steps_is_saved_and_raises(cluster, tmp_path, how):
     @torch.no_grad()
