@@ -9,6 +9,7 @@ from groupcomm.torch.training.run import Run, Topic
 from groupcomm.torch.training.saving import Saver
 from groupcomm.torch.training.standing import Fate
 from groupcomm.torch.training.step import Step
+from tests.simulation.training import world
 from tests.simulation.training.job import Broken, SimulatedJob
 from tests.simulation.training.state import SimulatedState
 from tests.simulation.training.world import PLACES, check, simulated
@@ -27,10 +28,10 @@ def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
     # In the last two, a newcomer replays alone, and an evicted writer clears a checkpoint away.
     for seed in (*SEEDS, 2445, 19101):
-        world = check(seed)
-        outcomes |= {process.outcome for process in world.processes}
-        outcomes |= {f"newcomer {p.outcome}" for p in world.processes if p.name[0] == "n"}
-        struck |= world.struck
+        run = check(seed)
+        outcomes |= {process.outcome for process in run.processes}
+        outcomes |= {f"newcomer {p.outcome}" for p in run.processes if p.name[0] == "n"}
+        struck |= run.struck
     assert outcomes >= {"finished", "killed", "Retired", "StateLost", "CollectiveTimeout"}
     assert "newcomer finished" in outcomes
     assert struck >= {("kill", place) for place in PLACES}
@@ -99,6 +100,7 @@ def retiring_members_take_newcomers_for_the_end(patch):
 
 def a_release_takes_every_retiring_task(patch):
     release = SimulatedJob._release
+    patch(world, "FAULTS", ["retire", "retire all"])  # others would seldom give the right order
     patch(SimulatedJob, "_release", lambda job, only: release(job, only and (*FOUNDERS, *only)))
 
 
@@ -166,7 +168,6 @@ def a_checkpoint_that_was_cut_short_counts(patch):
 
 
 FIRST_SEEDS = {  # for the rules that few schedules need
-    a_release_takes_every_retiring_task: 13_300,
     stale_mirrors_count: 1800,
     a_replay_keeps_its_own_small_state: 850,
     newcomers_get_no_records: 3100,
