@@ -176,7 +176,9 @@ class Snapshot:
 
     def clone_on_host(self) -> "Snapshot":
         """Return a copy that no later step changes."""
-        pieces = [piece.to(CPU, copy=True) for piece in self.pieces]
+        shapes = (spec._replace(shape=spec.shape_in(self.shard)) for spec in self.specs)
+        rooms = (each.allocate(CPU) for each in shapes)  # in huge pages, which take fewer faults
+        pieces = [room.copy_(piece) for room, piece in zip(rooms, self.pieces, strict=True)]
         return Snapshot(self.skeleton, self.specs, pieces, self.shard)
 
     def copy_to_host(self, names: Sequence[str] = ()) -> dict[str, Any]:
