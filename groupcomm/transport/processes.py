@@ -17,6 +17,13 @@ def digest_network_stack(*more: object, size: int = 8) -> bytes:
     return hashlib.blake2b(repr(facts).encode(), digest_size=size).digest()
 
 
+def read_machine() -> str:
+    """Return what all containers and pods on one machine have in common: its kernel's boot."""
+    with contextlib.suppress(OSError):
+        return _BOOT_ID.read_text().strip()
+    return socket.gethostname()
+
+
 def own_process() -> str:
     """Return an id of this process and its host, or an empty string if the host has none."""
     host = _own_host()

@@ -104,12 +104,10 @@ class Checkpoints:
 
         This is a collective call, in which one member writes for each folder.
         """
+        token = self.storage.token or group.task
         while True:
             # The call also shows that this task is still a member, so its step is the group's.
-            tokens, members = (
-                group.allgather(token := self.storage.token or group.task),
-                group.members,
-            )
+            tokens, members = group.allgather(token), group.members
             trouble = refusal = ""
             try:
                 if tokens.index(token) == group.rank:

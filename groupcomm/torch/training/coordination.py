@@ -19,7 +19,6 @@ from groupcomm.log import WarningSchedule, log, warn_once
 from groupcomm.torch.backend.sidecars import network_name
 from groupcomm.torch.training import decision as actions
 from groupcomm.torch.training.decision import Action, decide, newest_progress
-from groupcomm.torch.training.layout import read_machine
 from groupcomm.torch.training.mirroring import send_to_mirrors
 from groupcomm.torch.training.rebuilding import RebuildAttempt
 from groupcomm.torch.training.recovery import holders_of_shards
@@ -27,6 +26,7 @@ from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS
 from groupcomm.torch.training.run import Run, Topic
 from groupcomm.torch.training.saving import Saver
 from groupcomm.torch.training.standing import Fate, Intent, LastSave, Standing, Standings
+from groupcomm.transport.processes import read_machine
 
 _PAUSE_SECONDS = 0.05
 

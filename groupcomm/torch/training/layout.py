@@ -1,10 +1,7 @@
 """Decides which tasks train, in which order, and who keeps a copy of whose shard."""
 
-import contextlib
-import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 # A machine, and a host on it, of which containers and labels make several.
@@ -60,10 +57,3 @@ def assign_mirrors(layout: Layout, hosts: Mapping[str, Host]) -> dict[int, int]:
             keeper = others[rank % len(others)]
         mirrors[rank] = keeper
     return mirrors
-
-
-def read_machine() -> str:
-    """Return what all containers and pods on one machine have in common: its kernel's boot."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()

@@ -138,9 +138,9 @@ class RebuildAttempt:
         takers = [task for task in self._layout.tasks if task not in holders]
         # If a fresh start loses its source, another task's first values must still be whole.
         received = replica.replicate(run.handle, own, holders[0], takers, not self._is_fresh)
-        if received and replica.rollback and self._standings[holders[0]].has_state:
-            replica.rollback.is_on_trial = False  # if it cannot undo a step, the members refill it
         if received:
+            if replica.rollback and self._standings[holders[0]].has_state:
+                replica.rollback.is_on_trial = False  # if it cannot undo a step, members refill it
             if replica.has_begun_resuming:
                 replica.built()[0].move_entries_to_device()
             self._note_stamp(received)

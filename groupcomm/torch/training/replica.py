@@ -209,6 +209,13 @@ class Replica:
 
     # Between steps
 
+    def stop_intercepting(self) -> None:
+        """Stop looking at the program's calls of torch, before the batches or between steps."""
+        if self.rollback:
+            self.rollback.stop_intercepting()
+        if self.replay.watch:
+            self.replay.watch.stop()
+
     def commit_snapshot(self, live: Snapshot, step: int) -> None:
         """Make what the mirrors have just got the state to go back to."""
         assert self.mirrors
@@ -222,8 +229,7 @@ class Replica:
         `next_step` is given at the top of the loop. Return False if the program has made a change
         that a replay would miss.
         """
-        if self.rollback:
-            self.rollback.stop_intercepting()
+        self.stop_intercepting()
         if not (self.has_state and self.state):
             return True
         if self.mirrors and not self.is_spoilt:

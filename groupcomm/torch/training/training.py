@@ -253,7 +253,7 @@ class Training:
                 yield Step(run, transaction, self._share(first), loaded)
             finally:
                 run.step_start = None
-                transaction.stop_intercepting()
+                run.replica.stop_intercepting()
             transaction.learn_of_late_calls()
             self._check_usable("steps")
             if transaction.phase is not Phase.OVER:

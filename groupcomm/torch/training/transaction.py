@@ -79,7 +79,7 @@ class Transaction:
 
     def __enter__(self) -> Self:
         state, accumulation = self._run.replica.built()
-        self.stop_intercepting()
+        self._run.replica.stop_intercepting()
         with self._run.leaving_on_error():
             accumulation.begin_step(state.parameters())
             self.seed("before")
@@ -89,17 +89,10 @@ class Transaction:
         self.phase, self._run.replica.is_spoilt = Phase.BEFORE_BATCHES, True
         return self
 
-    def stop_intercepting(self) -> None:
-        """Stop looking at the program's calls of torch, before the batches or between steps."""
-        if self._run.replica.rollback:
-            self._run.replica.rollback.stop_intercepting()
-        if self._run.replica.replay.watch:
-            self._run.replica.replay.watch.stop()
-
     def begin_batches(self, batches: int, unit: float) -> None:
         """Start on a share of `batches`. `unit` is about what their weights will add up to."""
         self.phase = Phase.IN_BATCHES
-        self.stop_intercepting()
+        self._run.replica.stop_intercepting()
         if self._run.generation is not self._generation:  # an evaluation above it has met a loss
             self.give_up()
             raise _Repeat
@@ -152,7 +145,7 @@ class Transaction:
     ) -> bool:
         run, phase, self.phase = self._run, self.phase, Phase.OVER
         run.replica.built()[1].in_step, run.active().world.skips_call = False, None
-        self.stop_intercepting()
+        self._run.replica.stop_intercepting()
         with run.leaving_on_error():
             if error and not (isinstance(error, _Repeat | Evicted) or run.is_loss(error)):
                 raise error
