@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from groupcomm.errors import (
     AuthenticationError,
+    BadBatch,
     CollectiveFailed,
     CollectiveMismatch,
     CollectiveTimeout,
@@ -57,6 +58,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AuthenticationError",
+    "BadBatch",
     "Changes",
     "CollectiveFailed",
     "CollectiveMismatch",

@@ -78,6 +78,21 @@ class StateDiverged(GroupCommError):
     """A run's state, or a step's result, is not what it must be. The run has stopped."""
 
 
+class BadBatch(GroupCommError):
+    """A micro-batch has failed on several tasks, so the run has saved its state and stopped.
+
+    It is number `batch` of `step`. `indices` are its examples', if the dataset has any.
+    """
+
+    def __init__(
+        self, message: str, step: int = -1, batch: int = -1, indices: tuple[Any, ...] = ()
+    ) -> None:
+        super().__init__(message)
+        self.step = step
+        self.batch = batch
+        self.indices = indices
+
+
 class DeviceFailed(GroupCommError):
     """This task's accelerator has stopped working, so the process must end."""
 

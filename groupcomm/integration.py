@@ -15,7 +15,7 @@ from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.safe_point import Terms, admission_request, transfer_request
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.group import Group
-from groupcomm.protocol.messages import Admission, Command, StoreRequest, View
+from groupcomm.protocol.messages import LATE, Admission, Command, StepVitals, StoreRequest, View
 from groupcomm.runtime import exits
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.futures import runs_callback
@@ -26,7 +26,15 @@ from groupcomm.transport.addresses import parse_drivers, show_drivers
 from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
 
-__all__ = ["GroupHandle", "Policy", "View", "exits", "is_job_under_way", "read_job_store"]
+__all__ = [
+    "GroupHandle",
+    "Policy",
+    "StepVitals",
+    "View",
+    "exits",
+    "is_job_under_way",
+    "read_job_store",
+]
 
 _ASK_SECONDS = 5.0
 
@@ -102,6 +110,18 @@ class GroupHandle:
         return self._state.retiring
 
     @property
+    def are_all_retiring(self) -> bool:
+        """Whether every member is known to be retiring."""
+        return self.is_retiring and {self.task, *self._state.pending.retiring}.issuperset(
+            self.newest_view.names
+        )
+
+    @property
+    def was_late(self) -> bool:
+        """Whether the driver has put this task out because the others waited too long for it."""
+        return (self.dismissal or "").startswith(LATE)
+
+    @property
     def exit_code(self) -> int:
         """What the process is to exit with once it has retired."""
         return self._state.exit_code
@@ -138,6 +158,16 @@ class GroupHandle:
     def around_waits(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """Surround every long wait in a blocking call."""
         self._dispatcher.waiting = context
+
+    def report_steps(self, read: Callable[[], StepVitals]) -> None:
+        """Send the driver what `read` gives, once a second and from the control thread."""
+        self._membership.step_vitals = read
+
+    def set_timeout(self, seconds: float) -> None:
+        """Change the timeout of later calls, and of the groups that this one then joins."""
+        policy = replace(self.settings.policy, timeout=seconds)
+        self.settings = replace(self.settings, policy=policy)
+        self._dispatcher.set_timeout(seconds)
 
     def before_close(self, callback: Callable[[], object]) -> None:
         """Call back before the task leaves with no error."""

@@ -19,6 +19,11 @@ SUBGROUP_PREFIX = "torch."  # of the groups behind torch's `new_group`
 TRANSIENT_PREFIX = "torch.step."  # of groups that `Training` replaces after each loss
 
 
+def transient_prefix(group_id: str) -> str:
+    """Return how the names of one job's transient groups begin."""
+    return f"{TRANSIENT_PREFIX}{group_id}."
+
+
 def check_name(what: str, name: object) -> str:
     """Return `name` if a task, group or operator may have it, or raise `ArgumentError`."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):

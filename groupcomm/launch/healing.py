@@ -20,6 +20,7 @@ from groupcomm.launch.outcome import (
     say_if_unfinished,
 )
 from groupcomm.log import WarningSchedule
+from groupcomm.runtime.settings import STACKS_SIGNAL
 
 _QUICK_FAILURE_SECONDS = 10.0
 _FALSE_STARTS = 5
@@ -236,6 +237,8 @@ class HealingLauncher(Launcher):
                 if now - since >= STOP_SECONDS:
                     why = "was evicted but has not ended" if task.placed else "came too late"
                     say(f"{task.name} {why}, so it is killed")
+                    task.signal(STACKS_SIGNAL)
+                    time.sleep(_LOOK_SECONDS)
                     task.kill()
 
 

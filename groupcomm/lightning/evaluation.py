@@ -11,7 +11,7 @@ from groupcomm.log import warn_once
 from groupcomm.torch.frameworks import orders, sources
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.sources import Place
-from groupcomm.torch.training.seeds import derive_seed, seed_generators
+from groupcomm.torch.training.seeds import derive_seed, drawing_from, get_draws, seed_generators
 
 _GATHERS = (
     "an evaluation's step gathers from the other tasks, so each task evaluates all the batches: "
@@ -52,7 +52,7 @@ class SharedEvaluationLoop(private.Fetcher):
     def _go_through(self, index: int, loader: Any, limit: int) -> Iterator[tuple[Any, int, int]]:
         job, seed = self._job, derive_seed(self._seed, index)
         seed_generators(seed)
-        order = orders.Order(loader, orders.get_draws())
+        order = orders.Order(loader, get_draws())
         indices_of = functools.partial(_without_padding, loader, order)
         everything = left = sources.places_in(range(min(limit, order.length)), job.starting_size)
         done: dict[Place, list[logs.Entry]] = {}
@@ -117,7 +117,7 @@ def sharing(trainer: Any, loop: Any) -> Iterator[None]:
 
     trainer.strategy.evaluators = set(the_job().members())
     with (
-        orders.drawing_from(orders.get_draws()),
+        drawing_from(get_draws()),
         private.evaluating_by(loop, make_fetcher, run_batch),
     ):
         yield

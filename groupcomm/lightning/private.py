@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loops import evaluation_loop, fit_loop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
-from lightning.pytorch.loops.optimization.automatic import Closure
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.trainer.connectors import data_connector
@@ -282,17 +282,30 @@ class StockLoop:
         def make_closure(arguments: dict[str, Any], *_: Any) -> _Closure:
             return _Closure(lambda: run.closure(arguments["batch"]))
 
+        def after_closure(module: Any, optimizer: Any) -> None:
+            usual_hooks(module, optimizer)  # in which the script may clip or drop the gradient
+            run.loop.check_gradient(optimizer)
+
+        def save(usual: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+            run.loop.before_checkpoint()
+            usual(*arguments, **keywords)
+
+        usual_hooks = self._trainer.precision_plugin._after_closure
         skipped = {"_run_sanity_check": lambda: None} if run.loop.is_newcomer else {}
         with (
             shadowed(self._epoch, run=run_epoch),
             shadowed(self._optimization, _make_closure=make_closure),
             shadowed(self._trainer, **skipped),
+            shadowed(self._trainer.precision_plugin, _after_closure=after_closure),
             contextlib.ExitStack() as watched,
         ):
             for each in self._trainer.callbacks:
                 if isinstance(each, WeightAveraging):
                     swap = functools.partial(self._swap, each)
                     watched.enter_context(shadowed(each, _swap_models=swap))
+                elif isinstance(each, ModelCheckpoint):
+                    saving = functools.partial(save, each._save_checkpoint)
+                    watched.enter_context(shadowed(each, _save_checkpoint=saving))
             yield
 
     def _swap(self, averaging: Any, module: Any) -> None:
@@ -355,6 +368,11 @@ class StockLoop:
             shadowed(results_of(self._epoch), batch=batch, batch_size=None),
         ):
             return closure.closure()
+
+    @staticmethod
+    def no_result() -> Any:
+        """Return what a `training_step` that skips its batch leads to."""
+        return ClosureResult(None)
 
     def after_backward(self, result: Any) -> None:
         """Call `on_after_backward`."""

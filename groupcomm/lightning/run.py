@@ -15,6 +15,7 @@ import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from groupcomm.errors import ConfigError
+from groupcomm.interruptions import is_interruption
 from groupcomm.lightning import logs, metrics, private
 from groupcomm.log import log
 from groupcomm.torch.frameworks import orders
@@ -48,6 +49,8 @@ class FitRun(private.Fetcher):
         self._numbers = range(0)  # of the current step's batches
         self._number = 0  # of the batch that the stock loop is at
         self._own = Place(0, 0)  # the place of that batch
+        self._last_batch: list[Any] = []
+        self._is_given_true = True  # the stock loop's batch is the one of that place
         self._transaction: _Transaction | None = None
         self._mean_loss: torch.Tensor | None = None
         self._arrival: dict[str, Any] = {}
@@ -63,6 +66,7 @@ class FitRun(private.Fetcher):
             seed=private.global_seed(),
             device=device,
             backend=trainer.strategy.backend if device.type != "cpu" else None,
+            has_scaler=bool(getattr(trainer.precision_plugin, "scaler", None)),
         )
 
     # Batches
@@ -103,15 +107,27 @@ class FitRun(private.Fetcher):
             self.before_step()
             self._numbers = self._step_from(number)
         self._own = next(place for place in self._share(self._numbers) if place.batch == number)
-        return self._load(self._own), number, 0
+        return self._load_for_hooks(), number, 0
+
+    def _load_for_hooks(self) -> Any:
+        """If the batch raises, the hooks get the one before, and the step loads it again."""
+        try:
+            with self.loop.loading():
+                self._last_batch, self._is_given_true = [self._load(self._own)], True
+        except Exception as error:
+            if not self._last_batch or is_interruption(error):
+                raise
+            self._is_given_true = False
+        return self._last_batch[0]
 
     def _step_from(self, number: int) -> range:
         count = self._trainer.accumulate_grad_batches
         return range(number, min((number // count + 1) * count, self._trainer.num_training_batches))
 
     def _share(self, numbers: range) -> list[Place]:
-        """A task beyond the starting size computes stand-ins, as its hooks need a batch."""
-        share = self.loop.share(places_in(numbers, self.loop.ranks), spread=False)
+        """A task with no batches computes stand-ins, as its hooks need one."""
+        places = places_in(numbers, self.loop.ranks)
+        share = self.loop.share(places, spread=False, as_usual=numbers != self._numbers)
         return share or [Place(number, 0) for number in numbers]
 
     def _plan(self) -> Iterator[Place]:
@@ -158,9 +174,12 @@ class FitRun(private.Fetcher):
                         given, shown, reached = (yield shown), None, place.batch
                     if given is None:
                         return step.transaction.give_up()
-                    is_given = given and place == self._own
-                    batch = given.pop() if is_given else self.stock.transfer(self._load(place))
-                    result, results[place] = self._compute(step, place, batch)
+                    if not step.share and self.loop.has_failed:
+                        result = self.stock.no_result()
+                    else:
+                        is_given = place == self._own and self._is_given_true
+                        result, results[place] = self._compute(step, place, given * is_given)
+                        given = [] if is_given else given
                     shown = shown or (result if place.batch == reached else None)
                 own = {p: _sendable(*results[p]) for p in step.share}
                 agreed = self.loop.agree(step, own)
@@ -170,9 +189,18 @@ class FitRun(private.Fetcher):
         yield shown
         return None
 
-    def _compute(self, step: FrameworkStep, place: Place, batch: Any) -> tuple[Any, Any]:
-        with step.batch(place), shadowed(self._job, step=step), self._logs.recording() as entries:
-            result = self.stock.forward_and_backward(batch, place.batch)
+    def _compute(self, step: FrameworkStep, place: Place, given: list[Any]) -> tuple[Any, Any]:
+        def load_again() -> Iterator[Any]:
+            parts = zip(*(source.load_again(place) for source in self._sources), strict=False)
+            return (self.stock.transfer(self.stock.combine(list(each))) for each in parts)
+
+        with step.working_on(place):
+            batch = given[0] if given else self.stock.transfer(self._load(place))
+            note_loss = step.observe(place, batch, load_again)
+            in_step = shadowed(self._job, step=step)
+            with step.batch(place), in_step, self._logs.recording() as entries:
+                result = self.stock.forward_and_backward(batch, place.batch)
+        note_loss(result.loss)
         return result, (result.loss, entries)
 
     def _note(self, agreed: dict[Place, Any]) -> None:
@@ -220,7 +248,12 @@ class FitRun(private.Fetcher):
         """Return the number of steps that are done."""
         return int(self._trainer.global_step)
 
-    def write_rescue(self) -> str | None:
+    def list_examples(self, place: Place) -> list[Any]:
+        """Return the indices of a batch's examples, in each of the loaders in turn."""
+        found = (source.indices(place) for source in self._sources)
+        return [i for each in found for i in (each if isinstance(each, list | tuple) else [each])]
+
+    def write_rescue(self, *, is_final: bool) -> str | None:
         """Write `last-rescue-N.ckpt`, which `ckpt_path="last"` takes if it is the newest."""
         callback, folder, step = (
             self._trainer.checkpoint_callback,

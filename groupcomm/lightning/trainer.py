@@ -76,6 +76,9 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
             with run.stock.run_by(run):
                 super()._run_stage()
             return run.loop.end()
+        except BaseException as error:
+            run.loop.save_after(error)
+            raise
         finally:
             run.loop.release()
 

@@ -15,6 +15,7 @@ PROTOCOL = 3  # drivers refuse a `Hello` or a `Command` with any other
 COORDINATOR, SITE = "coordinator", "site"
 # After an outage, the longest time between the first task's reconnection and the last one's.
 REDIAL_SECONDS = 2.0
+LATE = "it is late"  # begins the reason for evicting a task that a training run has waited for
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,17 @@ class LinkVitals:
 
 
 @dataclass(frozen=True)
+class StepVitals:
+    """Where a task of a training run is, in seconds. With no `limit`, it has nobody evicted."""
+
+    waited: float = 0.0  # for the other tasks, without a break and up to now
+    in_step: float = 0.0  # since its step began, or 0 between steps
+    limit: float = 0.0  # on its wait for a task that is in a step
+    timeout: float = 0.0  # on its wait for any task
+    holders: tuple[str, ...] = ()  # of each part of the state, with spaces between the names
+
+
+@dataclass(frozen=True)
 class Vitals:
     """A task's periodic statistics. Rates and the waiting share cover the last two seconds."""
 
@@ -203,6 +215,7 @@ class Vitals:
     call_latency: float = 0.0
     links: tuple[LinkVitals, ...] = ()
     last_call: int = 0  # by the group's count, whereas `calls` counts from the task's arrival
+    step: StepVitals = StepVitals()
 
 
 @dataclass(frozen=True)

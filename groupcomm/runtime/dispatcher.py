@@ -77,6 +77,10 @@ class Dispatcher:
         if not self._policy.fixed:
             self._policy = replace(self._policy, fixed=Fixed(self.view, reason))
 
+    def set_timeout(self, seconds: float) -> None:
+        """Change the timeout of the calls that give none."""
+        self._policy = replace(self._policy, timeout=seconds)
+
     def hold_ranks(self, reason: str) -> None:
         """As `fix_members`, until `release_ranks`."""
         self._held, self._executor.reports_losses = Fixed(self.view, reason), False

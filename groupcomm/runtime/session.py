@@ -63,6 +63,7 @@ class DriverSession:
         self._started = time.monotonic()
         self._join_warnings = WarningSchedule(2.0, 10.0)  # early, as the address may be wrong
         self._figures: Callable[[], Figures] = lambda: Figures(busy=True)  # until it is admitted
+        self.step_vitals: Callable[[], m.StepVitals] = m.StepVitals
         self.commit_state: CommitState
         self.follower: Follower
         try:
@@ -124,7 +125,8 @@ class DriverSession:
         gauge, control.relays = Gauge(), self._find_relays
 
         def vitals() -> m.Vitals:
-            return replace(gauge.read(self._figures()), last_call=state.returned)
+            own = gauge.read(self._figures())
+            return replace(own, last_call=state.returned, step=self.step_vitals())
 
         control.start(self.follower, self._hear, vitals)
 

@@ -3,6 +3,7 @@
 import difflib
 import os
 import secrets
+import signal
 import threading
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -24,10 +25,13 @@ if TYPE_CHECKING:  # these import numpy, which a launcher starts faster without
 PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
 RESTART_ID = "GROUPCOMM_RESTART_ID"
 STANDBYS = "GROUPCOMM_STANDBYS"
+# Asks a task that hangs with the GIL for its stacks. Other programs ignore it by default.
+STACKS_SIGNAL = signal.SIGURG
 _VARIABLES = (
     *("DRIVER", "TASK", "RANK", "MIN_TASKS", "REPLACEMENT", "RESTART_ID", "PREEMPTION_CODE"),
     *("SECRET", "SECRET_FILE", "ADMIN_SECRET", "ADMIN_SECRET_FILE", "TLS", "STANDBYS"),
     *("TRANSPORT", "HOST", "REGION", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
+    "STEP_TIMEOUT",
 )
 _YES = ("1", "true", "yes", "on")
 has_joined = threading.Event()  # this process has been a member of some group
@@ -156,6 +160,12 @@ def read_count(name: str, least: int = 1, default: int = 0) -> int:
     """Return the whole number in a variable, or `default` if it is not set."""
     text = _environment(name)
     return default if text is None else check_count(name, read_number(text, text), least)
+
+
+def read_seconds(name: str) -> float | None:
+    """Return the seconds in a variable, if it is set."""
+    text = _environment(name)
+    return None if text is None else check_seconds(name, read_number(text, text))
 
 
 def _read_tuning() -> "Tuning":

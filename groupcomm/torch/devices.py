@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -88,6 +89,39 @@ def _native_backend(device: torch.device) -> str | None:
     """Return the backend that is made for this kind of accelerator, such as NCCL for CUDA."""
     name = dist.Backend.default_device_backend_map.get(device.type)
     return None if name in ("gloo", "fake") else name
+
+
+def describe_hardware(device: torch.device) -> str:
+    """Return what is alike on devices that round alike."""
+    if device.type == "cpu":
+        return f"cpu {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"
+    name = getattr(torch.get_device_module(device), "get_device_name", lambda _: "")
+    return f"{device.type} {name(device.index)}"
+
+
+class Stopwatch:
+    """Times the work that a device is given from now until `stop`, and never waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._times = [self._now()]
+
+    def _now(self) -> Any:
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record()
+        return event
+
+    def stop(self) -> None:
+        """Only the first call counts."""
+        if len(self._times) == 1:
+            self._times.append(self._now())
+
+    def read(self) -> float:
+        """Return the seconds. The device must have done that work."""
+        start, end = self._times
+        return float(end - start if self._device.type == "cpu" else start.elapsed_time(end) / 1e3)
 
 
 def drains_within(device: torch.device, seconds: float) -> bool:

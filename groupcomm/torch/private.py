@@ -355,6 +355,21 @@ def list_parameters(roots: Iterable[nn.Module]) -> list[nn.Parameter]:
     return list(found.values())
 
 
+NormBase: Any = nn.modules.batchnorm._NormBase
+NORM_COUNTER = "num_batches_tracked"
+NORM_BUFFERS = "running_mean", "running_var", NORM_COUNTER
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """Return the very dict of a module's own buffers."""
+    return module._buffers
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy many tensors, with few kernels."""
+    torch._foreach_copy_(targets, sources)
+
+
 def has_buffers(modules: list[nn.Module]) -> bool:
     """Return whether any of these very modules has a buffer."""
     return any(each._buffers for each in modules)

@@ -46,6 +46,7 @@ class MidStep(CannotRescue):
     """A step has changed the weights but not ended, and there is no copy from before it."""
 
     def __init__(self, step: int) -> None:
+        self.step = step
         super().__init__(
             f"it waits in a call of the script's after step {step} has changed the weights, and "
             "has no copy from that step's start. Make such calls before optimizer.step()"
@@ -60,7 +61,7 @@ class _Watch:
     def __init__(self, job: GroupHandle, save: Save) -> None:
         self._job, self._save = job, weakref.WeakMethod(save)
         self._stream = torch.accelerator.current_stream() if private.accelerator_in_use() else None
-        self._saving = threading.Lock()
+        self.saving = threading.Lock()
         self.thread = threading.get_ident()
         self.waiting_since = self.short_since = math.inf
         self.calls = 0
@@ -76,13 +77,13 @@ class _Watch:
             yield
         except DriverUnavailable:
             deadline = time.monotonic() + self._job.settings.policy.timeout
-            with self._saving:
-                while not self._rescue() and time.monotonic() < deadline:
+            with self.saving:
+                while not self.rescue() and time.monotonic() < deadline:
                     time.sleep(LOOK_SECONDS)
             raise
         finally:
             self.waiting_since = math.inf
-            with self._saving:
+            with self.saving:
                 pass
 
     def watch(self) -> None:
@@ -94,13 +95,13 @@ class _Watch:
             if self._job.can_heal:
                 continue
             self.short_since = min(self.short_since, now)
-            with self._saving:
-                if is_due() and now - self.waiting_since >= patience and self._rescue():
+            with self.saving:
+                if is_due() and now - self.waiting_since >= patience and self.rescue():
                     # Calls go on with no driver, so a job with slow steps must not save in each.
                     patience *= 2
             seen = time.monotonic()
 
-    def _rescue(self) -> bool:
+    def rescue(self) -> bool:
         """Save, or log why not. Return False if another task is writing, so that it is retried."""
         task, save = self._job.task, self._save()
         try:
@@ -149,6 +150,26 @@ def waiting() -> contextlib.AbstractContextManager[None]:
         if is_training and each.waiting_since == math.inf:
             return each.waiting()
     return _NOT_WAITING
+
+
+def waiting_since() -> float | None:
+    """Return when the training thread's present wait began, if it is in one."""
+    return next((each.waiting_since for each in _current if each.waiting_since < math.inf), None)
+
+
+def save_now(is_still: Callable[[], bool]) -> bool:
+    """From another thread: write a rescue if the training thread waits, or else if `is_still`."""
+    for each in _current[:]:
+        with each.saving:
+            return (each.waiting_since < math.inf or is_still()) and each.rescue()
+    return False
+
+
+def await_saving() -> None:
+    """Return once no rescue is under way."""
+    for each in _current:
+        with each.saving:
+            pass
 
 
 def is_due() -> bool:

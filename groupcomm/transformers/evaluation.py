@@ -17,7 +17,7 @@ from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
-from groupcomm.torch.training.seeds import derive_seed, seed_generators
+from groupcomm.torch.training.seeds import derive_seed, drawing_from, get_draws, seed_generators
 from groupcomm.transformers import private
 from groupcomm.transformers.loaders import unprepared
 from groupcomm.transformers.processes import believing_in
@@ -40,9 +40,9 @@ class SharedEvaluationLoader:
         self._source: Indexed | Stream = Stream(whole, 1, self._seed)
         if orders.is_indexed(whole):
             orders.fit_to_size(whole, 1)
-            with orders.drawing_from(orders.get_draws()):
+            with drawing_from(get_draws()):
                 seed_generators(self._seed)
-                order = orders.Order(whole, orders.get_draws())
+                order = orders.Order(whole, get_draws())
             self._source = Indexed(whole, order, 1, self._seed)
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class SharedEvaluationLoader:
         with (
             shadowed(trainer, preprocess_logits_for_metrics=None, **hooks),
             private.as_active_loader(trainer.accelerator, self),
-            orders.drawing_from(orders.get_draws()),
+            drawing_from(get_draws()),
             believing_in(1),
         ):
             yield

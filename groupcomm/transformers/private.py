@@ -70,6 +70,8 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         self.control.__dict__.update(the_job().gather(vars(self.control))[0])
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.is_in_train:
+            self._training_run.loop.before_checkpoint()
         self.store_flos()
         best = the_job().broadcast_from_main(lambda: self._write_checkpoint(model, trial))
         self.state.best_model_checkpoint = best

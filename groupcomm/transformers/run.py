@@ -6,6 +6,7 @@ real ones runs as one transaction.
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import time
 from collections.abc import Iterator
@@ -67,6 +68,10 @@ class TrainingRun:
             try:
                 yield
                 self.loop.end()
+            except BaseException as error:
+                if hasattr(self, "loop"):
+                    self.loop.save_after(error)
+                raise
             finally:
                 if hasattr(self, "loop"):
                     self.loop.release()
@@ -100,6 +105,8 @@ class TrainingRun:
             seed=args.seed,
             device=args.device,
             backend=args.ddp_backend if args.device.type != "cpu" else None,
+            has_scaler=bool(trainer.accelerator.scaler),
+            timeout=args.ddp_timeout if args.ddp_timeout != type(args).ddp_timeout else None,
         )
         self.loop.start()
         return self._position
@@ -127,7 +134,8 @@ class TrainingRun:
 
     def _begin_step(self, _: Any, count: int, __: Any) -> tuple[list[Any], None]:
         first = self._position[1]
-        self._places = self._source.places(range(first, first + count))
+        with self.loop.loading():
+            self._places = self._source.places(range(first, first + count))
         if not self._places:
             return [], None
         self.loop.before_step(self._trainer.state.global_step)
@@ -138,7 +146,7 @@ class TrainingRun:
         yield from share
         first, count = self._places[-1].batch + 1, self._trainer.args.gradient_accumulation_steps
         while places := self._source.places(range(first, first + count)):
-            yield from self.loop.share(places, spread=True)
+            yield from self.loop.share(places, spread=True, as_usual=True)
             first += count
 
     def _run_step(self, model: Any, marker: Any, *rest: Any, **keywords: Any) -> torch.Tensor:
@@ -150,6 +158,7 @@ class TrainingRun:
             for step in self.loop.attempts(self._places, spread=True):
                 with step.transaction:
                     results = self.loop.agree(step, self._compute(step, model))
+            self.loop.guard_optimizers()
             for loss, flos, tokens in results.values():
                 total += loss
                 trainer.current_flos += flos
@@ -160,8 +169,15 @@ class TrainingRun:
     def _compute(self, step: FrameworkStep, model: Any) -> dict[Place, tuple[float, float, int]]:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         step.begin()
-        inputs = {p: self._source.take(p, self._plan(step.share)) for p in step.share}
+        inputs, note_loss, own = {}, {}, step.share or step.shadowed
+        for place in own:
+            with step.working_on(place):
+                inputs[place] = self._source.take(place, self._plan(own))
+                again = getattr(self._source, "load_again", None)
+                again = again and functools.partial(again, place)
+                note_loss[place] = step.observe(place, inputs[place], again)
         items, results = self._count_items(step, inputs), {}
+        step.restart_stopwatch()
         for_metrics = accelerator.gather_for_metrics
 
         def gather_for_metrics(*arguments: Any, **keywords: Any) -> Any:
@@ -169,20 +185,22 @@ class TrainingRun:
                 return for_metrics(*arguments, **keywords)
 
         with shadowed(accelerator, gather_for_metrics=gather_for_metrics):
-            for place in step.share:
-                batch = send_to_device(inputs.pop(place), trainer.args.device)
-                counts = float(self._count_flos(batch)), private.tokens_in(trainer, batch)
-                with believing_in(self.loop.ranks), step.batch(place):
-                    loss = self._training_step(model, batch, items[place.rank])
+            for place in own:
+                with step.working_on(place):
+                    batch = send_to_device(inputs.pop(place), trainer.args.device)
+                    counts = float(self._count_flos(batch)), private.tokens_in(trainer, batch)
+                    with believing_in(self.loop.ranks), step.batch(place):
+                        loss = self._training_step(model, batch, items[place.rank])
+                note_loss[place](loss)
                 results[place] = loss, counts
-        return {place: (loss.item(), *counts) for place, (loss, counts) in results.items()}
+        return {place: (results[place][0].item(), *results[place][1]) for place in step.share}
 
     def _count_items(self, step: FrameworkStep, inputs: dict[Place, Any]) -> dict[int, Any]:
         """Return what each virtual rank divides its loss by, which is a number of labels."""
         args, own = self._trainer.args, []
         with believing_in(1):
-            for place, batch in inputs.items():
-                _, count = self._get_samples(iter([batch]), 1, torch.device("cpu"))
+            for place in step.share:
+                _, count = self._get_samples(iter([inputs[place]]), 1, torch.device("cpu"))
                 own.append((place.rank, count))
         counts = [pair for pairs in step.gather(own) for pair in pairs if pair[1] is not None]
 
@@ -235,10 +253,16 @@ class TrainingRun:
         """Return the number of steps that are done."""
         return int(self._trainer.state.global_step)
 
-    def write_rescue(self) -> Path | None:
-        """Write `rescue-N`, which the rotation of `checkpoint-N` neither counts nor deletes."""
+    def list_examples(self, place: Place) -> list[Any]:
+        """Return the indices of a batch's examples."""
+        indices = self._source.indices(place)
+        return list(indices) if isinstance(indices, list | tuple) else [indices]
+
+    def write_rescue(self, *, is_final: bool) -> Path | None:
+        """Write `checkpoint-N` if it is final, or else `rescue-N`, which rotation passes over."""
         folder, step = private.checkpoint_folder(self._trainer), self.count_steps()
-        path, unfinished = folder / f"rescue-{step}", folder / rescuing_name(step)
+        path = folder / f"{'checkpoint' if is_final else 'rescue'}-{step}"
+        unfinished = folder / rescuing_name(step)
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with sole_writer(folder):

@@ -75,6 +75,7 @@ struct Guard : impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event) ask(AWAIT, (int64_t)event);
   }
+  double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }  // it has no clock
   bool queryStream(const Stream& stream) const override {
     return ask(QUERY, ask(RECORD, number_of(stream)));
   }

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from groupcomm.config.job import GroupSpec, Job
 from groupcomm.config.limits import MAX_GROUPS, MAX_TEXT
-from groupcomm.config.names import TRANSIENT_PREFIX, suggest
+from groupcomm.config.names import TRANSIENT_PREFIX, suggest, transient_prefix
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.actions import (
@@ -250,6 +250,7 @@ class Registry:
         for name in dict.fromkeys([*self.groups, *self._standby.names()]):
             with self.contained(name):
                 self._evict_overdue(name, now)
+                self._evict_late(name, now)
                 self._standby.advance(name, now)
                 if group := self.groups.get(name):
                     self._stop_awaiting_lost_tasks(group)
@@ -277,6 +278,16 @@ class Registry:
                 self._standby.excuse(group, task, reason)
             else:
                 group.membership.dismiss(task, Dismissal.EVICTED, reason)
+
+    def _evict_late(self, name: str, now: float) -> None:
+        if not (group := self.groups.get(name)):
+            return
+        for late, reason in group.take_late(now).items():
+            own = transient_prefix(group.membership.view.group_id)
+            # The others may wait for it in a group of the step, which it cannot leave by itself.
+            for each in (group, *(g for key, g in self.groups.items() if key.startswith(own))):
+                if (task := each.roster.members.get(late.name)) and not task.dismissal:
+                    each.membership.dismiss(task, Dismissal.EVICTED, reason)
 
     def _stop_awaiting_lost_tasks(self, group: GroupState) -> None:
         """Keep a group that succeeds another from waiting for tasks that the other one lost."""

@@ -1,20 +1,20 @@
 """Keeps a newcomer's state safe from the hooks that it runs on its way to the members' step."""
 
-from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.state.undo import Keep, UndoPoint
+from groupcomm.torch.training.state import RunState
 
 
 class Arrival:
     """The members have run those hooks already, so the state that came has their effect in it."""
 
-    def __init__(self, model: torch.nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    def __init__(self, state: RunState) -> None:
+        model, self._attributes = state.parts["model"], state.attributes
+        self._saved_attributes = state.attributes.collect()
         self._keys: list[tuple[dict[Any, Any], list[Any]]] = []
-        for optimizer in optimizers:
+        for optimizer in state.optimizers.values():
             self._keys.append((optimizer.state, list(optimizer.state)))
             self._keys += [
                 (each, list(each.keys() - {"params"})) for each in optimizer.param_groups
@@ -26,6 +26,7 @@ class Arrival:
 
     def restore(self) -> None:
         """Undo what has changed since, in the memory that the tensors had."""
+        self._attributes.apply(self._saved_attributes)
         for piece, saved in zip(self._live.pieces, self._saved.pieces, strict=True):
             piece.copy_(saved)
         for (entries, keys), values in zip(self._keys, self._live.assemble()[0], strict=True):

@@ -1,27 +1,31 @@
 """Keeps a framework's training loop alike on all tasks, as they come and go between its steps."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import fsspec
 import torch
 
-from groupcomm.errors import ArgumentError, CollectiveMismatch, GroupShutdown, Retired
+from groupcomm.errors import ArgumentError, CollectiveMismatch, GroupShutdown, OutOfGroup, Retired
 from groupcomm.log import log
 from groupcomm.torch import rescue
-from groupcomm.torch.devices import choose_backend
+from groupcomm.torch.devices import choose_backend, failed_devices
 from groupcomm.torch.frameworks.arrival import Arrival
 from groupcomm.torch.frameworks.job import TrainerJob
-from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch, get_draws
+from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.training.coordination import RunCoordinator
+from groupcomm.torch.training.dealing import Usual
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.seeds import get_draws
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
 
@@ -43,8 +47,14 @@ class Framework(Protocol):
     def count_steps(self) -> int:
         """Return the number of steps that are done."""
 
-    def write_rescue(self) -> Path | str | None:
-        """Write a rescue checkpoint of those steps, unless there is one, and return its path."""
+    def write_rescue(self, *, is_final: bool) -> Path | str | None:
+        """Write a checkpoint of those steps, unless there is one, and return its path.
+
+        It deletes no other. One that `is_final` ends the run.
+        """
+
+    def list_examples(self, place: Place) -> list[Any]:
+        """Return the indices of a batch's examples."""
 
 
 class Loop:
@@ -61,7 +71,10 @@ class Loop:
         seed: int,
         device: torch.device,
         backend: str | None,
+        has_scaler: bool,
+        timeout: float | None = None,
     ) -> None:
+        self._has_scaler, self._timeout = has_scaler, timeout
         self.job, self.ranks, self.seed = job, job.starting_size, seed
         self._draws = {"first": get_draws()}  # as the script has left them, for the samplers
         self._next_draws: Any = None
@@ -75,17 +88,22 @@ class Loop:
         shape = batches * self.ranks, 1, examples, False
         settings = TrainingSettings(*shape, seed % 2**63, backend, None, None, _ENDLESS)
         entries = parts | {"framework": framework, "draws": self._draws}
-        replica = Replica(lambda _: entries, None, settings.seed % 2**32, device, only_buffers=True)
+        replica = Replica(lambda _: entries, None, settings.seed % 2**32, device, None)
         self._run = Run(settings, replica)
         # A newcomer's script is at its first run, and cannot be moved on to a later one.
         self._coordinator = RunCoordinator(self._run, None, self._save, admits=job.runs == 1)
         self._coordinator.until = _ENDLESS
-        self._parts, self._framework = parts, framework
+        self._framework = framework
         self._number = self._transactions = 0  # the latest step, and how often it was begun
         self._has_stepped = False
         optimizers = (part for part in parts.values() if isinstance(part, torch.optim.Optimizer))
         self._hooks = [each.register_step_post_hook(self._note_step) for each in optimizers]
         self._arrival: Arrival | None = None
+        self._places: list[Place] = []
+        self._latest: FrameworkStep | None = None
+        self._is_preparing = False
+        self._precaution: Path | str | None = None  # a rescue, until the step that it is for stands
+        self._run.list_examples = lambda _, batch: framework.list_examples(self._places[batch])
         self.is_newcomer = self.has_begun = False  # each changes at this task's first step
 
     def start(self) -> None:
@@ -97,15 +115,18 @@ class Loop:
             log.warning(f"{error}, so there is nothing left to train, and it exits")
             raise Retired(0) from None
         run.join()
+        if self._timeout:
+            run.handle.set_timeout(max(self._timeout, run.watchdog.least_timeout))
+        rescue.watch(run.handle, self._write_rescue)
         self.is_newcomer, run.job.skips_call = run.is_behind, None
         self._prepare(Intent.STEP if self.is_newcomer else Intent.START)
         if self.is_newcomer:
             self.job.mark_behind()
-            optimizers = (part for name, part in self._parts.items() if name != "model")
-            self._arrival = Arrival(self._parts["model"], optimizers)
+            self._arrival = Arrival(run.replica.built()[0])
+        run.replica.built()[1].has_scaler, run.is_in_loop = self._has_scaler, True
 
     def _prepare(self, intent: Intent) -> None:
-        with self._run.leaving_on_error():
+        with self._run.leaving_on_error(), shadowed(self, _is_preparing=True):
             self._run.handle.check_open()
             self._coordinator.prepare(intent)
         make_default(self._run.job)
@@ -113,14 +134,46 @@ class Loop:
 
     def _save(self) -> None:
         self.job.mark_synchronized()
-        self.job.broadcast_from_main(self._framework.save_for_preemption)
+        trial = self._run.progress.trial
+        if not self._is_in_step:
+            self.job.broadcast_from_main(self._framework.save_for_preemption)
+        elif trial.verdict or trial.deaths > 1 or self._run.stop or not trial.deaths:
+            self.job.broadcast_from_main(lambda: str(self._write_rescue(is_final=True)))
+        else:  # only this task is left, and most likely the batch is not to blame
+            self._precaution = self._write_rescue()
+
+    @property
+    def _is_in_step(self) -> bool:
+        return self._transactions > 0 and self._framework.count_steps() == self._number
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a batch of this step has raised on this task."""
+        return self._run.own_error is not None
+
+    def before_checkpoint(self) -> None:
+        """Compare the tasks' weights, which must be finite too. All tasks call this."""
+        if self.job.is_synchronized and not (self._is_preparing or self._run.replica.is_in_step):
+            self._prepare(Intent.CHECKPOINT)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surround the reading of a step's data, so that the step's limit applies to it."""
+        if self._run.replica.is_in_step:
+            yield
+            return
+        self._run.watchdog.begin_step()
+        try:
+            yield
+        finally:
+            self._run.watchdog.end_step()
 
     def before_step(self, number: int) -> None:
         """Let tasks come and go. The framework's state must be that between two steps."""
         progress, has_begun, self.has_begun = self._run.progress, self.has_begun, True
         self._number, self._transactions, self._has_stepped = number, 0, False
-        if not has_begun:
-            rescue.watch(self._run.handle, self._write_rescue)
+        if self._latest:
+            self._latest.checks.remove_guards()
         if self._arrival:
             self._arrival.restore()
             self.is_newcomer, self._arrival = False, None
@@ -152,21 +205,55 @@ class Loop:
         self._checksum = zlib.crc32(repr([order.of(0)[:8] for order in orders]).encode())
         return orders
 
-    def share(self, places: list[Place], *, spread: bool) -> list[Place]:
-        """Return those of a step's batches that fall to this task, as the tasks are now."""
-        generation = self._run.active()
-        spread = spread and not self._has_batch_norm
-        return deal(places, generation.rank, generation.size, spread=spread)
+    def _usual(self, places: list[Place], spread: bool) -> Usual:
+        self._run.may_balance = spread = spread and not self._has_batch_norm
+        numbers = {place: number for number, place in enumerate(places)}
+        return lambda _, *worker: [numbers[each] for each in deal(places, *worker, spread=spread)]
+
+    def share(self, places: list[Place], *, spread: bool, as_usual: bool = False) -> list[Place]:
+        """Return those of a step's batches that fall to this task, as the tasks are now.
+
+        With `as_usual`, the step is a later one than the next.
+        """
+        usual, dealing = self._usual(places, spread), self._run.deal(as_usual=as_usual)
+        return [places[n] for n in dealing.share(range(len(places)), self._run.group.task, usual)]
 
     def attempts(self, places: list[Place], *, spread: bool) -> Iterator[FrameworkStep]:
         """Yield the step until it has committed. Then the gradients are alike on all tasks."""
-        self._transactions += 1
+        self._transactions, self._places = self._transactions + 1, places
         while True:
-            step = FrameworkStep(self._run, places, self.share(places, spread=spread), self.ranks)
+            usual = self._usual(places, spread)
+            self._latest = step = FrameworkStep(self._run, places, usual, self.ranks)
             yield step
             if step.transaction.stands:
+                self._remove_precaution()
                 return self.job.update_rank()
             self._prepare(Intent.REPEAT)
+
+    def _remove_precaution(self) -> None:
+        if self._precaution:
+            files, path = fsspec.url_to_fs(str(self._precaution))
+            files.rm(path, recursive=True)
+            self._run.progress = self._run.progress._replace(saved=0)
+        self._precaution = None
+
+    def guard_optimizers(self) -> None:
+        """Stop the run if an optimizer is about to step on a gradient that is not finite."""
+        assert self._latest
+        self._latest.checks.guard_optimizers(self._stop_before_optimizer)
+
+    def check_gradient(self, optimizer: torch.optim.Optimizer) -> None:
+        """As `guard_optimizers`, for an optimizer whose step has computed the gradient itself."""
+        if self._latest and not self._latest.checks.may_step(optimizer):
+            self._stop_before_optimizer()
+
+    def _stop_before_optimizer(self) -> None:
+        run = self._run
+        run.progress, run.replica.is_spoilt = (
+            run.progress._replace(step=run.progress.trial.step),
+            True,
+        )
+        self._prepare(Intent.REPEAT)
 
     def agree(self, step: FrameworkStep, results: dict[Place, Any]) -> dict[Place, Any]:
         """End an attempt, given what this task's batches gave. Return what all batches gave."""
@@ -184,9 +271,27 @@ class Loop:
         """Find out who is left to log and to save."""
         self.job.gather(None)
 
+    def save_after(self, error: BaseException) -> None:
+        """Save as this task leaves, if it is the main one. The others may be leaving too."""
+        run = self._run
+        is_over = run.has_stopped or isinstance(error, OutOfGroup | Retired) or not self.has_begun
+        if is_over or not run.is_first_survivor or run.device in failed_devices:
+            return
+        try:
+            path = self._write_rescue(is_final=True)
+        except Exception as problem:
+            reason = str(problem) if isinstance(problem, rescue.CannotRescue) else repr(problem)
+            log.warning(f"{run.group.task} leaves its loop, and saves nothing, since {reason}")
+        else:
+            if path:
+                log.warning(f"{run.group.task} leaves its loop, and has saved {path}")
+
     def release(self) -> None:
         """Let go of the script's objects, however the run has ended."""
         rescue.stop_watching()
+        self._run.is_in_loop = False
+        if self._latest:
+            self._latest.checks.remove_guards()
         for hook in self._hooks:
             hook.remove()
         self._run.release()
@@ -194,10 +299,12 @@ class Loop:
     def _note_step(self, *_: object) -> None:
         self._has_stepped = True
 
-    def _write_rescue(self) -> Path | str | None:
-        if not (steps := self._framework.count_steps()):
+    def _write_rescue(self, *, is_final: bool = False) -> Path | str | None:
+        if not (self.has_begun and (steps := self._framework.count_steps())):
             return None
-        is_in_step = steps == self._number and self._transactions > 0
+        is_in_step, replica = self._is_in_step, self._run.replica
+        if path := replica.find_spoilt_weight(replica.list_compared()[0].snapshot()):
+            raise rescue.CannotRescue(f"the weight {path} is not finite")
         if is_in_step and (self._has_stepped or self._transactions > 1):
             raise rescue.CannotRescue(f"its optimizer is in the middle of step {steps + 1}")
         rollback, now = self._run.replica.rollback, Rollback(self._run.replica.built()[0], True)
@@ -206,6 +313,6 @@ class Loop:
             if is_in_step and rollback:
                 rollback.restore()
             with self.job.alone(), shadowed(self.job, rank=0, local_rank=0, step=None):
-                return self._framework.write_rescue()
+                return self._framework.write_rescue(is_final=is_final)
         finally:
             now.restore()

@@ -1,48 +1,21 @@
 """Works out which examples a DataLoader would give any virtual rank in an epoch."""
 
-import contextlib
 import copy
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from groupcomm.errors import ConfigError
+from groupcomm.torch.training.seeds import GENERATORS, Draws, drawing_from, get_draws
 
 _INNER = "batch_sampler", "sampler", "dataset", "_sampler"
 _KNOWN_LOADERS = "torch", "torchdata", "accelerate"  # any other `__iter__` may change the batches
-_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 _MEMORYLESS = {
     *("BatchSampler", "DistributedSampler", "SequentialSampler"),
     *("BatchSamplerShard", "SeedableRandomSampler"),
 }
-Draws = tuple[torch.Tensor, Any, Any]  # the states of the global generators
-
-
-def get_draws() -> Draws:
-    """Return the states of torch's, NumPy's and Python's global generators."""
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
-
-
-def set_draws(draws: Draws) -> None:
-    """Undo the draws since `get_draws`."""
-    torch.set_rng_state(draws[0])
-    np.random.set_state(draws[1])
-    random.setstate(draws[2])
-
-
-@contextlib.contextmanager
-def drawing_from(draws: Draws) -> Iterator[None]:
-    """Let the block draw from these states, and leave the global generators as they were."""
-    outer = get_draws()
-    set_draws(draws)
-    try:
-        yield
-    finally:
-        set_draws(outer)
 
 
 def is_indexed(loader: object) -> bool:
@@ -138,6 +111,6 @@ def draw_epoch(loaders: Sequence[Any], draws: Draws) -> list[Order]:
 
 def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: copy.deepcopy(value) if isinstance(value, _GENERATORS) else value
+        name: copy.deepcopy(value) if isinstance(value, GENERATORS) else value
         for name, value in attributes.items()
     }

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from groupcomm.torch.frameworks.orders import Order, drawing_from, get_draws
+from groupcomm.torch.frameworks.orders import Order
 from groupcomm.torch.training import batches
-from groupcomm.torch.training.seeds import derive_seed, seed_generators
+from groupcomm.torch.training.seeds import derive_seed, drawing_from, get_draws, seed_generators
 
 _OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn"),
@@ -42,9 +42,9 @@ class _Collation:
         return self._collate_fn(self.dataset[indices])
 
 
-def load(loader: Any, indices: dict[Place, Any], seed: int) -> Iterator[Any]:
+def load(loader: Any, indices: dict[Place, Any], seed: int, times: int = 1) -> Iterator[Any]:
     """Return the batches of these indices, as the loader would make them. Workers read ahead."""
-    turns = [batches.Turn(*place, is_stand_in=False) for place in indices]
+    turns = [batches.Turn(*place, is_stand_in=False) for place in indices] * times
     options = {name: getattr(loader, name) for name in _OPTIONS}
     return batches.load(_Collation(loader, indices), turns, seed, torch.device("cpu"), options)
 
@@ -61,13 +61,21 @@ class Indexed:
         """Return those of all ranks' batches with these numbers that the epoch has."""
         return places_in(range(numbers.start, min(numbers.stop, self._order.length)), self._ranks)
 
+    def indices(self, place: Place) -> Any:
+        """Return the indices of a batch's examples."""
+        # Lightning goes through the shorter of several loaders again and again.
+        return self._order.of(place.rank)[place.batch % self._order.length]
+
+    def load_again(self, place: Place) -> Iterator[Any]:
+        """Return one batch several times, which leaves the other ones' loading as it is."""
+        times = batches.RELOADS + self._loader.num_workers
+        return load(self._loader, {place: self.indices(place)}, self._seed, times)
+
     def take(self, place: Place, plan: Iterable[Place]) -> Any:
         """Return one batch. `plan` has it and all that will be asked for, if no task is lost."""
         if not self._coming or self._coming[0] != place:
-            self._coming = deque(itertools.dropwhile(place.__ne__, plan))
-            length, of = self._order.length, self._order.of
-            # Lightning goes through the shorter of several loaders again and again.
-            indices = {each: of(each.rank)[each.batch % length] for each in self._coming}
+            self._coming = deque(itertools.dropwhile(place.__ne__, plan)) or deque([place])
+            indices = {each: self.indices(each) for each in self._coming}
             self._batches = load(self._loader, indices, self._seed)
         self._coming.popleft()
         return next(self._batches)
@@ -99,6 +107,10 @@ class Stream:
                 if place.batch in numbers:
                     self._held[place] = batch
         return [place for place in wanted if place in self._held]
+
+    def indices(self, place: Place) -> list[int]:
+        """A stream's examples have none."""
+        return []
 
     def take(self, place: Place, plan: Iterable[Place]) -> Any:
         """Return a batch of the latest `places`. It is a copy, as a step may run twice."""

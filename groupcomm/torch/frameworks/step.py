@@ -1,13 +1,14 @@
 """A step whose backward passes a framework makes, a batch at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from groupcomm.errors import ConfigError
 from groupcomm.log import warn_once
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place
+from groupcomm.torch.training.dealing import Dealing, Usual
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.run import Run
@@ -24,17 +25,39 @@ class FrameworkStep:
 
     _warns = True
 
-    def __init__(self, run: Run, places: list[Place], share: list[Place], ranks: int) -> None:
-        self._run, self.transaction = run, Transaction(run)
-        self.share, self._ranks, self._unit = share, ranks, len(places) / ranks
+    def __init__(self, run: Run, places: list[Place], usual: Usual, ranks: int) -> None:
+        self._run, self.transaction = run, Transaction(run, len(places), usual)
+        self._places, self._ranks, self._unit = places, ranks, len(places) / ranks
+        self.checks = checks = self.transaction.checks
+        self.share = [places[number] for number in checks.share_of(run.group.task)]
+        # A newcomer computes this batch as a stand-in, to compare.
+        self.shadowed = places[:1] * checks.is_newcomer
         self._first = places[0].batch
-        self._is_as_started = run.active().size == ranks and len(places) % ranks == 0
+        is_even = checks.dealing == Dealing(run.progress.layout.tasks)
+        self._is_as_started = is_even and run.active().size == ranks and len(places) % ranks == 0
 
     def begin(self) -> None:
         """Start on this task's share of the batches."""
-        self.transaction.begin_batches(1, self._unit)
+        self.transaction.begin_batches(self._unit)
         # Lightning makes its last batch inside `optimizer.step`.
         self._run.replica.built()[1].in_loop = False
+
+    def working_on(self, place: Place) -> contextlib.AbstractContextManager[None]:
+        """Surround work whose error or hang is to be laid to this batch."""
+        return self.checks.working_on(self._places.index(place))
+
+    def observe(
+        self, place: Place, data: Any, load_again: Callable[[], Iterable[Any]] | None
+    ) -> Callable[[Any], None]:
+        """Show a batch that has been loaded. Return the function to give its loss to."""
+        is_observed = self.checks.observe(self._places.index(place), data, load_again)
+        return lambda loss: (
+            self.checks.note_loss(loss) if is_observed and loss is not None else None
+        )
+
+    def restart_stopwatch(self) -> None:
+        """Leave a wait for the other tasks out of this one's pace."""
+        self._run.replica.built()[1].restart_stopwatch()
 
     def gather(self, own: Any) -> list[Any]:
         """Return each task's value. A loss in here repeats the step."""
@@ -62,10 +85,12 @@ class FrameworkStep:
         if undo:
             undo.save()
         self.transaction.seed("batch", place.batch - self._first, place.rank)
+        is_last = [place] == self.share[-1:]
         generation.make_default()
         generation.world.skips_call = self._before_own_collective
         try:
-            with accumulation.plain_backward(bool(self.share), is_last=[place] == self.share[-1:]):
+            backward = accumulation.plain_backward(bool(self.share), is_last=is_last)
+            with backward, state.attributes.passes():
                 yield
         finally:
             generation.world.skips_call = None
@@ -76,6 +101,7 @@ class FrameworkStep:
     def _before_own_collective(self, name: str) -> bool:
         if self._run.replica.built()[1].is_summing:
             return False
+        self._run.needs_even_shares |= self._warns
         problem = _COLLECTIVE.format(name, self._ranks)
         if not self._is_as_started:
             raise ConfigError(

@@ -20,6 +20,8 @@ def write_state(collected: Collected, file: IO[bytes]) -> None:
     """Write nested state, or raise `ArgumentError` if it could not be loaded again."""
     encoder = Encoder()
     parts = {name: encoder.encode(part, name) for name, part in collected["state"].items()}
+    if attributes := collected.get("attributes"):
+        collected = collected | {"attributes": encoder.encode(attributes, "a module's attribute")}
     version = TAGGED_FORMAT if encoder.tagged else PLAIN_FORMAT
     save_with_torch({**collected, "format": version, "state": parts}, file)
 
@@ -60,6 +62,7 @@ def read_state(source: Path | IO[bytes], device: torch.device, on_host: set[str]
             entries[name] = _move_marked(entries[name], marked[name], device)
     if version == TAGGED_FORMAT:
         saved["state"] = {name: decode(part) for name, part in entries.items()}
+        saved |= {key: decode(saved[key]) for key in saved.keys() & {"attributes"}}
     return saved
 
 

@@ -39,7 +39,7 @@ class Mirrors:
         keepers: Mapping[int, int],
         unsampled: tuple[str, ...],
     ) -> None:
-        self._group, self._device, self._keepers = group, device, keepers
+        self._group, self._device, self.keepers = group, device, keepers
         self._unsampled = unsampled
         self.held: dict[int, Snapshot] = {}  # the sharded pieces of its own shard and of others'
         self._incoming: dict[int, Snapshot] = {}
@@ -75,17 +75,17 @@ class Mirrors:
         # A mirror must copy a part into its place, whereas it takes over a whole shard as it is.
         is_part = 2 * sum(each.nbytes for each in specs) < sum(each.nbytes for each in own.specs)
         self._sent, specs = (numbers, specs) if is_part else (None, own.specs)
-        if not self._keepers:
+        if not self.keepers:
             return
         pieces = [own.pieces[number] for number in numbers] if is_part else own.pieces
         rooms = {
             each: self._room(self._incoming, specs, Shard(each, total))
-            for each, keeper in self._keepers.items()
+            for each, keeper in self.keepers.items()
             if keeper == rank
         }
         if self._device == CPU and isinstance(self._group, ProcessGroup):  # which needs no packing
             ranks = range(self._group.size())
-            sent = [pieces * (each == self._keepers.get(rank)) for each in ranks]
+            sent = [pieces * (each == self.keepers.get(rank)) for each in ranks]
             out = [rooms[each].pieces if each in rooms else [] for each in ranks]
             self._group.group.alltoall(sent, out=out)
             return
@@ -96,7 +96,7 @@ class Mirrors:
     def _send_in_chunks(self, data: list[Tensor], rooms: dict[int, Snapshot]) -> None:
         if self._staging is None:
             self._staging = torch.zeros(2, _CHUNK_BYTES, dtype=torch.uint8, device=self._device)
-        keeper, finishes = self._keepers.get(self._group.rank()), []
+        keeper, finishes = self.keepers.get(self._group.rank()), []
         for number, (nbytes, parts) in enumerate(self._plan[1]):
             chunk, span = self._staging[number % 2, :nbytes], _span_of(number)
             for piece, source, target in parts:
@@ -112,7 +112,7 @@ class Mirrors:
         rank = self._group.rank()
         # No shard is longer than the first.
         count = -(-byte_spans(specs, Shard(0, total))[1] // _CHUNK_BYTES)
-        spans, nbytes = byte_spans(specs if rank in self._keepers else [], Shard(rank, total))
+        spans, nbytes = byte_spans(specs if rank in self.keepers else [], Shard(rank, total))
         chunks = [_Chunk(len(range(nbytes)[_span_of(number)]), []) for number in range(count)]
         for piece, span in enumerate(spans):
             for number in range(span.start // _CHUNK_BYTES, -(-span.stop // _CHUNK_BYTES)):

@@ -62,9 +62,12 @@ class ShardedCheckpoints(Checkpoints):
     def _read_metadata(self, name: str) -> Any:
         return pickle.loads(self.storage.read(f"{name}/{_METADATA}") or b"")
 
-    def save_shard(self, step: int, attempt: str, own: Snapshot) -> bool:
-        """Write this task's part. Return whether this task has also completed the checkpoint."""
-        name, shards = self._name("step", step), {own.shard.number: own.sharded_part()}
+    def save_shard(
+        self, step: int, attempt: str, own: Snapshot, held: Mapping[int, Snapshot] | None = None
+    ) -> bool:
+        """Write this task's part, and any `held` ones. Return whether that completes the whole."""
+        name = self._name("step", step)
+        shards = {**(held or {}), own.shard.number: own.sharded_part()}
         if is_published := self._contribute(name, attempt, own, shards) == []:
             self._clean_up(step)
         return is_published

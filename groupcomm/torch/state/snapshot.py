@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from groupcomm.torch.devices import host_memory
-from groupcomm.torch.state.tensors import TensorProxy, map_tensors
+from groupcomm.torch.state.tensors import TensorProxy, leaves_of, map_tensors
 
 CPU = torch.device("cpu")
 _ALIGNMENT = 16  # of the pieces in one buffer, in bytes
@@ -173,6 +173,18 @@ class Snapshot:
             return live[path].detach() if is_left_out else _fill(give, slot, path)
 
         return map_tensors(self.skeleton, fill)
+
+    def leaves(self, *, sharded: bool) -> dict[str, Any]:
+        """Return, by path, the sharded pieces, or else all other dense tensors and plain values."""
+        found, waiting = {}, list(leaves_of(self.skeleton).items())
+        for path, leaf in waiting:
+            if isinstance(leaf, Slot) and leaf.subclass:
+                waiting += leaves_of(leaf.subclass[1], path).items()
+            elif isinstance(leaf, Slot) and (self.specs[leaf.piece].axis is not None) == sharded:
+                found[path] = _fill(lambda number, _: self.pieces[number], leaf, path).detach()
+            elif not (sharded or isinstance(leaf, Slot) or _is_special(leaf)):
+                found[path] = leaf
+        return found
 
     def clone_on_host(self) -> "Snapshot":
         """Return a copy that no later step changes."""
@@ -347,6 +359,10 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (
         is_special or tensor.is_conj() or tensor.is_neg()
     )
+
+
+def _is_special(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (type(value) is Tensor and _is_dense(value))
 
 
 def _memory_order(tensor: Tensor) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from groupcomm.torch import private
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = Tensor, torch.nn.Parameter
-_SAMPLES = 8
+_SAMPLES, _DEEPEST = 8, 10
 _ROW_BYTES = 8 * 251  # a prime, so that exchanging a matrix's rows changes the sums
 
 
@@ -66,6 +66,26 @@ def tensors_in(value: Any) -> dict[str, Tensor]:
     """Return the tensors in nested state, by their dotted paths."""
     found: dict[str, Tensor] = {}
     map_tensors(value, lambda tensor, path: found.setdefault(path, tensor))
+    return found
+
+
+def leaves_of(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> dict[str, Any]:
+    """Return the tensors and the plain values in anything, in a form that tasks can compare."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.isnative:
+        value = torch.from_numpy(value.copy())
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if type(value) in _IMMUTABLE or isinstance(value, Tensor | TensorProxy):
+        return {path: value}
+    if isinstance(value, set | frozenset):
+        return {path: repr(sorted(repr(leaves_of(each)) for each in value))}
+    if isinstance(value, Mapping | list | tuple | deque):
+        items: Any = value.items() if isinstance(value, Mapping) else enumerate(value)
+    else:
+        items = getattr(value, "__dict__", {}).items() if not callable(value) else ()
+    found: dict[str, Any] = {}
+    for key, part in items if id(value) not in outer and len(outer) < _DEEPEST else ():
+        found |= leaves_of(part, f"{path}.{key}" if path else str(key), (*outer, id(value)))
     return found
 
 

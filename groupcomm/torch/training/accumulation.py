@@ -5,7 +5,7 @@ import functools
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,17 +17,20 @@ from torch.utils.hooks import RemovableHandle
 
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.devices import Stopwatch
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU
+from groupcomm.torch.training.buffer_rules import BufferRules
 from groupcomm.torch.training.buffers import BufferSharing, Outline
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.gradients import LATE, LATE_AND_SPARSE, GradientSums
+from groupcomm.torch.training.health.finiteness import add_up, are_finite
 from groupcomm.torch.training.optimizer_checks import OptimizerReport
-from groupcomm.torch.training.passes import Passes
+from groupcomm.torch.training.passes import OTHER_MODULES, Passes
 from groupcomm.torch.training.state import RunState
 
 
-class _Report(NamedTuple):
+class Report(NamedTuple):
     """What a task has to tell the others when its batches are done."""
 
     weight: float
@@ -36,6 +39,8 @@ class _Report(NamedTuple):
     plan: int  # a hash of what must be alike on all tasks
     buffers: Outline | None  # from rank 0, if they have changed their forms
     loss: float | None  # the weighted sum, unless that stays on the device
+    is_finite: bool  # its part of the summed gradient, unless the loss stays on the device
+    unruled: str  # a buffer that its batches have written, and that has no rule
 
 
 class Accumulation:
@@ -43,8 +48,11 @@ class Accumulation:
 
     _generation: Generation
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, buffer_rules: Mapping[str, str] | None) -> None:
         self._state = state
+        self._rules = None if buffer_rules is None else BufferRules(state, buffer_rules)
+        self.has_scaler = any(each.is_enabled() for each in self._list_scalers())
+        self.gradient_sum: Tensor | None = None  # on the device: not finite if the gradient is not
         self.passes: Passes | None = None
         self.in_step = self.in_loop = False
         self._optimizer_steps: Counter[str] = Counter()
@@ -112,12 +120,10 @@ class Accumulation:
         """Whether an optimizer has been stepped in this step."""
         return bool(self._optimizer_steps)
 
-    @property
-    def epsilon(self) -> float:
-        """The precision of the coarsest type that a sharded model's step has computed in."""
-        types = {loss.dtype for loss, _ in self._losses} | (
-            self.passes.types if self.passes else set()
-        )
+    def find_epsilon(self, losses: Sequence[Tensor] = ()) -> float:
+        """Return the precision of the coarsest type in the step, or in these losses."""
+        types = {loss.dtype for loss in (*losses, *(each for each, _ in self._losses))}
+        types |= self.passes.types if self.passes else set()
         if torch.float32 in types and self._generation.device.type != "cpu":
             types.add(torch.float16)  # whose precision a GPU's float32 products may have
         return max((torch.finfo(each).eps for each in types if each.is_floating_point), default=0)
@@ -138,25 +144,44 @@ class Accumulation:
         self._steps = self._steps + 1 if before == self._owners else 1
         return self._steps.bit_count() == 1
 
-    def begin_loop(self, batches: int, unit: float) -> None:
-        """Start on a share of `batches`. `unit` is about what the step's weights will add up to."""
+    def begin_loop(self, batches: Sequence[int], unit: float, *, looks_closely: bool) -> None:
+        """Start on a share of `batches`. `unit` is about what the step's weights will add up to.
+
+        With `looks_closely`, `is_finite_so_far` may be called after each batch.
+        """
         self._hook()
-        self._fit_buckets().begin(self._generation)
+        self.restart_stopwatch()
+        self._fit_buckets().begin(self._generation, lambda: self.stopwatch.stop())
         if self.passes:
-            self.passes.begin(self._plain)
-        self._batches, self._unit, self._weight = batches, unit, 0.0
+            self.passes.begin(self._plain, looks_closely)
+        if self._rules:
+            self._rules.begin(batches)
+        self._batches, self._unit, self._weight = len(batches), unit, 0.0
+        self._looks_closely = looks_closely
         self._kinds: set[bool] = set()
         self._losses: list[tuple[Tensor, float]] = []
         self.in_loop, self._marks = True, self._mark_gradients()
 
+    def restart_stopwatch(self) -> None:
+        """Time this task's batches from here."""
+        self.stopwatch = Stopwatch(self._generation.device)
+
+    def is_finite_so_far(self) -> bool:
+        """Return whether the gradients of this task's own batches are finite."""
+        is_finite = not self.passes or self.passes.are_gradients_finite
+        return is_finite and are_finite(parameter.grad for parameter in self._plain)
+
     @contextlib.contextmanager
-    def batch(self, *, is_last: bool, is_stand_in: bool) -> Iterator[None]:
+    def batch(self, number: int, *, is_last: bool, is_stand_in: bool) -> Iterator[None]:
         """Surround the program's work on one batch."""
-        self._is_last, self._is_stand_in, self._calls = is_last, is_stand_in, 0
+        self._is_last, self._is_stand_in = is_last and not self._looks_closely, is_stand_in
+        self._calls = 0
         with self.passes.batch() if self.passes else contextlib.nullcontext():
             yield
             self._check_gradients_are_untouched()
         self._usual_calls = self._calls or self._usual_calls
+        if self._rules:
+            self._rules.take_batch(None if is_stand_in else number)
 
     def backward(self, loss: Tensor, weight: Any, retain_graph: bool) -> None:
         """Add the gradient of one loss."""
@@ -194,7 +219,7 @@ class Accumulation:
         assert self._sums
         self._weight += weight
         self._kinds.add(True)
-        self._in_backward, self._sums.is_overlapping = True, is_last
+        self._in_backward, self._sums.is_overlapping = True, is_last and not self._looks_closely
         try:
             yield
         finally:
@@ -218,34 +243,40 @@ class Accumulation:
                 "partial sums: leave out zero_grad(), and clip after the loop"
             )
 
-    def end_loop(self) -> _Report:
+    def end_loop(self) -> Report:
         """Sum the gradients and pass the buffers on. Return what the tasks must then exchange."""
         generation, passes = self._generation, self.passes
         assert self._sums
+        self.stopwatch.stop()
         if passes:
             passes.reshard()
         flags = self._sums.send_the_rest()
         flags += bytes(passes is not None and id(p) in passes.used for p in self._sharded)
         plan = zlib.crc32(repr((self._sums.bucketed, passes and passes.route)).encode())
-        outline = self._buffers.send()
-        self._loss = torch.zeros((), dtype=torch.float64, device=generation.device)
+        unruled = self._rules.end(generation) if self._rules else ""
+        outline = self._buffers.send(self._rules.ruled_paths if self._rules else ())
+        self._totals = torch.zeros(2, dtype=torch.float64, device=generation.device)
         for loss, weight in self._losses:
-            self._loss.add_(local(loss).reshape(()), alpha=weight)
-        if not passes:  # the report is a replicated step's vote
+            self._totals[0].add_(local(loss).reshape(()), alpha=weight)
+        if not self.has_scaler:  # with which overflows are routine
+            gradients = [*self._sums.own_part(), *(parameter.grad for parameter in self._sharded)]
+            self._totals[1] = add_up(gradients, generation.device)
+        if waits := not passes or self._looks_closely:  # the report is a replicated step's vote
             generation.confirm()
-        total = self._loss.item() if self._loss.is_cpu or not passes else None
-        return _Report(self._weight, (*self._kinds,), flags, plan, outline, total)
+        total, gradient = self._totals.tolist() if waits or self._totals.is_cpu else (None, 0)
+        is_finite = math.isfinite(gradient)
+        return Report(
+            self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
+        )
 
-    def average(self, told: list[Any]) -> tuple[Tensor, float, bool]:
+    def average(self, reports: list[Report]) -> tuple[Tensor, float, bool]:
         """Make every gradient the mean, given all tasks' reports.
 
         Return the mean loss, the sum of the weights if any, and whether that took further calls.
         """
-        generation, passes = self._generation, self.passes
+        generation, passes, self.gradient_sum = self._generation, self.passes, None
         assert self._sums
-        reports = [_Report(*report) for report in told]
         kinds = {kind for report in reports for kind in report.kinds}
-        self._check(reports, kinds)
         weight = math.fsum(report.weight for report in reports) if True in kinds else 0.0
         factor = self._unit / weight if weight else 1.0
         rows = [np.frombuffer(report.flags, np.uint8) for report in reports]
@@ -259,27 +290,38 @@ class Accumulation:
         self._buffers.take(reports[0].buffers)
         self.in_loop = False
         if reports[0].loss is None:
-            dist.all_reduce(total := self._loss, group=generation.data)
+            dist.all_reduce(self._totals, group=generation.data)
+            total, self.gradient_sum = self._totals
         else:
             total = torch.tensor(
                 sum(r.loss or 0.0 for r in reports), dtype=torch.float64, device=CPU
             )
         mean = total / (weight if True in kinds else self._batches)
-        scalers = [p for p in self._state.parts.values() if isinstance(p, torch.GradScaler)]
-        if len(scalers) == 1 and scalers[0].is_enabled():
+        if len(scalers := self._list_scalers()) == 1 and scalers[0].is_enabled():
             mean = mean / scalers[0].scale(torch.ones((), device=generation.device))
         has_late_sums = any(flag & (LATE | LATE_AND_SPARSE) for flag in set(flags[:count]))
         return mean, weight, has_late_sums or reports[0].buffers is not None
 
-    def _check(self, reports: list[_Report], kinds: set[bool]) -> None:
-        if len(kinds) > 1:
+    def _list_scalers(self) -> list[torch.GradScaler]:
+        return [part for part in self._state.parts.values() if isinstance(part, torch.GradScaler)]
+
+    def check(self, reports: list[Report]) -> None:
+        """Raise if the tasks' reports show a mistake of the program's."""
+        if len({kind for report in reports for kind in report.kinds}) > 1:
             raise ConfigError(
                 "some of this step's calls of step.backward had a weight and some had none, so the "
                 "mean is not defined: give one in all calls, or in none"
             )
         if len({report.plan for report in reports}) > 1:
             raise CollectiveMismatch(
-                "the tasks disagree on which parameters are frozen, or on which sharded modules run"
+                "the tasks disagree on which parameters are frozen"
+                + f", or else {OTHER_MODULES}" * bool(self.passes)
+            )
+        if path := max(report.unruled for report in reports):
+            raise ConfigError(
+                f"the batches write to the buffer {path}, and each task has other batches, so it "
+                f'needs a rule: give Training buffers={{"*.{path.rpartition(".")[2]}": "sum"}} to '
+                'add up their changes, "mean" to average them, or "first" for the first batch\'s'
             )
 
     def _note_gradient(self, parameter: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from groupcomm.config.names import suggest
-from groupcomm.errors import ArgumentError
+from groupcomm.errors import ArgumentError, ConfigError
+from groupcomm.torch.training.dealing import Dealing, in_turn
+from groupcomm.torch.training.health.shadow import describe, find_difference
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.values.leaves import Array
 
+RELOADS = 16  # of a batch, to find out whether it is random by design
 _SET_BY_TRAINING = {"batch_size", "sampler", "batch_sampler", "drop_last", "generator", "in_order"}
 
 
@@ -25,11 +29,17 @@ class Turn(NamedTuple):
     is_stand_in: bool
 
 
-def share(step: int, batches: range, rank: int, size: int, *, padded: bool) -> list[Turn]:
-    """Deal the batches in turn. With `padded`, stand-ins make all the shares equally long."""
-    count = -(-len(batches) // size) * size if padded else len(batches)
-    places = range(rank, count, size)
-    return [Turn(step, batches[place % len(batches)], place >= len(batches)) for place in places]
+def share(
+    step: int, batches: Sequence[int], dealing: Dealing, task: str, *, padded: bool
+) -> list[Turn]:
+    """Return a task's turns. With `padded`, stand-ins make all the shares equally long."""
+    turns = [Turn(step, batch, False) for batch in dealing.share(batches, task, in_turn)]
+    if task in dealing.newcomers and batches:
+        turns = [Turn(step, batches[0], True)]
+    count = len(dealing.workers)
+    place = dealing.workers.index(task) if task in dealing.workers else 0
+    rounds = range(len(turns), -(-len(batches) // count) * padded)
+    return turns + [Turn(step, batches[(n * count + place) % len(batches)], True) for n in rounds]
 
 
 def check_loader_options(options: dict[str, Any]) -> None:
@@ -51,8 +61,8 @@ def length_of(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset | DataLoader) or not indexable:
         raise ArgumentError(
             "the dataset must have a length and be indexable, as any task must be able to load any "
-            f"example, and a {type(dataset).__name__} is not. To train on a stream, give a "
-            "function of the step and the micro-batch's index"
+            f"example, and a {type(dataset).__name__} is not. To train on a stream, give an "
+            "IterableDataset"
         )
     if not len(dataset):
         raise ArgumentError("the dataset is empty")
@@ -77,14 +87,17 @@ class Epochs:
         self._seed = seed  # None keeps the dataset's own order
         self.offset = 0  # in examples; set before a loader's workers copy this
 
-    def __call__(self, step: int, batch: int) -> Any:
+    def indices(self, step: int, batch: int) -> list[int]:
+        """Return the places of a batch's examples in the dataset."""
         start = self.offset + step * self._global_batch + batch * self._micro_batch
         places = (divmod(place, self._length) for place in range(start, start + self._micro_batch))
-        indices = [
+        return [
             index if self._seed is None else int(_order(self._seed, epoch, self._length)[index])
             for epoch, index in places
         ]
-        return collate(self.dataset, indices, self._collate_fn)
+
+    def __call__(self, step: int, batch: int) -> Any:
+        return collate(self.dataset, self.indices(step, batch), self._collate_fn)
 
 
 @functools.lru_cache(maxsize=2)
@@ -94,11 +107,13 @@ def _order(seed: int, epoch: int, length: int) -> Array:
 
 
 class _Seeded(Dataset[Any]):
-    def __init__(self, load: Callable[[int, int], Any], seed: int) -> None:
-        self._load, self._seed = load, seed
+    def __init__(
+        self, load: Callable[[int, int], Any], seed: int, generators: Mapping[str, Any]
+    ) -> None:
+        self._load, self._seed, self._generators = load, seed, generators
 
     def __getitem__(self, turn: Turn) -> Any:
-        seed_generators(derive_seed(self._seed, "loading", turn.step, turn.batch))
+        seed_generators(derive_seed(self._seed, "loading", turn.step, turn.batch), self._generators)
         return self._load(turn.step, turn.batch)
 
     def start_worker(self, usual: Callable[[int], None] | None, worker: int) -> None:
@@ -118,10 +133,11 @@ def load(
     seed: int,
     device: torch.device,
     options: dict[str, Any],
+    generators: Mapping[str, Any] | None = None,
 ) -> Iterator[Any]:
     """Return the turns' batches, on the device. Workers, if there are any, read ahead."""
     options = options | {"batch_size": None, "collate_fn": _unchanged, "sampler": turns}
-    seeded = _Seeded(source, seed)
+    seeded = _Seeded(source, seed, generators or {})
     options["worker_init_fn"] = functools.partial(
         seeded.start_worker, options.get("worker_init_fn")
     )
@@ -130,6 +146,26 @@ def load(
     if device.type == "cpu":
         return batches
     return (_to_device(batch, device, bool(options.get("pin_memory"))) for batch in batches)
+
+
+def load_twice_at_first(
+    start: Callable[[Iterable[Turn]], Iterator[Any]], turns: Iterator[Turn], workers: int
+) -> Iterator[Any]:
+    """Yield what `start` loads for the turns, but refuse a source that is not repeatable."""
+    first = next(turns)
+    # Each worker has a copy of the source, so the same one must be asked again.
+    batches = start(itertools.chain([first] * (max(1, workers) + 1), turns))
+    earlier = describe(next(batches))
+    batch = next(itertools.islice(batches, max(0, workers - 1), None))
+    if path := find_difference(earlier, describe(batch)):
+        raise ConfigError(
+            f"the dataset function has given another batch (in {path}) when it was asked twice for "
+            f"micro-batch {first.batch} of step {first.step}, so tasks would repeat or miss "
+            "examples. Draw from the global random generators, or put your own in build's dict. "
+            "For a stream, give an IterableDataset. If it is meant, give repeatable=False"
+        )
+    yield batch
+    yield from batches
 
 
 def _to_device(value: Any, device: torch.device, loader_pins: bool) -> Any:

@@ -1,6 +1,10 @@
-"""Gives all tasks rank 0's buffers after a step's batches, which change each task's own."""
+"""Gives all tasks rank 0's buffers after a step's batches, but for those that have a rule.
+
+In a `Training` these are constants and caches. A framework has no rules, as DDP has none.
+"""
 
 import math
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
@@ -23,9 +27,10 @@ class BufferSharing:
         self._own: dict[str, Tensor] = {}
         self._values: dict[str, Tensor] = {}
 
-    def send(self) -> Outline | None:
+    def send(self, ruled: Collection[str]) -> Outline | None:
         """Broadcast them. If their forms have changed, rank 0 returns the new ones instead."""
-        self._own = self._state.buffers() if self._generation.size > 1 else {}
+        self._all = self._state.buffers() if self._generation.size > 1 else {}
+        self._own = {path: each for path, each in self._all.items() if path not in ruled}
         outline = self._outline if self._generation.rank else _outline_of(self._own)
         self._broadcast(has_values=outline == self._outline)
         return None if outline == self._outline else outline
@@ -36,9 +41,10 @@ class BufferSharing:
             self._outline = outline
             self._broadcast(has_values=True)
         own, values, self._own, self._values = self._own, self._values, {}, {}
+        everything, self._all = self._all.items(), {}
         if self._generation.rank and (own or values):
-            sharded = {path: each for path, each in own.items() if isinstance(each, DTensor)}
-            self._state.set_buffers(sharded | values)
+            kept = {p: each for p, each in everything if p not in own or isinstance(each, DTensor)}
+            self._state.set_buffers(kept | values)
 
     def _broadcast(self, *, has_values: bool) -> None:
         generation, self._values = self._generation, {}

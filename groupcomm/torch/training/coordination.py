@@ -3,13 +3,15 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from groupcomm import errors
 from groupcomm.config.names import listing
 from groupcomm.errors import (
+    BadBatch,
     CollectiveTimeout,
     ConfigError,
+    DeviceFailed,
     MembershipChanged,
     Retired,
     RootLost,
@@ -19,13 +21,14 @@ from groupcomm.log import WarningSchedule, log, warn_once
 from groupcomm.torch.backend.sidecars import network_name
 from groupcomm.torch.training import decision as actions
 from groupcomm.torch.training.decision import Action, decide, newest_progress
+from groupcomm.torch.training.health.trials import NOT_FINITE
 from groupcomm.torch.training.mirroring import send_to_mirrors
 from groupcomm.torch.training.rebuilding import RebuildAttempt
 from groupcomm.torch.training.recovery import holders_of_shards
 from groupcomm.torch.training.replay import CHANGE_BETWEEN_STEPS
 from groupcomm.torch.training.run import Run, Topic
 from groupcomm.torch.training.saving import Saver
-from groupcomm.torch.training.standing import Fate, Intent, LastSave, Standing, Standings
+from groupcomm.torch.training.standing import Fate, Intent, LastSave, Proof, Standing, Standings
 from groupcomm.transport.processes import read_machine
 
 _PAUSE_SECONDS = 0.05
@@ -56,7 +59,8 @@ class RunCoordinator:
         self._request: tuple[tuple[str, ...], bool] = (), False  # the arguments of `state_dict`
         self._gathered: Any = None
         self._awaited_evaluations = 0
-        self._failure_to_save = ""
+        self._failure_to_save, self._is_compared = "", False
+        self.has_data: Callable[[int], object] = lambda step: True
 
     def prepare(self, intent: Intent) -> bool:
         """Return once all is ready for the intent, or return False if the loop over steps is over.
@@ -70,17 +74,20 @@ class RunCoordinator:
         is_exact, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
         if not run.replica.settle(next_step, has_snapshot=has_snapshot, exactly=is_exact):
             run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
-        self._has_followers, self._pause = False, None
+        self._has_followers, self._pause, self._is_compared = False, None, False
         while True:
             try:
                 if standings := self._exchange_standings(intent):
                     action = decide(standings, run.group.task, run.settings)
+                    run.watchdog.is_deciding = not isinstance(action, actions.Rebuild)
                     if (may_go_on := self._carry_out(action, standings)) is not None:
                         return may_go_on
             except (MembershipChanged, RootLost):
                 if run.handle.is_restarted_on_loss:
                     raise
                 run.close_generation()
+            finally:
+                run.watchdog.is_deciding = False
 
     def state_dict(self, entries: tuple[str, ...], main_only: bool) -> Any:
         """Return the state of these entries, or else of all, whole and on the CPU."""
@@ -126,7 +133,9 @@ class RunCoordinator:
         # A spare cannot tell when the others' programs have come to the end of the loop.
         is_placed = run.group.task in run.progress.layout.tasks
         trains = is_placed and run.replica.has_state and not run.is_behind
-        is_done = intent is Intent.STEP and trains and run.progress.step >= self.until
+        is_done = intent is Intent.STEP and trains and self._is_loop_over()
+        if run.stream and not (trains or run.is_behind):  # a spare must be ready to take over
+            self.has_data(run.progress.step)
         if 0 < self._awaited_evaluations <= len(self.evaluations):
             intent = Intent.START  # the result has come meanwhile, so it only has to catch up
         told = run.exchange(Topic.STANDING, self._standing(Intent.END if is_done else intent))
@@ -137,7 +146,21 @@ class RunCoordinator:
         run.stop = max(each.stop for each in standings.values())
         if any(task in standings for task in run.progress.layout.tasks):
             self._earlier_losses = losses
+        self._note_proofs(standings)
         return standings
+
+    def _is_loop_over(self) -> bool:
+        step = self._run.progress.step
+        return step >= self.until or not self.has_data(step)
+
+    def _note_proofs(self, standings: Standings) -> None:
+        run, me, trial = self._run, self._run.group.task, self._run.progress.trial
+        run.proven = tuple(task for task, each in standings.items() if each.proof == Proof.GIVEN)
+        present = [task for task in run.progress.layout.tasks if task in standings]
+        newcomers = tuple(task for task in present if standings[task].proof == Proof.NEEDED)
+        run.newcomers = newcomers if len(newcomers) < len(present) else ()
+        if not (run.is_turned_away or me in trial.failed_tasks or me in trial.at_fault):
+            run.own_error = None
 
     def _standing(self, intent: Intent) -> Standing:
         run, replica, handle = self._run, self._run.replica, self._run.handle
@@ -159,6 +182,10 @@ class RunCoordinator:
             has_stale_mirror=replica.has_stale_mirror,
             replay_reach=replica.replay.reach(run.progress.snapshot_step),
             stop=run.stop,
+            proof=int(run.proof),
+            is_turned_away=run.is_turned_away,
+            wants_comparison=intent is Intent.STEP and run.state_checks.is_due,
+            is_compared=self._is_compared,
             backlog=int(self._saver.backlog) if self._saver else 0,
             folder=self._saver.token if self._saver else "",
             is_retiring=handle.is_retiring,
@@ -189,6 +216,8 @@ class RunCoordinator:
             case actions.LeaveLoop(has_caught_up, is_abandoned):
                 run.is_behind &= not has_caught_up
                 self._is_abandoned = is_abandoned
+                if is_abandoned and run.handle.is_retiring:
+                    raise Retired(run.handle.exit_code)
                 return False
             case actions.Wait(has_caught_up):
                 run.is_behind &= not has_caught_up
@@ -197,7 +226,12 @@ class RunCoordinator:
             case actions.Fail(error):
                 raise error
             case actions.Stop(name, message):
-                raise getattr(errors, name)(f"{message}. {self._describe_last_checkpoint()}")
+                self._stop(name, message)
+            case actions.Dismiss(tasks):
+                self._dismiss(tasks, standings)
+            case actions.Compare():
+                run.state_checks.compare(run, standings)
+                self._is_compared = run.replica.has_state
             case actions.Admit():
                 self._admit()
             case actions.Release(tasks):
@@ -228,6 +262,30 @@ class RunCoordinator:
                 self._gather_state(standings, takers, entries)
                 return self._carry_out(then, standings)
         return None
+
+    def _stop(self, name: str, message: str) -> NoReturn:
+        run, trial, sequel = self._run, self._run.progress.trial, self._describe_last_checkpoint()
+        run.has_stopped = True
+        if name != BadBatch.__name__:
+            raise getattr(errors, name)(f"{message}. {sequel}")
+        place = trial.step, trial.bad_batch
+        message = f"{run.name_batch(*place)} {message}. {sequel}"
+        if error := run.own_error:
+            error.add_note(f"groupcomm: {message}")
+            raise error
+        raise BadBatch(message, *place, tuple(run.list_examples(*place)))
+
+    def _dismiss(self, tasks: list[str], standings: Standings) -> None:
+        run, me = self._run, self._run.group.task
+        if me not in tasks:
+            return
+        run.has_stopped = True
+        error = run.own_error or DeviceFailed(f"{me} has given {NOT_FINITE} in a second step")
+        if not run.is_turned_away:
+            error.add_note(f"groupcomm: that batch works on another task, so {me} leaves the run")
+        if len(tasks) == len(standings):
+            error.add_note(f"groupcomm: no task is left. {self._describe_last_checkpoint()}")
+        raise error
 
     def _admit(self) -> None:
         run, regions = self._run, self._run.handle.view.regions
@@ -292,6 +350,8 @@ class RunCoordinator:
         step = self._run.progress.step
         if self._failure_to_save or not step:
             return f"The run stops at step {step}" + f": {self._failure_to_save}" * bool(step)
+        if self._save_in_framework:
+            return f"The run has saved step {step}, and stops"
         if not self._saver:
             return f"The run stops at step {step}, and has no `checkpoints` to save it in"
         return f"The run has saved step {step} in {self._saver.folder.storage.label}, and stops"

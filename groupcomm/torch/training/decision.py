@@ -12,13 +12,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from groupcomm.errors import CollectiveMismatch, ConfigError
+from groupcomm.errors import BadBatch, CollectiveMismatch, ConfigError
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import (
     Fate,
     Intent,
     LastSave,
+    Proof,
     RunProgress,
     Standing,
     Standings,
@@ -88,6 +89,18 @@ class Release:
 
 
 @dataclass
+class Dismiss:
+    """These tasks are at fault, and raise their errors. The others have all their state."""
+
+    tasks: list[str]
+
+
+@dataclass
+class Compare:
+    """Compare the state that should be alike."""
+
+
+@dataclass
 class RetireAll:
     """End the job. Without a driver to release them, the tasks leave by themselves."""
 
@@ -154,8 +167,11 @@ class GatherState:
 
 
 _OwnAction = Proceed | CatchUp | LeaveLoop | Wait | Pause | Fail | Stop
-_Change = Admit | Release | RetireAll | Rebuild | Save | StartSave  # each needs a snapshot
-Action = _OwnAction | _Change | Mirror | FinishSaves | ShareEvaluations | GatherState | SaveAsAsked
+_Change = (
+    Admit | Release | Dismiss | RetireAll | Rebuild | Save | StartSave
+)  # each needs a snapshot
+_Other = Mirror | Compare | FinishSaves | ShareEvaluations | GatherState | SaveAsAsked
+Action = _OwnAction | _Change | _Other
 
 
 class _Plan(NamedTuple):
@@ -184,6 +200,8 @@ def decide(standings: Standings, me: str, settings: TrainingSettings) -> Action:
         return action
     candidates = [task for task in standings if plan.is_between_steps or task not in followers]
     action = _admit(standings, plan) or _maintain(standings, candidates, plan, settings)
+    if _needs_comparison(standings, plan, action):
+        return Compare()
     if _needs_snapshot(standings, plan, action):
         return Mirror()
     if action or plan.stop:
@@ -270,11 +288,19 @@ def _find_plan(
     standings: Standings, leaders: list[str], followers: list[str], progress: RunProgress
 ) -> _Plan:
     stop = max(each.stop for each in standings.values())
+    if not stop and progress.trial.verdict and _is_at_trial(standings, progress):
+        stop = BadBatch.__name__, progress.trial.verdict
     if leaders:
         return _Plan(Intent(standings[leaders[0]].intent), standings[leaders[0]].until, stop)
     looping = (task for task, each in standings.items() if each.intent == Intent.STEP)
     until = next((standings[task].until for task in (*followers, *looping)), -1)
     return _Plan(Intent.END if 0 <= until <= progress.step else Intent.STEP, until, stop)
+
+
+def _is_at_trial(standings: Standings, progress: RunProgress) -> bool:
+    """A sharded run may first have to replay the steps before the one that has failed."""
+    is_undone = progress.lacks_snapshot and not _is_ready(standings, progress.layout)
+    return progress.step >= progress.trial.step and not is_undone
 
 
 def _inform_newcomers(standings: Standings) -> Action | None:
@@ -306,6 +332,18 @@ def _may_replay(standings: Standings, plan: _Plan) -> bool:
     return plan.intent is Intent.STEP and has_records and not plan.stop
 
 
+def _needs_comparison(standings: Standings, plan: _Plan, action: Action | None) -> bool:
+    """The state is compared when a task asks for that, and before it is saved, sent or returned."""
+    holders = [each for each in standings.values() if each.has_state]
+    if not holders or any(each.is_compared or not each.can_compare for each in holders):
+        return False
+    if isinstance(action, Rebuild) and not all(standings[t].has_state for t in action.layout.tasks):
+        return True
+    is_used = plan.intent in (Intent.END, Intent.STATE_DICT, Intent.SAVE, Intent.CHECKPOINT)
+    is_due = any(each.wants_comparison for each in holders)
+    return is_used or is_due or isinstance(action, Save | StartSave)
+
+
 def _needs_snapshot(standings: Standings, plan: _Plan, action: Action | None) -> bool:
     progress = newest_progress(standings)
     if not (progress.lacks_snapshot and _is_ready(standings, progress.layout)):
@@ -329,12 +367,18 @@ def _maintain(
     is_urgent = (
         is_ending or len(standings) < settings.fewest or (bool(retiring) and progress.is_sharded)
     )
+    faulty = [] if plan.stop else _list_faulty(standings, progress)
     is_last = is_ending or plan.intent is Intent.END or bool(plan.stop)
-    is_unsaved = (plan.is_between_steps or is_last) and _is_unsaved(progress, settings, is_last)
+    is_last |= set(faulty).issuperset(candidates)
+    is_in_danger = progress.trial.needs_checkpoint(len(progress.layout.tasks))
+    is_urgent |= is_in_danger and _is_at_trial(standings, progress)
+    may_save = plan.is_between_steps or plan.intent is Intent.REPEAT or is_last
+    is_unsaved = may_save and _is_unsaved(progress, settings, is_last)
     may_leave = _may_change_members(standings, plan) and not (is_urgent and is_unsaved)
     leaving = retiring if may_leave and not is_ending else []
     staying = [task for task in candidates if task not in leaving]
-    layout = _choose_layout(standings, staying, plan, settings)
+    sound = [task for task in staying if task not in faulty] or staying
+    layout = _choose_layout(standings, _pass_over_failed(standings, sound, plan), plan, settings)
     if layout != progress.layout or not _is_ready(standings, layout):
         may_go_back = plan.is_between_steps or plan.intent is Intent.START
         return Rebuild(layout, may_go_back, _may_replay(standings, plan))
@@ -342,6 +386,8 @@ def _maintain(
         return Mirror()
     if leaving:  # first, since one that never got the state must not be a checkpoint's writer
         return Release(leaving)
+    if faulty and sound != staying:
+        return Dismiss(faulty)
     is_now = is_unsaved and (is_urgent or is_last)
     is_due = is_unsaved and _is_due(progress, settings)
     backlog = max(each.backlog for each in standings.values())
@@ -350,7 +396,27 @@ def _maintain(
         return FinishSaves()
     if is_now or (is_due and backlog != WriteQueue.TOO_SLOW):
         return Save(is_last) if is_now else StartSave()
+    if faulty:
+        return Dismiss(faulty)
     return RetireAll(_may_change_members(standings, plan)) if is_ending and not plan.stop else None
+
+
+def _list_faulty(standings: Standings, progress: RunProgress) -> list[str]:
+    """A replacement has the name of the task that was at fault, but has yet to prove itself."""
+    return [
+        task
+        for task, each in standings.items()
+        if each.is_turned_away or (task in progress.trial.at_fault and each.proof == Proof.GIVEN)
+    ]
+
+
+def _pass_over_failed(standings: Standings, tasks: list[str], plan: _Plan) -> list[str]:
+    """In a sharded model all tasks make passes, so one that has failed waits as a spare."""
+    progress = newest_progress(standings)
+    if not (progress.is_sharded and plan.intent is Intent.STEP):
+        return tasks
+    others = [task for task in tasks if task not in progress.trial.failed_tasks]
+    return others if any(standings[task].proof == Proof.GIVEN for task in others) else tasks
 
 
 def _ends_the_job(standings: Standings, retiring: list[str]) -> bool:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from groupcomm.errors import ArgumentError
+from groupcomm.errors import ArgumentError, Retired
 from groupcomm.torch.training import batches
 from groupcomm.torch.training.coordination import RunCoordinator
+from groupcomm.torch.training.dealing import Dealing
+from groupcomm.torch.training.final_checkpoint import FinalCheckpoint
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.torch.training.standing import Intent
@@ -30,13 +32,16 @@ class Evaluation:
         dataset: Any,
         batch_size: int,
         options: dict[str, Any],
+        final: FinalCheckpoint | None,
     ) -> None:
+        self._final = final
         self._run, self._function, self._options = run, function, options
         length = batches.length_of(dataset)
         self._load = functools.partial(
             _load, dataset, length, batch_size, options.get("collate_fn")
         )
         self._left = range(-(-length // batch_size))
+        self._is_interrupted = False
 
     def total(self, coordinator: RunCoordinator) -> Any:
         """Return the sum over all batches. All members call this, but for spares that follow."""
@@ -47,26 +52,52 @@ class Evaluation:
             with run.noting_loss() as trouble:
                 if run.group.task in run.progress.layout.tasks:
                     own = self._own_sum(now)
-            if (sums := run.vote(own, trouble=bool(trouble))) is not None:
+            stops = self._is_interrupted
+            if (sums := run.vote(own, trouble=bool(trouble) or stops, finding=stops)) is None:
+                self._retire_if_interrupted()
+            else:
                 total = functools.reduce(_add, sums.values(), total)
                 self._left = self._left[len(now) :]
                 run.note_success()
         return tree_map(total, lambda leaf: leaf if leaf.ndim else leaf.item())
 
+    def _should_stop(self) -> bool:
+        """After a notice to all tasks, the rest of an evaluation may take longer than they have."""
+        if self._final and self._run.handle.are_all_retiring:
+            self._is_interrupted = self._final.is_possible()
+            self._final = self._final if self._is_interrupted else None
+        return self._is_interrupted
+
+    def _retire_if_interrupted(self) -> None:
+        run = self._run
+        if run.findings:
+            if run.progress.is_sharded or run.is_main:
+                run.save_alone()
+            raise Retired(run.handle.exit_code)
+
     def _own_sum(self, numbers: range) -> Any:
         run, generation, total = self._run, self._run.active(), None
         state, accumulation = run.replica.built()
         passes, seed = accumulation.passes, derive_seed(run.settings.seed, "evaluation")
-        turns = batches.share(0, numbers, generation.rank, generation.size, padded=bool(passes))
+        everyone, generators = Dealing(generation.layout.tasks), state.generators
+        turns = batches.share(0, numbers, everyone, run.group.task, padded=bool(passes))
+        # Each task would write other values to them, as an MoE does to its counts of tokens.
+        buffers = [
+            (each, each.clone()) for each in state.buffers().values() if type(each) is Tensor
+        ]
         modes = {module: module.training for module in state.submodules()}
         for module in state.modules.values():
             module.eval()
         generation.defer_confirmation()
         try:
-            loaded = batches.load(self._load, turns, seed, run.device, self._options)
+            loaded = batches.load(self._load, turns, seed, run.device, self._options, generators)
             for turn, batch in zip(turns, loaded, strict=True):
-                seed_generators(derive_seed(seed, turn.batch))
-                with torch.no_grad(), passes.batch() if passes else contextlib.nullcontext():
+                if self._should_stop():
+                    return None
+                run.watchdog.note_life()
+                seed_generators(derive_seed(seed, turn.batch), generators)
+                in_batch = passes.batch() if passes else contextlib.nullcontext()
+                with torch.no_grad(), state.attributes.passes(), in_batch:
                     result = self._function(state.parts["model"], batch)
                 if not turn.is_stand_in:
                     total = _add(total, tree_map(result, _summable))
@@ -76,7 +107,10 @@ class Evaluation:
         finally:
             for module, mode in modes.items():
                 module.training = mode
-            seed_generators(seed)
+            for buffer, values in buffers:
+                if buffer.shape == values.shape:
+                    buffer.data.copy_(values)
+            seed_generators(seed, generators)
         return tree_map(total, lambda leaf: leaf if leaf is None else leaf.cpu())
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from groupcomm.errors import ConfigError
 from groupcomm.log import log
@@ -14,6 +14,7 @@ from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.state.storage import Storage
 from groupcomm.torch.training.resuming import mark_device_tensors, stamp
 from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.standing import RunProgress
 
 
 class Folder:
@@ -49,9 +50,16 @@ class Folder:
             return mark_device_tensors(self._sharded.load(name, state.mesh, run.device))
         return mark_device_tensors(self._whole.read(name, state))
 
+    @staticmethod
+    def stamp(run: Run, snapshot: Snapshot, progress: RunProgress) -> Snapshot:
+        """Return the snapshot as a checkpoint holds it."""
+        stamped = stamp(snapshot, run.settings, progress)
+        mark = run.stream and run.stream.export_mark(stamped.skeleton["examples"])
+        return stamped.with_entries(stream=mark) if mark else stamped
+
     def prepare_write(self, run: Run, snapshot: Snapshot) -> Callable[[], bool]:
         """Return what writes this task's part, and says whether the checkpoint is then whole."""
-        step, stamped = run.progress.step, stamp(snapshot, run.settings, run.progress)
+        step, stamped = run.progress.step, self.stamp(run, snapshot, run.progress)
         if run.progress.is_sharded:
             attempt = f"{run.handle.view.group_id}.{run.handle.calls_completed}"
             return functools.partial(self._sharded.save_shard, step, attempt, stamped)
@@ -66,13 +74,12 @@ class Folder:
         """Delete the parts of sharded checkpoints up to this step that were never completed."""
         self._sharded.clear_drafts(step)
 
-    def rescue(self, run: Run) -> str | None:
-        """Write the state between two steps, or this task's part of it, with no other task."""
+    def recall(self, run: Run) -> tuple[Snapshot, Mapping[int, Snapshot]] | None:
+        """Return the state from before the step that the program is in, and any mirrors."""
         replica, progress = run.replica, run.step_start or run.progress
         if not replica.mirrors:
-            return self._whole.rescue(
-                progress.step, lambda: stamp(_recall(run, progress.step), run.settings, progress)
-            )
+            found = self.stamp(run, _recall(run, progress.step), progress)
+            return (found, {}) if progress.step else None
         step = min(progress.step, run.progress.snapshot_step)
         if not step or self._sharded.has(step):
             return None
@@ -80,18 +87,50 @@ class Folder:
             raise MidStep(progress.step)
         if replica.has_stale_mirror:
             raise CannotRescue("shards were changed outside `with step`, which no mirror has yet")
-        committed = stamp(replica.mirrors.committed, run.settings, progress._replace(step=step))
-        attempt = f"{run.handle.view.group_id}.{progress.generation}"
-        return self._sharded.rescue_shards(attempt, committed, replica.mirrors.held)
+        committed = self.stamp(run, replica.mirrors.committed, progress._replace(step=step))
+        return committed, replica.mirrors.held
+
+    def rescue(self, run: Run) -> str | None:
+        """Write the state between two steps, or this task's part of it, with no other task."""
+
+        def take() -> Snapshot:
+            found = self.recall(run)
+            assert found
+            return _require_finite(run, found[0])
+
+        if not run.replica.mirrors:
+            return self._whole.rescue((run.step_start or run.progress).step, take)
+        if not (found := self.recall(run)):
+            return None
+        return self._sharded.rescue_shards(_attempt(run), _require_finite(run, found[0]), found[1])
+
+    def save_alone(self, run: Run, snapshot: Snapshot, held: Mapping[int, Snapshot]) -> bool:
+        """Write a stamped state with no other task. Return whether the checkpoint is whole."""
+        step = _require_finite(run, snapshot).skeleton["step"]
+        if not run.progress.is_sharded:
+            self._whole.save(step, snapshot)
+            return True
+        save = functools.partial(self._sharded.save_shard, step, _attempt(run), snapshot, held)
+        return self._sharded.has(step) or save()
+
+
+def _attempt(run: Run) -> str:
+    return f"{run.handle.view.group_id}.{run.progress.generation}"
+
+
+def _require_finite(run: Run, snapshot: Snapshot) -> Snapshot:
+    if path := run.replica.find_spoilt_weight(snapshot):
+        raise CannotRescue(f"the weight {path} is not finite")
+    return snapshot
 
 
 def _recall(run: Run, step: int) -> Snapshot:
     """Return a replicated model's state at the start of the step that it may be in."""
-    replica, live = run.replica, run.replica.built()[0].snapshot()
+    replica, state = run.replica, run.replica.built()[0]
     if not (replica.rollback and replica.rollback.has_start):
-        return live
+        return state.snapshot()
     if not (run.step_start or replica.is_spoilt):  # it may wait in the middle of an evaluation
-        return live.with_entries(modes=replica.rollback.recall().skeleton["modes"])
+        return state.snapshot().with_entries(modes=replica.rollback.recall().skeleton["modes"])
     if not replica.rollback.is_possible():
         raise MidStep(step)
     return replica.rollback.recall()

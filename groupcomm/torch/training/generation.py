@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from _groupcomm_torch import NAME
-from groupcomm.config.names import TRANSIENT_PREFIX
+from groupcomm.config.names import transient_prefix
 from groupcomm.errors import MembershipChanged, OutOfGroup
 from groupcomm.integration import exits
 from groupcomm.torch import private, rescue
@@ -23,6 +23,7 @@ from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.devices import failed_devices
 from groupcomm.torch.training.backends import DEPARTURE, AbortableGroup, free_finished_groups
+from groupcomm.torch.training.health.lateness import StepWatchdog
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.watchdog import DeviceWatchdog
 
@@ -43,7 +44,9 @@ class Generation:
     data: Any
     mesh: DeviceMesh
 
-    def __init__(self, job: ProcessGroup, layout: Layout, backend: str, device: Any) -> None:
+    def __init__(
+        self, job: ProcessGroup, layout: Layout, backend: str, device: Any, steps: StepWatchdog
+    ) -> None:
         self.job, self.layout, self.device, self._backend = job, layout, device, backend
         self.rank, self.size = layout.tasks.index(job.group.task), len(layout.tasks)
         self.number = job.handle.calls_completed
@@ -52,7 +55,9 @@ class Generation:
         self._foreign: list[AbortableGroup] = []
         self._has_departure, self._checked = False, job.handle.view
         self._store, self._gave_up = DriverStore(), ""
-        self._watchdog = DeviceWatchdog(device, job.handle, self._foreign, self._abort, self._leave)
+        self._watchdog = DeviceWatchdog(
+            device, job.handle, steps, self._foreign, self._abort, self._leave
+        )
         self._process, self._is_deferring = os.getpid(), False
 
     def connect(self, *, two_dimensions: bool) -> None:
@@ -178,7 +183,7 @@ class Generation:
             self._shut_down()
 
     def _name(self, role: str, ranks: list[int]) -> str:
-        return f"{TRANSIENT_PREFIX}{self.job.handle.view.group_id}.{self.number}.{role}{ranks[0]}"
+        return f"{transient_prefix(self.job.handle.view.group_id)}{self.number}.{role}{ranks[0]}"
 
     def _join(self, role: str, ranks: list[int]) -> ProcessGroup:
         def check() -> None:

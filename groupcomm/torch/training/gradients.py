@@ -66,9 +66,9 @@ class GradientSums:
         parts = zip(numbers, flat.split_with_sizes(lengths), like, strict=True)
         return _SumBucket(flat, {n: part.as_strided(p.shape, p.stride()) for n, part, p in parts})
 
-    def begin(self, generation: Generation) -> None:
-        """Start a step."""
-        self._generation, self.is_in_use = generation, True
+    def begin(self, generation: Generation, before_wait: Callable[[], None]) -> None:
+        """Start a step. `before_wait` is called before each sum that waits for the other tasks."""
+        self._generation, self._before_wait, self.is_in_use = generation, before_wait, True
         self._sent, self._flags, self._error = [], bytearray(len(self._parameters)), None
         for bucket in self._buckets:
             bucket.awaited = self._expected.intersection(bucket.views)
@@ -102,6 +102,8 @@ class GradientSums:
         # With nothing left to overlap, a blocking call spares the handover to another thread.
         async_op = self.is_overlapping and len(self._sent) + 1 < len(self._buckets)
         outputs = list(bucket.views.values())
+        if not async_op:
+            self._before_wait()
         self._sent.append(
             self._call(group.sum_into, outputs, inputs, async_op=async_op)
             if is_direct
@@ -130,6 +132,12 @@ class GradientSums:
                 self._flags[number] |= LATE_AND_SPARSE if parameter.grad.is_sparse else LATE
         self._expected = {number for number in self.bucketed if self._flags[number]}
         return bytes(self._flags)
+
+    def own_part(self) -> list[Tensor | None]:
+        """Return this task's slice of the sums, and its late gradients."""
+        rank, size = self._generation.rank, self._generation.size
+        slices = [bucket.flat.tensor_split(size)[rank] for bucket in self._buckets]
+        return [*slices, *(parameter.grad for parameter in self._parameters)]
 
     @torch.no_grad()
     def finish(self, flags: bytes, factor: float) -> None:

@@ -14,14 +14,20 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from groupcomm.errors import ConfigError
+from groupcomm.errors import CollectiveFailed, CollectiveMismatch, ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.health.finiteness import are_finite
 from groupcomm.torch.training.state import RunState
-from groupcomm.values.tree import tree_map
+from groupcomm.values.tree import OutMismatch, tree_map
 
 _BACKWARD: tuple[Any, ...] = ("backward",)
 _END = ("end",)
+OTHER_MODULES = (
+    "the tasks' forward passes run different sharded modules, as when each expert is sharded by "
+    "itself and only those with tokens run. FSDP2 needs the same ones on all tasks: shard the "
+    "block that holds the experts as a whole, or run every expert"
+)
 
 
 class Passes:
@@ -35,7 +41,8 @@ class Passes:
     ) -> None:
         self._state, self._generation, self._on_reduce = state, generation, on_reduce
         self._sharded = [each for each in state.submodules() if isinstance(each, FSDPModule)]
-        self._is_watching = self.is_muted = False
+        self._is_watching = self.is_muted = self._compares_modules = self._looks_closely = False
+        self._steps = 0
         self._plain_parameters: list[nn.Parameter] = []
         self._outputs: list[Tensor] = []  # of forward passes that have had no backward pass
         self.used: set[int] = set()  # the ids of the sharded parameters that got a real gradient
@@ -45,27 +52,34 @@ class Passes:
         for number, module in enumerate(self._sharded):
             private.before_fsdp_reduces(module, self._even_out)
             assert isinstance(module, nn.Module)
-            module.register_forward_pre_hook(functools.partial(self._note_route, number))
+            note = functools.partial(self._note_route, number)
+            module.register_forward_pre_hook(note, prepend=True)  # before FSDP gathers the weights
         for name, entry in state.modules.items():
             if any(isinstance(each, FSDPModule) for each in entry.modules()):
                 before = functools.partial(self._before_forward, name)
                 entry.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
                 entry.register_forward_hook(self._after_forward)
 
-    def begin(self, plain_parameters: list[nn.Parameter]) -> None:
+    def begin(self, plain_parameters: list[nn.Parameter], looks_closely: bool) -> None:
         """Start a step, given the parameters that are not sharded."""
+        self._steps, self._looks_closely = self._steps + 1, looks_closely
+        self.are_gradients_finite = True  # as far as it has looked
         self.used, self.route, self._plain_parameters = set(), 0, plain_parameters
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
         """Surround one batch, and compare each of its passes with those of the other tasks."""
         self._is_watching = self._generation.size > 1
+        # That costs a call for each module. A later step that fails over it comes again as a first.
+        self._compares_modules = self._is_watching and self._steps <= 1
         try:
             yield
             if self._is_watching:
                 self._agree(_END)
+        except (CollectiveMismatch, CollectiveFailed, OutMismatch) as error:
+            raise ConfigError(f"most likely {OTHER_MODULES}") from error
         finally:
-            self._is_watching, self._outputs = False, []
+            self._is_watching, self._compares_modules, self._outputs = False, False, []
 
     def backward(self, run: Callable[[], object], *, muted: bool, keeps_graph: bool) -> None:
         """Make a backward pass, with all the other tasks."""
@@ -94,12 +108,16 @@ class Passes:
     def _note_route(self, number: int, *_: Any) -> None:
         if not private.in_backward():
             self.route = zlib.crc32(number.to_bytes(4), self.route)
+            if self._compares_modules:
+                self._agree(("module", number))
             if torch.is_autocast_enabled(kind := self._generation.device.type):
                 self.types.add(torch.get_autocast_dtype(kind))
 
     def _agree(self, own: tuple[Any, ...], inputs: Any = None) -> None:
         group = self._generation.world.group
         while len(set(wishes := group.allgather(own))) > 1:
+            if any(wish[0] == "module" for wish in wishes):
+                raise ConfigError(OTHER_MODULES)
             chosen = _BACKWARD if _BACKWARD in wishes else next(w for w in wishes if w != _END)
             if chosen != _BACKWARD:
                 root = wishes.index(chosen)
@@ -157,6 +175,8 @@ class Passes:
             self.types.add(whole.dtype)
             if whole.grad is not None and not self.is_muted:
                 self.used.add(id(sharded))
+                if self._looks_closely:
+                    self.are_gradients_finite &= are_finite([whole.grad])
             elif whole.requires_grad:
                 whole.grad = torch.zeros_like(whole)
 

@@ -16,6 +16,7 @@ from groupcomm.torch import rescue
 from groupcomm.torch.devices import free_cached_memory
 from groupcomm.torch.state.mirrors import Mirrors, checksum
 from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.training.dealing import Balancer
 from groupcomm.torch.training.decision import Fail, Rebuild, check_alike
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import assign_mirrors
@@ -64,9 +65,18 @@ class RebuildAttempt:
         self._check_replicas_are_alike([each for _, each in outcomes.values()])
         progress = RunProgress.received(outcomes[layout.tasks[0]][0])
         run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
+        if len(layout.tasks) == 1 < len(self._standings[layout.tasks[0]].progress.layout.tasks):
+            self._owe_checkpoint_if_in_doubt()
         self._commit(is_sharded)
         if self._has_lost_steps:
             run.save_and_stop(StateLost, _CANNOT_REPLAY)
+
+    def _owe_checkpoint_if_in_doubt(self) -> None:
+        """The last task may not be able to save as it leaves, if its program makes late changes."""
+        run = self._run
+        is_done = run.progress.last_save == LastSave.DONE and run.progress.saved < run.progress.step
+        if self._is_active and run.late_changes.ever and is_done:
+            run.progress = run.progress._replace(last_save=LastSave.CUT_SHORT.value)
 
     def _connect_and_build(self) -> bool | None:
         """Return whether the model is sharded, or None if the attempt has failed."""
@@ -78,7 +88,9 @@ class RebuildAttempt:
         free_cached_memory(run.device)  # the backend cannot use what torch's allocator holds
         with run.noting_loss() as trouble:
             if self._is_active:
-                run.generation = Generation(run.job, layout, run.settings.backend, run.device)
+                run.generation = Generation(
+                    run.job, layout, run.settings.backend, run.device, run.watchdog
+                )
                 with rescue.waiting():
                     run.generation.connect(two_dimensions=run.settings.shard_size is not None)
                 replica.enter(run.generation)
@@ -111,7 +123,9 @@ class RebuildAttempt:
         return action is None
 
     def _commit(self, is_sharded: bool) -> None:
-        replica = self._replica
+        run, replica = self._run, self._replica
+        run.balancer = Balancer(len(self._layout.tasks))
+        run.watchdog.note_rebuild()
         if self._is_active:
             replica.has_state, replica.is_spoilt, replica.has_stale_mirror = True, False, False
         if self._mirrored:
@@ -227,6 +241,8 @@ class RebuildAttempt:
 
     def _note_stamp(self, snapshot: Snapshot) -> None:
         self._progress, warning = follow_stamp(snapshot, self._run.settings, self._progress)
+        if self._run.stream:
+            self._run.stream.offer_mark(snapshot.skeleton.get("stream") or b"")
         if "training" in snapshot.skeleton:
             self._notices += warning, self._replica.built()[0].name_overrides()
 

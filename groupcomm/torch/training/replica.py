@@ -9,10 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from groupcomm.errors import ConfigError
 from groupcomm.integration import GroupHandle
 from groupcomm.torch.state import moving
+from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.mirrors import Mirrors
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.health.finiteness import list_infinite_weights
 from groupcomm.torch.training.layout import Layout
 from groupcomm.torch.training.replay import Replay
 from groupcomm.torch.training.rollback import Rollback
@@ -27,8 +29,8 @@ class Replica:
     """Holds what `build` returned.
 
     A replicated model is its own committed state, once `rollback` has undone a step that failed.
-    A sharded model's is in `mirrors`, and the model is built anew from that. With
-    `only_buffers`, steps change nothing else before they commit.
+    A sharded model's is in `mirrors`, and the model is built anew from that. A framework's
+    has no `buffer_rules`, and its steps change nothing but buffers before they commit.
     """
 
     def __init__(
@@ -37,11 +39,11 @@ class Replica:
         init: Callable[[Any], object] | None,
         seed: int,
         device: torch.device,
-        *,
-        only_buffers: bool = False,
+        buffer_rules: Mapping[str, str] | None,
     ) -> None:
         self._build, self._init, self._seed, self.device = build, init, seed, device
-        self._only_buffers = only_buffers
+        self._buffer_rules, self._in_framework = buffer_rules, buffer_rules is None
+        self._infinite_weights: set[str] | None = None  # as the model has had them from its start
         self.state: RunState | None = None
         self.accumulation: Accumulation | None = None
         self.rollback: Rollback | None = None
@@ -77,9 +79,14 @@ class Replica:
 
     def entries(self) -> dict[str, Any]:
         """Return the entries, as the program is to see them."""
-        parts = self.built()[0].parts
-        self._stale_references.pass_on_writes(parts)
-        return parts
+        state = self.built()[0]
+        self._stale_references.pass_on_writes(state.parts)
+        return state.parts | state.generators
+
+    @property
+    def generators(self) -> Mapping[str, Any]:
+        """The random generators among the entries."""
+        return self.state.generators if self.state else {}
 
     def forward_references(self, *, keeps_values: bool) -> None:
         """After a rebuild, let what the program still holds of earlier entries go on working."""
@@ -89,9 +96,9 @@ class Replica:
 
     def _build_state(self, mesh: DeviceMesh) -> None:
         seed_generators(self._seed)
-        self.state = state = RunState(self._build(mesh), mesh, self.device)
-        self.rollback = None if state.is_sharded else Rollback(state, self._only_buffers)
-        self.accumulation = Accumulation(state)
+        self.state = state = RunState(self._build(mesh), mesh, self.device, self._in_framework)
+        self.rollback = None if state.is_sharded else Rollback(state, self._in_framework)
+        self.accumulation, self._infinite_weights = Accumulation(state, self._buffer_rules), None
         self.names, self.outline = list(state.parts), state.outline()
 
     def build_ahead(self, mesh: DeviceMesh, arriving: list[int]) -> None:
@@ -206,6 +213,41 @@ class Replica:
         if received and self.device == CPU:
             mirrors.held[received.shard.number] = received  # its memory serves again
         return mirrors
+
+    # Checking the state
+
+    def list_compared(self) -> tuple[Entries, set[str]]:
+        """Return the state that all tasks should have alike, and the paths that may differ."""
+        state = self.built()[0]
+        if self._in_framework:  # whose own state has clocks in it, and whose buffers are rank 0's
+            model = state.parts["model"]
+            weights = {key for key, _ in model.named_parameters(remove_duplicate=False)}
+            others = {f"state.model.{key}" for key in model.state_dict().keys() - weights}
+            return Entries({"model": model, **state.optimizers}), others
+        caches = state.attributes.list_uncompared()
+        paths = {f"{part}.{path}" for part in ("state", "attributes") for path in caches}
+        return state, paths | {"buffers", "modes", "built", "step"}
+
+    def note_repair(self) -> None:
+        """Note that this task has been given another's state, where its own had differed."""
+        self.replay.stop_watching()
+        self.has_stale_mirror = bool(self.mirrors)
+
+    def note_first_weights(self) -> None:
+        """Note which weights are infinite by design, as a mask may be."""
+        if self._infinite_weights is None:
+            self._infinite_weights = set(list_infinite_weights(self.list_compared()[0].snapshot()))
+
+    def find_spoilt_weight(self, snapshot: Snapshot) -> str:
+        """Return a weight that has a NaN or has become infinite, if there is one."""
+        found, known = list_infinite_weights(snapshot).items(), self._infinite_weights
+        spoilt = (p for p, has_nan in found if has_nan or (known is not None and p not in known))
+        return next(spoilt, "").removeprefix("state.")
+
+    def is_weight(self, path: str) -> bool:
+        """Return whether the path lies in a module or an optimizer."""
+        state = self.state
+        return bool(state and path.partition(".")[0] in {*state.modules, *state.optimizers})
 
     # Between steps
 

@@ -1,30 +1,41 @@
 """One task's part in a run: its place in the job, how far the run has come, and the votes."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Any
+from typing import Any, NoReturn
 
+from groupcomm.config.names import check_seconds
 from groupcomm.errors import (
     CollectiveFailed,
     CollectiveMismatch,
     CollectiveTimeout,
     GroupCommError,
     GroupShutdown,
+    OutOfGroup,
+    Retired,
+    StateDiverged,
 )
 from groupcomm.group import Group
 from groupcomm.integration import GroupHandle
 from groupcomm.interruptions import is_interruption
+from groupcomm.runtime.settings import read_seconds
 from groupcomm.torch import rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.devices import await_device
 from groupcomm.torch.training.backends import DEPARTURE
+from groupcomm.torch.training.dealing import Balancer, Dealing, choose_dealing
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.health.late_changes import LateChanges
+from groupcomm.torch.training.health.lateness import StepWatchdog
+from groupcomm.torch.training.health.state_checks import StateChecks
 from groupcomm.torch.training.joining import forget_job, join_job, rejoin_job
 from groupcomm.torch.training.mirroring import MirroringCost
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.settings import TrainingSettings
-from groupcomm.torch.training.standing import RunProgress
+from groupcomm.torch.training.standing import Proof, RunProgress
+from groupcomm.torch.training.streams import StreamBatches
 
 _FUTILE_ATTEMPTS = 3
 _latest: list["Run"] = []  # a process has one set of process groups, so a later run takes them over
@@ -41,7 +52,9 @@ class Run:
 
     job: ProcessGroup
 
-    def __init__(self, settings: TrainingSettings, replica: Replica) -> None:
+    def __init__(
+        self, settings: TrainingSettings, replica: Replica, step_timeout: float | None = None
+    ) -> None:
         self.settings, self.replica, self.device = settings, replica, replica.device
         self.progress = RunProgress.at_start(settings.global_batch)
         self.generation: Generation | None = None
@@ -52,6 +65,23 @@ class Run:
         self.ended: BaseException | None = None
         self.stop: tuple[str, ...] = ()  # as in a `Standing`
         self.mirroring_cost = MirroringCost()
+        if step_timeout is None:
+            step_timeout = read_seconds("GROUPCOMM_STEP_TIMEOUT")
+        limit = None if step_timeout is None else check_seconds("step_timeout", step_timeout)
+        self.watchdog, self.state_checks = StepWatchdog(limit), StateChecks()
+        self.late_changes, self.balancer = LateChanges(), Balancer(0)
+        self.stream: StreamBatches | None = None
+        self.is_in_loop = False
+        self.needs_even_shares = False  # as where each batch makes a collective call
+        self.may_balance = True
+        self.proof = Proof.GIVEN
+        self.proven: tuple[str, ...] = ()  # the members whose proof is given
+        self.newcomers: tuple[str, ...] = ()  # the layout's tasks that must shadow the next step
+        self.own_error: BaseException | None = None  # of a batch on trial, or of a failed proof
+        self.is_turned_away = self.has_stopped = False
+        self.findings: dict[str, Any] = {}  # as the tasks gave them in the last vote that failed
+        self.list_examples: Callable[[int, int], list[Any]] = lambda step, batch: []
+        self.save_alone: Callable[[], object] = lambda: None
         self._failures: list[int] = []  # the job's version at each attempt that failed in a row
 
     @property
@@ -71,6 +101,31 @@ class Run:
         return self.group.task == next(
             task for task in (*self.progress.layout.tasks, *members) if task in members
         )
+
+    @property
+    def is_first_survivor(self) -> bool:
+        """As `is_main`, by the driver's latest word."""
+        members = self.handle.newest_view.names
+        return self.group.task == next((t for t in self.progress.layout.tasks if t in members), "")
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no other task on which a batch could be tried."""
+        return len(set(self.proven).intersection(self.group.members)) < 2
+
+    def deal(self, *, as_usual: bool = False) -> Dealing:
+        """Return who gets the next step's batches, or with `as_usual` those of a later one."""
+        tasks = self.progress.layout.tasks
+        counts = self.balancer.counts if self.may_balance and not self.needs_even_shares else ()
+        if as_usual or self.needs_even_shares:
+            return Dealing(tasks, counts=counts)
+        trial = self.progress.trial.of_step(self.progress.step)
+        return choose_dealing(tasks, self.newcomers, trial.failed_tasks, trial.attempts, counts)
+
+    def name_batch(self, step: int, batch: int) -> str:
+        """Return a micro-batch and its examples, for a message."""
+        indices = ", ".join(map(str, self.list_examples(step, batch)))
+        return f"micro-batch {batch} of step {step}" + f" (examples {indices})" * bool(indices)
 
     def active(self) -> Generation:
         """Return the process groups of a task that trains."""
@@ -101,6 +156,21 @@ class Run:
     def _take_place(self, job: ProcessGroup) -> None:
         self.job, has_trained = job, job.handle.begin_safe_points()
         self.is_behind = not (job.handle.is_founder or has_trained)
+        self.proof, self.own_error = Proof.NEEDED if self.is_behind else Proof.GIVEN, None
+        own = weakref.ref(self)
+        self.watchdog.holders = lambda: run._list_holders() if (run := own()) else None
+        self.watchdog.watch(job.handle, saves_in_batches=self.rescues)
+
+    def _list_holders(self) -> tuple[str, ...] | None:
+        """Return the tasks that have each part of the state, if this task may have any evicted."""
+        layout, mirrors = self.progress.layout, self.replica.mirrors
+        if not (self.is_in_loop and self.replica.has_state and self.group.task in layout.tasks):
+            return None
+        if not mirrors:
+            return ()
+        tasks, width, keepers = layout.tasks, layout.shard_size, mirrors.keepers
+        copies = ((*tasks[n::width], tasks[keepers.get(n, n)]) for n in range(width))
+        return tuple(map(" ".join, copies))
 
     def close_generation(self) -> None:
         """Leave the process groups, which makes the other tasks give theirs up too."""
@@ -129,10 +199,37 @@ class Run:
         if self.ended:
             return
         self.ended = GroupShutdown(f"this task has left the run, after {error!r}")
-        if hasattr(self, "job"):
+        if not hasattr(self, "job"):
+            return
+        saves = not (self.has_stopped or isinstance(error, OutOfGroup | Retired))
+        is_sharded, is_first = self.progress.is_sharded, self.is_first_survivor
+        try:
+            if saves and is_sharded:  # first, as the others may need its shards to go on
+                self.close_generation()
+                self.save_alone()
+        finally:
             self.handle.abandon(error)
             self.close_generation()
             forget_job(self.job)
+        if saves and is_first and not is_sharded:
+            self.save_alone()
+
+    def stop_unsaved(self, error: type[GroupCommError], message: str) -> NoReturn:
+        """Raise the error, over a state that must not displace a checkpoint."""
+        self.has_stopped, step, saved = True, self.progress.step, self.progress.saved
+        kept = (
+            f"keeps its checkpoint of step {saved}" if saved and self.rescues else "saves nothing"
+        )
+        raise error(f"{message}. The run stops at step {step}, and {kept}")
+
+    def turn_away(self, difference: str) -> None:
+        """Have this newcomer leave, once the others can do without it."""
+        self.is_turned_away = True
+        self.own_error = self.own_error or StateDiverged(
+            f"the newcomer {self.group.task} is turned away: {difference}. Its script or its data "
+            "differ from those that the run began with, or the step depends on something that is "
+            "not in the state, such as a variable or a random generator of the script's"
+        )
 
     def save_and_stop(self, error: type[GroupCommError], message: str) -> None:
         """Have all tasks raise the error at their next exchange, once they have saved the state."""
@@ -166,18 +263,29 @@ class Run:
         return on_topic(topic, self.group.members, messages)
 
     def vote(
-        self, own: Any = None, *, trouble: bool = False, tasks: tuple[str, ...] = ()
+        self,
+        own: Any = None,
+        *,
+        trouble: bool = False,
+        tasks: tuple[str, ...] = (),
+        finding: Any = None,
     ) -> dict[str, Any] | None:
-        """Return the values of the layout's tasks, or None unless all have done their part."""
+        """Return the values of the layout's tasks, or None unless all have done their part.
+
+        A `finding` explains the trouble, which is then no fault of the process groups.
+        """
         reason = ""
         if trouble:
             reason = self.active().failure or "its process groups are broken"
             self.close_generation()
-        votes, tasks = self.exchange(Topic.VOTE, (reason, own)), tasks or self.progress.layout.tasks
+        votes = self.exchange(Topic.VOTE, (reason, own, finding))
+        tasks = tasks or self.progress.layout.tasks
         if all(task in votes and not votes[task][0] for task in tasks):
             return {task: votes[task][1] for task in tasks}
         self.close_generation()
-        self._count_failure({task: votes[task][0] for task in tasks if task in votes})
+        self.findings = {task: each[2] for task, each in votes.items() if each[2]}
+        if not self.findings:
+            self._count_failure({task: votes[task][0] for task in tasks if task in votes})
         return None
 
     def _count_failure(self, reasons: dict[str, str]) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from groupcomm.config.names import check_count
+from groupcomm.config.names import check_choice, check_count
 from groupcomm.errors import ArgumentError
 
 
@@ -12,7 +12,7 @@ class TrainingSettings:
 
     global_batch: int
     micro_batch: int
-    examples: int  # in the dataset, or 0 if it is a function
+    examples: int  # in the dataset, or 0 if it is a function, or -1 if it is a stream
     shuffle: bool
     seed: int
     backend: str
@@ -20,11 +20,15 @@ class TrainingSettings:
     min_tasks: int | None
     checkpoint_every: int | None  # None without a folder for checkpoints
     snapshot_every: int = 1
+    on_bad_batch: str = "stop"
+    repeatable: bool = True
+    buffers: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         check_count("global_batch", self.global_batch)
         check_count("micro_batch", self.micro_batch)
         check_count("snapshot_every", self.snapshot_every)
+        check_choice("on_bad_batch", self.on_bad_batch, ("stop", "skip"))
         if self.global_batch % self.micro_batch:
             raise ArgumentError(
                 f"a global_batch of {self.global_batch} cannot be cut into micro-batches of "

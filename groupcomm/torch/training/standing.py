@@ -4,6 +4,7 @@ import math
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
+from groupcomm.torch.training.health.trials import Trial
 from groupcomm.torch.training.layout import Host, Layout
 
 
@@ -17,6 +18,15 @@ class Intent(StrEnum):
     EVALUATE = "evaluate()"
     STATE_DICT = "state_dict()"
     SAVE = "save()"
+    CHECKPOINT = "a checkpoint"  # which a framework writes itself
+
+
+class Proof(IntEnum):
+    """How far a task has shown that it computes what the others do."""
+
+    NEEDED = 0
+    SHADOWED = 1  # its state has yet to be compared
+    GIVEN = 2
 
 
 class Fate(IntEnum):
@@ -58,8 +68,9 @@ class RunProgress(NamedTuple):
     last_save: int = LastSave.DONE.value
     data_offset: int = 0  # in examples, after a resume with another batch size
     snapshot_step: int = 0  # to which a loss takes the run back
-    # Of the first and the latest step since then: its number, its tasks, and its loss as text.
-    losses: tuple[tuple[int, int, str], ...] = ()
+    # Of the first and the latest step since then: its number, and its loss as text.
+    losses: tuple[tuple[int, str], ...] = ()
+    trial: Trial = Trial()
 
     @property
     def lacks_snapshot(self) -> bool:
@@ -74,8 +85,9 @@ class RunProgress(NamedTuple):
     @classmethod
     def received(cls, fields: tuple[Any, ...]) -> "RunProgress":
         """Restore the named tuples, which travel as plain ones."""
-        step, saved, unit, generation, layout, *rest = fields
-        return cls(step, saved, unit, generation, Layout(*layout), *rest)
+        step, saved, unit, generation, layout, *rest, trial = fields
+        own = cls(step, saved, unit, generation, Layout(*layout), *rest)
+        return own._replace(trial=Trial.received(trial))
 
     def after_step(self, weight: float) -> "RunProgress":
         """Return the progress once a step with this sum of weights has committed."""
@@ -105,6 +117,10 @@ class Standing(NamedTuple):
     has_stale_mirror: bool  # its shard has changed since that was last mirrored
     replay_reach: int  # the step up to which it has records for a replay
     stop: tuple[str, ...]  # the name of an error and its message, if the run is to save and stop
+    proof: int  # a `Proof`
+    is_turned_away: bool  # a newcomer that has failed its proof
+    wants_comparison: bool
+    is_compared: bool  # its state, since its program last ran
     backlog: int  # a `WriteQueue`
     folder: str  # the token of its folder for checkpoints
     is_retiring: bool
@@ -114,6 +130,11 @@ class Standing(NamedTuple):
     is_overdue: bool  # it has paused for too few tasks for as long as a call may take
     host: Host
     settings: str
+
+    @property
+    def can_compare(self) -> bool:
+        """Whether its model holds the committed state. A sharded one's ends with its groups."""
+        return self.has_state and (self.has_groups or not self.progress.is_sharded)
 
     @classmethod
     def received(cls, fields: tuple[Any, ...]) -> "Standing":

@@ -20,8 +20,10 @@ from groupcomm.torch.state.entries import Entries, state_of
 from groupcomm.torch.state.files import Collected
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
-from groupcomm.torch.state.tensors import map_tensors, tensors_in
+from groupcomm.torch.state.tensors import map_tensors
 from groupcomm.torch.training import placement, resuming
+from groupcomm.torch.training.attributes import Attributes
+from groupcomm.torch.training.seeds import GENERATORS
 
 LARGE_BYTES = 1 << 20
 
@@ -29,12 +31,15 @@ LARGE_BYTES = 1 << 20
 class RunState(Entries):
     """The entries that `build` returned, with what a module's `state_dict` leaves out."""
 
-    def __init__(self, built: object, mesh: DeviceMesh, device: torch.device) -> None:
+    def __init__(
+        self, built: object, mesh: DeviceMesh, device: torch.device, in_framework: bool
+    ) -> None:
         if not (isinstance(built, Mapping) and isinstance(built.get("model"), nn.Module)):
             raise ArgumentError(
                 f'build must return a dict whose "model" is a module, not {built!r:.200}'
             )
-        super().__init__(dict(built))
+        self.generators = {n: part for n, part in built.items() if isinstance(part, GENERATORS)}
+        super().__init__({n: part for n, part in built.items() if n not in self.generators})
         self.under_way, self.mesh, self.device = True, mesh, device
         self.optimizer_paths = self._paths(self.optimizers)
         self.moment_paths = tuple(f"{path}state." for path in self.optimizer_paths)
@@ -55,6 +60,7 @@ class RunState(Entries):
         self._refuse_sharded_quantization()
         placement.move_to_device(self.parts, tensors.values(), device)
         self.check()
+        self.attributes = Attributes(self.modules, only_simple=in_framework)
         # The second stays with the state, through every rebuild and checkpoint.
         self._own_settings = self._first_settings = resuming.list_settings(self.parts)
 
@@ -128,11 +134,28 @@ class RunState(Entries):
             for key, buffer in module.named_buffers(remove_duplicate=False)
         }
 
+    def buffer_places(self) -> dict[str, tuple[nn.Module, str, Tensor]]:
+        """Return every buffer by its path, with its module and its name there."""
+        if not private.has_buffers(self.submodules()):
+            return {}
+        return {
+            f"{path}.{key}": (module, key, buffer)
+            for name, root in self.modules.items()
+            for path, module in root.named_modules(prefix=name, remove_duplicate=False)
+            for key, buffer in private.buffers_of(module).items()
+            if buffer is not None
+        }
+
+    def modes(self) -> list[bool]:
+        """Return whether each module is in training mode."""
+        return [module.training for module in self.submodules()]
+
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
         """Make these the buffers. A forward pass may have replaced some, or filled a cache."""
         own = self.buffers()
         for path in own.keys() | values.keys():
-            old, new = own.get(path), values.get(path)
+            if (old := own.get(path)) is (new := values.get(path)):
+                continue
             if (
                 old is not None
                 and new is not None
@@ -144,13 +167,6 @@ class RunState(Entries):
             owner, _, key = path[len(name) + 1 :].rpartition(".")
             moved = None if new is None else new.to(self.device, copy=True)
             setattr(self.modules[name].get_submodule(owner), key, moved)
-
-    def has_other_buffers_than(self, snapshot: Snapshot) -> bool:
-        """Return whether the values of an unsharded buffer differ from those in a snapshot."""
-        saved, own = tensors_in(snapshot.assemble()), self.buffers().items()
-        pairs = ((b, saved.get(f"state.{path}", saved.get(f"buffers.{path}"))) for path, b in own)
-        plain = ((now, then) for now, then in pairs if not isinstance(now, DTensor))
-        return any(then is None or not torch.equal(now.cpu(), then.cpu()) for now, then in plain)
 
     def learning_rates(self) -> str:
         """Return the learning rates, but for those that are tensors and would need a copy."""
@@ -170,10 +186,10 @@ class RunState(Entries):
         collected = super().collect(keeps_parameters=keeps_parameters)
         saved = {f"{n}.{key}" for n in self.modules for key in collected["state"][n]}
         unsaved = {path: b.detach() for path, b in self.buffers().items() if path not in saved}
-        modes = [module.training for module in self.submodules()]
         return collected | {
             "buffers": unsaved,
-            "modes": modes,
+            "modes": self.modes(),
+            "attributes": self.attributes.collect(),
             "built": self._first_settings,
         }
 
@@ -254,6 +270,7 @@ class RunState(Entries):
         super()._apply(saved)
         for module, mode in zip(self.submodules(), saved.get("modes", ()), strict=False):
             module.training = mode
+        self.attributes.apply(saved.get("attributes", {}))
 
     def initialize(self, init: Callable[[Any], object] | None) -> None:
         """Give the modules their first values, as they would get them in one process."""
@@ -283,6 +300,7 @@ class RunState(Entries):
             if isinstance(module, FSDPModule):
                 private.strip_fsdp_module(module)
         self.parts, self.modules, self.optimizers, self._unchecked = {}, {}, {}, set()
+        self.attributes = Attributes({}, only_simple=False)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, module in self.modules.items():

@@ -1,5 +1,6 @@
 """`Step`: a transaction, as a `Training`'s program sees it."""
 
+import functools
 from collections.abc import Generator, Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from groupcomm.errors import ConfigError
-from groupcomm.torch.training.batches import Turn
+from groupcomm.torch.training.loading import Loader
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.transaction import Phase, Transaction
 
@@ -22,11 +23,10 @@ class Step:
     again from the same state.
     """
 
-    def __init__(
-        self, run: Run, transaction: Transaction, turns: list[Turn], batches: Iterator[Any]
-    ) -> None:
+    def __init__(self, run: Run, transaction: Transaction, loader: Loader) -> None:
         self.number, self.is_stand_in = transaction.number, False
-        self._run, self._transaction, self._turns, self._source = run, transaction, turns, batches
+        self._run, self._transaction, self._loader = run, transaction, loader
+        self._is_observed = False
         self._loop: Generator[Any, None, None] | None = None
 
     @property
@@ -77,6 +77,8 @@ class Step:
         if self._transaction.phase is not Phase.IN_BATCHES:
             raise ConfigError("step.backward belongs inside the loop over step.batches")
         self._run.replica.built()[1].backward(loss, weight, retain_graph)
+        if self._is_observed:
+            self._transaction.checks.note_loss(loss)
 
     def __enter__(self) -> Self:
         self._require("the step", Phase.NEW)
@@ -92,7 +94,11 @@ class Step:
         if self._loop:
             with self._run.leaving_on_error():
                 self._loop.close()
-        return self._transaction.__exit__(kind, error, traceback)
+        transaction, replica = self._transaction, self._run.replica
+        transaction.__exit__(kind, error, traceback)
+        if self.committed and replica.state and self._run.rescues:
+            self._run.late_changes.note_commit(replica.state)
+        return True
 
     def _require(self, what: str, *phases: Phase) -> None:
         if self._transaction.phase not in phases:
@@ -101,12 +107,21 @@ class Step:
     def _go_through_batches(self) -> Generator[Any, None, None]:
         self._require("step.batches", Phase.BEFORE_BATCHES)
         run, transaction = self._run, self._transaction
-        transaction.begin_batches(run.settings.batches, run.progress.weight_unit)
-        accumulation = run.replica.built()[1]
-        for turn in self._turns:
-            batch, self.is_stand_in = next(self._source), turn.is_stand_in
-            transaction.seed("batch", turn.batch)
-            with accumulation.batch(is_last=turn is self._turns[-1], is_stand_in=turn.is_stand_in):
-                yield batch
+        transaction.begin_batches(run.progress.weight_unit)
+        (state, accumulation), checks = run.replica.built(), transaction.checks
+        turns = self._loader.begin_step(checks.batches, checks.dealing)
+        with state.attributes.passes():
+            for turn in turns:
+                _, number, self.is_stand_in = turn
+                with checks.working_on(number):
+                    batch = self._loader.take()
+                    again = functools.partial(self._loader.load_again, turn)
+                    self._is_observed = checks.observe(number, batch, again)
+                    transaction.seed("batch", number)
+                    with accumulation.batch(
+                        number, is_last=turn is turns[-1], is_stand_in=turn.is_stand_in
+                    ):
+                        yield batch
         self.is_stand_in = False
         transaction.agree_on_gradients()
+        checks.guard_optimizers(transaction.abandon)

@@ -2,22 +2,28 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
 
 from groupcomm.config.names import check_choice, check_count
 from groupcomm.errors import ArgumentError, ConfigError, Evicted, GroupShutdown, Retired
+from groupcomm.integration import exits
 from groupcomm.log import log
 from groupcomm.torch import rescue
 from groupcomm.torch.devices import choose_backend, choose_device
 from groupcomm.torch.training import batches
+from groupcomm.torch.training.buffer_rules import check_rules
 from groupcomm.torch.training.coordination import RunCoordinator
+from groupcomm.torch.training.dealing import in_turn
 from groupcomm.torch.training.evaluation import Evaluation
+from groupcomm.torch.training.final_checkpoint import FinalCheckpoint
 from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.generation import make_default
-from groupcomm.torch.training.preparation import NewcomersNote, prepare_to_join
+from groupcomm.torch.training.loading import Loader, count_examples
+from groupcomm.torch.training.preparation import NewcomersNote, catch_up_on_stream, prepare_to_join
 from groupcomm.torch.training.replica import Build, Replica
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.saving import Saver
@@ -32,8 +38,8 @@ class Training:
 
     `build(mesh)` returns a dict with the "model", and any optimizers, schedulers and dicts. It is
     called again after a change of tasks if it shards the model. `dataset` has a length and can be
-    indexed, or is a function of the step and the micro-batch's index that returns a micro-batch.
-    Further keywords are a DataLoader's.
+    indexed, or is an `IterableDataset`, or a function of the step and the micro-batch's index that
+    returns a micro-batch. Further keywords are a DataLoader's.
     """
 
     def __init__(
@@ -54,19 +60,21 @@ class Training:
         shard_size: int | None = None,
         min_tasks: int | None = None,
         init: Callable[[Any], object] | None = None,
+        step_timeout: float | None = None,
+        on_bad_batch: str = "stop",
+        buffers: Mapping[str, str] | None = None,
+        repeatable: bool = True,
         **loader_options: Any,
     ) -> None:
         if not callable(build) or isinstance(build, torch.nn.Module):
             raise ArgumentError('build must be a function of the mesh that returns {"model": ...}')
         batches.check_loader_options(loader_options)
-        is_function = callable(dataset) and not hasattr(dataset, "__getitem__")
-        if is_function and loader_options.get("collate_fn"):
-            raise ArgumentError("a function as the dataset returns whole batches: drop collate_fn")
+        rules = check_rules({} if buffers is None else buffers)
         device = choose_device(backend, device)
         settings = TrainingSettings(
             global_batch,
             micro_batch,
-            0 if is_function else batches.length_of(dataset),
+            count_examples(dataset),
             bool(shuffle),
             seed,
             choose_backend(backend, device),
@@ -74,25 +82,30 @@ class Training:
             min_tasks,
             None if checkpoints is None else check_count("checkpoint_every", checkpoint_every),
             snapshot_every,
-        )
-        order = seed if shuffle else None, loader_options.get("collate_fn")
-        self._source = (
-            dataset if is_function else batches.Epochs(dataset, global_batch, micro_batch, *order)
+            on_bad_batch,
+            bool(repeatable),
+            tuple(rules.items()),
         )
         self._options = loader_options
-        self._run = run = Run(settings, Replica(build, init, seed, device))
+        self._run = run = Run(settings, Replica(build, init, seed, device, rules), step_timeout)
+        self._loader = Loader(run, dataset, loader_options)
         if keep_checkpoints is not None:
             check_count("keep_checkpoints", keep_checkpoints)
         self._folder = None if checkpoints is None else Folder(checkpoints, keep_checkpoints)
         run.rescues = checkpoints is not None
         self._saver = Saver(run, self._folder) if self._folder else None
         self._coordinator = RunCoordinator(run, self._saver)
+        self._coordinator.has_data = self._loader.count_batches
+        self._final = FinalCheckpoint(run, self._saver) if self._saver else None
+        if self._final:
+            run.save_alone = self._final.write
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
         self._note = NewcomersNote(run)
         if not shard_size:
             prepare_to_join(run.replica)
+        catch_up_on_stream(run)
         try:
             run.join()
         except GroupShutdown as error:
@@ -124,13 +137,17 @@ class Training:
             return  # an earlier loop of the program's, which the members have left behind
         if self._loop is not None:  # the program has kept an earlier loop's iterator
             self._forget_steps()
-        coordinator.until, self._loop = until, (token := object())
+        coordinator.until, self._loop, run.is_in_loop = until, (token := object()), True
+        if self._final:  # at whose exit a progress bar may still hold this iterator
+            exits.register(self._at_exit)
         try:
             with run.leaving_on_error():
                 yield from self._go_on(until)
         finally:
             if self._loop is token:
-                coordinator.until, self._loop = -1, None
+                coordinator.until, self._loop, run.is_in_loop = -1, None, False
+                if not (self._final and self._final.unsaid):
+                    exits.unregister(self._at_exit)
                 self._use_job_group()
                 self._forget_steps()
                 if self._saver:
@@ -152,7 +169,9 @@ class Training:
             if batch_size is None
             else check_count("batch_size", batch_size)
         )
-        evaluation = Evaluation(run, function, dataset, size, self._options)
+        final = self._final if in_loop else None
+        evaluation = Evaluation(run, function, dataset, size, self._options, final)
+        run.late_changes.note_evaluation()
         self._evaluations += not in_loop
         with run.leaving_on_error():
             if run.is_behind and coordinator.await_evaluation(self._evaluations):
@@ -190,6 +209,19 @@ class Training:
         if self._loop is None:
             self._use_job_group()
         self._coordinator.raise_failure_to_save()
+
+    def _save_if_left_early(self) -> None:
+        """The loop cannot tell a `break` from an error in its body, which may end the whole run."""
+        run = self._run
+        if self._final and not run.ended and (run.progress.is_sharded or run.is_first_survivor):
+            self._final.write(is_quiet=True)
+
+    def _at_exit(self) -> None:
+        if self._loop is not None:
+            self._run.replica.stop_intercepting()
+            self._save_if_left_early()
+        if self._final and exits.uncaught_error():
+            self._final.say()
 
     def _forget_steps(self) -> None:
         """Another loop may have another body, so it cannot replay this one's steps."""
@@ -230,6 +262,7 @@ class Training:
                 return may_go_on
             except Evicted as eviction:
                 log.warning(f"{eviction}; it joins again as a newcomer")
+            catch_up_on_stream(self._run)
             try:
                 self._run.rejoin()
             except GroupShutdown as error:
@@ -237,34 +270,44 @@ class Training:
             rescue.watch(self._run.handle, self._write_rescue)
 
     def _go_on(self, until: int) -> Iterator[Step]:
-        run, loaded, position = self._run, iter(()), None
-        while self._prepare_or_rejoin(Intent.STEP):
-            generation, first = run.active(), run.progress.step
-            if position != (first, generation.number):
-                turns = (turn for step in range(first, until) for turn in self._share(step))
-                if isinstance(self._source, batches.Epochs):
-                    self._source.offset = run.progress.data_offset
-                seed = run.settings.seed
-                loaded = batches.load(self._source, turns, seed, run.device, self._options)
-            transaction = Transaction(run, is_last=first + 1 == until)
-            generation.make_default()
-            run.step_start = run.progress
-            try:
-                yield Step(run, transaction, self._share(first), loaded)
-            finally:
-                run.step_start = None
-                run.replica.stop_intercepting()
-            transaction.learn_of_late_calls()
-            self._check_usable("steps")
-            if transaction.phase is not Phase.OVER:
-                raise ConfigError("the step was not run: put its work inside `with step:`")
-            if transaction.stands and run.replica.state:
-                run.replica.state.check_new_optimizer_states()
-            position = (first + 1, generation.number) if transaction.stands else None
+        run, loader, token = self._run, self._loader, self._loop
+        loader.stop()
+        try:
+            while True:
+                self._learn_of_late_changes()
+                if not self._prepare_or_rejoin(Intent.STEP):
+                    return
+                if count := loader.count_batches(first := run.progress.step):
+                    is_last = first + 1 == until or not loader.may_go_on(first + 1)
+                    loader.until = until
+                    yield from self._attempt(
+                        Transaction(run, count, in_turn, is_last=is_last), token
+                    )
+        finally:
+            if self._loop is token:
+                loader.stop()
 
-    def _share(self, step: int) -> list[batches.Turn]:
-        run, generation = self._run, self._run.active()
-        numbers = range(run.settings.batches)
-        return batches.share(
-            step, numbers, generation.rank, generation.size, padded=run.progress.is_sharded
-        )
+    def _learn_of_late_changes(self) -> None:
+        self._run.replica.stop_intercepting()
+        self._run.late_changes.note_next_step(self._run.replica.state)
+
+    def _attempt(self, transaction: Transaction, token: object) -> Iterator[Step]:
+        run = self._run
+        run.active().make_default()
+        run.step_start = run.progress
+        try:
+            yield Step(run, transaction, self._loader)
+        except GeneratorExit:
+            run.replica.stop_intercepting()
+            if self._loop is token and not sys.is_finalizing():
+                self._save_if_left_early()
+            raise
+        finally:
+            run.step_start = None
+            run.replica.stop_intercepting()
+        transaction.learn_of_late_calls()
+        self._check_usable("steps")
+        if transaction.phase is not Phase.OVER:
+            raise ConfigError("the step was not run: put its work inside `with step:`")
+        if transaction.stands and run.replica.state:
+            run.replica.state.check_new_optimizer_states()

@@ -7,7 +7,7 @@ one stands on a vote at its end, and if it takes a snapshot, the mirrors must ha
 import time
 from enum import Enum, auto
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torch import Tensor
 
@@ -22,8 +22,12 @@ from groupcomm.log import log
 from groupcomm.runtime.futures import Future
 from groupcomm.torch import rescue
 from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.training.accumulation import Report
+from groupcomm.torch.training.dealing import Usual
+from groupcomm.torch.training.health.step_checks import StepChecks
 from groupcomm.torch.training.mirroring import MirroringCost, send_to_mirrors
 from groupcomm.torch.training.optimizer_checks import (
+    OptimizerReport,
     PlainState,
     check_optimizers,
     check_plain_state,
@@ -57,17 +61,20 @@ class _Repeat(Exception):
 class Transaction:
     """Enter it, call `begin_batches`, make the backward passes, and call `agree_on_gradients`.
 
-    A loss leaves the block with no error, and `stands` then stays false. The step that
-    `is_last` in its loop takes a snapshot.
+    A loss or a bad batch leaves the block with no error, and `stands` then stays false. The step
+    has so many `batches`, and takes a snapshot if it `is_last` in its loop.
     """
 
-    def __init__(self, run: Run, *, is_last: bool = False) -> None:
+    def __init__(self, run: Run, batches: int, usual: Usual, *, is_last: bool = False) -> None:
+        self.checks = StepChecks(run, batches, usual)
         self.number, self.phase = run.progress.step, Phase.NEW
         self.stands, self.is_main = False, run.is_main
         self.mean_loss: Tensor | None = None
         self._run, self._generation = run, run.generation
         self._weight, self._is_given_up = 0.0, False
         self._takes_snapshot = is_last or run.settings.takes_snapshot(self.number + 1)
+        self._takes_snapshot |= bool(self.checks.trial.skipped)  # which a replay would not know
+        run.replica.note_first_weights()
         self.is_replay = self.number + 1 in run.replica.replay.records
         if rollback := run.replica.rollback:
             rollback.save()
@@ -75,11 +82,13 @@ class Transaction:
 
     def seed(self, *place: object) -> None:
         """Seed the global generators for a place in this step."""
-        seed_generators(derive_seed(self._run.settings.seed, self.number, *place))
+        seed = derive_seed(self._run.settings.seed, self.number, *place)
+        seed_generators(seed, self._run.replica.generators)
 
     def __enter__(self) -> Self:
         state, accumulation = self._run.replica.built()
         self._run.replica.stop_intercepting()
+        self._run.watchdog.begin_step()
         with self._run.leaving_on_error():
             accumulation.begin_step(state.parameters())
             self.seed("before")
@@ -89,25 +98,32 @@ class Transaction:
         self.phase, self._run.replica.is_spoilt = Phase.BEFORE_BATCHES, True
         return self
 
-    def begin_batches(self, batches: int, unit: float) -> None:
-        """Start on a share of `batches`. `unit` is about what their weights will add up to."""
+    def begin_batches(self, unit: float) -> None:
+        """Start on this task's batches. `unit` is about what all weights will add up to."""
         self.phase = Phase.IN_BATCHES
         self._run.replica.stop_intercepting()
         if self._run.generation is not self._generation:  # an evaluation above it has met a loss
-            self.give_up()
-            raise _Repeat
-        self._run.replica.built()[1].begin_loop(batches, unit)
+            self.abandon()
+        checks, accumulation = self.checks, self._run.replica.built()[1]
+        accumulation.begin_loop(checks.batches, unit, looks_closely=checks.trial.looks_closely)
+        self._run.watchdog.is_in_batches = True
 
     def agree_on_gradients(self, news: Any = None) -> dict[str, Any]:
         """Make the gradients the mean. Return each task's `news`, if the model is replicated."""
         run, generation = self._run, self._run.active()
         accumulation, rollback = run.replica.built()[1], run.replica.rollback
-        own = accumulation.end_loop()
+        own = accumulation.end_loop(), self.checks.news(), news
         if rollback:
-            votes = self._vote((own, news))
-            reports, told = [r for r, _ in votes.values()], {t: n for t, (_, n) in votes.items()}
+            told = self._vote(own)
         else:
-            reports, told = generation.world.group.allgather(own), {}
+            values = generation.world.group.allgather(own)
+            told = dict(zip(generation.layout.tasks, values, strict=True))
+        run.watchdog.end_batches()
+        reports = [Report(*report) for report, *_ in told.values()]
+        accumulation.check(reports)
+        is_finite = all(report.is_finite for report in reports)
+        if not self.checks.take_news({t: each[1] for t, each in told.items()}, is_finite=is_finite):
+            raise _Repeat
         self.mean_loss, self._weight, has_made_calls = accumulation.average(reports)
         if rollback:
             if has_made_calls:
@@ -118,13 +134,19 @@ class Transaction:
             generation.world.skips_call = self._before_own_collective
         self.seed("after")
         self.phase = Phase.AFTER_BATCHES
-        return told
+        return {task: each[2] for task, each in told.items()}
 
     def _vote(self, own: Any = None) -> dict[str, Any]:
-        if (votes := self._run.vote(own)) is None:
-            self.give_up()
-            raise _Repeat
+        if (votes := self._run.vote(own, finding=self.checks.finding())) is None:
+            if own:  # a later vote comes after all the batches
+                self.checks.note_failed_vote()
+            self.abandon()
         return votes
+
+    def abandon(self) -> NoReturn:
+        """Leave the block with no vote, as all tasks do."""
+        self.give_up()
+        raise _Repeat
 
     def _before_own_collective(self, _: str) -> bool:
         """Until an optimizer has stepped, a loss in the program's own call repeats the step."""
@@ -146,13 +168,18 @@ class Transaction:
         run, phase, self.phase = self._run, self.phase, Phase.OVER
         run.replica.built()[1].in_step, run.active().world.skips_call = False, None
         self._run.replica.stop_intercepting()
+        self.checks.remove_guards()
+        run.watchdog.end_batches()
         with run.leaving_on_error():
-            if error and not (isinstance(error, _Repeat | Evicted) or run.is_loss(error)):
+            is_expected = not error or isinstance(error, _Repeat | Evicted) or run.is_loss(error)
+            if error and not (is_expected or self.checks.take_error(error)):
                 raise error
             try:
                 self._end(phase, error)
             except Evicted:
                 self.is_main = False  # the task's next exchange raises too, and it joins again
+            finally:
+                run.watchdog.end_step(stands=self.stands)
         return True
 
     def _end(self, phase: Phase, error: BaseException | None) -> None:
@@ -164,7 +191,8 @@ class Transaction:
         elif phase is Phase.AFTER_BATCHES:
             self._commit_replicated(error)
         elif error or run.active().failure:
-            run.vote(trouble=True)
+            run.vote(trouble=True, finding=self.checks.finding())
+            self.checks.note_failed_vote()
         else:
             how = "left before its end" if phase is Phase.IN_BATCHES else "never made"
             raise ConfigError(f"the loop over step.batches was {how}, so the step has no gradient")
@@ -182,21 +210,33 @@ class Transaction:
         self.learn_of_late_calls()
         if error or not run.rescues:
             outcomes = run.exchange(Topic.OUTCOME, own)
-        elif _comes_in_time(future := run.group.nonblocking.allgather((Topic.OUTCOME, own))):
+        elif self._comes_in_time(future := run.group.nonblocking.allgather((Topic.OUTCOME, own))):
             outcomes = _outcomes_of(future)
         else:
             # A rescue needs what the program changes after the block, so the wait moves there.
-            run.unfinished_commit = lambda: check_optimizers(_finished(_outcomes_of(future)))
+            check = self.checks.check_optimizers
+            run.unfinished_commit = lambda: check(_finished(_outcomes_of(future)))
             self._commit(main="")
             return
         if finished := _finished(outcomes):
-            check_optimizers(finished)
+            self.checks.check_optimizers(finished)
             self._commit(main=next(task for task in run.progress.layout.tasks if task in finished))
             if error:
                 self.stands = False
                 replica.forget()
         elif error and not all(can_repeat for _, can_repeat, _ in outcomes.values()):
             raise error
+
+    def _comes_in_time(self, future: Future) -> bool:
+        """Wait for the call, but return False as soon as a rescue is due."""
+        began = time.monotonic()
+        with self._run.watchdog.counting_as(waiting=True):
+            while True:
+                try:
+                    return not isinstance(future.exception(rescue.LOOK_SECONDS), DriverUnavailable)
+                except CollectiveTimeout:
+                    if rescue.is_due() and time.monotonic() - began >= rescue.RESCUE_SECONDS:
+                        return False
 
     def learn_of_late_calls(self) -> None:
         """Prepare later steps for a rescue, if this one has made a call after the optimizer's."""
@@ -207,7 +247,8 @@ class Transaction:
         run, generation, replica = self._run, self._run.active(), self._run.replica
         (state, accumulation), costs = replica.built(), run.mirroring_cost
         assert replica.mirrors and accumulation.passes and self.mean_loss is not None
-        report, loss = accumulation.optimizer_report(), None
+        report, loss, is_sound = accumulation.optimizer_report(), None, True
+        gradient = accumulation.gradient_sum
         plain: PlainState = {}
         cost = costs if self._takes_snapshot and costs.is_timing(generation.number) else None
         with run.noting_loss() as trouble:
@@ -215,7 +256,10 @@ class Transaction:
                 accumulation.passes.reshard()
                 if run.settings.snapshot_every > 1:
                     loss = self.mean_loss.to("cpu", non_blocking=True)
-                if self._takes_snapshot:
+                if gradient is not None:
+                    gradient = gradient.to("cpu", non_blocking=True)
+                is_sound = self._are_newcomers_sound(report)
+                if self._takes_snapshot and is_sound:
                     live = send_to_mirrors(state, generation, replica.mirrors, report, cost)
                 else:
                     generation.confirm()
@@ -223,7 +267,11 @@ class Transaction:
                     plain = describe_plain_state(state.optimizers)
                 if self.is_replay and loss is not None:
                     self._check_replay(loss.item())
-        if (votes := run.vote((report, plain, run.stop), trouble=bool(error or trouble))) is None:
+                # An accelerator's gradient is read only now, which spares the step a second wait.
+                if is_sound and gradient is not None and not gradient.isfinite():
+                    is_sound = self.checks.take_overflow()
+        own = report, plain, run.stop or not is_sound
+        if (votes := run.vote(own, trouble=bool(error or trouble))) is None:
             return
         if any(stop for *_, stop in votes.values()):
             run.close_generation()
@@ -232,31 +280,36 @@ class Transaction:
         check_plain_state([each for _, each, _ in votes.values()])
         self._commit(main=generation.layout.tasks[0])
         if loss is not None and not self.is_replay:
-            latest = self.number, generation.size, repr(loss.item())
+            latest = self.number, repr(loss.item())
             run.progress = run.progress._replace(losses=(*run.progress.losses[:1], latest))
         if self._takes_snapshot:
             self._keep_snapshot(live, cost)
         if run.settings.snapshot_every > 1:
             replica.replay.start_watching(state)
 
+    def _are_newcomers_sound(self, report: OptimizerReport) -> bool:
+        """A newcomer's shard must not stand unless it has been updated as the others were."""
+        run, generation = self._run, self._run.active()
+        if not self.checks.dealing.newcomers:
+            return True
+        generation.confirm()
+        reports = generation.world.group.allgather(report)
+        self.checks.check_optimizers(dict(zip(generation.layout.tasks, reports, strict=True)))
+        run.state_checks.compare_newcomers(run)
+        return not any(generation.world.group.allgather(run.is_turned_away))
+
     def _check_replay(self, loss: float) -> None:
         """Only the first step starts from the very same weights, so a later one can only warn."""
-        run, (state, accumulation) = self._run, self._run.replica.built()
-        assert run.replica.mirrors
-        is_first, relative = not run.progress.lacks_snapshot, tolerance(accumulation.epsilon)
-        for _, tasks, recorded in (each for each in run.progress.losses if each[0] == self.number):
+        run, is_first = self._run, not self._run.progress.lacks_snapshot
+        relative = tolerance(run.replica.built()[1].find_epsilon())
+        for _, recorded in (each for each in run.progress.losses if each[0] == self.number):
             share = relative if is_first else relative**0.5
             if not (found := describe_difference(self.number, loss, float(recorded), share)):
                 return
-            is_resized = tasks != run.active().size
-            if is_resized and state.has_other_buffers_than(run.replica.mirrors.committed):
-                doubt = "the model reads buffers that it changes, which each task does on its own"
-            elif is_first:
+            if is_first:
                 run.save_and_stop(StateDiverged, f"{found}, so {_OUTSIDE_THE_STATE}")
-                return
-            else:
+            elif self.is_main:
                 doubt = "training has amplified the rounding"
-            if self.is_main:
                 log.warning(f"{found}. Unless {doubt}, {_OUTSIDE_THE_STATE}")
 
     def _keep_snapshot(self, live: Snapshot, cost: MirroringCost | None) -> None:
@@ -272,19 +325,9 @@ class Transaction:
         run = self._run
         self.stands, self.is_main = True, main == run.group.task
         run.progress, run.replica.is_spoilt = run.progress.after_step(self._weight), False
+        self.checks.note_commit()
         run.note_success()
         rescue.note_change()
-
-
-def _comes_in_time(future: Future) -> bool:
-    """Wait for the call, but return False as soon as a rescue is due."""
-    began = time.monotonic()
-    while True:
-        try:
-            return not isinstance(future.exception(rescue.LOOK_SECONDS), DriverUnavailable)
-        except CollectiveTimeout:
-            if rescue.is_due() and time.monotonic() - began >= rescue.RESCUE_SECONDS:
-                return False
 
 
 def _outcomes_of(future: Future) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from groupcomm.integration import GroupHandle
 from groupcomm.log import log
 from groupcomm.torch import devices
 from groupcomm.torch.training.backends import AbortableGroup
+from groupcomm.torch.training.health.lateness import StepWatchdog
 from groupcomm.transport.resources import start_thread
 
 # As parts of the job's timeout.
@@ -36,12 +37,13 @@ class DeviceWatchdog:
         self,
         device: torch.device,
         job: GroupHandle,
+        steps: StepWatchdog,
         groups: list[AbortableGroup],
         abort: Callable[[str], None],
         leave: Callable[[Exception], None],
     ) -> None:
         self._device, self._job, self._groups = device, job, groups
-        self._abort, self._leave = abort, leave
+        self._steps, self._abort, self._leave = steps, abort, leave
         self._timeout = job.settings.policy.timeout
         self._stopped, self._thread = threading.Event(), threading.get_ident()
 
@@ -57,19 +59,22 @@ class DeviceWatchdog:
 
     def await_device(self) -> None:
         """Wait for the device's work. If it is broken, leave the job and raise `DeviceFailed`."""
-        patience = self._timeout * _BEFORE_ABORT
-        if devices.drains_within(self._device, patience):
-            return
+        patience = min(self._timeout * _BEFORE_ABORT, self._steps.limit_on_device)
+        with self._steps.counting_as(waiting=bool(self._groups)):
+            if devices.drains_within(self._device, patience):
+                return
         self._abort(f"{self._device} has waited {patience:g} s for a collective")
         try:
-            devices.require_drained(self._device, self._timeout * _AFTER_ABORT)
+            with self._steps.counting_as(waiting=False):  # so it is late if others wait for it
+                rest = self._timeout * (_BEFORE_ABORT + _AFTER_ABORT) - patience
+                devices.require_drained(self._device, rest)
         except DeviceFailed as error:
             self._leave(error)
             raise
 
     def _watch_device(self) -> None:
         place = self._find_place()
-        while not self._stopped.wait(min(self._timeout * _QUIET, threading.TIMEOUT_MAX)):
+        while not self._stopped.wait(min(self._timeout * _QUIET, self._steps.limit / 4)):
             before, place = place, self._find_place()
             try:
                 if place == before:  # otherwise the wait could spoil the capture of a CUDA graph

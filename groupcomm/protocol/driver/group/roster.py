@@ -38,6 +38,8 @@ class Task:
     resources: Resources = field(default_factory=Resources)
     vitals: Vitals = field(default_factory=Vitals)
     reported_at: float = 0.0
+    last_waited: float = 0.0  # when it last said that it waits for others in a training run
+    impatient_since: float | None = None  # when it first said that its wait is past the limit
     tls: bool | None = None  # unknown after a restart, until it says hello
     has_list: bool = False  # it was given a list of drivers
     attempt: str = ""

@@ -11,6 +11,7 @@ from groupcomm.config.limits import MAX_TEXT
 from groupcomm.config.names import listing
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.collective_rules import CollectiveRules
+from groupcomm.protocol.driver.group.late import find_late, note_wait
 from groupcomm.protocol.driver.group.membership import GroupMembership, GroupOutcome
 from groupcomm.protocol.driver.group.recovery import Repair
 from groupcomm.protocol.driver.group.roster import Task
@@ -45,6 +46,7 @@ class GroupState:
         self._rounds_rules = RoundsRules(self.membership)
         # Makes the first term of a group with standbys. It is set only while founding is allowed.
         self.new_term: Callable[[], m.Term] | None = None
+        self._waiter: Task | None = None  # whose report has just said that others are late
 
     @property
     def _rules(self) -> GroupRules:
@@ -132,6 +134,8 @@ class GroupState:
                 self._on_leave(task, message)
             case m.Vitals():
                 task.vitals, task.reported_at = message, now
+                if note_wait(task, now):
+                    self._waiter = task
                 self._retire_if_idle(task)
                 self.membership.network.watch(task, now)
             case m.RoundReport() if task.member.role == m.COORDINATOR:
@@ -181,6 +185,13 @@ class GroupState:
         elif closed:
             group.outage.absent.discard(task.name)
         group.start_repair().unanswered.discard(task.name)
+
+    def take_late(self, now: float) -> dict[Task, str]:
+        """Return the members that a training run has waited too long for, each with the reason."""
+        waiter, self._waiter = self._waiter, None
+        if not (waiter and waiter.reachable and self.membership.may_decide):
+            return {}
+        return find_late(self.roster.members.values(), waiter, now)
 
     def members_in_doubt(self) -> dict[str, Task]:
         """Return the absent members by process. Proof that one is dead may restore a majority."""

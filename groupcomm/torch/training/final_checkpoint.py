@@ -1,0 +1,84 @@
+"""Saves the state of a task that leaves its loop early, with no call that other tasks must answer.
+
+The task cannot know whether the others go on. So the main task saves a replicated model, and every
+task adds the shards that it has to a sharded one's checkpoint, which counts once all are there.
+"""
+
+from collections.abc import Mapping
+
+from groupcomm.log import log
+from groupcomm.torch.devices import failed_devices
+from groupcomm.torch.rescue import CannotRescue, MidStep
+from groupcomm.torch.state.snapshot import Snapshot
+from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.saving import Saver
+from groupcomm.torch.training.standing import LastSave
+
+
+class FinalCheckpoint:
+    """Writes only state that is known to lie between two steps."""
+
+    def __init__(self, run: Run, saver: Saver) -> None:
+        self._run, self._saver = run, saver
+        self._tried = -1  # the step at which it last has
+        self.unsaid = ""  # the outcome of a quiet `write`
+
+    def _find_state(self) -> tuple[Snapshot, Mapping[int, Snapshot]] | None:
+        """Return the newest such state, with any mirrors, or raise `CannotRescue`."""
+        run, late, folder = self._run, self._run.late_changes, self._saver.folder
+        state, mirrors = run.replica.state, run.replica.mirrors
+        doubt = late.find_doubt(state) if state else ""
+        if state and late.is_open and not (doubt or run.replica.is_spoilt):
+            are_current = not run.progress.lacks_snapshot and late.ever.isdisjoint(state.modules)
+            live = folder.stamp(run, state.snapshot().with_entries(modes=late.modes), run.progress)
+            return live, mirrors.held if mirrors and are_current else {}
+        try:
+            return folder.recall(run)
+        except MidStep as error:
+            raise CannotRescue(
+                f"the loop's body was cut short after step {error.step}, and may not have finished "
+                f"changing {doubt}. Changes inside `with step` leave no such doubt"
+                if doubt
+                else f"step {error.step} had begun to change the weights, and did not commit"
+            ) from None
+
+    def is_possible(self) -> bool:
+        """Return whether `write` would lose no step that has committed, but for the present one."""
+        try:
+            found = self._find_state()
+        except CannotRescue:
+            return False
+        return bool(found and found[0].skeleton["step"] >= self._run.progress.step - 1)
+
+    def write(self, *, is_quiet: bool = False) -> None:
+        """Save, and say how that went. Nothing in here may hide the error that ends the task."""
+        run, progress = self._run, self._run.progress
+        is_saved = progress.saved == progress.step and progress.last_save <= LastSave.UNDER_WAY
+        is_usable = run.replica.has_state and not run.is_turned_away
+        if is_saved or not is_usable or self._tried == progress.step:
+            return
+        self._tried, storage = progress.step, self._saver.folder.storage
+        try:
+            if run.device in failed_devices:
+                raise CannotRescue(f"{run.device} has failed")
+            self._saver.wait_alone()
+            if not (found := self._find_state()):
+                return
+            run.await_device()
+            step, is_whole = found[0].skeleton["step"], self._saver.folder.save_alone(run, *found)
+            outcome = (
+                f"has saved {'' if is_whole else 'its shards of '}step {step} in {storage.label}"
+            )
+        except Exception as error:
+            reason = str(error) if isinstance(error, CannotRescue) else repr(error)
+            kept = f"the checkpoint of step {progress.saved}" if progress.saved else "no checkpoint"
+            outcome = f"saves nothing, since {reason}. The run keeps {kept}"
+        self.unsaid = f"{run.group.task} leaves its loop, and {outcome}"
+        if not is_quiet:
+            self.say()
+
+    def say(self) -> None:
+        """Log the outcome, once."""
+        if self.unsaid:
+            log.warning(self.unsaid)
+        self.unsaid = ""

@@ -1,0 +1,307 @@
+"""Watches one attempt at a step for bad batches, and for newcomers that compute something else."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from groupcomm.config.names import listing
+from groupcomm.errors import CollectiveMismatch, ConfigError, DriverUnavailable, GroupCommError
+from groupcomm.interruptions import is_interruption
+from groupcomm.log import log
+from groupcomm.torch.devices import describe_hardware
+from groupcomm.torch.state.sharding import local
+from groupcomm.torch.training.dealing import Usual
+from groupcomm.torch.training.health.finiteness import are_finite
+from groupcomm.torch.training.health.shadow import (
+    Observation,
+    Summary,
+    compare_losses,
+    describe,
+    find_difference,
+)
+from groupcomm.torch.training.health.trials import NOT_FINITE, Failure, Trial
+from groupcomm.torch.training.optimizer_checks import OptimizerReport, check_optimizers
+from groupcomm.torch.training.replay import tolerance
+from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.standing import Proof
+
+_KEY = "groupcomm/training/batch"  # and a task's name: the batch that it is in, after a loss
+_STORE_SECONDS = 2.0
+
+
+class _News(NamedTuple):
+    """What a task adds to its report at the end of its batches."""
+
+    pace: float  # its seconds for a batch, or 0
+    overflow: Failure | None  # its first batch whose gradient is not finite, if it has looked
+    observation: Observation | None
+    stream: Summary | None  # of the step's first example
+
+
+class _Finding(NamedTuple):
+    """What a task knows of why an attempt has failed."""
+
+    failure: Failure | None
+    has_waited_too_long: bool
+
+
+class StepChecks:
+    """The step has so many `batches`, which `usual` deals to tasks that are all alike."""
+
+    def __init__(self, run: Run, batches: int, usual: Usual) -> None:
+        self._run, self._count, self._usual = run, batches, usual
+        self._step, self._me = run.progress.step, run.group.task
+        self.trial, self.dealing = run.progress.trial.of_step(self._step), run.deal()
+        self.batches = [batch for batch in range(batches) if batch not in self.trial.skipped]
+        self.shadowed = self.batches[0] if self.batches and self.dealing.newcomers else None
+        self.is_newcomer = self._me in self.dealing.newcomers
+        self._current: int | None = None
+        self._failure: Failure | None = None
+        self._is_repeated = False  # for a reason that all tasks know
+        self._data: Summary | None = None
+        self._losses: list[Tensor] = []
+        self._load_again: Callable[[], Iterable[Any]] | None = None
+        self._paces: list[float] = []
+        self._overflowing: int | None = None  # the batch whose gradient stays not finite
+        self._guards: list[Any] = []
+
+    def share_of(self, task: str) -> list[int]:
+        """Return the batches that count on a task."""
+        return self.dealing.share(self.batches, task, self._usual)
+
+    # The batches
+
+    @contextlib.contextmanager
+    def working_on(self, batch: int) -> Iterator[None]:
+        """Surround the loading and the passes of a batch. After an error, it stays current."""
+        run, trial, self._current = self._run, self.trial, batch
+        run.watchdog.note_life()
+        is_suspect = trial.hangs and batch in trial.suspects
+        run.watchdog.bad_batch = f"{self._name(batch)}, which has hung before" if is_suspect else ""
+        self._announce(batch)
+        yield
+        self._current = None
+        looks = trial.looks_closely and not self._failure and batch in self.share_of(self._me)
+        if looks and not run.replica.built()[1].is_finite_so_far():
+            self._failure = Failure(batch, self._me, NOT_FINITE)
+
+    def _name(self, batch: int) -> str:
+        return self._run.name_batch(self._step, batch)
+
+    def _announce(self, batch: int | None) -> None:
+        """A task that dies cannot say where. That costs a request, so only a repeat does it."""
+        if self.trial.deaths and self._run.handle.has_driver:
+            place = f"{self._run.progress.generation} {self._step} {batch}".encode()
+            self._use_store("set", self._me, place)
+
+    def _use_store(self, operation: str, task: str, value: bytes = b"") -> Any:
+        with contextlib.suppress(DriverUnavailable, ConfigError):
+            key = f"{_KEY}/{task}"
+            return self._run.handle.use_store(operation, key, value, timeout=_STORE_SECONDS)
+        return None
+
+    def take_error(self, error: BaseException) -> bool:
+        """Return whether a batch has raised this, so that it is to be tried on another task."""
+        run = self._run
+        if self._current is None or isinstance(error, GroupCommError) or is_interruption(error):
+            return False
+        error.add_note(f"groupcomm: {self._me} has raised this in {self._name(self._current)}")
+        skips = run.settings.on_bad_batch == "skip"
+        if run.group.size == 1 and not (skips or run.progress.lacks_snapshot):
+            return False
+        traceback.clear_frames(error.__traceback__)  # which may hold the memory that has run out
+        run.own_error, cause = error, f"{error!r:.300}"
+        log.warning(f"{self._me} has raised {cause} in {self._name(self._current)}")
+        if self.is_newcomer:
+            run.turn_away(cause)
+            self._is_repeated = True
+        else:
+            self._failure = Failure(self._current, self._me, cause)
+        return True
+
+    # A newcomer's proof
+
+    def observe(
+        self, batch: int, data: Any, load_again: Callable[[], Iterable[Any]] | None
+    ) -> bool:
+        """Return whether this batch is the one to compare, whose losses go to `note_loss`.
+
+        `load_again` gives it several more times, to show whether it is random by design. With none,
+        data that differs is taken to be so.
+        """
+        is_mine = self.is_newcomer or batch in self.share_of(self._me)
+        if batch != self.shadowed or self._data or not (is_mine and self._run.settings.repeatable):
+            return False
+        self._data, self._load_again = describe(data), load_again
+        return True
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Keep a loss of the batch that is compared."""
+        self._losses.append(loss.detach())
+
+    def _check_shadow(self, task: str, other: Observation) -> None:
+        run, own = self._run, self._observation()
+        assert own and self.shadowed is not None
+        if path := find_difference(own.data, other.data):
+            again = map(describe, self._load_again()) if self._load_again else None
+            if again is not None and not any(find_difference(own.data, each) for each in again):
+                run.turn_away(f"{self._name(self.shadowed)} differs from {task}'s in {path}")
+            return
+        epsilon = run.replica.built()[1].find_epsilon(self._losses)
+        if found := compare_losses(own, other, tolerance(epsilon)):
+            run.turn_away(f"{self._name(self.shadowed)} gives it {found} as on {task}")
+
+    def _observation(self) -> Observation | None:
+        if self._data is None:
+            return None
+        losses = [local(loss).item() for loss in self._losses]
+        return Observation(self._data, losses, describe_hardware(self._run.device))
+
+    def check_optimizers(self, reports: dict[str, OptimizerReport]) -> None:
+        """Raise unless the members have stepped alike, and turn a newcomer away that has not."""
+        proven = {t: each for t, each in reports.items() if t not in self.dealing.newcomers}
+        check_optimizers(proven)
+        try:
+            if self.is_newcomer and self._me in reports:
+                check_optimizers(proven | {self._me: reports[self._me]})
+        except CollectiveMismatch as error:
+            self._run.turn_away(str(error).partition(". ")[0].partition(": set")[0])
+
+    # The end of the batches
+
+    def news(self) -> _News:
+        """Return what the other tasks must hear once the batches are done."""
+        run, own = self._run, self.share_of(self._me)
+        self._announce(None)
+        stopwatch, is_timed = run.replica.built()[1].stopwatch, own and run.replica.rollback
+        stream = run.stream if run.settings.repeatable and run.watchdog.is_early else None
+        start = stream.describe_start(self._step) if stream else None
+        pace = stopwatch.read() / len(own) if is_timed else 0.0
+        return _News(pace, self._failure, self._observation(), start)
+
+    def take_news(self, told: dict[str, Any], *, is_finite: bool) -> bool:
+        """Return whether the step goes on, given each task's `news`."""
+        news = {task: _News(*each) for task, each in told.items()}
+        self._paces = [each.pace for each in news.values()]
+        members = {task: each for task, each in news.items() if task not in self.dealing.newcomers}
+        starts = [each.stream for each in members.values() if each.stream]
+        if any(find_difference(starts[0], each) for each in starts[1:]):
+            raise ConfigError(
+                "the tasks' streams give different examples, and each task takes only its share of "
+                "what it reads: give all the whole stream, in the same order. If its examples are "
+                "random by design, give Training repeatable=False"
+            )
+        for task, each in members.items() if self.is_newcomer and self._data else ():
+            if each.observation:
+                self._check_shadow(task, Observation(*each.observation))
+        overflows = [Failure(*each.overflow) for each in members.values() if each.overflow]
+        return is_finite or self.take_overflow(overflows)
+
+    def take_overflow(self, failures: Sequence[Failure] = ()) -> bool:
+        """The summed gradient is not finite. Return whether the step goes on all the same."""
+        has_looked, self._failure = self.trial.looks_closely, None
+        self._set_trial(self.trial.after_overflow(failures))
+        if has_looked and failures:
+            self._overflowing = self.trial.confirms(failures, is_alone=self._run.is_alone)
+        elif has_looked:
+            self._overflowing = self.batches[0]
+        if failures and self._overflowing is None and self._run.is_main:
+            batch, task, _ = failures[0]
+            log.warning(f"{self._name(batch)} gives {NOT_FINITE} on {task}, and is tried elsewhere")
+        self._is_repeated = self._overflowing is None
+        return not self._is_repeated
+
+    def _set_trial(self, trial: Trial) -> None:
+        run, before, self.trial = self._run, self.trial, trial
+        run.progress = run.progress._replace(trial=trial)
+        for batch in trial.skipped[len(before.skipped) :] if run.is_main else ():
+            causes = listing({each.cause for each in before.failures if each.batch == batch})
+            log.warning(f"the run skips {self._name(batch)}, which gives {causes or NOT_FINITE}")
+
+    # An optimizer's step on a gradient that is not finite
+
+    def guard_optimizers(self, refuse: Callable[[], object]) -> None:
+        """If the gradient is not finite, call `refuse` when an optimizer is about to step on it."""
+        if self._overflowing is not None:
+            hook = functools.partial(self._before_optimizer, refuse)
+            optimizers = self._run.replica.built()[0].optimizers.values()
+            self._guards = [optimizer.register_step_pre_hook(hook) for optimizer in optimizers]
+
+    def _before_optimizer(
+        self, refuse: Callable[[], object], optimizer: Optimizer, *_: Any
+    ) -> None:
+        if not self.may_step(optimizer):
+            refuse()
+
+    def may_step(self, optimizer: Optimizer) -> bool:
+        """Return False, and condemn the batch, if the program has left the gradient not finite."""
+        run = self._run
+        if self._overflowing is None or hasattr(optimizer, "found_inf"):  # which a scaler sets
+            return True
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        is_finite = are_finite(parameter.grad for parameter in parameters)
+        if all(
+            run.active().world.group.allgather(is_finite) if run.replica.mirrors else [is_finite]
+        ):
+            return True
+        skips = run.settings.on_bad_batch == "skip"
+        self._set_trial(self.trial.condemn(self._overflowing, skips=skips, batches=self._count))
+        return False
+
+    def remove_guards(self) -> None:
+        """Undo `guard_optimizers`."""
+        while self._guards:
+            self._guards.pop().remove()
+
+    # The outcome
+
+    def finding(self) -> _Finding | None:
+        """Return what this task adds to its vote."""
+        has_raised = self._failure and self._failure.cause != NOT_FINITE
+        own = _Finding(
+            self._failure if has_raised else None, self._run.watchdog.has_waited_too_long
+        )
+        return own if self._is_repeated or any(own) else None
+
+    def note_failed_vote(self) -> None:
+        """Learn from an attempt that has failed in its batches."""
+        run, trial = self._run, self.trial
+        findings = [_Finding(*each) for each in run.findings.values()]
+        if failures := [Failure(*each.failure) for each in findings if each.failure]:
+            skips = run.settings.on_bad_batch == "skip"
+            trial = trial.after_errors(
+                failures, is_alone=run.is_alone, skips=skips, batches=self._count
+            )
+        if lost := [task for task in self.dealing.workers if task not in run.group.members]:
+            batches = {batch for task in lost for batch in self._find_batches_of(task)}
+            is_hang = any(each.has_waited_too_long for each in findings)
+            trial = trial.after_deaths(batches, is_hang=is_hang)
+        if trial is not self.trial:
+            self._set_trial(trial)
+
+    def _find_batches_of(self, lost: str) -> list[int]:
+        if not self.trial.deaths:
+            return self.share_of(lost)
+        *attempt, batch = (self._use_store("get", lost) or b"?").decode().split()
+        is_current = attempt == [str(self._run.progress.generation), str(self._step)]
+        return [int(batch)] if is_current and batch.isdigit() else []
+
+    def note_commit(self) -> None:
+        """The step stands."""
+        run, trial = self._run, self.trial
+        if run.progress.trial.step <= self._step:  # a replay leaves a later step's record alone
+            is_finite, is_alone = self._overflowing is None, run.is_alone
+            after = trial.after_commit(is_alone=is_alone, is_finite=is_finite, batches=self._count)
+            run.progress = run.progress._replace(trial=after)
+        if self.dealing.workers == run.progress.layout.tasks and not trial.looks_closely:
+            run.balancer.note(self._paces, len(self.batches))
+        run.state_checks.note_step(was_troubled=trial.looks_closely or bool(trial.failures))
+        if run.proof is Proof.NEEDED:
+            run.proof = Proof.SHADOWED if self.is_newcomer else Proof.GIVEN
+            run.state_checks.note_arrival()
+        run.newcomers = ()

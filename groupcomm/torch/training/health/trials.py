@@ -1,0 +1,133 @@
+"""Tells a bad micro-batch from a faulty task, by how the attempts at one step have failed.
+
+A `Trial` is a part of the run's progress, so all tasks draw the same conclusions. It does no I/O.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+NOT_FINITE = "a gradient that is not finite"
+_IN_SUM = "is the first of a step whose batches' gradients add up to one that is not finite"
+_MOST_ATTEMPTS = 4  # in which no batch has failed twice, as when every batch raises
+_MOST_SKIPPED = 100  # in a row: beyond that the program is at fault, and not its data
+_DEATHS, _HANGS = 3, 2  # in a row in one batch. Unrelated deaths do coincide.
+
+
+class Failure(NamedTuple):
+    """One task has not been able to compute one micro-batch."""
+
+    batch: int
+    task: str
+    cause: str  # an exception as text, or `NOT_FINITE`
+
+
+class Trial(NamedTuple):
+    """What is known of the one step that is being repeated, and what earlier ones have left."""
+
+    changes: int = 0  # comes first, so that the newer of two records is the greater
+    step: int = -1
+    attempts: int = 0  # with failures, since the last batch was skipped
+    failures: tuple[Failure, ...] = ()
+    looks_closely: bool = False  # at each batch's gradient, since the sum was not finite
+    suspects: tuple[int, ...] = ()  # the batches that the lost tasks may have been in
+    deaths: int = 0
+    hangs: int = 0  # among those deaths
+    skipped: tuple[int, ...] = ()
+    bad_batch: int = -1
+    verdict: str = ""  # what is wrong with that batch. It stops the run.
+    at_fault: tuple[str, ...] = ()  # after a commit: the tasks that must leave
+    doubted: tuple[
+        str, ...
+    ] = ()  # tasks that have once been alone in a gradient's not being finite
+    skipped_in_row: int = 0  # in earlier steps that had no other batch
+
+    @classmethod
+    def received(cls, fields: Sequence[Any]) -> "Trial":
+        """Restore the named tuples, which travel as plain ones."""
+        trial = cls(*fields)
+        return trial._replace(failures=tuple(Failure(*each) for each in trial.failures))
+
+    @property
+    def failed_tasks(self) -> set[str]:
+        """The tasks that get no batches, for as long as there are others."""
+        return {failure.task for failure in self.failures}
+
+    def of_step(self, step: int) -> "Trial":
+        """Return the record of this step, which is blank unless it is the one on trial."""
+        if step == self.step:
+            return self
+        return Trial(self.changes, step, doubted=self.doubted, skipped_in_row=self.skipped_in_row)
+
+    def needs_checkpoint(self, tasks: int) -> bool:
+        """Return whether the next attempt may be the one that ends the run, or its last task."""
+        return self.deaths >= _DEATHS - 1 or (self.deaths > 0 and tasks == 1)
+
+    def _with(self, **fields: Any) -> "Trial":
+        return self._replace(changes=self.changes + 1, **fields)
+
+    def _is_confirmed(self, batch: int, is_alone: bool) -> bool:
+        tries = sum(failure.batch == batch for failure in self.failures)
+        return is_alone or tries > 1 or self.attempts >= _MOST_ATTEMPTS
+
+    def _describe(self, batch: int) -> str:
+        own = (failure for failure in self.failures if failure.batch == batch)
+        return ", and ".join(dict.fromkeys(f"gives {f.cause} on {f.task}" for f in own))
+
+    def after_errors(
+        self, failures: Sequence[Failure], *, is_alone: bool, skips: bool, batches: int
+    ) -> "Trial":
+        """Return the record once these batches have raised. A lone task retries only to skip."""
+        trial = self._with(failures=(*self.failures, *failures), attempts=self.attempts + 1)
+        bad = {f.batch for f in failures if trial._is_confirmed(f.batch, is_alone and not skips)}
+        for batch in sorted(bad):
+            trial = trial if trial.verdict else trial.condemn(batch, skips=skips, batches=batches)
+        return trial
+
+    def after_overflow(self, failures: Sequence[Failure]) -> "Trial":
+        """Return the record once the gradient is not finite. `failures` name the batches."""
+        failures = (*self.failures, *failures)
+        return self._with(failures=failures, attempts=self.attempts + 1, looks_closely=True)
+
+    def confirms(self, failures: Sequence[Failure], *, is_alone: bool) -> int | None:
+        """Return a batch among these that another attempt would not cure, if there is one."""
+        return next((f.batch for f in failures if self._is_confirmed(f.batch, is_alone)), None)
+
+    def condemn(self, batch: int, *, skips: bool, batches: int) -> "Trial":
+        """Return the record once a batch is known to be bad, of a step with so many."""
+        skipped, verdict = (*self.skipped, batch), self._describe(batch) or _IN_SUM
+        in_row = self.skipped_in_row + len(skipped) if len(skipped) == batches else 0
+        if skips and (in_row >= _MOST_SKIPPED or (in_row > 1 and not self.step)):
+            verdict += f", and the {in_row - 1} before it were skipped"
+        elif skips:
+            others = tuple(failure for failure in self.failures if failure.batch != batch)
+            return self._with(skipped=skipped, failures=others, attempts=0)
+        return self._with(bad_batch=batch, verdict=verdict)
+
+    def after_deaths(self, batches: Collection[int], *, is_hang: bool) -> "Trial":
+        """Return the record once tasks were lost, each in one of these batches."""
+        common = tuple(batch for batch in self.suspects if batch in batches)
+        deaths, hangs = (self.deaths, self.hangs) if common else (0, 0)
+        trial = self._with(
+            suspects=common or tuple(sorted(batches)),
+            deaths=deaths + bool(batches),
+            hangs=hangs + bool(batches and is_hang),
+        )
+        if trial.deaths < _DEATHS and trial.hangs < _HANGS:
+            return trial
+        how = (
+            "hung" if trial.hangs == trial.deaths else "killed or hung" if trial.hangs else "killed"
+        )
+        verdict = f"has {how} {trial.deaths} tasks in a row"
+        return trial._replace(bad_batch=common[0], verdict=verdict)
+
+    def after_commit(self, *, is_alone: bool, is_finite: bool, batches: int) -> "Trial":
+        """Return the record once the step stands. Whoever has failed in it was alone in that."""
+        failures = () if is_alone else self.failures
+        raised = {f.task for f in failures if f.cause != NOT_FINITE}
+        overflowed = {f.task for f in failures if f.cause == NOT_FINITE and is_finite}
+        return Trial(
+            self.changes + 1,
+            at_fault=tuple(sorted(raised | overflowed.intersection(self.doubted))),
+            doubted=tuple(sorted(overflowed.union(self.doubted))),
+            skipped_in_row=(self.skipped_in_row + batches) * (len(self.skipped) == batches),
+        )
