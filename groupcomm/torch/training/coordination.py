@@ -15,6 +15,7 @@ from groupcomm.errors import (
     MembershipChanged,
     Retired,
     RootLost,
+    StateDiverged,
     StateLost,
 )
 from groupcomm.log import WarningSchedule, log, warn_once
@@ -283,6 +284,8 @@ class RunCoordinator:
         error = run.own_error or DeviceFailed(f"{me} has given {NOT_FINITE} in a second step")
         if not run.is_turned_away:
             error.add_note(f"groupcomm: that batch works on another task, so {me} leaves the run")
+        elif not isinstance(error, StateDiverged):
+            error.add_note(f"groupcomm: no member has, so the newcomer {me} is turned away")
         if len(tasks) == len(standings):
             error.add_note(f"groupcomm: no task is left. {self._describe_last_checkpoint()}")
         raise error

@@ -30,8 +30,10 @@ class FinalCheckpoint:
         doubt = late.find_doubt(state) if state else ""
         if state and late.is_open and not (doubt or run.replica.is_spoilt):
             are_current = not run.progress.lacks_snapshot and late.ever.isdisjoint(state.modules)
-            live = folder.stamp(run, state.snapshot().with_entries(modes=late.modes), run.progress)
-            return live, mirrors.held if mirrors and are_current else {}
+            live = state.snapshot().with_entries(modes=late.modes, cut_short=True)
+            return folder.stamp(
+                run, live, run.progress
+            ), mirrors.held if mirrors and are_current else {}
         try:
             return folder.recall(run)
         except MidStep as error:

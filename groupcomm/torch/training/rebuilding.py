@@ -33,6 +33,10 @@ _CANNOT_REPLAY = (
     "and save(), or leave the loop, only after steps that take a snapshot: choose a snapshot_every "
     "that divides their interval, and test step.committed first"
 )
+_CUT_SHORT = (
+    "the checkpoint was written when the program left its loop's body after step {}, so the run "
+    "goes on without the rest of that body"
+)
 
 
 class RebuildAttempt:
@@ -243,6 +247,8 @@ class RebuildAttempt:
         self._progress, warning = follow_stamp(snapshot, self._run.settings, self._progress)
         if self._run.stream:
             self._run.stream.offer_mark(snapshot.skeleton.get("stream") or b"")
+        if snapshot.skeleton.get("cut_short"):
+            self._notices.append(_CUT_SHORT.format(snapshot.skeleton["step"] - 1))
         if "training" in snapshot.skeleton:
             self._notices += warning, self._replica.built()[0].name_overrides()
 

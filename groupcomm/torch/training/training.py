@@ -171,7 +171,6 @@ class Training:
         )
         final = self._final if in_loop else None
         evaluation = Evaluation(run, function, dataset, size, self._options, final)
-        run.late_changes.note_evaluation()
         self._evaluations += not in_loop
         with run.leaving_on_error():
             if run.is_behind and coordinator.await_evaluation(self._evaluations):

@@ -30,19 +30,26 @@ class SimulatedFiles:
         return next(iter(self.by_step()), None)
 
     def _take_time(self):
-        if hasattr(getcurrent(), "world"):  # and not in the background
-            self._world.wait("writing")
+        if hasattr(getcurrent(), "world") and not self._world.is_over:  # and not in the background
+            with contextlib.suppress(GreenletExit):  # a generator's cleanup could not pass it on
+                self._world.wait("writing")
 
     def save(self, step, snapshot):
         self._take_time()
+        if self._world.is_over:  # the stack of a killed task is being unwound
+            return
         self._world.judge.note_checkpoint(step, snapshot)
         self._saved[step] = snapshot
 
-    def save_shard(self, step, attempt, own):
+    def has(self, step):
+        return step in self._saved
+
+    def save_shard(self, step, attempt, own, held=None):
         self._take_time()
         parts = self._world.drafts.setdefault((step, attempt), {})
+        parts |= {each.shard: replace(each, begun=own.begun) for each in (held or {}).values()}
         parts[own.shard] = own
-        if len(parts) < own.shard.total:
+        if len(parts) < own.shard.total or self._world.is_over:
             return False
         states = {(each.history, each.begun) for each in parts.values()}
         require(len(states) == 1, "a checkpoint has shards of different steps")

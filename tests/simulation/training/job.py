@@ -12,9 +12,13 @@ class Broken(BaseException):
     """A promise does not hold. The code under test cannot catch it by mistake."""
 
 
+breaches = []  # for those that are raised as a loop is closed, which Python passes over
+
+
 def require(condition, problem):
     if not condition:
-        raise Broken(problem)
+        breaches.append(Broken(problem))
+        raise breaches[-1]
 
 
 class SimulatedJob:
@@ -139,10 +143,17 @@ class Member:
         self.job.remove(self, is_lost=True)
         self.ended = Evicted(f"{self.task} was evicted")
 
+    def use_store(self, operation, key, value, timeout):
+        if operation == "set":
+            self.job.store[key] = value
+        return self.job.store.get(key)
+
     def begin_safe_points(self):
         return False
 
     lost = property(lambda self: tuple(self.job.lost))
+    newest_view = property(lambda self: SimpleNamespace(names=[m.task for m in self.job.members]))
+    are_all_retiring = property(lambda self: all(m.is_retiring for m in self.job.members))
     is_retiring = property(lambda self: self.process.is_retiring)
     has_driver = property(lambda self: self.job.has_driver)
 
@@ -180,7 +191,7 @@ class SimulatedGeneration:
         present = {each.task: each for each in member.job.members}
         members = [present.get(task) for task in layout.tasks]
         self._shared = self._world.generations.setdefault(self.number, SharedGroups(members))
-        self.world = self.group = self.data = self.mesh = self
+        self.world = self.handle = self.group = self.data = self.mesh = self
 
     def connect(self, two_dimensions):
         self.allgather(None, "connecting")

@@ -1,9 +1,17 @@
 """Checks a simulated run against the promises of docs/training.md."""
 
-from groupcomm.errors import CollectiveTimeout, ConfigError, Evicted, Retired, StateLost
+from groupcomm.errors import (
+    BadBatch,
+    CollectiveTimeout,
+    ConfigError,
+    Evicted,
+    Retired,
+    StateDiverged,
+    StateLost,
+)
 from groupcomm.torch.training.standing import LastSave
 from tests.simulation.training.job import require
-from tests.simulation.training.program import EXAMPLES
+from tests.simulation.training.program import EXAMPLES, BatchError, Crash
 
 
 class Judge:
@@ -13,6 +21,16 @@ class Judge:
         self._has_stopped = False
         self._led = set()  # the steps whose side effects have happened
         self.committed, self._has_gone_back, self._newest = 0, False, 0
+
+    @property
+    def faulty(self):
+        """The process whose batches raise in one step."""
+        name = self._program.faulty and self._program.faulty[1]
+        return next((each for each in self._world.processes if each.name == name), None)
+
+    @property
+    def _has_had_trouble(self):
+        return self._world.losses or self._program.poison or self._program.faulty
 
     def note_commit(self, process, step, history):
         right = self._program.history(step.number + 1)
@@ -27,7 +45,13 @@ class Judge:
             require(process.task_run.progress.saved >= due, f"step {due} was not saved")
         size = len(process.task_run.progress.layout.tasks)
         fewest = options["shard_size"] or options["min_tasks"] or 1
-        require(size >= fewest, f"step {step.number} was made by only {size} tasks")
+        is_on_trial = (
+            step.number
+            <= max(
+                self._program.poison or (-1,), self._program.faulty or (-1,), key=lambda p: p[0]
+            )[0]
+        )
+        require(size >= fewest or is_on_trial, f"step {step.number} was made by only {size} tasks")
         require(step.number <= self.committed, f"step {step.number} has come too early")
         self.committed = max(self.committed, step.number + 1)
         if step.is_main:
@@ -37,7 +61,9 @@ class Judge:
     def note_sharded_step(self, process, step):
         """Only a loss brings a replay about, and only of steps that have had their side effects."""
         if not step.committed and not process.member.ended:
-            require(self._world.losses, f"step {step.number} is replayed, though no task was lost")
+            require(
+                self._has_had_trouble, f"step {step.number} is replayed, though no task was lost"
+            )
             require(step.number < self.committed, f"step {step.number} has counted as a replay")
 
     def note_progress(self, process, progress):
@@ -84,6 +110,14 @@ class Judge:
     def note_end(self, process, error):
         if isinstance(error, StateLost) and isinstance(process.member.ended, Evicted):
             require(process.was_frozen, f"{process.name} was evicted for nothing")
+        elif isinstance(error, BatchError | BadBatch | Crash):
+            self._note_failure(process, error)
+        elif isinstance(error, StateDiverged):
+            require(
+                process.is_edited or any(each.is_edited for each in self._world.processes),
+                repr(error),
+            )
+            self._world.losses += 1
         elif "The run has saved" in str(error) or "The run stops" in str(error):
             self._note_stop(process, error)
         elif isinstance(error, StateLost):
@@ -108,10 +142,32 @@ class Judge:
             was_admitted = hasattr(process.member, "members")
             require(process.is_retiring or not was_admitted, "it retires with no notice")
 
+    def _note_failure(self, process, error):
+        program, world, run = self._program, self._world, process.task_run
+        text = " ".join([str(error), *getattr(error, "__notes__", ())])
+        was_undisturbed, world.losses = not world.losses, world.losses + 1
+        if "works on another task" in text:
+            require(process is self.faulty, f"{process.name} is taken to be at fault: {text}")
+            return
+        if isinstance(error, BadBatch) and "in a row" in text:
+            require(world.losses > 3, f"after {world.losses - 1} losses, {text}")
+        elif isinstance(error, BatchError | BadBatch) and not (
+            program.faulty or run.is_turned_away
+        ):
+            require(not program.skips, f"it does not skip: {text}")
+        if not (run.has_stopped or run.is_turned_away or isinstance(error, Crash)):
+            require(len(process.member.members) == 1, f"it has not tried another task: {text}")
+        step = run.progress.step
+        if run.has_stopped and not run.is_turned_away:
+            is_saved = step in world.checkpoints or not (step and program.options["checkpoints"])
+            require(is_saved, f"the run has stopped at step {step} without saving")
+            require(not was_undisturbed or step == self.committed, f"it stops at step {step}")
+        self._has_stopped = True
+
     def _note_stop(self, process, error):
         program, step = self._program, process.task_run.progress.step
         if isinstance(error, StateLost):
-            require(self._world.losses and program.may_be_unable_to_replay(), f"{error!r}")
+            require(self._has_had_trouble and program.may_be_unable_to_replay(), f"{error!r}")
         else:
             require(
                 isinstance(error, ConfigError) and program.replays and program.edits, repr(error)

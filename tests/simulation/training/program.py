@@ -6,6 +6,14 @@ from tests.simulation.training.job import require
 BATCHES, EXAMPLES = 3, 4  # in a step, and in an evaluation
 
 
+class BatchError(Exception):
+    pass
+
+
+class Crash(Exception):
+    pass
+
+
 class Program:
     def __init__(self, random):
         def some_steps(chance):
@@ -36,6 +44,19 @@ class Program:
         self.schedules = some_steps(0.5)  # small state, which changes after the block
         if self.replays and random.random() < 0.8:  # the run would refuse them
             self.edits = set()
+        # A batch that raises everywhere, a task on which one step does, and a crash of all tasks.
+        self.poison = self._some_place(random, range(BATCHES))
+        self.faulty = self._some_place(random, ["w0", "w1"])
+        self.crash = self._some_place(random, ["before", "within", "after"])
+        if self.crash:  # no run can foresee a change that the program has never made before
+            self.edits.discard(self.crash[0])
+        self.skips = random.random() < 0.5 and not self.faulty  # or a lone one would skip all
+        self.options["on_bad_batch"] = "skip" if self.skips else "stop"
+        self.edited_share = random.choice([0, 0, 0, 0.5])
+
+    def _some_place(self, random, choices):
+        place = random.randrange(self.steps), random.choice(choices)
+        return place if random.random() < 0.12 else None
 
     def state(self, steps):
         """The weights and the small state after so many steps of one process."""
@@ -52,7 +73,8 @@ class Program:
         """What the weights are after so many steps of one process."""
         entries = []
         for step in range(steps):
-            entries += [tuple((step, batch) for batch in range(BATCHES))]
+            places = ((step, batch) for batch in range(BATCHES))
+            entries += [tuple(each for each in places if each != self.poison)]
             entries += ["edit"] * (step in self.edits)
         return tuple(entries)
 
@@ -79,16 +101,26 @@ class Program:
         if self.asks_for_weights:
             judge.note_result(training.state_dict())
 
+    def _may_crash(self, step, place):
+        if self.crash == (step.number, place):
+            raise Crash
+
     def _make_step(self, process, training, step, judge):
         if step.number in self.above:
             judge.note_evaluation(training.evaluate(None, range(EXAMPLES)))
         with step:
             step.model.begun += 1
             for turn in step.batches:
+                process.world.wait("computing")
+                is_faulty = (step.number, process.name) == self.faulty and process is judge.faulty
+                if turn[:2] == self.poison or is_faulty:
+                    raise BatchError(*turn[:2])
                 step.backward(turn)
+            self._may_crash(step, "before")
             if step.number in self.own_calls:
                 process.task_run.active().allgather(None, "the program's call")
             process.task_run.replica.accumulation.step_optimizer()
+            self._may_crash(step, "within")
         process.member.has_missed_a_commit = (
             process.task_run.progress.step > step.number + step.committed
         )
@@ -97,6 +129,7 @@ class Program:
         if not step.committed:
             return
         judge.note_commit(process, step, step.model.history)
+        self._may_crash(step, "after")
         if step.number in self.edits:
             step.model.history += ("edit",)
         step.model.begun += 100 * (step.number in self.schedules)

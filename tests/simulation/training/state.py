@@ -8,7 +8,8 @@ from greenlet import getcurrent
 
 from groupcomm.errors import MembershipChanged
 from groupcomm.torch.state.snapshot import WHOLE, Shard
-from tests.simulation.training.job import require
+from groupcomm.torch.training.accumulation import Report
+from tests.simulation.training.job import SimulatedGeneration, require
 
 GARBAGE = ("garbage",)
 
@@ -42,11 +43,13 @@ class SimulatedSnapshot:
 
 
 class SimulatedState:
-    optimizer_paths = ()
+    optimizer_paths, attributes = (), SimpleNamespace(passes=contextlib.nullcontext)
 
-    def __init__(self, built, mesh, _):
+    def __init__(self, built, mesh, *_):
+        self.generators, self.modules, self.optimizers = {}, {"model": self}, {}
         self.is_sharded, self.mesh = built["is_sharded"], mesh
         self.history, self.begun, self.parts = (), 0, {"model": self}
+        self.parts |= {"schedule": ()} if getcurrent().world.program.schedules else {}
         if self.is_sharded:
             self.shard = Shard(mesh.rank % mesh.layout.shard_size, mesh.layout.shard_size)
 
@@ -72,10 +75,7 @@ class SimulatedState:
     def outline(self):
         return []
 
-    parameters = dismantle = name_overrides = frozen_shards = outline
-
-    def has_other_buffers_than(self, _):
-        return False
+    parameters = modes = dismantle = name_overrides = frozen_shards = outline
 
     move_entries_to_device = check_new_optimizer_states = outline
 
@@ -96,6 +96,11 @@ class SimulatedRollback:
     def restore(self):
         self._state.restore(self.start)
 
+    def recall(self):
+        return self.start.with_entries(modes=[])
+
+    has_start = property(lambda self: self.start is not None)
+
     def learn(self):
         pass
 
@@ -105,9 +110,10 @@ class SimulatedRollback:
 class SimulatedAccumulation:
     """The gradient is the list of the micro-batches that all tasks have put into it."""
 
-    def __init__(self, state):
+    def __init__(self, state, _):
         self._state, self.in_step = state, False
-        self.has_stepped, self.epsilon = False, 0.0
+        self.has_stepped, self.gradient_sum = False, None
+        self.stopwatch = SimpleNamespace(read=float)
         self.passes = state.is_sharded and SimpleNamespace(reshard=lambda: None)
 
     def enter(self, generation):
@@ -116,14 +122,19 @@ class SimulatedAccumulation:
     def begin_step(self, _):
         self.in_step, self._own, self._steps = True, [], 0
 
-    def begin_loop(self, *_):
+    def begin_loop(self, *_, **__):
         pass
+
+    check = begin_loop
+
+    def find_epsilon(self, *_):
+        return 0.0
 
     def release(self):
         pass
 
     @contextlib.contextmanager
-    def batch(self, is_last, is_stand_in):
+    def batch(self, _, is_last, is_stand_in):
         self._is_stand_in = is_stand_in
         yield
 
@@ -135,6 +146,7 @@ class SimulatedAccumulation:
         told = self._generation.allgather(own, "summing")
         require(len({each[1:] for each in told}) == 1, f"tasks train different weights: {told}")
         self._gradient = tuple(sorted(batch for batches, *_ in told for batch in batches))
+        return Report(0.0, (), b"", 0, None, 0.0, True, "")
 
     def average(self, _):
         loss = float(len(self._state.history) + self._state.begun)
@@ -156,15 +168,15 @@ class SimulatedAccumulation:
 
 class SimulatedMirrors:
     def __init__(self, generation, _, keepers, __):
-        self._generation, self._keepers, self.held, self._incoming = generation, keepers, {}, {}
+        self._generation, self.keepers, self.held, self._incoming = generation, keepers, {}, {}
 
     def find_unchanged(self, *_):
         return []
 
     def send(self, live, _):
-        if self._keepers:
+        if self.keepers:
             told, me = self._generation.allgather(live, "mirroring"), self._generation.rank
-            self._incoming = {r: told[r] for r, keeper in self._keepers.items() if keeper == me}
+            self._incoming = {r: told[r] for r, keeper in self.keepers.items() if keeper == me}
 
     def commit(self, live):
         self.held |= self._incoming | {live.shard.number: live}
@@ -193,6 +205,24 @@ class SimulatedWatch:
         pass
 
     stop_early = stop
+
+
+class SimulatedComparison:
+    """It makes the calls of a real one. No simulated fault lets the tasks' states differ."""
+
+    def __init__(self, job, state, *_):
+        self._job, self.live = job, state and state.snapshot()
+
+    def find_disputes(self, *_, **__):
+        told = self.gather(self.live and (self.live.history, self.live.begun)).values()
+        require(len(set(told) - {None}) <= 1, f"it compares states of different steps: {told}")
+        return []
+
+    def gather(self, own):
+        if isinstance(self._job, SimulatedGeneration):
+            return dict(enumerate(self._job.allgather(own)))
+        values = self._job.make_call("comparing", own, on_failure="raise")
+        return dict(values)
 
 
 def send(job, snapshot, source, takers, _, overwrite=None):

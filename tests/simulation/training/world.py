@@ -14,6 +14,7 @@ from groupcomm.torch.training import (
     coordination,
     decision,
     evaluation,
+    final_checkpoint,
     folder,
     mirroring,
     rebuilding,
@@ -25,16 +26,25 @@ from groupcomm.torch.training import (
     training,
     transaction,
 )
+from groupcomm.torch.training.health import late_changes, lateness, state_checks, step_checks
 from tests.simulation.training import files, state
-from tests.simulation.training.job import Broken, Member, SimulatedGeneration, SimulatedJob, require
+from tests.simulation.training.job import (
+    Broken,
+    Member,
+    SimulatedGeneration,
+    SimulatedJob,
+    breaches,
+    require,
+)
 from tests.simulation.training.judge import Judge
-from tests.simulation.training.program import Program
+from tests.simulation.training.program import Crash, Program
 
 FAULTS = ["kill"] * 4 + ["freeze", "retire", "retire", "retire all", "arrive", "arrive", "arrive"]
 FAULTS += ["outage", "kill the trainers"]
 PLACES = [  # where a task may wait
     *("allgather", "admit", "release", "transfer", "connecting", "resharding", "mirroring"),
     *("summing", "comparing", "evaluating", "gathering", "saving", "writing", "pausing", "joining"),
+    "computing",
 ]
 MOST_TICKS = 20_000
 
@@ -45,6 +55,7 @@ class Process(greenlet):
         self.world, self.name, self.is_founder = world, name, is_founder
         self.host = world.random.choice(world.hosts)
         self.member = self.replica = self.outcome = self.task_run = None
+        self.is_edited = not is_founder and world.random.random() < world.program.edited_share
         self.is_retiring = self.is_stopped = self.was_frozen = False
         self.place, self.is_ready = "starting", None
 
@@ -59,7 +70,7 @@ class Process(greenlet):
             world.judge.note_end(self, error)
         except Broken as broken:
             raise broken from error
-        world.job.remove(self.member, is_lost=False)
+        world.job.remove(self.member, is_lost=isinstance(error, Crash))
 
 
 class World:
@@ -183,7 +194,10 @@ def check(seed, trace=False):
     world = World(seed, trace)
     try:
         world.say(vars(world.program))
+        breaches.clear()
         world.run()
+        if breaches:
+            raise breaches[0]
     except Broken as broken:
         broken.add_note(f"python -m tests.simulation.training --first {seed} --count 1 --trace")
         raise
@@ -238,8 +252,14 @@ def _evaluate(self, numbers):
     generation, model = self._run.active(), self._run.replica.state
     if model.is_sharded:
         generation.allgather(None, "evaluating")
+    if self._should_stop():
+        return None
     own = numbers[generation.rank :: generation.size]
     return [(batch, (model.history, model.begun)) for batch in own]
+
+
+def _describe(turn):
+    return {"batch": (f"{turn.batch} {getcurrent().is_edited}", ())}
 
 
 def _sleep(seconds):
@@ -257,6 +277,7 @@ def simulated():
             "Replica": _make_replica,
             "make_default": _nothing,
             "prepare_to_join": _nothing,
+            "exits": SimpleNamespace(register=_nothing, unregister=_nothing),
             "NewcomersNote": lambda _: SimpleNamespace(update=_nothing),
             "choose_device": lambda *_: replica.CPU,
             "log": silent,
@@ -307,6 +328,20 @@ def simulated():
             "Checkpoints": lambda *_: files.SimulatedFiles(_world(), is_sharded=False),
             "ShardedCheckpoints": lambda *_: files.SimulatedFiles(_world(), is_sharded=True),
         },
+        replica.Replica: {
+            "list_compared": lambda own: (own.state, set()),
+            "note_first_weights": _nothing,
+            "find_spoilt_weight": lambda *_: "",
+        },
+        lateness.StepWatchdog: {"watch": _nothing},
+        late_changes: {"_mark": lambda own: {"model": own.history, "schedule": own.begun // 100}},
+        state_checks: {
+            "Comparison": state.SimulatedComparison,
+            "time": SimpleNamespace(monotonic=lambda: _world().tick),
+        },
+        step_checks: {"describe": _describe, "describe_hardware": str, "log": silent},
+        step_checks.StepChecks: {"note_loss": _nothing},
+        final_checkpoint: {"log": silent},
         transaction.Transaction: {"seed": _nothing},
         batches: {"load": lambda _, turns, *__: iter(turns), "check_loader_options": _nothing},
         evaluation: {

@@ -33,7 +33,6 @@ class LateChanges:
         self._always: set[str] | None = None
         self.ever: set[str] = set()
         self.modes: list[bool] = []  # at the commit, as an evaluation may be cut short too
-        self._evaluations = self._earlier_evaluations = 0
 
     @property
     def is_open(self) -> bool:
@@ -46,17 +45,13 @@ class LateChanges:
         self._state = weakref.ref(state)
         self._first = self._first or self._at_commit
 
-    def note_evaluation(self) -> None:
-        """Count an evaluation, by whose result the program may be about to change its state."""
-        self._evaluations += 1
-
     def note_next_step(self, state: RunState | None) -> None:
         """Learn from the body that has ended, unless the state was replaced meanwhile."""
         if self._at_commit is not None and state and state is self._state():
             changed = _differing(self._at_commit, _mark(state))
             self.ever |= changed
             self._always = changed if self._always is None else self._always & changed
-        self._at_commit, self._earlier_evaluations = None, self._evaluations
+        self._at_commit = None
 
     def find_doubt(self, state: RunState) -> str:
         """Return a part of the state that may be only half way to the next step, if any is."""
@@ -70,9 +65,10 @@ class LateChanges:
         doubts |= self.ever & {"model", *(state.modules.keys() - self._always)}
         if any(isinstance(state.parts.get(name), LRScheduler) for name in self._always):
             doubts -= state.optimizers.keys()  # whose rates follow it
-        if self._evaluations and not self._earlier_evaluations:
-            busy = {path.partition(".")[0] for path in _differing(self._first, now)}
-            doubts |= state.parts.keys() - busy - state.modules.keys() - state.optimizers.keys()
+        # An entry that has never changed may be waiting for this step, as for an epoch's end.
+        busy = {path.partition(".")[0] for path in _differing(self._first, now)}
+        others = state.parts.keys() - state.modules.keys() - state.optimizers.keys()
+        doubts |= {n for n in others - busy if not isinstance(state.parts[n], torch.GradScaler)}
         return min(doubts, default="")
 
 

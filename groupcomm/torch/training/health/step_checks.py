@@ -117,11 +117,7 @@ class StepChecks:
         traceback.clear_frames(error.__traceback__)  # which may hold the memory that has run out
         run.own_error, cause = error, f"{error!r:.300}"
         log.warning(f"{self._me} has raised {cause} in {self._name(self._current)}")
-        if self.is_newcomer:
-            run.turn_away(cause)
-            self._is_repeated = True
-        else:
-            self._failure = Failure(self._current, self._me, cause)
+        self._failure = Failure(self._current, self._me, cause)
         return True
 
     # A newcomer's proof
@@ -272,7 +268,11 @@ class StepChecks:
         """Learn from an attempt that has failed in its batches."""
         run, trial = self._run, self.trial
         findings = [_Finding(*each) for each in run.findings.values()]
-        if failures := [Failure(*each.failure) for each in findings if each.failure]:
+        raised = (Failure(*each.failure) for each in findings if each.failure)
+        failures = [each for each in raised if each.task not in self.dealing.newcomers]
+        if self.is_newcomer and self._failure and not failures:
+            run.turn_away(self._failure.cause)
+        if failures:
             skips = run.settings.on_bad_batch == "skip"
             trial = trial.after_errors(
                 failures, is_alone=run.is_alone, skips=skips, batches=self._count
