@@ -242,8 +242,7 @@ def test_a_later_loop_never_replays_the_steps_of_an_earlier_one(cluster):
     assert cluster.run(2, work, [1], join=named) == [[3, 4, 3, 4, 5]]
 
 
-@pytest.mark.parametrize("cause", ["buffer", "rate"])
-def test_a_replay_warns_where_it_cannot_tell_the_cause_of_another_loss(cluster, cause):
+def test_a_model_that_reads_the_buffers_it_writes_replays_alike_on_fewer_tasks(cluster):
     def centre(module, inputs):
         module.mean.lerp_(inputs[0].mean(), 0.5)
         return inputs[0] - module.mean
@@ -251,24 +250,30 @@ def test_a_replay_warns_where_it_cannot_tell_the_cause_of_another_loss(cluster, 
     def work(task):
         def build(mesh):
             model = network()
-            if cause == "buffer":
-                model.register_buffer("mean", torch.zeros((), dtype=torch.float64))
-                model.register_forward_pre_hook(centre)
+            model.register_buffer("mean", torch.zeros((), dtype=torch.float64))
+            model.register_forward_pre_hook(centre)
             return entries(shard(model, mesh, "fsdp"))
 
+        run = training("fsdp", build, snapshot_every=5, buffers={"mean": "mean"})
+        return loop(run, 5, dies_at(task, "w2", 3))
+
+    found, right = (cluster.run(n, work, [2], join=named)[0] for n in (3, 1))
+    np.testing.assert_allclose(found, right, rtol=0, atol=1e-9)
+
+
+def test_a_replay_warns_where_it_cannot_tell_the_cause_of_another_loss(cluster):
+    def work(task):
         def inside(step):
             done.append(dies_at(task, "w2", 3)(step))
             step.optimizer.param_groups[0]["lr"] = 0.05
-            if cause == "rate":
-                step.model[0].weight.data.mul_(1 - 0.1 / len(done))
+            step.model[0].weight.data.mul_(1 - 0.1 / len(done))
 
         warnings, done = collect_warnings(), []
-        loop(training("fsdp", build, snapshot_every=5), 5, inside)
+        loop(training("fsdp", snapshot_every=5), 5, inside)
         return warnings
 
     first, *_ = [each for each in cluster.run(3, work, [2], join=named)[0] if "replay" in each]
-    assert f"step {0 if cause == 'buffer' else 2} has" in first
-    assert ("reads buffers" if cause == "buffer" else "amplified") in first
+    assert "step 2 has" in first and "amplified" in first
 
 
 def test_a_run_says_once_which_interval_would_make_mirroring_cheap(cluster):
