@@ -30,7 +30,7 @@ from groupcomm.torch.training.passes import OTHER_MODULES, Passes
 from groupcomm.torch.training.state import RunState
 
 
-class Report(NamedTuple):
+class LoopReport(NamedTuple):
     """What a task has to tell the others when its batches are done."""
 
     weight: float
@@ -243,7 +243,7 @@ class Accumulation:
                 "partial sums: leave out zero_grad(), and clip after the loop"
             )
 
-    def end_loop(self) -> Report:
+    def end_loop(self) -> LoopReport:
         """Sum the gradients and pass the buffers on. Return what the tasks must then exchange."""
         generation, passes = self._generation, self.passes
         assert self._sums
@@ -265,11 +265,11 @@ class Accumulation:
             generation.confirm()
         total, gradient = self._totals.tolist() if waits or self._totals.is_cpu else (None, 0)
         is_finite = math.isfinite(gradient)
-        return Report(
+        return LoopReport(
             self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
         )
 
-    def average(self, reports: list[Report]) -> tuple[Tensor, float, bool]:
+    def average(self, reports: list[LoopReport]) -> tuple[Tensor, float, bool]:
         """Make every gradient the mean, given all tasks' reports.
 
         Return the mean loss, the sum of the weights if any, and whether that took further calls.
@@ -305,7 +305,7 @@ class Accumulation:
     def _list_scalers(self) -> list[torch.GradScaler]:
         return [part for part in self._state.parts.values() if isinstance(part, torch.GradScaler)]
 
-    def check(self, reports: list[Report]) -> None:
+    def check(self, reports: list[LoopReport]) -> None:
         """Raise if the tasks' reports show a mistake of the program's."""
         if len({kind for report in reports for kind in report.kinds}) > 1:
             raise ConfigError(

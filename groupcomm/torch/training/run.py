@@ -181,6 +181,7 @@ class Run:
         """Give up the process groups, and the hooks and buffers that a later step would remake."""
         self.close_generation()
         self.replica.release()
+        self.watchdog.stop()
         if self in _latest:
             _latest.remove(self)
 

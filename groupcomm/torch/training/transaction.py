@@ -22,7 +22,7 @@ from groupcomm.log import log
 from groupcomm.runtime.futures import Future
 from groupcomm.torch import rescue
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.training.accumulation import Report
+from groupcomm.torch.training.accumulation import LoopReport
 from groupcomm.torch.training.dealing import Usual
 from groupcomm.torch.training.health.step_checks import StepChecks
 from groupcomm.torch.training.mirroring import MirroringCost, send_to_mirrors
@@ -119,7 +119,7 @@ class Transaction:
             values = generation.world.group.allgather(own)
             told = dict(zip(generation.layout.tasks, values, strict=True))
         run.watchdog.end_batches()
-        reports = [Report(*report) for report, *_ in told.values()]
+        reports = [LoopReport(*report) for report, *_ in told.values()]
         accumulation.check(reports)
         is_finite = all(report.is_finite for report in reports)
         if not self.checks.take_news({t: each[1] for t, each in told.items()}, is_finite=is_finite):

@@ -21,6 +21,7 @@ from torch.utils.data import TensorDataset
 from groupcomm import CollectiveFailed, ConfigError, DeviceFailed, MembershipChanged
 from groupcomm.torch import Training
 from groupcomm.torch.training import backends
+from groupcomm.torch.training.health.state_checks import StateChecks
 from tests import ROOT, accelerator, slow
 from tests.accelerator import backend
 from tests.cluster import PATIENCE, Cluster, die, freeze, until
@@ -356,13 +357,13 @@ def sharded_loop(after, **options):
 
 def test_a_step_with_no_snapshot_moves_no_tensor_to_the_host_and_waits_once(cluster):
     def work(_):
-        marks = []
+        marks, StateChecks.is_due = [], False  # a comparison between steps waits too
         sharded_loop(lambda _: marks.append(accelerator.counts.copy()), pin_memory=True)
         return [later - earlier for earlier, later in itertools.pairwise(marks[:-1])]
 
     for worker in start(cluster, 2, work):
-        # The eight bytes are the loss.
-        assert {(each["waits"], each["bytes_to_host"]) for each in worker.result()} == {(1, 8)}
+        # Those bytes are the loss, and a sum that shows whether the gradient is finite.
+        assert {(each["waits"], each["bytes_to_host"]) for each in worker.result()} == {(1, 16)}
 
 
 def test_a_change_between_steps_stops_the_run(cluster):

@@ -8,7 +8,7 @@ from greenlet import getcurrent
 
 from groupcomm.errors import MembershipChanged
 from groupcomm.torch.state.snapshot import WHOLE, Shard
-from groupcomm.torch.training.accumulation import Report
+from groupcomm.torch.training.accumulation import LoopReport
 from tests.simulation.training.job import SimulatedGeneration, require
 
 GARBAGE = ("garbage",)
@@ -146,7 +146,7 @@ class SimulatedAccumulation:
         told = self._generation.allgather(own, "summing")
         require(len({each[1:] for each in told}) == 1, f"tasks train different weights: {told}")
         self._gradient = tuple(sorted(batch for batches, *_ in told for batch in batches))
-        return Report(0.0, (), b"", 0, None, 0.0, True, "")
+        return LoopReport(0.0, (), b"", 0, None, 0.0, True, "")
 
     def average(self, _):
         loss = float(len(self._state.history) + self._state.begun)

@@ -8,6 +8,7 @@ import faulthandler
 import math
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -37,6 +38,8 @@ class StepWatchdog:
         self.holders: Callable[[], tuple[str, ...] | None] = lambda: None  # None: it accuses nobody
         self.bad_batch = ""  # names a batch that has hung another task, while this one is in it
         self.is_in_batches = self.is_deciding = self.has_waited_too_long = False
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
         self._began: float | None = None
         self._signs_of_life = 0
         self._is_waiting: bool | None = None  # overrules what the calls say
@@ -49,7 +52,15 @@ class StepWatchdog:
         faulthandler.register(STACKS_SIGNAL, _STANDARD_ERROR)
         own = weakref.ref(self)
         job.report_steps(lambda: each._read() if (each := own()) else StepVitals())
-        start_thread("groupcomm-steps", lambda: _keep_ticking(own, job))
+        self.stop()
+        self._stopped = stopped = threading.Event()
+        self._thread = start_thread("groupcomm-steps", lambda: _keep_ticking(own, stopped))
+
+    def stop(self) -> None:
+        """Undo `watch`."""
+        self._stopped.set()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
 
     @property
     def least_timeout(self) -> float:
@@ -174,8 +185,7 @@ class StepWatchdog:
         job = self._job
         if not has_printed:
             self._print_stacks(f"{job.task} is late")
-        time.sleep(_EXIT_SECONDS)
-        if job is self._job and not job.ended:
+        if not (self._stopped.wait(_EXIT_SECONDS) or job.ended):
             self._exit(reason)
 
     def _exit(self, reason: str) -> None:
@@ -185,13 +195,12 @@ class StepWatchdog:
         os._exit(job.exit_code or 1 if job.is_retiring else 1)
 
 
-def _keep_ticking(reference: "weakref.ref[StepWatchdog]", job: GroupHandle) -> None:
+def _keep_ticking(reference: "weakref.ref[StepWatchdog]", stopped: threading.Event) -> None:
     """Hold the watchdog only during a tick, as it would keep a finished run's model alive."""
     place: tuple[float | None, int, int] = None, -1, -1
-    while not job.ended:
+    while True:
         began = time.monotonic()
-        time.sleep(_TICK_SECONDS)
-        if not (watchdog := reference()) or watchdog._job is not job:
+        if stopped.wait(_TICK_SECONDS) or not (watchdog := reference()) or watchdog._job.ended:
             return
         now = watchdog._find_place()
         watchdog._tick(place, min(time.monotonic() - began, 4 * _TICK_SECONDS))

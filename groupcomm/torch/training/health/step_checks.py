@@ -24,7 +24,7 @@ from groupcomm.torch.training.health.shadow import (
     describe,
     find_difference,
 )
-from groupcomm.torch.training.health.trials import NOT_FINITE, Failure, Trial
+from groupcomm.torch.training.health.trials import NOT_FINITE, BatchFailure, Trial
 from groupcomm.torch.training.optimizer_checks import OptimizerReport, check_optimizers
 from groupcomm.torch.training.replay import tolerance
 from groupcomm.torch.training.run import Run
@@ -38,7 +38,7 @@ class _News(NamedTuple):
     """What a task adds to its report at the end of its batches."""
 
     pace: float  # its seconds for a batch, or 0
-    overflow: Failure | None  # its first batch whose gradient is not finite, if it has looked
+    overflow: BatchFailure | None  # its first batch whose gradient is not finite, if it has looked
     observation: Observation | None
     stream: Summary | None  # of the step's first example
 
@@ -46,7 +46,7 @@ class _News(NamedTuple):
 class _Finding(NamedTuple):
     """What a task knows of why an attempt has failed."""
 
-    failure: Failure | None
+    failure: BatchFailure | None
     has_waited_too_long: bool
 
 
@@ -61,7 +61,7 @@ class StepChecks:
         self.shadowed = self.batches[0] if self.batches and self.dealing.newcomers else None
         self.is_newcomer = self._me in self.dealing.newcomers
         self._current: int | None = None
-        self._failure: Failure | None = None
+        self._failure: BatchFailure | None = None
         self._is_repeated = False  # for a reason that all tasks know
         self._data: Summary | None = None
         self._losses: list[Tensor] = []
@@ -88,7 +88,7 @@ class StepChecks:
         self._current = None
         looks = trial.looks_closely and not self._failure and batch in self.share_of(self._me)
         if looks and not run.replica.built()[1].is_finite_so_far():
-            self._failure = Failure(batch, self._me, NOT_FINITE)
+            self._failure = BatchFailure(batch, self._me, NOT_FINITE)
 
     def _name(self, batch: int) -> str:
         return self._run.name_batch(self._step, batch)
@@ -117,7 +117,7 @@ class StepChecks:
         traceback.clear_frames(error.__traceback__)  # which may hold the memory that has run out
         run.own_error, cause = error, f"{error!r:.300}"
         log.warning(f"{self._me} has raised {cause} in {self._name(self._current)}")
-        self._failure = Failure(self._current, self._me, cause)
+        self._failure = BatchFailure(self._current, self._me, cause)
         return True
 
     # A newcomer's proof
@@ -195,10 +195,10 @@ class StepChecks:
         for task, each in members.items() if self.is_newcomer and self._data else ():
             if each.observation:
                 self._check_shadow(task, Observation(*each.observation))
-        overflows = [Failure(*each.overflow) for each in members.values() if each.overflow]
+        overflows = [BatchFailure(*each.overflow) for each in members.values() if each.overflow]
         return is_finite or self.take_overflow(overflows)
 
-    def take_overflow(self, failures: Sequence[Failure] = ()) -> bool:
+    def take_overflow(self, failures: Sequence[BatchFailure] = ()) -> bool:
         """The summed gradient is not finite. Return whether the step goes on all the same."""
         has_looked, self._failure = self.trial.looks_closely, None
         self._set_trial(self.trial.after_overflow(failures))
@@ -268,7 +268,7 @@ class StepChecks:
         """Learn from an attempt that has failed in its batches."""
         run, trial = self._run, self.trial
         findings = [_Finding(*each) for each in run.findings.values()]
-        raised = (Failure(*each.failure) for each in findings if each.failure)
+        raised = (BatchFailure(*each.failure) for each in findings if each.failure)
         failures = [each for each in raised if each.task not in self.dealing.newcomers]
         if self.is_newcomer and self._failure and not failures:
             run.turn_away(self._failure.cause)

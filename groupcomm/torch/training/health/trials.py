@@ -13,7 +13,7 @@ _MOST_SKIPPED = 100  # in a row: beyond that the program is at fault, and not it
 _DEATHS, _HANGS = 3, 2  # in a row in one batch. Unrelated deaths do coincide.
 
 
-class Failure(NamedTuple):
+class BatchFailure(NamedTuple):
     """One task has not been able to compute one micro-batch."""
 
     batch: int
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
     changes: int = 0  # comes first, so that the newer of two records is the greater
     step: int = -1
     attempts: int = 0  # with failures, since the last batch was skipped
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[BatchFailure, ...] = ()
     looks_closely: bool = False  # at each batch's gradient, since the sum was not finite
     suspects: tuple[int, ...] = ()  # the batches that the lost tasks may have been in
     deaths: int = 0
@@ -45,7 +45,7 @@ class Trial(NamedTuple):
     def received(cls, fields: Sequence[Any]) -> "Trial":
         """Restore the named tuples, which travel as plain ones."""
         trial = cls(*fields)
-        return trial._replace(failures=tuple(Failure(*each) for each in trial.failures))
+        return trial._replace(failures=tuple(BatchFailure(*each) for each in trial.failures))
 
     @property
     def failed_tasks(self) -> set[str]:
@@ -74,7 +74,7 @@ class Trial(NamedTuple):
         return ", and ".join(dict.fromkeys(f"gives {f.cause} on {f.task}" for f in own))
 
     def after_errors(
-        self, failures: Sequence[Failure], *, is_alone: bool, skips: bool, batches: int
+        self, failures: Sequence[BatchFailure], *, is_alone: bool, skips: bool, batches: int
     ) -> "Trial":
         """Return the record once these batches have raised. A lone task retries only to skip."""
         trial = self._with(failures=(*self.failures, *failures), attempts=self.attempts + 1)
@@ -83,12 +83,12 @@ class Trial(NamedTuple):
             trial = trial if trial.verdict else trial.condemn(batch, skips=skips, batches=batches)
         return trial
 
-    def after_overflow(self, failures: Sequence[Failure]) -> "Trial":
+    def after_overflow(self, failures: Sequence[BatchFailure]) -> "Trial":
         """Return the record once the gradient is not finite. `failures` name the batches."""
         failures = (*self.failures, *failures)
         return self._with(failures=failures, attempts=self.attempts + 1, looks_closely=True)
 
-    def confirms(self, failures: Sequence[Failure], *, is_alone: bool) -> int | None:
+    def confirms(self, failures: Sequence[BatchFailure], *, is_alone: bool) -> int | None:
         """Return a batch among these that another attempt would not cure, if there is one."""
         return next((f.batch for f in failures if self._is_confirmed(f.batch, is_alone)), None)
 
