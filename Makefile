@@ -72,10 +72,11 @@ simulate: $(VENV)/.dev  ## 100,000 simulated schedules with one driver, as many 
 	$(BIN)/python -m tests.simulation --drivers 3
 	$(BIN)/python -m tests.simulation.training
 
-chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with takeovers; then Training's soak
+chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with takeovers; then Training's soaks
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.chaos --standbys --restarts 200
 	$(BIN)/python -m benchmarks.training_chaos
+	$(BIN)/python -m benchmarks.random_programs
 
 fuzz: $(VENV)/.dev  ## Ten minutes of coverage-guided fuzzing for each decoder
 	$(INSTALL) atheris
