@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import statistics
+import tempfile
 import time
 import warnings
 
@@ -20,12 +21,20 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.speed_task import peak_mib, reset_peak
 from benchmarks.tables import figure, table
 from groupcomm.torch import Training
+from groupcomm.torch.training.accumulation import Accumulation
+from groupcomm.torch.training.attributes import Attributes
+from groupcomm.torch.training.buffer_rules import BufferRules
 from groupcomm.torch.training.gradients import GradientSums
+from groupcomm.torch.training.health.late_changes import LateChanges
+from groupcomm.torch.training.health.lateness import StepWatchdog
+from groupcomm.torch.training.health.state_checks import StateChecks
+from groupcomm.torch.training.health.step_checks import StepChecks
 from groupcomm.torch.training.passes import Passes
 from tests.cluster import Cluster, die, tell
 from tests.training_jobs import named
 
 WARM_UP, STEPS, MICRO_BATCH, STRUCK = 3, 40, 2, 4
+BATCH_SECONDS = 0.02
 
 
 def transformer(mesh=None):
@@ -65,10 +74,36 @@ class AddedWork:
 
     def __init__(self):
         self.seconds, self._counts, self._since = 0.0, [True], time.process_time()
+        self.checking = 0.0
+        self.time_checks()
         for owner, name in (torch.Tensor, "backward"), (GradientSums, "send_the_rest"):
             setattr(owner, name, self.counting(False)(getattr(owner, name)))
         for name in "_before_forward", "_after_forward", "_note_route", "_even_out":
             setattr(Passes, name, self.counting(True)(getattr(Passes, name)))
+
+    def time_checks(self):
+        """Also count, in `checking`, the time of all that serves only the run's checks."""
+        parts = {
+            Accumulation: ["_add_up_gradient", "restart_stopwatch"],
+            Attributes: ["note"],
+            BufferRules: ["begin", "take_batch", "end"],
+            LateChanges: ["note_commit", "note_next_step"],
+            StateChecks: ["compare"],
+            StepChecks: ["__init__", "observe", "news", "take_news", "finding", "note_commit"],
+            StepWatchdog: ["_tick", "_read"],
+        }
+        for owner, names in parts.items():
+            for name in names:
+                setattr(owner, name, self._timing(getattr(owner, name)))
+
+    def _timing(self, function):
+        def timed(*arguments, **keywords):
+            before, began = self.checking, time.thread_time()
+            result = function(*arguments, **keywords)
+            self.checking = before + time.thread_time() - began  # in place of any nested call's
+            return result
+
+        return timed
 
     @contextlib.contextmanager
     def counting(self, counts):
@@ -90,7 +125,7 @@ def keep_freed_memory():
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
-def race(sharded, snapshot_every):
+def race(sharded, snapshot_every, folder):
     """Both train in the same tasks, a step in turn, on one backend, with a micro-batch a task."""
     keep_freed_memory()
     dist.init_process_group("groupcomm")
@@ -100,7 +135,9 @@ def race(sharded, snapshot_every):
     else:
         model = DistributedDataParallel(transformer(), process_group=group)
     optimizer, marks = torch.optim.AdamW(model.parameters()), []
-    training = make_training(sharded, group.size(), snapshot_every=snapshot_every)
+    training = make_training(
+        sharded, group.size(), snapshot_every=snapshot_every, checkpoints=folder
+    )
 
     def stock_step():
         dist.barrier(group)
@@ -110,7 +147,15 @@ def race(sharded, snapshot_every):
         optimizer.step()
         worked = time.process_time() - worked
         dist.barrier(group)
-        marks.append((time.perf_counter(), time.perf_counter() - began, added.seconds, worked))
+        marks.append(
+            (
+                time.perf_counter(),
+                time.perf_counter() - began,
+                added.seconds,
+                worked,
+                added.checking,
+            )
+        )
 
     # A loop's last step takes a snapshot, so the short loops take the memory for later ones.
     ends = *range(1, WARM_UP + 1), WARM_UP + STEPS + 1
@@ -131,7 +176,8 @@ def race(sharded, snapshot_every):
     first, *timed = marks[WARM_UP:]
     stock, stock_work = (sum(mark[place] for mark in timed) for place in (1, 3))
     ours, added_work = timed[-1][0] - first[0] - stock, timed[-1][2] - first[2]
-    return [1e3 * seconds / STEPS for seconds in (ours, stock, added_work, stock_work)]
+    checks = timed[-1][4] - first[4]
+    return [1e3 * seconds / STEPS for seconds in (ours, stock, added_work, checks, stock_work)]
 
 
 def lose_a_task(sharded, tasks, task):
@@ -170,12 +216,35 @@ def in_cluster(tasks, work, use):
 
 def step_rows():
     for (sharded, every), tasks in itertools.product([(False, 1), (True, 20), (True, 1)], (2, 4)):
-        work = lambda _, sharded=sharded, every=every: race(sharded, every)  # noqa: E731
-        results = in_cluster(tasks, work, lambda workers: [each.result() for each in workers])
-        ours, stock, added, whole = map(statistics.mean, zip(*results, strict=True))
+        with tempfile.TemporaryDirectory() as folder:
+            work = lambda _, given=(sharded, every, folder): race(*given)  # noqa: E731
+            results = in_cluster(tasks, work, lambda workers: [each.result() for each in workers])
+        ours, stock, added, checks, whole = map(statistics.mean, zip(*results, strict=True))
         name = f"FSDP2, `snapshot_every={every}`" if sharded else "replicated"
         times = f"{ours:.0f}", f"{stock:.0f}", f"{ours / stock:.2f}"
-        yield name, tasks, *times, f"{added:.1f}", f"{added / whole:.1%}"
+        yield name, tasks, *times, f"{added:.1f}", f"{added / whole:.1%}", f"{checks / whole:.1%}"
+
+
+def straggle(task):
+    """Return the median step once w1 takes five times as long for a batch as the other two."""
+
+    def build(_):
+        model = nn.Linear(8, 8)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    ends = []
+    training = Training(build, torch.eye(8), global_batch=12, micro_batch=1)
+    for step in training.steps(STEPS):
+        seconds = BATCH_SECONDS * (5 if task == "w1" and step.number >= 10 else 1)
+        run_step(step, lambda seconds=seconds: time.sleep(seconds))
+        ends.append(time.perf_counter())
+    return statistics.median(b - a for a, b in itertools.pairwise(ends[20:]))
+
+
+def straggler_rows():
+    found = in_cluster(3, straggle, lambda workers: workers[0].result())
+    even, best = 4 * 5 * BATCH_SECONDS, 6 * BATCH_SECONDS  # the best shares are 6, 1 and 5
+    yield *(f"{1e3 * each:.0f}" for each in (even, best, found)), f"{found / best:.2f}"
 
 
 def loss_rows():
@@ -201,7 +270,10 @@ def loss_rows():
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     headings = ["model", "tasks", "Training", "stock", "ratio", "added work", "of stock's work"]
-    table("A step of a transformer with 22 million parameters, ms", headings, step_rows())
+    title = "A step of a transformer with 22 million parameters, ms"
+    table(title, [*headings, "the checks' part"], step_rows())
+    headings = ["dealt evenly", "the best possible", "Training", "ratio"]
+    table("A step with one task of three five times slower, ms", headings, straggler_rows())
     headings = [
         "model",
         "tasks",

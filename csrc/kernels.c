@@ -18,6 +18,7 @@
 
 INLINE float as_float(uint32_t bits) { float f; memcpy(&f, &bits, 4); return f; }
 INLINE uint32_t as_bits(float f) { uint32_t bits; memcpy(&bits, &f, 4); return bits; }
+INLINE uint64_t as_long_bits(double f) { uint64_t bits; memcpy(&bits, &f, 8); return bits; }
 /* A choice with no branch, so that the conversions vectorise. */
 INLINE uint32_t pick(int condition, uint32_t yes, uint32_t no) {
     uint32_t mask = 0u - (uint32_t)condition;
@@ -59,20 +60,31 @@ INLINE uint16_t to_f16(float f) {
 #define TIMES_SCALE(Wide, x, j) ((x) * (Wide)scale[j])
 #define OVER_DIVISOR(Wide, x, j) ((x) / (Wide)divisor)
 
-#define KERNEL(name, Stored, Wide, LOAD, STORE, FOLD, FIRST, LAST)                               \
+/* Each gives a number whose top bit says that a stored value is an infinity or a NaN. */
+#define UNWATCHED(x) 0u
+#define WATCH_f16(x) (((uint32_t)(x) & 0x7c00u) + 0x7fff8400u)
+#define WATCH_bf16(x) (((uint32_t)(x) & 0x7f80u) + 0x7fff8080u)
+#define WATCH_f32(x) ((as_bits(x) & 0x7f800000u) + 0x00800000u)
+#define WATCH_f64(x) (((uint32_t)(as_long_bits(x) >> 32) & 0x7ff00000u) + 0x00100000u)
+
+_Atomic uint64_t sums_not_finite;
+
+#define KERNEL(name, Stored, Wide, LOAD, STORE, FOLD, FIRST, LAST, WATCH)                        \
     VECTORISED static void name(char *dst, const char *const *src, const double *scale,          \
                                 int sources, double divisor, size_t bytes) {                     \
         typedef Stored __attribute__((aligned(1), may_alias)) Item;                              \
         Item *out = (Item *)dst;                                                                 \
         const Item *a = (const Item *)src[0], *last = (const Item *)src[sources - 1];            \
         size_t count = bytes / sizeof(Stored);                                                   \
+        uint32_t seen = 0;                                                                       \
         (void)scale, (void)divisor;                                                              \
         if (sources == 2) {                                                                      \
             INDEPENDENT for (size_t i = 0; i < count; i++) {                                     \
                 Wide x = FIRST(Wide, LOAD(a[i]), 0), y = FIRST(Wide, LOAD(last[i]), 1);          \
-                out[i] = STORE(LAST(Wide, (Wide)FOLD(x, y), 0));                                 \
+                Stored result = STORE(LAST(Wide, (Wide)FOLD(x, y), 0));                          \
+                out[i] = result, seen |= WATCH(result);                                          \
             }                                                                                    \
-            return;                                                                              \
+            count = 0;                                                                           \
         }                                                                                        \
         for (size_t start = 0; start < count; start += TILE) {                                   \
             size_t length = count - start < TILE ? count - start : TILE;                         \
@@ -85,11 +97,15 @@ INLINE uint16_t to_f16(float f) {
                     total[i] = (Wide)FOLD(x, y);                                                 \
                 }                                                                                \
             }                                                                                    \
-            for (size_t i = 0; i < length; i++) out[start + i] = STORE(LAST(Wide, total[i], 0)); \
+            for (size_t i = 0; i < length; i++) {                                                \
+                Stored result = STORE(LAST(Wide, total[i], 0));                                  \
+                out[start + i] = result, seen |= WATCH(result);                                  \
+            }                                                                                    \
         }                                                                                        \
+        if (seen >> 31) sums_not_finite++;                                                       \
     }
 
-#define PLAIN(name, Type, FOLD) KERNEL(name, Type, Type, SAME, SAME, FOLD, AS_IS, AS_IS)
+#define PLAIN(name, Type, FOLD) KERNEL(name, Type, Type, SAME, SAME, FOLD, AS_IS, AS_IS, UNWATCHED)
 #define INTEGERS(bits)                                \
     PLAIN(sum_##bits, uint##bits##_t, ADD)            \
     PLAIN(prod_##bits, uint##bits##_t, WRAPPING_TIMES) \
@@ -97,12 +113,12 @@ INLINE uint16_t to_f16(float f) {
     PLAIN(max_i##bits, int##bits##_t, GREATER)        \
     PLAIN(min_u##bits, uint##bits##_t, LESSER)        \
     PLAIN(max_u##bits, uint##bits##_t, GREATER)
-#define FLOATS(name, Stored, Wide, LOAD, STORE)                             \
-    KERNEL(sum_##name, Stored, Wide, LOAD, STORE, ADD, AS_IS, AS_IS)        \
-    KERNEL(prod_##name, Stored, Wide, LOAD, STORE, TIMES, AS_IS, AS_IS)     \
-    KERNEL(min_##name, Stored, Wide, LOAD, STORE, LESSER, AS_IS, AS_IS)     \
-    KERNEL(max_##name, Stored, Wide, LOAD, STORE, GREATER, AS_IS, AS_IS)    \
-    KERNEL(scaled_##name, Stored, Wide, LOAD, STORE, ADD, TIMES_SCALE, OVER_DIVISOR)
+#define FLOATS(name, Stored, Wide, LOAD, STORE)                                      \
+    KERNEL(sum_##name, Stored, Wide, LOAD, STORE, ADD, AS_IS, AS_IS, WATCH_##name)   \
+    KERNEL(prod_##name, Stored, Wide, LOAD, STORE, TIMES, AS_IS, AS_IS, UNWATCHED)   \
+    KERNEL(min_##name, Stored, Wide, LOAD, STORE, LESSER, AS_IS, AS_IS, UNWATCHED)   \
+    KERNEL(max_##name, Stored, Wide, LOAD, STORE, GREATER, AS_IS, AS_IS, UNWATCHED)  \
+    KERNEL(scaled_##name, Stored, Wide, LOAD, STORE, ADD, TIMES_SCALE, OVER_DIVISOR, WATCH_##name)
 #define COMPLEX_PRODUCT(name, Part)                                                             \
     static void name(char *dst, const char *const *src, const double *scale, int sources,       \
                      double divisor, size_t bytes) {                                            \

@@ -15,5 +15,9 @@ enum Fold { SUM, PROD, MIN, MAX, AND, OR, XOR, SCALED, FOLDS };
 typedef void (*Kernel)(char *dst, const char *const *src, const double *scale, int sources,
                        double divisor, size_t bytes);
 
+/* Rises whenever a sum of floats has an infinity or a NaN. The kernels see that at no cost, whereas
+ * a training step would have to read its whole gradient again. */
+extern _Atomic uint64_t sums_not_finite;
+
 /* NULL where the fold has no meaning for the element. */
 Kernel find_kernel(int element, int fold);

@@ -55,6 +55,10 @@ static PyObject *anonymous_file(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
+static PyObject *count_sums_not_finite(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromUnsignedLongLong(sums_not_finite);
+}
+
 #ifdef __GLIBC__
 static void fail_unless_failed(int status, void *Py_UNUSED(argument)) {
     if (!(status & 0xff)) fflush(NULL), _exit(1);
@@ -70,6 +74,7 @@ static PyMethodDef functions[] = {
     METHOD("set_hooks", set_hooks, METH_FASTCALL), METHOD("memfd_create", anonymous_file, METH_NOARGS),
     METHOD("tree_map", tree_map, METH_VARARGS),    METHOD("describe", tree_describe, METH_O),
     METHOD("read", tree_read, METH_VARARGS),       METHOD("array_at", array_at, METH_FASTCALL),
+    METHOD("count_sums_not_finite", count_sums_not_finite, METH_NOARGS),
 #ifdef __GLIBC__
     METHOD("fail_at_exit", fail_at_exit, METH_NOARGS),
 #endif

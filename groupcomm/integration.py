@@ -15,6 +15,7 @@ from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.safe_point import Terms, admission_request, transfer_request
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.group import Group
+from groupcomm.native import IS_COMPILED, native
 from groupcomm.protocol.messages import LATE, Admission, Command, StepVitals, StoreRequest, View
 from groupcomm.runtime import exits
 from groupcomm.runtime.dispatcher import Dispatcher
@@ -31,6 +32,7 @@ __all__ = [
     "Policy",
     "StepVitals",
     "View",
+    "count_sums_not_finite",
     "exits",
     "is_job_under_way",
     "read_job_store",
@@ -294,6 +296,14 @@ class GroupHandle:
     def abandon(self, error: BaseException) -> None:
         """Leave the group after an error that the other members do not share."""
         self._dispatcher.abandon(error)
+
+
+def count_sums_not_finite() -> int | None:
+    """Return a number that rises when a sum that this process adds up has an infinity or a NaN.
+
+    Some task of a group sees each such element of a result. Only the compiled engine counts.
+    """
+    return int(native.count_sums_not_finite()) if IS_COMPILED else None
 
 
 def is_job_under_way() -> bool:

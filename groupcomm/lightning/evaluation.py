@@ -113,6 +113,7 @@ def sharing(trainer: Any, loop: Any) -> Iterator[None]:
         return made[-1]
 
     def run_batch(step: Callable[..., None], *arguments: Any) -> None:
+        the_job().in_evaluation()
         return made[-1].run_batch(step, *arguments) if made else step(*arguments)
 
     trainer.strategy.evaluators = set(the_job().members())

@@ -248,6 +248,10 @@ class FitRun(private.Fetcher):
         """Return the number of steps that are done."""
         return int(self._trainer.global_step)
 
+    def may_skip_evaluation(self) -> bool:
+        """Return whether no step is under way. A resumed run makes the evaluation again."""
+        return not self._transaction
+
     def list_examples(self, place: Place) -> list[Any]:
         """Return the indices of a batch's examples, in each of the loaders in turn."""
         found = (source.indices(place) for source in self._sources)

@@ -7,6 +7,7 @@ the tests on the oldest and the newest release that the project declares.
 import contextlib
 import functools
 import importlib
+import operator
 import os
 import signal
 import sys
@@ -365,14 +366,32 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: nn.Module, key: str) -> bool:
+    """Return whether a module's buffer is in its `state_dict`."""
+    return key not in module._non_persistent_buffers_set
+
+
+def registries_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the very dicts of a module's own submodules, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def has_plain_state_dict(part: nn.Module | torch.optim.Optimizer) -> bool:
+    """Return whether no code of the program's has a say in this very object's `state_dict`."""
+    if not isinstance(part, nn.Module):
+        hooks = "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
+        is_usual = type(part).state_dict is torch.optim.Optimizer.state_dict
+        return is_usual and not any(vars(part).get(name) for name in ("state_dict", *hooks))
+    names = "state_dict", "_save_to_state_dict", "get_extra_state"
+    is_usual = all(getattr(type(part), name) is getattr(nn.Module, name) for name in names)
+    hooks_ = (hook.__module__ for hook in part._state_dict_pre_hooks.values())
+    is_hooked = part._state_dict_hooks or not all(each.startswith("torch.") for each in hooks_)
+    return is_usual and not is_hooked and "state_dict" not in vars(part)
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copy many tensors, with few kernels."""
     torch._foreach_copy_(targets, sources)
-
-
-def has_buffers(modules: list[nn.Module]) -> bool:
-    """Return whether any of these very modules has a buffer."""
-    return any(each._buffers for each in modules)
 
 
 # Sharded models
@@ -428,6 +447,14 @@ def write_count(tensor: torch.Tensor) -> int:
         return tensor._version
     except RuntimeError:  # it was made in inference mode
         return 0
+
+
+def write_counts(tensors: list[torch.Tensor]) -> list[int]:
+    """As `write_count` of each, in half the time."""
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(write_count, tensors))
 
 
 def _fsdp_groups(module: Any) -> list[Any]:

@@ -67,6 +67,7 @@ class SharedEvaluationLoader:
     def __iter__(self) -> Iterator[Any]:
         done, device = 0, self._trainer.args.device
         while not self.end_of_dataloader:
+            self._job.in_evaluation()
             size = self._job.size if self._job.is_synchronized else 1
             places = self._source.places(range(done, done + size + 1))
             results = self._compute(places[:size])

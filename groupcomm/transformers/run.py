@@ -253,6 +253,10 @@ class TrainingRun:
         """Return the number of steps that are done."""
         return int(self._trainer.state.global_step)
 
+    def may_skip_evaluation(self) -> bool:
+        """Return False if the scheduler goes by the evaluation, which a resumed run leaves out."""
+        return self._trainer.args.lr_scheduler_type not in ("reduce_lr_on_plateau", "greedy")
+
     def list_examples(self, place: Place) -> list[Any]:
         """Return the indices of a batch's examples."""
         indices = self._source.indices(place)

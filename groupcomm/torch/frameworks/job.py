@@ -39,6 +39,7 @@ class TrainerJob:
         self.local_rank = self.node_rank = 1
         self.runs = 0  # of training, so far
         self.on_new_rank: Callable[[bool], None] = lambda is_promoted: None
+        self.in_evaluation: Callable[[], None] = lambda: None  # is called before each batch
         self.world: ProcessGroup | None = None
         self.is_caught_up = False
         self.step: FrameworkStep | None = None  # while one of its batches is computed

@@ -19,6 +19,7 @@ from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
 from groupcomm.torch.frameworks.step import FrameworkStep
+from groupcomm.torch.state.checkpoints import explain_failure
 from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.dealing import Usual
 from groupcomm.torch.training.generation import make_default
@@ -52,6 +53,9 @@ class Framework(Protocol):
 
         It deletes no other. One that `is_final` ends the run.
         """
+
+    def may_skip_evaluation(self) -> bool:
+        """Return whether a run that resumes in an evaluation gets the same weights."""
 
     def list_examples(self, place: Place) -> list[Any]:
         """Return the indices of a batch's examples."""
@@ -124,6 +128,7 @@ class Loop:
             self.job.mark_behind()
             self._arrival = Arrival(run.replica.built()[0])
         run.replica.built()[1].has_scaler, run.is_in_loop = self._has_scaler, True
+        self.job.in_evaluation = self.retire_if_noticed
 
     def _prepare(self, intent: Intent) -> None:
         with self._run.leaving_on_error(), shadowed(self, _is_preparing=True):
@@ -132,15 +137,24 @@ class Loop:
         make_default(self._run.job)
         self.job.update_rank()
 
-    def _save(self) -> None:
+    def _save(self) -> str:
+        """Return what has gone wrong, if anything has."""
         self.job.mark_synchronized()
-        trial = self._run.progress.trial
         if not self._is_in_step:
             self.job.broadcast_from_main(self._framework.save_for_preemption)
-        elif trial.verdict or trial.deaths > 1 or self._run.stop or not trial.deaths:
-            self.job.broadcast_from_main(lambda: str(self._write_rescue(is_final=True)))
-        else:  # only this task is left, and most likely the batch is not to blame
-            self._precaution = self._write_rescue()
+            return ""
+        return self.job.broadcast_from_main(self._save_in_step) or ""
+
+    def _save_in_step(self) -> str:
+        run, trial = self._run, self._run.progress.trial
+        # After one loss, most likely the batch is not to blame.
+        is_final = bool(trial.verdict or trial.deaths > 1 or run.stop or run.own_error)
+        try:
+            path = self._write_rescue(is_final=is_final)
+        except Exception as error:
+            return explain_failure(run.group.task, self._number, error)
+        self._precaution = None if is_final or run.group.size > 1 else path
+        return ""
 
     @property
     def _is_in_step(self) -> bool:
@@ -274,8 +288,8 @@ class Loop:
     def save_after(self, error: BaseException) -> None:
         """Save as this task leaves, if it is the main one. The others may be leaving too."""
         run = self._run
-        is_over = run.has_stopped or isinstance(error, OutOfGroup | Retired) or not self.has_begun
-        if is_over or not run.is_first_survivor or run.device in failed_devices:
+        is_over = isinstance(error, OutOfGroup | Retired) or not self.has_begun
+        if is_over or not run.saves_on_leaving or run.device in failed_devices:
             return
         try:
             path = self._write_rescue(is_final=True)
@@ -286,10 +300,18 @@ class Loop:
             if path:
                 log.warning(f"{run.group.task} leaves its loop, and has saved {path}")
 
+    def retire_if_noticed(self) -> None:
+        """End an evaluation once all tasks have a notice, as it may take longer than they have."""
+        run = self._run
+        if self.has_begun and run.handle.are_all_retiring and self._framework.may_skip_evaluation():
+            if run.saves_on_leaving:
+                self._write_rescue(is_final=True)
+            raise Retired(run.handle.exit_code)
+
     def release(self) -> None:
         """Let go of the script's objects, however the run has ended."""
         rescue.stop_watching()
-        self._run.is_in_loop = False
+        self._run.is_in_loop, self.job.in_evaluation = False, lambda: None
         if self._latest:
             self._latest.checks.remove_guards()
         for hook in self._hooks:

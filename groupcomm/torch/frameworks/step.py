@@ -97,6 +97,7 @@ class FrameworkStep:
             make_default(run.job)
         if undo:
             undo.restore()
+        self.checks.note_passes(self._places.index(place))
 
     def _before_own_collective(self, name: str) -> bool:
         if self._run.replica.built()[1].is_summing:

@@ -108,6 +108,14 @@ class Slot(TensorProxy):
     attributes: dict[str, Any] | None = None
 
 
+@dataclass
+class Prepared(TensorProxy):
+    """A part of a state that was taken apart before, and all of whose tensors were left out."""
+
+    skeleton: Any
+    left_out: "LeftOut"
+
+
 _LEFT_OUT = Slot()  # stands for a tensor that the snapshot lacks
 LeftOut = dict[str, Tensor]  # by path
 Split = Callable[[Tensor, str], LocalPart | None]  # takes a DTensor apart, and passes over the rest
@@ -139,7 +147,10 @@ class Snapshot:
         """Take nested state apart. The pieces share the state's memory, and the rest is copied."""
         finder, left_out = _PieceFinder(split), LeftOut()
 
-        def slot_for(tensor: Tensor, path: str) -> Any:
+        def slot_for(tensor: Tensor | Prepared, path: str) -> Any:
+            if isinstance(tensor, Prepared):
+                left_out.update(tensor.left_out)
+                return tensor.skeleton
             if leaves_out and leaves_out(tensor, path):
                 left_out[path] = tensor
                 return _LEFT_OUT

@@ -1,7 +1,9 @@
 """Finds and replaces the tensors in nested state, and notices when they are changed."""
 
 import copy
+import functools
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -101,7 +103,8 @@ def summarize(tensor: Tensor) -> Tensor:
     data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) - len(data) % _ROW_BYTES
     rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
-    return torch.cat([as_bytes(rows.sum(0)), data[:_ROW_BYTES], data[end:]])
+    sums = torch.from_numpy(rows.numpy().sum(0)) if rows.is_cpu else rows.sum(0)  # twice as quick
+    return torch.cat([as_bytes(sums), data[:_ROW_BYTES], data[end:]])
 
 
 class Fingerprint:
@@ -117,13 +120,10 @@ class Fingerprint:
         sampled: Iterable[Tensor] = (),
         earlier: "Fingerprint | None" = None,
     ) -> None:
-        self.counts = list(map(private.write_count, counted))
-        plain = [each for each in sampled if type(each) in _PLAIN and each.layout == torch.strided]
-        self._addresses: list[int] = [each.data_ptr() for each in plain]
-        is_known = earlier and earlier._addresses == self._addresses
-        self._views: list[list[Tensor]] = earlier._views if earlier and is_known else _spread(plain)
-        with private.without_autocast():
-            self._samples = [as_bytes(torch.cat(views)) for views in self._views]
+        self.counts = private.write_counts(list(counted))
+        sampled, known = list(sampled), earlier._sampler if earlier else None
+        self._sampler: _Sampler = known if known and known.fits(sampled) else _Sampler(sampled)
+        self._samples = self._sampler.read()
 
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
@@ -133,13 +133,42 @@ class Fingerprint:
             and all(map(torch.equal, self._samples, other._samples))
         )
 
+    def differs(self, other: "Fingerprint") -> Any:
+        """The opposite of `matches`. For a device's tensors it is one of those, with no wait."""
+        forms = ([(s.device, s.shape) for s in each._samples] for each in (self, other))
+        if self.counts != other.counts or next(forms) != next(forms):
+            return True
+        pairs = zip(self._samples, other._samples, strict=True)
+        flags = (not torch.equal(a, b) if a.is_cpu else (a != b).any() for a, b in pairs)
+        return functools.reduce(operator.or_, flags, False)
 
-def _spread(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Return views of a few elements from all over each tensor, by device and type."""
-    views: dict[object, list[Tensor]] = {}
-    for tensor in tensors:
-        if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
-            stride = (length := tensor.numel()) // _SAMPLES + 1
-            view = tensor.detach().as_strided((-(-length // stride),), (stride,))
-            views.setdefault((tensor.device, tensor.dtype), []).append(view)
-    return list(views.values())
+
+def are_same(one: Iterable[Any], other: list[Any]) -> bool:
+    """Return whether both have the very same objects."""
+    one = list(one)
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+class _Sampler:
+    """Reads a few elements from all over each tensor, as bytes, in one tensor for each kind."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        self._plain = [t for t in tensors if type(t) in _PLAIN and t.layout == torch.strided]
+        self._addresses = list(map(Tensor.data_ptr, self._plain))
+        self._views: dict[object, list[Tensor]] = {}
+        for tensor in self._plain:
+            if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+                stride = (length := tensor.numel()) // _SAMPLES + 1
+                view = tensor.detach().as_strided((-(-length // stride),), (stride,))
+                self._views.setdefault((tensor.device, tensor.dtype), []).append(view)
+
+    def fits(self, tensors: list[Tensor]) -> bool:
+        """Return whether these are its tensors, still in the same memory."""
+        is_same = are_same(tensors, self._tensors)
+        return is_same and list(map(Tensor.data_ptr, self._plain)) == self._addresses
+
+    def read(self) -> list[Tensor]:
+        """Return the samples as they are now."""
+        with private.without_autocast():
+            return [as_bytes(torch.cat(views)) for views in self._views.values()]

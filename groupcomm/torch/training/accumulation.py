@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError
+from groupcomm.integration import count_sums_not_finite
 from groupcomm.torch import private
 from groupcomm.torch.devices import Stopwatch
 from groupcomm.torch.state.sharding import local
@@ -157,7 +158,7 @@ class Accumulation:
         if self._rules:
             self._rules.begin(batches)
         self._batches, self._unit, self._weight = len(batches), unit, 0.0
-        self._looks_closely = looks_closely
+        self._looks_closely, self._overflows = looks_closely, count_sums_not_finite()
         self._kinds: set[bool] = set()
         self._losses: list[tuple[Tensor, float]] = []
         self.in_loop, self._marks = True, self._mark_gradients()
@@ -230,10 +231,11 @@ class Accumulation:
         """Whether the collective that is being called is one of those that sum the gradients."""
         return bool(self._sums and self._sums.is_calling)
 
-    def _mark_gradients(self) -> tuple[int, list[int | None]]:
+    def _mark_gradients(self) -> tuple[int, list[int]]:
         gradients = [parameter.grad for parameter in (*self._plain, *self._sharded)]
-        counts = [None if each is None else private.write_count(each) for each in gradients]
-        return self.passes.imitations if self.passes else 0, counts
+        places = [place for place, each in enumerate(gradients) if each is not None]
+        counts = private.write_counts([each for each in gradients if each is not None])
+        return self.passes.imitations if self.passes else 0, places + counts
 
     def _check_gradients_are_untouched(self) -> None:
         (imitations, counts), self._marks = self._marks, self._mark_gradients()
@@ -259,8 +261,7 @@ class Accumulation:
         for loss, weight in self._losses:
             self._totals[0].add_(local(loss).reshape(()), alpha=weight)
         if not self.has_scaler:  # with which overflows are routine
-            gradients = [*self._sums.own_part(), *(parameter.grad for parameter in self._sharded)]
-            self._totals[1] = add_up(gradients, generation.device)
+            self._totals[1] = self._add_up_gradient()
         if waits := not passes or self._looks_closely:  # the report is a replicated step's vote
             generation.confirm()
         total, gradient = self._totals.tolist() if waits or self._totals.is_cpu else (None, 0)
@@ -268,6 +269,16 @@ class Accumulation:
         return LoopReport(
             self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
         )
+
+    def _add_up_gradient(self) -> Tensor | float:
+        """Return a number that, on some task, is not finite if the summed gradient is not."""
+        generation, late = self._generation, [parameter.grad for parameter in self._plain]
+        assert self._sums
+        is_counted = generation.data is generation.world and generation.device == CPU
+        if self._looks_closely or self._overflows is None or not is_counted or generation.size == 1:
+            shards = (parameter.grad for parameter in self._sharded)
+            return add_up([*late, *self._sums.own_slices(), *shards], generation.device)
+        return add_up(late, CPU) if count_sums_not_finite() == self._overflows else math.nan
 
     def average(self, reports: list[LoopReport]) -> tuple[Tensor, float, bool]:
         """Make every gradient the mean, given all tasks' reports.

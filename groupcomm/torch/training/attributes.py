@@ -7,12 +7,14 @@ import contextlib
 import copy
 import itertools
 import operator
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from groupcomm.errors import ArgumentError
+from groupcomm.log import warn_once
 from groupcomm.torch import private
 from groupcomm.torch.state.portable import Encoder
 from groupcomm.torch.state.tensors import tensors_in
@@ -35,6 +37,7 @@ class Attributes:
         self._changed: set[str] = set()
         self.caches: set[str] = set()  # with the buffers that the batches replace
         self._volatile: set[str] = set()  # modules whose tensors have been replaced
+        self._counts: dict[str, deque[int]] = {}
         self._is_in_passes, self._changes = False, 0
         self._known: dict[str, tuple[Any, Any]] = {}
         self._scan()
@@ -90,12 +93,25 @@ class Attributes:
             module, value = self._modules[owner], self._known.get(path, (_ABSENT,))[0]
             if isinstance(value, Tensor):
                 self._volatile.add(owner)
+            if self._is_in_passes and not key.startswith("_"):
+                self._note_count(path, value)
             if self._is_in_passes or (isinstance(value, Tensor) and not value.is_leaf):
                 self.caches.add(path)
             if path not in self.caches and key in vars(module) | self._deleted(path):
                 self._changes += 1
                 self._changed.add(path)
         self._changed -= self.caches
+
+    def _note_count(self, path: str, value: Any) -> None:
+        """A cache of a length may grow too, but not by the same amount each time."""
+        if type(value) is int:
+            (counts := self._counts.setdefault(path, deque(maxlen=5))).append(value)
+            rises = {b - a for a, b in itertools.pairwise(counts)}
+            if len(counts) == counts.maxlen and len(rises) == 1 and rises.pop() > 0:
+                warn_once(
+                    f"{path} counts something in the forward pass, so it differs with the number "
+                    "of tasks and is not saved. If the result depends on it, make it a buffer"
+                )
 
     def _deleted(self, path: str) -> dict[str, None]:
         first = self._first.get(path, _ABSENT)

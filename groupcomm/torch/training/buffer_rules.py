@@ -48,6 +48,23 @@ def check_rules(rules: object) -> dict[str, str]:
     return {name: check_choice(f"the rule for {name}", rules[name], choices) for name in rules}
 
 
+def _is_updated(before: Tensor, module: nn.Module, key: str, now: Tensor) -> bool:
+    """Tell `self.mean = 0.9 * self.mean + ...` from a cache, which grows or is not saved."""
+    if now is before or now.shape != before.shape or not private.is_persistent(module, key):
+        return False
+    return not torch.equal(now.to(before), before)
+
+
+def _put(ruled: _Ruled, values: Tensor) -> None:
+    """A pass may have replaced the buffer, or resized it, as an observer of quantization does."""
+    module, key, buffer, _ = ruled
+    private.buffers_of(module)[key] = buffer
+    if buffer.shape == values.shape:
+        buffer.data.copy_(values)
+    else:
+        buffer.data = values.to(buffer.device, copy=True)
+
+
 class BufferRules:
     """All tasks call `begin` and `end` in each step, and `take_batch` after each batch."""
 
@@ -74,7 +91,7 @@ class BufferRules:
         self._batches, self._steps = batches, self._steps + 1
         ruled: dict[int, _Ruled] = {}
         self._others, self.ruled_paths = dict[str, tuple[Tensor, int, Tensor | None]](), set()
-        for path, (module, key, buffer) in self._state.buffer_places().items():
+        for path, (module, key, buffer) in self._state.contents().buffers.items():
             if path not in self._found:
                 self._found[path] = self._find_rule(path, module, key)
             if isinstance(buffer, DTensor):
@@ -86,7 +103,10 @@ class BufferRules:
                 rule = _Rule.PLAIN_AVERAGE
             ruled.setdefault(id(buffer), _Ruled(module, key, buffer, rule))
             self.ruled_paths.add(path)
-        self._ruled = sorted(ruled.values(), key=lambda each: str(each.buffer.dtype))
+        combined = (each for each in ruled.values() if each.rule is not _Rule.FIRST)
+        self._ruled = sorted(combined, key=lambda each: str(each.buffer.dtype))
+        self._firsts = [(r, r.buffer.clone()) for r in ruled.values() if r.rule is _Rule.FIRST]
+        self._after_first: list[Tensor] | None = None
         if self._ruled:
             self._prepare()
             self._start = self._read()
@@ -117,15 +137,17 @@ class BufferRules:
         table = torch.tensor(rows, dtype=torch.float64, device="cpu")
         spread = table.repeat_interleave(torch.tensor(lengths, device="cpu"), dim=1)
         rules, self._kept, counters_ = spread.to(self._state.device)
-        self._counters, self._plan = counters_.long(), plan
+        self._counters, self._plan, self._lengths = counters_.long(), plan, lengths
         self._has = {rule: rules == rule for rule in _Rule}
 
     def _read(self) -> Tensor:
         parts: dict[torch.dtype, list[Tensor]] = {}
-        for module, key, buffer, _ in self._ruled:
+        for (module, key, buffer, _), length in zip(self._ruled, self._lengths, strict=True):
             now = private.buffers_of(module).get(key)  # a pass may have replaced it
-            if now is None or now.numel() != buffer.numel():
-                raise ArgumentError(f"the buffer {key} has a rule, so a batch must keep its shape")
+            if now is None or now.numel() != length:
+                raise ArgumentError(
+                    f'the buffer {key} changes its shape, which only "first" allows'
+                )
             parts.setdefault(buffer.dtype, []).append(now.detach().reshape(-1))
         return torch.cat([torch.cat(each).double() for each in parts.values()])
 
@@ -146,18 +168,22 @@ class BufferRules:
     @torch.no_grad()
     def take_batch(self, batch: int | None) -> None:
         """Count what a batch has written, unless it is a stand-in, and then undo that."""
+        if batch is not None and batch == self._batches[0]:
+            now = (private.buffers_of(each.module)[each.key] for each, _ in self._firsts)
+            self._after_first = [each.detach().clone() for each in now]
+        for each, start in self._firsts:
+            _put(each, start)
         if not self._ruled:
             return
         if batch is not None:
-            now, has, count = self._read(), self._has, len(self._batches)
-            change = torch.where(now == self._start, 0, now - self._start)
+            values, has, count = self._read(), self._has, len(self._batches)
+            change = torch.where(values == self._start, 0, values - self._start)
             calls, before = change[self._counters].clamp(min=1), self._start[self._counters]
             place = self._batches.index(batch)
             weights = self._kept ** (calls * (count - 1 - place))  # which is 1 for other rules
             weights = torch.where(has[_Rule.MEAN], 1 / count, weights)
             plain = (before + calls) / (before + calls * count)
-            change *= torch.where(has[_Rule.PLAIN_AVERAGE], plain, weights)
-            self._total += torch.where(has[_Rule.FIRST], 0 if place else now, change)
+            self._total += change * torch.where(has[_Rule.PLAIN_AVERAGE], plain, weights)
         self._write(self._start)
 
     @torch.no_grad()
@@ -166,10 +192,20 @@ class BufferRules:
         if self._ruled and self._batches:
             if generation.size > 1:
                 dist.all_reduce(self._total, group=generation.data)
-            self._write(torch.where(self._has[_Rule.FIRST], self._total, self._start + self._total))
+            self._write(self._start + self._total)
+        if self._firsts and self._batches:
+            generation.confirm()
+            generation.defer_confirmation()
+            own = self._after_first and [each.cpu() for each in self._after_first]
+            (values,) = filter(None, generation.world.group.allgather(own))
+            for (each, _), value in zip(self._firsts, values, strict=True):
+                _put(each, value)
         others, self._others = self._others, {}
-        for path, (buffer, writes, values) in others.items():
-            is_same = values is None or torch.equal(as_bytes(buffer), as_bytes(values))
+        places = self._state.contents().buffers if others else {}
+        for path, (buffer, writes, copy) in others.items():
+            if path in places and _is_updated(buffer, *places[path]):
+                return path
+            is_same = copy is None or torch.equal(as_bytes(buffer), as_bytes(copy))
             if private.write_count(buffer) != writes or not is_same:
                 return path
         return ""

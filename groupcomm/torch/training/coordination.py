@@ -45,7 +45,7 @@ class RunCoordinator:
         self,
         run: Run,
         saver: Saver | None,
-        save: Callable[[], object] | None = None,
+        save: Callable[[], str] | None = None,
         *,
         admits: bool = True,
     ) -> None:
@@ -323,8 +323,7 @@ class RunCoordinator:
             self._saver.start(standings, in_background=False)
             return self._saver.finish()
         assert self._save_in_framework
-        self._save_in_framework()
-        return ""
+        return self._save_in_framework()
 
     def _start_save(self, standings: Standings) -> None:
         run, progress = self._run, self._run.progress

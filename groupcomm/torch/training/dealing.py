@@ -4,7 +4,7 @@ import heapq
 import operator
 import statistics
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 # Deals batches evenly, given a worker's place among so many.
@@ -41,14 +41,16 @@ def in_turn(batches: Sequence[int], place: int, count: int) -> Sequence[int]:
 def choose_dealing(
     tasks: Sequence[str],
     newcomers: Collection[str],
-    failed: Collection[str],
+    failures: Mapping[str, int],
     attempts: int,
     counts: tuple[int, ...],
 ) -> Dealing:
-    """Pass over the tasks that have `failed` in this step. If all have, they swap their shares."""
+    """Take the tasks that have failed least in this step. If those have, they swap their shares."""
     proven = [task for task in tasks if task not in newcomers]
-    if not (workers := [task for task in proven if task not in failed]):
-        workers = proven[(shift := attempts % len(proven)) :] + proven[:shift]
+    least = min(failures.get(task, 0) for task in proven)
+    workers = [task for task in proven if failures.get(task, 0) == least]
+    if least:
+        workers = workers[(shift := attempts % len(workers)) :] + workers[:shift]
     return Dealing(tuple(workers), tuple(newcomers), counts if workers == list(tasks) else ())
 
 

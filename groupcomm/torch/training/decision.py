@@ -370,7 +370,7 @@ def _maintain(
     faulty = [] if plan.stop else _list_faulty(standings, progress)
     is_last = is_ending or plan.intent is Intent.END or bool(plan.stop)
     is_last |= set(faulty).issuperset(candidates)
-    is_in_danger = progress.trial.needs_checkpoint(len(progress.layout.tasks))
+    is_in_danger = progress.trial.needs_checkpoint([t for t in standings if standings[t].has_state])
     is_urgent |= is_in_danger and _is_at_trial(standings, progress)
     may_save = plan.is_between_steps or plan.intent is Intent.REPEAT or is_last
     is_unsaved = may_save and _is_unsaved(progress, settings, is_last)

@@ -71,7 +71,7 @@ class Evaluation:
     def _retire_if_interrupted(self) -> None:
         run = self._run
         if run.findings:
-            if run.progress.is_sharded or run.is_main:
+            if run.saves_on_leaving:
                 run.save_alone()
             raise Retired(run.handle.exit_code)
 
@@ -82,9 +82,7 @@ class Evaluation:
         everyone, generators = Dealing(generation.layout.tasks), state.generators
         turns = batches.share(0, numbers, everyone, run.group.task, padded=bool(passes))
         # Each task would write other values to them, as an MoE does to its counts of tokens.
-        buffers = [
-            (each, each.clone()) for each in state.buffers().values() if type(each) is Tensor
-        ]
+        buffers = [(each, each.clone()) for each in state.buffers().values() if _is_writable(each)]
         modes = {module: module.training for module in state.submodules()}
         for module in state.modules.values():
             module.eval()
@@ -112,6 +110,11 @@ class Evaluation:
                     buffer.data.copy_(values)
             seed_generators(seed, generators)
         return tree_map(total, lambda leaf: leaf if leaf is None else leaf.cpu())
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    is_plain = type(buffer) is Tensor and buffer.layout == torch.strided
+    return is_plain and not (buffer.is_inference() or 0 in buffer.stride())
 
 
 def _load(dataset: Any, length: int, size: int, collate_fn: Any, _: int, batch: int) -> Any:

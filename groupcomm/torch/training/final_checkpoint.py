@@ -4,6 +4,7 @@ The task cannot know whether the others go on. So the main task saves a replicat
 task adds the shards that it has to a sharded one's checkpoint, which counts once all are there.
 """
 
+import threading
 from collections.abc import Mapping
 
 from groupcomm.log import log
@@ -21,7 +22,8 @@ class FinalCheckpoint:
     def __init__(self, run: Run, saver: Saver) -> None:
         self._run, self._saver = run, saver
         self._tried = -1  # the step at which it last has
-        self.unsaid = ""  # the outcome of a quiet `write`
+        self.unsaid, self.has_saved = "", False  # the outcome of a quiet `write`
+        self.lock = threading.Lock()  # which keeps the next step from beginning
 
     def _find_state(self) -> tuple[Snapshot, Mapping[int, Snapshot]] | None:
         """Return the newest such state, with any mirrors, or raise `CannotRescue`."""
@@ -29,7 +31,7 @@ class FinalCheckpoint:
         state, mirrors = run.replica.state, run.replica.mirrors
         doubt = late.find_doubt(state) if state else ""
         if state and late.is_open and not (doubt or run.replica.is_spoilt):
-            are_current = not run.progress.lacks_snapshot and late.ever.isdisjoint(state.modules)
+            are_current = not (run.progress.lacks_snapshot or run.replica.has_stale_mirror)
             live = state.snapshot().with_entries(modes=late.modes, cut_short=True)
             return folder.stamp(
                 run, live, run.progress
@@ -59,7 +61,7 @@ class FinalCheckpoint:
         is_usable = run.replica.has_state and not run.is_turned_away
         if is_saved or not is_usable or self._tried == progress.step:
             return
-        self._tried, storage = progress.step, self._saver.folder.storage
+        self._tried, self.has_saved, storage = progress.step, False, self._saver.folder.storage
         try:
             if run.device in failed_devices:
                 raise CannotRescue(f"{run.device} has failed")
@@ -68,6 +70,7 @@ class FinalCheckpoint:
                 return
             run.await_device()
             step, is_whole = found[0].skeleton["step"], self._saver.folder.save_alone(run, *found)
+            self.has_saved = True
             outcome = (
                 f"has saved {'' if is_whole else 'its shards of '}step {step} in {storage.label}"
             )
@@ -78,6 +81,28 @@ class FinalCheckpoint:
         self.unsaid = f"{run.group.task} leaves its loop, and {outcome}"
         if not is_quiet:
             self.say()
+
+    def write_beside(self) -> bool:
+        """From another thread, while the program is busy after `with step`. False if it is not."""
+        run, late, folder = self._run, self._run.late_changes, self._saver.folder
+        with self.lock:
+            if not (late.is_open and run.saves_on_leaving and (state := run.replica.state)):
+                return False
+            try:
+                held = run.replica.mirrors
+                # A sharded model's own `state_dict` would disturb a pass that is under way.
+                if held and (late.has_seen_any or run.progress.lacks_snapshot):
+                    raise CannotRescue("its last snapshot lacks what has changed since")
+                copy = held.committed if held else state.snapshot().clone_on_host()
+                if doubt := late.find_doubt(state):
+                    raise CannotRescue(f"the loop's body may not have finished changing {doubt}")
+                copy = copy.with_entries(modes=late.modes, cut_short=True)
+                stamped = folder.stamp(run, copy, run.progress)
+                if folder.save_alone(run, stamped, held.held if held else {}):
+                    log.warning(f"after the notice, step {run.progress.step} has been saved")
+            except Exception as error:
+                log.warning(f"{run.group.task} has saved nothing after the notice: {error}")
+        return True
 
     def say(self) -> None:
         """Log the outcome, once."""

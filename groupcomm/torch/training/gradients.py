@@ -133,11 +133,10 @@ class GradientSums:
         self._expected = {number for number in self.bucketed if self._flags[number]}
         return bytes(self._flags)
 
-    def own_part(self) -> list[Tensor | None]:
-        """Return this task's slice of the sums, and its late gradients."""
+    def own_slices(self) -> list[Tensor]:
+        """Return this task's part of each bucket, of as many parts as there are tasks."""
         rank, size = self._generation.rank, self._generation.size
-        slices = [bucket.flat.tensor_split(size)[rank] for bucket in self._buckets]
-        return [*slices, *(parameter.grad for parameter in self._parameters)]
+        return [bucket.flat.tensor_split(size)[rank] for bucket in self._buckets]
 
     @torch.no_grad()
     def finish(self, flags: bytes, factor: float) -> None:

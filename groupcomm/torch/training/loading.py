@@ -64,8 +64,10 @@ class Loader:
         oldest = min(step, progress.snapshot_step) if progress.is_sharded else step
         run.stream.forget_before(run.stream.position_of(oldest))
         run.watchdog.begin_step()
-        count = run.stream.count(step)
-        run.watchdog.end_step()
+        try:
+            count = run.stream.count(step)
+        finally:
+            run.watchdog.end_step()
         if not count and run.is_main:
             warn_once(f"the stream has ended, so the run ends after {step} steps")
         return count

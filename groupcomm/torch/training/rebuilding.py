@@ -79,7 +79,7 @@ class RebuildAttempt:
         """The last task may not be able to save as it leaves, if its program makes late changes."""
         run = self._run
         is_done = run.progress.last_save == LastSave.DONE and run.progress.saved < run.progress.step
-        if self._is_active and run.late_changes.ever and is_done:
+        if self._is_active and is_done and run.late_changes.has_seen_any:
             run.progress = run.progress._replace(last_save=LastSave.CUT_SHORT.value)
 
     def _connect_and_build(self) -> bool | None:
@@ -88,6 +88,8 @@ class RebuildAttempt:
         run.close_generation()
         run.generation = None
         run.await_device()
+        if run.progress.is_sharded:
+            run.late_changes.release()
         replica.drop_sharded_model()
         free_cached_memory(run.device)  # the backend cannot use what torch's allocator holds
         with run.noting_loss() as trouble:

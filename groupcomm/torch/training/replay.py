@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from groupcomm.torch import private
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.intercepting import BeforeUse, address_of
 from groupcomm.torch.state.sharding import local
@@ -152,7 +151,7 @@ def _is_large(tensor: Tensor, path: str) -> bool:
 
 def _list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
     """Return what a record leaves out, with the optimizers' tensors apart, and make no record."""
-    own: list[Any] = [*private.list_parameters(state.modules.values()), *state.buffers().values()]
+    own: list[Any] = [*state.contents().parameters, *state.buffers().values()]
     moments: list[Tensor] = []
     for part in state.parts.values():
         if isinstance(part, Optimizer):

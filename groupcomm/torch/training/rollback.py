@@ -27,6 +27,10 @@ class _Copies(IntEnum):
     ALL = 2
 
 
+def _keep_on_host(*_: object) -> Keep:
+    return Keep.COPY_TO_HOST
+
+
 class Rollback:
     """Copies as little as the steps so far have shown to be enough.
 
@@ -87,6 +91,11 @@ class Rollback:
 
         live = Snapshot.take(self._small.snapshot.assemble())
         self._large = UndoPoint(live, keep, earlier=earlier)
+
+    def copy_all(self) -> None:
+        """Keep this one step's start on the host, whatever the step goes on to change."""
+        if self._small and not self._only_buffers and self.is_possible():
+            self._large = UndoPoint(Snapshot.take(self.recall().assemble()), _keep_on_host)
 
     def intercept(self) -> None:
         """Until `stop_intercepting`, copy the weights as soon as the program works on them."""

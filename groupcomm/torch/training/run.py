@@ -103,10 +103,11 @@ class Run:
         )
 
     @property
-    def is_first_survivor(self) -> bool:
-        """As `is_main`, by the driver's latest word."""
+    def saves_on_leaving(self) -> bool:
+        """Whether this task has shards, or is the main one by the driver's latest word."""
         members = self.handle.newest_view.names
-        return self.group.task == next((t for t in self.progress.layout.tasks if t in members), "")
+        first = next((task for task in self.progress.layout.tasks if task in members), "")
+        return not self.has_stopped and (self.progress.is_sharded or self.group.task == first)
 
     @property
     def is_alone(self) -> bool:
@@ -120,7 +121,7 @@ class Run:
         if as_usual or self.needs_even_shares:
             return Dealing(tasks, counts=counts)
         trial = self.progress.trial.of_step(self.progress.step)
-        return choose_dealing(tasks, self.newcomers, trial.failed_tasks, trial.attempts, counts)
+        return choose_dealing(tasks, self.newcomers, trial.count_failures(), trial.attempts, counts)
 
     def name_batch(self, step: int, batch: int) -> str:
         """Return a micro-batch and its examples, for a message."""
@@ -181,6 +182,7 @@ class Run:
         """Give up the process groups, and the hooks and buffers that a later step would remake."""
         self.close_generation()
         self.replica.release()
+        self.late_changes.release()
         self.watchdog.stop()
         if self in _latest:
             _latest.remove(self)
@@ -202,8 +204,8 @@ class Run:
         self.ended = GroupShutdown(f"this task has left the run, after {error!r}")
         if not hasattr(self, "job"):
             return
-        saves = not (self.has_stopped or isinstance(error, OutOfGroup | Retired))
-        is_sharded, is_first = self.progress.is_sharded, self.is_first_survivor
+        saves = self.saves_on_leaving and not isinstance(error, OutOfGroup | Retired)
+        is_sharded = self.progress.is_sharded
         try:
             if saves and is_sharded:  # first, as the others may need its shards to go on
                 self.close_generation()
@@ -212,7 +214,7 @@ class Run:
             self.handle.abandon(error)
             self.close_generation()
             forget_job(self.job)
-        if saves and is_first and not is_sharded:
+        if saves and not is_sharded:
             self.save_alone()
 
     def stop_unsaved(self, error: type[GroupCommError], message: str) -> NoReturn:

@@ -23,6 +23,7 @@ from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
 from groupcomm.torch.training import placement, resuming
 from groupcomm.torch.training.attributes import Attributes
+from groupcomm.torch.training.contents import ModuleContents, Template
 from groupcomm.torch.training.seeds import GENERATORS
 
 LARGE_BYTES = 1 << 20
@@ -41,6 +42,8 @@ class RunState(Entries):
         self.generators = {n: part for n, part in built.items() if isinstance(part, GENERATORS)}
         super().__init__({n: part for n, part in built.items() if n not in self.generators})
         self.under_way, self.mesh, self.device = True, mesh, device
+        self._contents: ModuleContents | None = None
+        self._template: Template | None = None
         self.optimizer_paths = self._paths(self.optimizers)
         self.moment_paths = tuple(f"{path}state." for path in self.optimizer_paths)
         self._reserved: dict[int, list[Tensor]] = {}  # by size
@@ -109,42 +112,32 @@ class RunState(Entries):
             self._unchecked.remove(name)
             self.check_entry(name)
 
+    def contents(self) -> ModuleContents:
+        """Return what the modules hold now."""
+        if not (self._contents and self._contents.is_current()):
+            self._contents = ModuleContents(self.modules)
+        return self._contents
+
     def submodules(self) -> list[nn.Module]:
         """Return every module in the entries, once each."""
-        return private.walk_modules(self.modules.values())
+        return self.contents().modules
 
     def parameters(self) -> list[nn.Parameter]:
-        found = {id(parameter): parameter for parameter in super().parameters()}
+        contents = self.contents()
         for name, optimizer in self.optimizers.items():
-            if any(id(p) not in found for group in optimizer.param_groups for p in group["params"]):
+            if not all(
+                contents.ids.issuperset(map(id, g["params"])) for g in optimizer.param_groups
+            ):
                 raise ArgumentError(
                     f"{name} has a parameter that is in none of the modules that build returned, "
                     "so it would be neither averaged nor saved. Put it in a module, and make the "
                     "optimizer after fully_shard, which replaces the parameters"
                 )
-        return list(found.values())
+        return contents.parameters
 
     def buffers(self) -> dict[str, Tensor]:
         """Return every buffer, by its entry's name and its own."""
-        if not private.has_buffers(self.submodules()):
-            return {}
-        return {
-            f"{name}.{key}": buffer
-            for name, module in self.modules.items()
-            for key, buffer in module.named_buffers(remove_duplicate=False)
-        }
-
-    def buffer_places(self) -> dict[str, tuple[nn.Module, str, Tensor]]:
-        """Return every buffer by its path, with its module and its name there."""
-        if not private.has_buffers(self.submodules()):
-            return {}
-        return {
-            f"{path}.{key}": (module, key, buffer)
-            for name, root in self.modules.items()
-            for path, module in root.named_modules(prefix=name, remove_duplicate=False)
-            for key, buffer in private.buffers_of(module).items()
-            if buffer is not None
-        }
+        return {path: buffer for path, (*_, buffer) in self.contents().buffers.items()}
 
     def modes(self) -> list[bool]:
         """Return whether each module is in training mode."""
@@ -160,6 +153,7 @@ class RunState(Entries):
                 old is not None
                 and new is not None
                 and (old.shape, old.dtype) == (new.shape, new.dtype)
+                and 0 not in old.stride()
             ):
                 old.data.copy_(new)
                 continue
@@ -186,18 +180,20 @@ class RunState(Entries):
         collected = super().collect(keeps_parameters=keeps_parameters)
         saved = {f"{n}.{key}" for n in self.modules for key in collected["state"][n]}
         unsaved = {path: b.detach() for path, b in self.buffers().items() if path not in saved}
-        return collected | {
-            "buffers": unsaved,
-            "modes": self.modes(),
-            "attributes": self.attributes.collect(),
-            "built": self._first_settings,
-        }
+        return collected | {"buffers": unsaved, "built": self._first_settings} | self._list_flags()
+
+    def _list_flags(self) -> Collected:
+        return {"modes": self.modes(), "attributes": self.attributes.collect()}
 
     def snapshot(self) -> Snapshot:
         if not self.is_sharded:
             return super().snapshot()
         split = functools.partial(sharding.split, self.mesh)
-        return Snapshot.take(self.collect(), self._shard, split)
+        # Detaching a DTensor is slow, and its piece is detached in any case.
+        collected = self.collect(keeps_parameters=True)
+        for entry in map(collected["state"].get, self.modules):
+            entry.update({k: v.detach() for k, v in entry.items() if type(v) is nn.Parameter})
+        return Snapshot.take(collected, self._shard, split)
 
     def small_snapshot(self, is_large: Callable[[Tensor, str], bool]) -> Snapshot:
         """Leave out what is sharded, the optimizers' tensors, and whatever else `is_large`."""
@@ -206,7 +202,12 @@ class RunState(Entries):
         def leaves_out(tensor: Tensor, path: str) -> bool:
             return path.startswith(moments) or isinstance(tensor, DTensor) or is_large(tensor, path)
 
-        return Snapshot.take(self.collect(keeps_parameters=True), leaves_out=leaves_out)
+        # Each step takes one, and most of it is the same as in the step before.
+        contents = self.contents()
+        if not (self._template and self._template.fits(contents)):
+            collected = self.collect(keeps_parameters=True)
+            self._template = Template(self.parts, contents, collected, leaves_out)
+        return self._template.take(self._list_flags())
 
     def frozen_shards(self) -> set[int]:
         """Return the addresses of this task's pieces of the sharded parameters that are frozen."""
@@ -260,7 +261,7 @@ class RunState(Entries):
         return super()._place(spec, piece, device, copy)
 
     def _apply(self, saved: Collected) -> None:
-        self._is_filled = True
+        self._is_filled, self._template = True, None
         self._first_settings = saved.get("built", self._first_settings)
         if "buffers" in saved:  # `Elastic`'s checkpoints have none
             states = ((name, saved["state"].get(name, {})) for name in self.modules)
@@ -301,6 +302,7 @@ class RunState(Entries):
                 private.strip_fsdp_module(module)
         self.parts, self.modules, self.optimizers, self._unchecked = {}, {}, {}, set()
         self.attributes = Attributes({}, only_simple=False)
+        self._contents = self._template = None
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, module in self.modules.items():

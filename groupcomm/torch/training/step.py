@@ -94,11 +94,7 @@ class Step:
         if self._loop:
             with self._run.leaving_on_error():
                 self._loop.close()
-        transaction, replica = self._transaction, self._run.replica
-        transaction.__exit__(kind, error, traceback)
-        if self.committed and replica.state and self._run.rescues:
-            self._run.late_changes.note_commit(replica.state)
-        return True
+        return self._transaction.__exit__(kind, error, traceback)
 
     def _require(self, what: str, *phases: Phase) -> None:
         if self._transaction.phase not in phases:
@@ -122,6 +118,7 @@ class Step:
                         number, is_last=turn is turns[-1], is_stand_in=turn.is_stand_in
                     ):
                         yield batch
+                checks.note_passes(number)
         self.is_stand_in = False
         transaction.agree_on_gradients()
         checks.guard_optimizers(transaction.abandon)

@@ -142,6 +142,9 @@ class StreamBatches:
             except StopIteration:
                 self._examples = iter(())
                 return
+            except Exception as error:
+                error.add_note(f"groupcomm: the stream has raised this at its example {self._read}")
+                raise
             for mark in (self._origin, *itertools.islice(reversed(self._marks), 1)):
                 if mark and self._read == mark.position + len(mark.following) < (
                     mark.position + _PROOF_EXAMPLES

@@ -1,8 +1,10 @@
 """`Training`: what a training script calls."""
 
+import contextlib
 import copy
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -99,6 +101,7 @@ class Training:
         self._final = FinalCheckpoint(run, self._saver) if self._saver else None
         if self._final:
             run.save_alone = self._final.write
+            run.watchdog.save_between_steps = weakref.WeakMethod(self._final.write_beside)
         self._too_late = ""
         self._evaluations = 0  # outside any loop over steps
         self._loop: object = None
@@ -146,7 +149,7 @@ class Training:
         finally:
             if self._loop is token:
                 coordinator.until, self._loop, run.is_in_loop = -1, None, False
-                if not (self._final and self._final.unsaid):
+                if self._final and not self._final.unsaid:
                     exits.unregister(self._at_exit)
                 self._use_job_group()
                 self._forget_steps()
@@ -212,14 +215,15 @@ class Training:
     def _save_if_left_early(self) -> None:
         """The loop cannot tell a `break` from an error in its body, which may end the whole run."""
         run = self._run
-        if self._final and not run.ended and (run.progress.is_sharded or run.is_first_survivor):
+        if self._final and not run.ended and run.saves_on_leaving:
             self._final.write(is_quiet=True)
 
     def _at_exit(self) -> None:
         if self._loop is not None:
             self._run.replica.stop_intercepting()
             self._save_if_left_early()
-        if self._final and exits.uncaught_error():
+            self._loop = None  # so the iterator does no more when Python takes it apart
+        if self._final and (exits.uncaught_error() or not self._final.has_saved):
             self._final.say()
 
     def _forget_steps(self) -> None:
@@ -240,6 +244,9 @@ class Training:
         return self._folder.rescue(run)
 
     def _check_usable(self, call: str) -> None:
+        if self._final and self._final.unsaid:  # so the program has left its loop on purpose
+            self._final.unsaid = ""
+            exits.unregister(self._at_exit)
         if self._too_late:
             self._exit_as_latecomer(self._too_late)
         if self._run.ended:
@@ -288,7 +295,8 @@ class Training:
 
     def _learn_of_late_changes(self) -> None:
         self._run.replica.stop_intercepting()
-        self._run.late_changes.note_next_step(self._run.replica.state)
+        with self._final.lock if self._final else contextlib.nullcontext():
+            self._run.late_changes.note_next_step(self._run.replica.state)
 
     def _attempt(self, transaction: Transaction, token: object) -> Iterator[Step]:
         run = self._run

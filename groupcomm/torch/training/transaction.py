@@ -73,7 +73,10 @@ class Transaction:
         self._run, self._generation = run, run.generation
         self._weight, self._is_given_up = 0.0, False
         self._takes_snapshot = is_last or run.settings.takes_snapshot(self.number + 1)
-        self._takes_snapshot |= bool(self.checks.trial.skipped)  # which a replay would not know
+        # A replay would not know what the trial has found.
+        self._takes_snapshot |= bool(self.checks.trial.skipped or self.checks.trial.looks_closely)
+        if run.replica.generators:
+            self.seed("top")
         run.replica.note_first_weights()
         self.is_replay = self.number + 1 in run.replica.replay.records
         if rollback := run.replica.rollback:
@@ -326,6 +329,8 @@ class Transaction:
         self.stands, self.is_main = True, main == run.group.task
         run.progress, run.replica.is_spoilt = run.progress.after_step(self._weight), False
         self.checks.note_commit()
+        if run.rescues and not self.is_replay:
+            run.late_changes.note_commit(run.replica.built()[0])
         run.note_success()
         rescue.note_change()
 

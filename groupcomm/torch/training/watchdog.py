@@ -5,6 +5,7 @@ aborted first, and only a device that then still does not drain is taken to be b
 ends before the other tasks' calls time out, so that they see a loss and go on.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -60,7 +61,7 @@ class DeviceWatchdog:
     def await_device(self) -> None:
         """Wait for the device's work. If it is broken, leave the job and raise `DeviceFailed`."""
         patience = min(self._timeout * _BEFORE_ABORT, self._steps.limit_on_device)
-        with self._steps.counting_as(waiting=bool(self._groups)):
+        with self._steps.counting_as(waiting=True) if self._groups else contextlib.nullcontext():
             if devices.drains_within(self._device, patience):
                 return
         self._abort(f"{self._device} has waited {patience:g} s for a collective")

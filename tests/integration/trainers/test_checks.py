@@ -43,11 +43,11 @@ def with_transformers(line, between, resumes):
         def on_step_begin(self, args, state, control, **_):
             line.begin(state.global_step, between)
 
+    Trainer = importlib.import_module("groupcomm.transformers").Trainer
     settings = {"train_sampling_strategy": "sequential", "learning_rate": 0.1, "optim": "sgd"}
     arguments = transformers.TrainingArguments(
         "run", max_steps=STEPS, per_device_train_batch_size=2, use_cpu=True, **settings
     )
-    Trainer = importlib.import_module("groupcomm.transformers").Trainer
     Trainer(line, arguments, train_dataset=ROWS, callbacks=[Events()]).train(resumes or None)
 
 

@@ -21,10 +21,12 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from groupcomm import ConfigError, Retired
+from groupcomm.torch.frameworks.job import the_job
 from tests import slow
-from tests.cluster import caught, hear, tell
+from tests.cluster import caught, hear, tell, until
 from tests.integration.trainers import jobs
 from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed, strike
+from tests.training_jobs import end_the_job
 
 STEPS = 8  # two epochs, each with a short last step
 OURS, STOCK = "groupcomm.lightning", "lightning"
@@ -448,3 +450,18 @@ def test_what_cannot_heal_is_refused_at_the_start(cluster):
     )
     for error, cause in zip(errors, causes, strict=True):
         assert isinstance(error, ConfigError) and cause in str(error)
+
+
+def test_a_notice_ends_an_evaluation_and_saves(cluster):
+    def notice():
+        jobs.notice()
+        until(lambda: the_job().world.handle.are_all_retiring)
+
+    faults = {f"w{rank}": [("eval", 4, notice)] for rank in range(jobs.TASKS)}
+    for worker in jobs.start(cluster, job(faults=faults, to="saved")):
+        with pytest.raises(Retired):
+            worker.result()
+    assert (cluster.folder / "saved" / "last-rescue-4.ckpt").exists()
+    end_the_job(cluster)
+    for result in jobs.run(cluster, job(to="saved", resume="last")):
+        assert_same_weights(result["weights"], stock()["weights"])

@@ -13,10 +13,12 @@ import torch
 import transformers
 
 from groupcomm import ConfigError, Retired
+from groupcomm.torch.frameworks.job import the_job
 from tests import ROOT, slow
-from tests.cluster import caught, command, hear, tell
+from tests.cluster import caught, command, hear, tell, until
 from tests.integration.trainers import jobs
 from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed, strike
+from tests.training_jobs import end_the_job
 
 STEPS = 8  # two epochs, each with a short last step
 OURS, STOCK = "groupcomm.transformers", "transformers"
@@ -341,3 +343,18 @@ def test_a_pretrained_model_follows_its_loss_curve_while_all_first_workers_are_r
     ).groups()
     assert float(after) < float(before) and "lost w0" in done.stderr and "lost w1" in done.stderr
     assert float(done.stdout.split()[-1]) < 1e-4
+
+
+def test_a_notice_ends_an_evaluation_and_saves(cluster):
+    def notice():
+        jobs.notice()
+        until(lambda: the_job().world.handle.are_all_retiring)
+
+    faults = {f"w{rank}": [("eval", 3, notice)] for rank in range(jobs.TASKS)}
+    for worker in jobs.start(cluster, job(faults=faults, save_steps=100)):
+        with pytest.raises(Retired):
+            worker.result()
+    assert (cluster.folder / "run" / "checkpoint-3").exists()
+    end_the_job(cluster)
+    for result in jobs.run(cluster, job(resume=True)):
+        assert_same_weights(result["weights"], stock()["weights"])

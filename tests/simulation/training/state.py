@@ -75,7 +75,7 @@ class SimulatedState:
     def outline(self):
         return []
 
-    parameters = modes = dismantle = name_overrides = frozen_shards = outline
+    parameters = contents = modes = dismantle = name_overrides = frozen_shards = outline
 
     move_entries_to_device = check_new_optimizer_states = outline
 
@@ -104,7 +104,7 @@ class SimulatedRollback:
     def learn(self):
         pass
 
-    intercept = stop_intercepting = learn
+    intercept = stop_intercepting = release = learn
 
 
 class SimulatedAccumulation:

@@ -262,6 +262,13 @@ def _describe(turn):
     return {"batch": (f"{turn.batch} {getcurrent().is_edited}", ())}
 
 
+def _mark(own, *_):
+    weights = SimpleNamespace(
+        history=own.history, differs=lambda other: other.history != own.history
+    )
+    return {"schedule": own.begun // 100}, weights
+
+
 def _sleep(seconds):
     _world().now += seconds
     _world().wait("pausing")
@@ -334,7 +341,7 @@ def simulated():
             "find_spoilt_weight": lambda *_: "",
         },
         lateness.StepWatchdog: {"watch": _nothing},
-        late_changes: {"_mark": lambda own: {"model": own.history, "schedule": own.begun // 100}},
+        late_changes: {"_mark": _mark, "LRScheduler": tuple},
         state_checks: {
             "Comparison": state.SimulatedComparison,
             "time": SimpleNamespace(monotonic=lambda: _world().tick),

@@ -1,4 +1,4 @@
-"""Every micro-batch goes to one task, and a straggler gets fewer only while it is lastingly slow."""
+"""Every micro-batch goes to one task, and a straggler gets fewer only while it is slow."""
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +18,7 @@ TASKS = "abcde"
     st.booleans(),
 )
 def test_each_batch_counts_once(count, newcomers, failed, attempts, padded):
-    dealing = choose_dealing(TASKS, newcomers, failed, attempts, ())
+    dealing = choose_dealing(TASKS, newcomers, dict.fromkeys(failed, 1), attempts, ())
     shares = {t: batches.share(0, range(count), dealing, t, padded=padded) for t in TASKS}
     counted = {t: [turn.batch for turn in own if not turn.is_stand_in] for t, own in shares.items()}
     assert sorted(batch for own in counted.values() for batch in own) == list(range(count))

@@ -45,11 +45,19 @@ class _Report(NamedTuple):
     hardware: str
 
 
+class History:
+    """What one task remembers from one comparison to the next."""
+
+    def __init__(self) -> None:
+        self.steps = 0  # since the state was known to be alike
+        self.digests: dict[str, int] = {}  # of each value, as it was then
+        self.one_sided: Counter[str] = Counter()  # how often only some tasks had changed a value
+
+
 class Comparison:
     """All of the group's members make one. Those with no state to compare give no `entries`.
 
-    `steps` is how many have been made since the state was known to be alike. What lies under a path
-    that any task has `skipped` is left out.
+    What lies under a path that any task has `skipped` is left out.
     """
 
     def __init__(
@@ -58,10 +66,10 @@ class Comparison:
         entries: Entries | None,
         skipped: set[str],
         device: torch.device,
-        steps: int,
+        history: History,
     ) -> None:
         self._skipped = skipped
-        self._job, self._entries, self._device, self._steps = job, entries, device, max(1, steps)
+        self._job, self._entries, self._device, self._history = job, entries, device, history
         self.live = entries.snapshot() if entries else None
 
     def find_disputes(self, proven: Collection[str], *, has_replicas: bool) -> list[Dispute]:
@@ -69,7 +77,9 @@ class Comparison:
         own, self._skipped = None, set().union(*self.gather(sorted(self._skipped)).values())
         if self.live:
             shard = self._select(self.live, True) if has_replicas else {}
-            digests = _digest(self._select(self.live, False)), _digest(shard)
+            common, in_shard = _digest_each(self._select(self.live, False)), _digest_each(shard)
+            self._earlier, self._history.digests = self._history.digests, common | in_shard
+            digests = zlib.crc32(repr(common).encode()), zlib.crc32(repr(in_shard).encode())
             own = _Report(self.live.shard.number, digests, describe_hardware(self._device))
         reports = {task: _Report(*each) for task, each in self.gather(own).items() if each}
         self._is_mixed = len({each.hardware for each in reports.values()}) > 1
@@ -132,14 +142,25 @@ class Comparison:
 
     def _measure(self, own: Leaves, other: Leaves) -> str:
         """Return the first value that differs by more than rounding, in words."""
+        mine, theirs = _digest_each(own), _digest_each(other)
+        self._history.digests |= theirs
         for path in own | other:
+            if mine.get(path) == theirs.get(path):
+                continue
             if path in own and path in other:
                 found = self._measure_leaf(own[path], other[path])
+                if not found and self._is_one_sided(path, mine[path], theirs[path]):
+                    found = "only some tasks change it"
             else:  # loading gives an optimizer's groups the defaults that they lack
                 found = "" if ".param_groups." in path else "only some tasks have it"
             if found:
                 return f"{path.removeprefix('state.')} ({found})"
         return ""
+
+    def _is_one_sided(self, path: str, *digests: int) -> bool:
+        """A slow average that only one task updates moves by less than rounding may."""
+        self._history.one_sided[path] += self._earlier.get(path) in digests and not self._is_mixed
+        return self._history.one_sided[path] > 1
 
     def _measure_leaf(self, own: Any, other: Any) -> str:
         if not all(isinstance(each, Tensor | float) for each in (own, other)):
@@ -150,7 +171,7 @@ class Comparison:
         share = 0.0
         if own.itemsize > 1 and (own.is_floating_point() or own.is_complex()):
             share = _ROUNDING[min(own.real.itemsize, max(2, other.real.itemsize))]
-            share = max(share, _ON_OTHER_HARDWARE * self._is_mixed) * self._steps
+            share = max(share, _ON_OTHER_HARDWARE * self._is_mixed) * max(1, self._history.steps)
         elif own.itemsize == 1 and self._is_mixed:  # quantized, so rounding may change any bit
             return ""
         wide = torch.complex128 if own.is_complex() else torch.float64
@@ -170,19 +191,15 @@ def _as_tensor(value: Tensor | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
-def _digest(leaves: Leaves) -> int:
-    summaries: dict[str, Tensor] = {}
-    plain = []
-    for path, leaf in sorted(leaves.items()):
-        if isinstance(leaf, Tensor):
-            summaries[path], leaf = summarize(leaf), tuple(leaf.shape)
-        plain.append((path, leaf))
-    on_device = {path: each for path, each in summaries.items() if not each.is_cpu}
-    if on_device:  # in one copy, and yet in the order of the paths
-        moved = torch.cat([*on_device.values()]).cpu()
+def _digest_each(leaves: Leaves) -> dict[str, int]:
+    summaries = {path: summarize(each) for path, each in leaves.items() if isinstance(each, Tensor)}
+    if on_device := {path: each for path, each in summaries.items() if not each.is_cpu}:
+        moved = torch.cat([*on_device.values()]).cpu()  # in one copy
         parts = moved.split_with_sizes([len(each) for each in on_device.values()])
         summaries.update(zip(on_device, parts, strict=True))
-    digest = zlib.crc32(repr(plain).encode())
-    for summary in summaries.values():
-        digest = zlib.crc32(summary.numpy().data, digest)
-    return digest
+    return {
+        path: zlib.crc32(summaries[path].numpy().data, leaf.numel())
+        if path in summaries
+        else zlib.crc32(repr(leaf).encode(errors="replace"))
+        for path, leaf in sorted(leaves.items())
+    }

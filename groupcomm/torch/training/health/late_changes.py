@@ -2,6 +2,7 @@
 
 A program may change its state there, as with `if step.committed: scheduler.step()`. If it is cut
 short, its state is whole only once it has made all the changes that it makes there in any step.
+That cannot be told of tensors, as an update of them may be half done.
 """
 
 import weakref
@@ -14,14 +15,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from groupcomm.torch import private
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.state.tensors import leaves_of
+from groupcomm.torch.state.tensors import Fingerprint, leaves_of
+from groupcomm.torch.training.contents import ModuleContents
 from groupcomm.torch.training.state import RunState
 
 _LONGEST = 64  # of a longer container, only the length and the ends are watched
-_Marks = dict[str, Any]  # by path: what changes when the value does
+_TENSORS = "its weights or other tensors"
+_Marks = dict[str, Any]  # by path: what changes when a plain value does
 
 
 class LateChanges:
@@ -30,8 +32,10 @@ class LateChanges:
     def __init__(self) -> None:
         self._first: _Marks | None = None  # at this task's first commit
         self._at_commit: _Marks | None = None  # until the next step
+        self._fingerprint: Fingerprint | None = None
         self._always: set[str] | None = None
-        self.ever: set[str] = set()
+        self._ever: set[str] = set()
+        self._changes_tensors: Any = False  # it may be on a device, where reading it needs a wait
         self.modes: list[bool] = []  # at the commit, as an evaluation may be cut short too
 
     @property
@@ -39,37 +43,49 @@ class LateChanges:
         """Whether the program is past a commit, and has not come to the next step."""
         return self._at_commit is not None
 
+    @property
+    def has_seen_any(self) -> bool:
+        """Whether the program has ever changed its state after `with step`."""
+        return bool(self._ever or self._changes_tensors)
+
     def note_commit(self, state: RunState) -> None:
         """Begin to watch."""
-        self._at_commit, self.modes = _mark(state), state.modes()
-        self._state = weakref.ref(state)
+        # A sharded model's modules hold other parameters after a forward pass.
+        self._contents = state.contents()
+        self._at_commit, self._fingerprint = _mark(state, self._contents, self._fingerprint)
+        self._state, self.modes = weakref.ref(state), state.modes()
         self._first = self._first or self._at_commit
 
     def note_next_step(self, state: RunState | None) -> None:
         """Learn from the body that has ended, unless the state was replaced meanwhile."""
-        if self._at_commit is not None and state and state is self._state():
-            changed = _differing(self._at_commit, _mark(state))
-            self.ever |= changed
+        if self._at_commit is not None and self._fingerprint and state and state is self._state():
+            marks, fingerprint = _mark(state, self._contents, self._fingerprint)
+            changed = _differing(self._at_commit, marks)
+            self._ever |= changed
             self._always = changed if self._always is None else self._always & changed
+            self._changes_tensors = fingerprint.differs(self._fingerprint) | self._changes_tensors
         self._at_commit = None
+
+    def release(self) -> None:
+        """Let go of the model's memory."""
+        self._fingerprint, self._contents = None, ModuleContents({})
 
     def find_doubt(self, state: RunState) -> str:
         """Return a part of the state that may be only half way to the next step, if any is."""
         if self._at_commit is None or self._first is None:
             return ""
-        if self._always is None or state is not self._state():
+        if self._always is None or not self._fingerprint or state is not self._state():
             return "its state"
-        now = _mark(state)
-        doubts = _differing(self._at_commit, now) ^ self.ever
-        # Weights that come and go, as for an evaluation of their average, may not be back yet.
-        doubts |= self.ever & {"model", *(state.modules.keys() - self._always)}
+        now, fingerprint = _mark(state, self._contents, self._fingerprint)
+        if self._changes_tensors or fingerprint.differs(self._fingerprint):
+            return _TENSORS
+        doubts = _differing(self._at_commit, now) ^ self._ever
         if any(isinstance(state.parts.get(name), LRScheduler) for name in self._always):
             doubts -= state.optimizers.keys()  # whose rates follow it
-        # An entry that has never changed may be waiting for this step, as for an epoch's end.
+        # A scheduler that has never stepped may be waiting for this step, as for an epoch's end.
+        schedulers = {n for n, part in state.parts.items() if isinstance(part, LRScheduler)}
         busy = {path.partition(".")[0] for path in _differing(self._first, now)}
-        others = state.parts.keys() - state.modules.keys() - state.optimizers.keys()
-        doubts |= {n for n in others - busy if not isinstance(state.parts[n], torch.GradScaler)}
-        return min(doubts, default="")
+        return min(doubts | (schedulers - busy), default="")
 
 
 def _differing(one: _Marks, other: _Marks) -> set[str]:
@@ -78,43 +94,39 @@ def _differing(one: _Marks, other: _Marks) -> set[str]:
     return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}
 
 
-def _mark(state: RunState) -> _Marks:
+def _mark(
+    state: RunState, contents: ModuleContents, earlier: Fingerprint | None
+) -> tuple[_Marks, Fingerprint]:
     marks: _Marks = {"attributes": state.attributes.count_changes()}
+    tensors: list[Tensor] = []
     for name, part in state.parts.items():
-        if isinstance(part, nn.Module):
-            parameters, buffers = private.list_parameters([part]), part.buffers()
-            # An update through `.data` is not counted, but it reaches all parameters.
-            ends = [_mark_tensor(each) for each in (*parameters[:1], *parameters[-1:])]
-            marks[name] = ends, sum(map(private.write_count, parameters))
-            marks[f"{name}'s buffers"] = sum(map(private.write_count, buffers))
-        elif isinstance(part, Optimizer):
+        if isinstance(part, Optimizer):
             groups = ([v for k, v in g.items() if k != "params"] for g in part.param_groups)
-            marks[name] = repr([[_mark_value(value) for value in group] for group in groups])
+            marks[name] = repr(_mark_value(list(groups), []))
         elif isinstance(part, LRScheduler) and "last_epoch" in vars(part):
             marks[name] = part.last_epoch
-        elif not isinstance(part, torch.GradScaler):  # whose state is on the device
+        elif not isinstance(part, nn.Module | torch.GradScaler):  # whose state would need a wait
             state_dict = state_of(part)
             is_short = isinstance(state_dict, Mapping) and len(state_dict) <= _LONGEST
             items = state_dict.items() if is_short else [("", state_dict)]
-            marks |= {f"{name}.{key}": repr(_mark_value(value)) for key, value in items}
-    return marks
+            marks |= {f"{name}.{key}": repr(_mark_value(value, tensors)) for key, value in items}
+    tensors += contents.parameters
+    caches = state.attributes.caches
+    buffers = (buffer for path, (*_, buffer) in contents.buffers.items() if path not in caches)
+    return marks, Fingerprint(tensors, map(local, (*tensors, *buffers)), earlier)
 
 
-def _mark_value(value: Any) -> Any:
+def _mark_value(value: Any, tensors: list[Tensor]) -> Any:
+    """Return the plain values, and add the tensors to the list."""
     if isinstance(value, Tensor):
-        return _mark_tensor(value)
+        if type(value) is Tensor and value.is_cpu and not value.dim():
+            return value.item()
+        return tensors.append(value)
     if isinstance(value, Mapping):
         value = list(value.values()) if len(value) <= _LONGEST else [len(value)]
+    elif hasattr(value, "__dict__") and not isinstance(value, list | tuple):
+        value = list(leaves_of(value).values())
     if not isinstance(value, list | tuple | deque):
-        return leaves_of(value) if hasattr(value, "__dict__") else value
+        return value
     watched = value if len(value) <= _LONGEST else (len(value), value[0], value[-1])
-    return [_mark_value(each) for each in watched]
-
-
-def _mark_tensor(tensor: Tensor) -> tuple[int, str]:
-    """A device's values would need a wait, so there only the count of the writes is watched."""
-    values = local(tensor)
-    is_readable = values.is_cpu and type(values) in (Tensor, nn.Parameter) and not values.is_sparse
-    if not (is_readable and values.numel()):
-        return private.write_count(tensor), ""
-    return private.write_count(tensor), repr(values.detach().as_strided((), ()).item())
+    return [_mark_value(each, tensors) for each in watched]

@@ -36,13 +36,14 @@ class StepWatchdog:
     def __init__(self, step_timeout: float | None) -> None:
         self._given, self._slowest, self._steps = step_timeout, 0.0, 0
         self.holders: Callable[[], tuple[str, ...] | None] = lambda: None  # None: it accuses nobody
+        self.save_between_steps: Callable[[], Callable[[], bool] | None] = lambda: None
         self.bad_batch = ""  # names a batch that has hung another task, while this one is in it
         self.is_in_batches = self.is_deciding = self.has_waited_too_long = False
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         self._began: float | None = None
         self._signs_of_life = 0
-        self._is_waiting: bool | None = None  # overrules what the calls say
+        self._is_waiting: dict[int, bool] = {}  # by thread; it overrules what the calls say
         self._waited = self._in_step = self._stuck = self._noticed = 0.0
 
     def watch(self, job: GroupHandle, *, saves_in_batches: bool) -> None:
@@ -121,19 +122,19 @@ class StepWatchdog:
     @contextlib.contextmanager
     def counting_as(self, *, waiting: bool) -> Iterator[None]:
         """Have the block count as a wait for the other tasks, or as none."""
-        self._is_waiting = waiting
+        self._is_waiting[threading.get_ident()] = waiting
         try:
             yield
         finally:
-            self._is_waiting = None
+            del self._is_waiting[threading.get_ident()]
 
     # The other threads
 
     def _find_wait(self) -> float | None:
         """Return what stays the same for the length of one wait, or None if there is no wait."""
-        if self._is_waiting is None:
+        if not (said := list(self._is_waiting.values())):
             return rescue.waiting_since()
-        return 0.0 if self._is_waiting else None
+        return 0.0 if all(said) else None
 
     def _read(self) -> StepVitals:
         waited = 0.0 if self._find_wait() is None else max(self._waited, 1e-3)
@@ -163,8 +164,10 @@ class StepWatchdog:
             where = f", in {self.bad_batch}" * bool(self.bad_batch)
             self._exit(f"its step has got no further for {self._stuck:.0f} s{where}")
         self._noticed += seconds * (job.are_all_retiring and not self.is_deciding)
-        if self._noticed >= _NOTICE_SECONDS and rescue.save_now(self._may_save_beside_step):
-            self._noticed = -math.inf
+        if self._noticed >= _NOTICE_SECONDS:
+            save = self.save_between_steps()
+            if (save and not is_waiting and save()) or rescue.save_now(self._may_save_beside_step):
+                self._noticed = -math.inf
 
     def _may_save_beside_step(self) -> bool:
         return self.is_in_batches and self._saves_in_batches

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from groupcomm.config.names import listing
 from groupcomm.errors import StateDiverged
 from groupcomm.log import log
-from groupcomm.torch.training.health.comparison import Comparison, Dispute
+from groupcomm.torch.training.health.comparison import Comparison, Dispute, History
 from groupcomm.torch.training.standing import Proof, Standings
 
 if TYPE_CHECKING:
     from groupcomm.torch.training.run import Run
 
-_SHARE_OF_TIME = 0.004
+_SHARE_OF_TIME = 0.002
 _FIRST_STEPS = 3
 _BY_PROGRAM = (
     "Most likely the program changes it by something that only one task knows, such as its own "
@@ -25,7 +25,7 @@ class StateChecks:
     """One task's schedule of comparisons, and its memory of earlier differences."""
 
     def __init__(self) -> None:
-        self._steps = 0  # since the last comparison
+        self._history = History()
         self._early_ones = _FIRST_STEPS
         self._due = 0.0
         self._culprits: set[str] = set()  # the tasks and the paths that have differed
@@ -33,11 +33,11 @@ class StateChecks:
     @property
     def is_due(self) -> bool:
         """Whether this task asks for a comparison."""
-        return bool(self._steps and (self._early_ones > 0 or time.monotonic() >= self._due))
+        return bool(self._history.steps and (self._early_ones > 0 or time.monotonic() >= self._due))
 
     def note_step(self, *, was_troubled: bool) -> None:
         """Count a step. A corrupt replica may be what has troubled it."""
-        self._steps += 1
+        self._history.steps += 1
         self._early_ones = max(self._early_ones, was_troubled)
 
     def note_arrival(self) -> None:
@@ -52,15 +52,15 @@ class StateChecks:
         run.await_device()
         began = time.monotonic()
         entries, skipped = replica.list_compared() if me in tasks else (None, set[str]())
-        comparison = Comparison(run.handle, entries, skipped, run.device, self._steps)
+        comparison = Comparison(run.handle, entries, skipped, run.device, self._history)
         has_replicas = len(layout.tasks) > layout.shard_size
         disputes = comparison.find_disputes(proven, has_replicas=has_replicas) if tasks[1:] else []
         is_refilled = any(each.repair for each in disputes)
         own = replica.find_spoilt_weight(comparison.live) if comparison.live else ""
         spoilt = comparison.gather("" if is_refilled else own)
         self._due = time.monotonic() + (time.monotonic() - began) / _SHARE_OF_TIME
-        self._early_ones -= bool(self._steps)
-        self._steps = 0
+        self._early_ones -= bool(self._history.steps)
+        self._history.steps = 0
         for dispute in disputes:
             self._act_on(dispute, run, proven)
         if path := max(spoilt[task] for task in proven):
@@ -72,7 +72,7 @@ class StateChecks:
         """Before a sharded step commits: turn a newcomer away if its state differs."""
         layout = run.progress.layout
         comparison = Comparison(
-            run.active().world.handle, *run.replica.list_compared(), run.device, 1
+            run.active().world.handle, *run.replica.list_compared(), run.device, History()
         )
         proven = [task for task in layout.tasks if task not in run.newcomers]
         has_replicas = len(layout.tasks) > layout.shard_size

@@ -48,6 +48,7 @@ class _Finding(NamedTuple):
 
     failure: BatchFailure | None
     has_waited_too_long: bool
+    worked: Sequence[int]  # the batches that it has computed, if the step was on trial before
 
 
 class StepChecks:
@@ -62,6 +63,7 @@ class StepChecks:
         self.is_newcomer = self._me in self.dealing.newcomers
         self._current: int | None = None
         self._failure: BatchFailure | None = None
+        self._worked: list[int] = []
         self._is_repeated = False  # for a reason that all tasks know
         self._data: Summary | None = None
         self._losses: list[Tensor] = []
@@ -119,6 +121,11 @@ class StepChecks:
         log.warning(f"{self._me} has raised {cause} in {self._name(self._current)}")
         self._failure = BatchFailure(self._current, self._me, cause)
         return True
+
+    def note_passes(self, batch: int) -> None:
+        """Note that a batch has been computed."""
+        if self.trial.failures and not self.is_newcomer:
+            self._worked.append(batch)
 
     # A newcomer's proof
 
@@ -226,6 +233,8 @@ class StepChecks:
         if self._overflowing is not None:
             hook = functools.partial(self._before_optimizer, refuse)
             optimizers = self._run.replica.built()[0].optimizers.values()
+            if len(optimizers) > 1 and (rollback := self._run.replica.rollback):
+                rollback.copy_all()  # as one may have stepped when another is refused
             self._guards = [optimizer.register_step_pre_hook(hook) for optimizer in optimizers]
 
     def _before_optimizer(
@@ -259,9 +268,8 @@ class StepChecks:
     def finding(self) -> _Finding | None:
         """Return what this task adds to its vote."""
         has_raised = self._failure and self._failure.cause != NOT_FINITE
-        own = _Finding(
-            self._failure if has_raised else None, self._run.watchdog.has_waited_too_long
-        )
+        is_late = self._run.watchdog.has_waited_too_long
+        own = _Finding(self._failure if has_raised else None, is_late, self._worked)
         return own if self._is_repeated or any(own) else None
 
     def note_failed_vote(self) -> None:
@@ -274,8 +282,9 @@ class StepChecks:
             run.turn_away(self._failure.cause)
         if failures:
             skips = run.settings.on_bad_batch == "skip"
+            worked = {batch for each in findings for batch in each.worked}
             trial = trial.after_errors(
-                failures, is_alone=run.is_alone, skips=skips, batches=self._count
+                failures, worked, is_alone=run.is_alone, skips=skips, batches=self._count
             )
         if lost := [task for task in self.dealing.workers if task not in run.group.members]:
             batches = {batch for task in lost for batch in self._find_batches_of(task)}
@@ -295,8 +304,8 @@ class StepChecks:
         """The step stands."""
         run, trial = self._run, self.trial
         if run.progress.trial.step <= self._step:  # a replay leaves a later step's record alone
-            is_finite, is_alone = self._overflowing is None, run.is_alone
-            after = trial.after_commit(is_alone=is_alone, is_finite=is_finite, batches=self._count)
+            is_finite, workers = self._overflowing is None, self.dealing.workers
+            after = trial.after_commit(workers, is_finite=is_finite, batches=self._count)
             run.progress = run.progress._replace(trial=after)
         if self.dealing.workers == run.progress.layout.tasks and not trial.looks_closely:
             run.balancer.note(self._paces, len(self.batches))

@@ -3,12 +3,13 @@
 A `Trial` is a part of the run's progress, so all tasks draw the same conclusions. It does no I/O.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 NOT_FINITE = "a gradient that is not finite"
 _IN_SUM = "is the first of a step whose batches' gradients add up to one that is not finite"
-_MOST_ATTEMPTS = 4  # in which no batch has failed twice, as when every batch raises
+_MOST_ATTEMPTS = 6  # that leave it open which is at fault, as when every batch raises
 _MOST_SKIPPED = 100  # in a row: beyond that the program is at fault, and not its data
 _DEATHS, _HANGS = 3, 2  # in a row in one batch. Unrelated deaths do coincide.
 
@@ -28,6 +29,7 @@ class Trial(NamedTuple):
     step: int = -1
     attempts: int = 0  # with failures, since the last batch was skipped
     failures: tuple[BatchFailure, ...] = ()
+    worked: tuple[int, ...] = ()  # the batches that some task has computed meanwhile
     looks_closely: bool = False  # at each batch's gradient, since the sum was not finite
     suspects: tuple[int, ...] = ()  # the batches that the lost tasks may have been in
     deaths: int = 0
@@ -52,35 +54,55 @@ class Trial(NamedTuple):
         """The tasks that get no batches, for as long as there are others."""
         return {failure.task for failure in self.failures}
 
+    def count_failures(self) -> Counter[str]:
+        """Return how often each task has failed in this step."""
+        return Counter(failure.task for failure in self.failures)
+
     def of_step(self, step: int) -> "Trial":
         """Return the record of this step, which is blank unless it is the one on trial."""
         if step == self.step:
             return self
         return Trial(self.changes, step, doubted=self.doubted, skipped_in_row=self.skipped_in_row)
 
-    def needs_checkpoint(self, tasks: int) -> bool:
+    def needs_checkpoint(self, members: Collection[str]) -> bool:
         """Return whether the next attempt may be the one that ends the run, or its last task."""
-        return self.deaths >= _DEATHS - 1 or (self.deaths > 0 and tasks == 1)
+        has_lost_any = self.deaths or not self.failed_tasks.issubset(members)
+        return self.deaths >= _DEATHS - 1 or bool(has_lost_any and len(members) == 1)
 
     def _with(self, **fields: Any) -> "Trial":
         return self._replace(changes=self.changes + 1, **fields)
 
-    def _is_confirmed(self, batch: int, is_alone: bool) -> bool:
-        tries = sum(failure.batch == batch for failure in self.failures)
-        return is_alone or tries > 1 or self.attempts >= _MOST_ATTEMPTS
+    def _count_witnesses(self, batch: int) -> int:
+        """A task that has failed on a batch that works says nothing of the other batches."""
+        faulty = {failure.task for failure in self.failures if failure.batch in self.worked}
+        tasks = {failure.task for failure in self.failures if failure.batch == batch}
+        return len(tasks - faulty if self.attempts < _MOST_ATTEMPTS else tasks)
 
     def _describe(self, batch: int) -> str:
         own = (failure for failure in self.failures if failure.batch == batch)
         return ", and ".join(dict.fromkeys(f"gives {f.cause} on {f.task}" for f in own))
 
     def after_errors(
-        self, failures: Sequence[BatchFailure], *, is_alone: bool, skips: bool, batches: int
+        self,
+        failures: Sequence[BatchFailure],
+        worked: Collection[int],
+        *,
+        is_alone: bool,
+        skips: bool,
+        batches: int,
     ) -> "Trial":
-        """Return the record once these batches have raised. A lone task retries only to skip."""
-        trial = self._with(failures=(*self.failures, *failures), attempts=self.attempts + 1)
-        bad = {f.batch for f in failures if trial._is_confirmed(f.batch, is_alone and not skips)}
-        for batch in sorted(bad):
+        """Return the record once some batches have raised. A lone task retries only to skip."""
+        trial = self._with(
+            failures=(*self.failures, *failures),
+            worked=tuple(sorted({*self.worked, *worked})),
+            attempts=self.attempts + 1,
+        )
+        is_repeated = not skips or any(each[:2] == failures[0][:2] for each in self.failures)
+        bad = {f.batch for f in failures if trial._count_witnesses(f.batch) > 1}
+        for batch in sorted(bad or {failures[0].batch} if is_alone and is_repeated else bad):
             trial = trial if trial.verdict else trial.condemn(batch, skips=skips, batches=batches)
+        if trial.attempts >= _MOST_ATTEMPTS and not trial.verdict:
+            return trial.condemn(failures[0].batch, skips=False, batches=batches)
         return trial
 
     def after_overflow(self, failures: Sequence[BatchFailure]) -> "Trial":
@@ -90,7 +112,9 @@ class Trial(NamedTuple):
 
     def confirms(self, failures: Sequence[BatchFailure], *, is_alone: bool) -> int | None:
         """Return a batch among these that another attempt would not cure, if there is one."""
-        return next((f.batch for f in failures if self._is_confirmed(f.batch, is_alone)), None)
+        is_last = is_alone or self.attempts >= _MOST_ATTEMPTS
+        batches = (failure.batch for failure in failures)
+        return next((each for each in batches if is_last or self._count_witnesses(each) > 1), None)
 
     def condemn(self, batch: int, *, skips: bool, batches: int) -> "Trial":
         """Return the record once a batch is known to be bad, of a step with so many."""
@@ -120,9 +144,9 @@ class Trial(NamedTuple):
         verdict = f"has {how} {trial.deaths} tasks in a row"
         return trial._replace(bad_batch=common[0], verdict=verdict)
 
-    def after_commit(self, *, is_alone: bool, is_finite: bool, batches: int) -> "Trial":
-        """Return the record once the step stands. Whoever has failed in it was alone in that."""
-        failures = () if is_alone else self.failures
+    def after_commit(self, workers: Collection[str], *, is_finite: bool, batches: int) -> "Trial":
+        """Return the record once the `workers` have made the step. Who has failed was at fault."""
+        failures = [failure for failure in self.failures if failure.task not in workers]
         raised = {f.task for f in failures if f.cause != NOT_FINITE}
         overflowed = {f.task for f in failures if f.cause == NOT_FINITE and is_finite}
         return Trial(

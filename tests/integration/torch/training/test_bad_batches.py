@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from groupcomm import BadBatch, DeviceFailed, StateDiverged
+from groupcomm.torch.state.sharding import local
 from tests.cluster import caught, die
 from tests.integration.torch.training.test_checkpoints import collect_warnings, steps_in
 from tests.integration.torch.training.test_faults import both_kinds, each_kind
@@ -111,6 +112,68 @@ def test_a_skipped_batch_leaves_the_mean_of_the_others(cluster, kind, fault):
     assert_right(cluster, found, program("replicated", without_it))
 
 
+def test_a_broken_task_and_a_passing_error_condemn_no_batch(cluster):
+    def work(task):
+        def fail(_, step, __):
+            if step.number == BAD_STEP and (task == "w0" or (task == "w1" and once and once.pop())):
+                raise OSError(task)
+
+        once = [True]
+        return program("replicated", fail, on_bad_batch="skip")(task)
+
+    error, found = outcomes(cluster, 2, work)
+    assert isinstance(error, OSError)
+    assert_right(cluster, [found])
+
+
+def test_an_error_that_all_tasks_have_once_stops_nothing(cluster):
+    def work(task):
+        once = [BAD_STEP]
+        return program("fsdp", lambda _, s, __: s.number in once and once.pop() / 0)(task)
+
+    assert_right(cluster, outcomes(cluster, 3, work))
+
+
+def test_the_last_task_saves_before_a_batch_that_has_cost_another(cluster, tmp_path):
+    def ruin_the_device(task, step, is_bad):
+        if is_bad:
+            step._run.replica.settle = lambda *_, **__: die()
+            task == "w0" and die()
+            raise RuntimeError("device-side assert")
+
+    outcomes(cluster, 2, program("replicated", ruin_the_device, checkpoints=tmp_path / "saved"))
+    assert steps_in(tmp_path / "saved") == [BAD_STEP]
+
+
+def test_steps_with_nans_are_not_replayed_for_ever(cluster):
+    def skips(step):
+        return step.number in (1, 3)
+
+    work = program("fsdp", lambda _, s, __: math.nan if skips(s) else 1, skips, snapshot_every=9)
+    assert_right(cluster, outcomes(cluster, 2, work), program("replicated", None, skips))
+
+
+def test_a_nan_that_only_a_second_optimizer_sees_loses_no_state(cluster, tmp_path):
+    def build(_):
+        made = entries(network())
+        made["model"].extra = nn.Parameter(torch.ones(()))
+        second = torch.optim.SGD([made["model"].extra], 0.0)
+        made["optimizer"].register_step_post_hook(lambda *_: second.step())
+        return made | {"second": second}
+
+    def spoil(_, step, is_bad):
+        return step.backward(step.model.extra * math.nan) if is_bad else None
+
+    saving = {"build": build, "checkpoints": tmp_path / "saved"}
+    assert all(
+        type(each) is BadBatch
+        for each in outcomes(cluster, 2, program("replicated", spoil, **saving))
+    )
+    resumed = outcomes(cluster, 1, program("replicated", **saving))
+    assert steps_in(tmp_path / "saved") == [BAD_STEP, STEPS]
+    assert_right(cluster, resumed, program("replicated", build=build))
+
+
 def test_skipping_does_not_hide_a_program_that_always_raises(cluster):
     work = program("replicated", lambda *_: 1 / 0, on_bad_batch="skip")
     assert all(isinstance(each, ZeroDivisionError) for each in outcomes(cluster, 2, work))
@@ -131,13 +194,13 @@ def test_deaths_in_different_batches_of_one_step_stop_nothing(cluster):
     def work(task):
         def kill(_, step, __):
             batches.append(step.number)
-            return batches.count(BAD_STEP) == {"w1": 1, "w2": 2, "w3": 3}.get(task) and die()
+            return batches.count(BAD_STEP) == {"w1": 1, "w4": 2, "w3": 3}.get(task) and die()
 
         batches = []
         return program("replicated", kill)(task)
 
     found = outcomes(cluster, 5, work)
-    assert_right(cluster, [found[0], found[4]])
+    assert_right(cluster, [found[0], found[2]])
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("replicated", "groupcomm"), ("fsdp", "gloo")])
@@ -192,6 +255,11 @@ def fail_at(step, number=3):
         raise KeyError("typo")
 
 
+def swap_weights(step):
+    if step.number == 3:
+        local(step.model[3].weight.data).zero_()
+
+
 def schedule(step):
     step.state["scheduler"].step()
 
@@ -203,6 +271,7 @@ def schedule(step):
         ({"before_optimizer": fail_at}, [3]),
         ({"after": lambda step: (schedule(step), fail_at(step))}, [4]),
         ({"after": lambda step: (fail_at(step), schedule(step))}, []),
+        ({"after": lambda step: (schedule(step), swap_weights(step), fail_at(step))}, []),
     ],
 )
 def test_an_error_on_all_tasks_saves_what_lies_between_two_steps(

@@ -1,4 +1,4 @@
-"""Replicas that differ are refilled or stop the run, and a newcomer must compute what members do."""
+"""Replicas that differ are refilled or stop the run, and a newcomer must prove itself."""
 
 import os
 import random
@@ -61,6 +61,18 @@ def test_rounding_is_evened_out_quietly(cluster):
     assert (one == other).all() and not warnings
 
 
+def test_a_slow_average_that_only_one_task_updates_is_no_rounding(cluster):
+    def work(task):
+        def update(step):
+            step.state["slow"]["mean"] += 1e-7 * step.is_main
+
+        build = lambda _: entries(network()) | {"slow": {"mean": torch.ones(3)}}  # noqa: E731
+        return program("replicated", None, update, build=build)(task)
+
+    for error in outcomes(cluster, 3, work):
+        assert isinstance(error, StateDiverged) and "only some tasks change it" in str(error)
+
+
 @pytest.mark.parametrize(
     ("tasks", "steps", "words", "saved"),
     [(3, [0, 1], "not for the first time", [2]), (2, [1], "no majority", [])],
@@ -73,9 +85,9 @@ def test_otherwise_the_run_stops(cluster, tmp_path, tasks, steps, words, saved):
     assert steps_in(tmp_path / "saved") == saved
 
 
-def with_newcomer(cluster, work):
+def with_newcomer(cluster, work, tasks=2):
     """Return what w0 has ended with, and the newcomer. `work` must call `hold` on w0."""
-    first, _ = cluster.start(2, work, join=named)
+    first, *_ = cluster.start(tasks, work, join=named)
     first.event()
     newcomer = cluster.spawn("new", work, join=named)
     first.say()
@@ -108,13 +120,14 @@ def edited(kind, edit, dataset=DATA, **options):
     [
         ("data", "differs from w0's in batch.0"),
         ("loss", "gives it the loss"),
-        ("clip", "after a step, it differs from w0 in"),
+        ("clip", "after a step, it differs from w"),
         ("rate", "learning rates differ"),
         ("typo", "division by zero"),
     ],
 )
 def test_an_edited_newcomer_is_turned_away(cluster, kind, edit, words):
-    found, newcomer = with_newcomer(cluster, edited(kind, edit))
+    kind = "hsdp" if (kind, edit) == ("fsdp", "clip") else kind  # only a replica shows that
+    found, newcomer = with_newcomer(cluster, edited(kind, edit), 2 + (kind == "hsdp"))
     error = caught(newcomer.result)
     assert words in str(error) and "turned away" in f"{error} {error.__notes__}"
     assert_right(cluster, [found], edited("replicated", None))
@@ -133,7 +146,7 @@ class Augmented(torch.utils.data.Dataset):
     "options",
     [
         {"dataset": Augmented()},
-        {"dataset": Augmented(), "num_workers": 2},
+        {"dataset": Augmented(), "num_workers": 2, "multiprocessing_context": "fork"},
         {"dataset": lambda *_: [each + os.getpid() % 7 for each in DATA[:4]], "repeatable": False},
     ],
 )
@@ -146,7 +159,8 @@ def test_data_that_is_random_by_design_turns_nobody_away(cluster, options):
 def test_a_dataset_function_with_a_generator_of_its_own_is_refused(cluster, workers):
     own = np.random.default_rng(0)
     data = lambda *_: [each + own.normal() for each in DATA[:4]]  # noqa: E731
-    for error in outcomes(cluster, 2, program("replicated", dataset=data, num_workers=workers)):
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    for error in outcomes(cluster, 2, program("replicated", dataset=data, **options)):
         assert isinstance(error, ConfigError) and "repeatable=False" in str(error)
 
 
@@ -237,7 +251,8 @@ def counting(kind, write, **options):
             with step:
                 for x, _ in step.batches:
                     step.backward(step.model(x).sum())
-        run.evaluate(lambda model, batch: model(batch[0]).sum(), DATA[:1][0][None, None])
+        if write != "replaced":
+            run.evaluate(lambda model, batch: model(batch[0]).sum(), DATA)
         return {key: each.numpy() for key, each in run.state_dict()["model"].items()}
 
     return work
@@ -263,7 +278,22 @@ def test_a_buffer_follows_its_rule_and_batch_norm_is_torchs(cluster, kind, write
             np.testing.assert_allclose(state[f"1.{key}"], buffer, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize(("write", "tasks"), [("in place", 1), ("through data", 3)])
+def test_torchs_own_layers_need_no_rule_and_are_alike_on_any_number_of_tasks(cluster):
+    def build(_):
+        model = network()
+        nn.utils.parametrizations.spectral_norm(model[0])
+        nn.utils.spectral_norm(model[3])
+        observer = torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1)  # which resizes
+        model.register_buffer("places", torch.arange(4).expand(3, -1), persistent=False)
+        return entries(model.insert(1, observer))
+
+    work = program("replicated", build=build)
+    assert_right(cluster, outcomes(cluster, 3, work), work)
+
+
+@pytest.mark.parametrize(
+    ("write", "tasks"), [("in place", 1), ("through data", 3), ("replaced", 2)]
+)
 def test_a_buffer_with_no_rule_raises_in_the_first_step(cluster, write, tasks):
     for error in outcomes(cluster, tasks, counting("replicated", write)):
         assert isinstance(error, ConfigError) and "model.0.counts" in str(error)

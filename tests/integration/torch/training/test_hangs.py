@@ -16,7 +16,7 @@ from tests.cluster import caught, command, tell, until
 from tests.integration.torch.training.test_checkpoints import steps_in
 from tests.integration.torch.training.test_faults import NOTICES, both_kinds, check
 from tests.torch_tasks import world
-from tests.training_jobs import DATA, STEPS, job, named, training
+from tests.training_jobs import DATA, STEPS, end_the_job, job, named, training
 
 
 def hang():
@@ -118,8 +118,23 @@ def test_a_notice_ends_an_evaluation_and_saves(cluster, tmp_path, kind):
                 run.evaluate(score, DATA)
 
     workers = cluster.start(2, work, join=named, environment=NOTICES)
-    assert all(isinstance(caught(worker.result), Retired) for worker in workers)
+    for worker in workers:
+        with pytest.raises(Retired):
+            worker.result()
     assert steps_in(tmp_path / "saved") == [3]
+
+
+@both_kinds
+def test_after_a_notice_a_program_that_is_busy_between_steps_is_saved(cluster, tmp_path, kind):
+    def work(task):
+        lateness._NOTICE_SECONDS = 0.5
+        faults = {(task, "between", 2): lambda: (os.kill(os.getpid(), signal.SIGTERM), hang())}
+        return job(kind, faults, checkpoints=tmp_path / "saved")(task)
+
+    cluster.start(2, work, join=named, environment=NOTICES)
+    until(lambda: steps_in(tmp_path / "saved") == [3])
+    end_the_job(cluster)
+    check(cluster.run(1, job(kind, checkpoints=tmp_path / "saved"), join=named))
 
 
 def test_a_straggler_gets_fewer_batches_and_the_weights_stay_the_same(cluster):

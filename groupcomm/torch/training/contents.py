@@ -1,0 +1,117 @@
+"""Lists what a model and its optimizers hold, and knows cheaply whether that is still the same.
+
+A step needs these lists several times, and walking the modules for each would add a few percent.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from groupcomm.torch import private
+from groupcomm.torch.state.entries import state_of
+from groupcomm.torch.state.files import Collected
+from groupcomm.torch.state.snapshot import Prepared, Snapshot
+from groupcomm.torch.state.tensors import are_same
+
+
+class ModuleContents:
+    """The `modules` and the `parameters` once each, and by its path each buffer with its place."""
+
+    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        self.modules = private.walk_modules(roots.values())
+        self.parameters = private.list_parameters(roots.values())
+        self.ids = set(map(id, self.parameters))
+        has_buffers = any(map(private.buffers_of, self.modules))
+        self.buffers: dict[str, tuple[nn.Module, str, Tensor]] = {
+            f"{path}.{key}": (module, key, buffer)
+            for name, root in (roots.items() if has_buffers else ())
+            for path, module in root.named_modules(prefix=name, remove_duplicate=False)
+            for key, buffer in private.buffers_of(module).items()
+            if buffer is not None
+        }
+        registries = [each for module in self.modules for each in private.registries_of(module)]
+        self._empty = [each for each in registries if not each]
+        self._views = [each.values() for each in registries if each]
+        self._values = list(itertools.chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        """Return whether no module, parameter or buffer has been added, removed or replaced."""
+        now = itertools.chain.from_iterable(self._views)
+        return not any(self._empty) and are_same(now, self._values)
+
+
+class Template:
+    """Takes snapshots that leave the large tensors out, without visiting those again each time.
+
+    `collected` is the present state of the `parts`. `leaves_out` must go by nothing that changes.
+    """
+
+    def __init__(
+        self,
+        parts: Mapping[str, Any],
+        contents: ModuleContents,
+        collected: Collected,
+        leaves_out: Callable[[Tensor, str], bool],
+    ) -> None:
+        self._parts, self._contents, self._leaves_out = parts, contents, leaves_out
+        self._optimizers = [part for part in parts.values() if isinstance(part, Optimizer)]
+        ready = {key: Prepared(collected[key], {}) for key in ("requires_grad", "groups")}
+        buffers = {path: contents.buffers[path][-1] for path in collected["buffers"]}
+        self._header = collected | ready | {"state": {}, "buffers": buffers}
+        self._modules: dict[str, Any] = {}
+        self._moments: dict[str, tuple[Prepared, list[Prepared]]] = {}
+        for name, part in parts.items():
+            state = collected["state"][name]
+            if isinstance(part, nn.Module) and all(
+                map(private.has_plain_state_dict, part.modules())
+            ):
+                taken = Snapshot.take({"state": {name: state}}, leaves_out=leaves_out)
+                is_all_out = len(taken.left_out) == len(state)
+                prepared = Prepared(taken.skeleton["state"][name], taken.left_out)
+                self._modules[name] = prepared if is_all_out else state
+            elif isinstance(part, Optimizer) and _has_only_tensors(part):
+                taken = Snapshot.take({"state": {name: state}}, leaves_out=leaves_out)
+                moments = {p: t for p, t in taken.left_out.items() if ".param_groups." not in p}
+                numbers = [Prepared(group["params"], {}) for group in state["param_groups"]]
+                skeleton = taken.skeleton["state"][name]["state"]
+                self._moments[name] = Prepared(skeleton, moments), numbers
+        self._inputs = self._list_inputs()
+
+    def _list_inputs(self) -> list[Any]:
+        found: list[Any] = [each.requires_grad for each in self._contents.parameters]
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                found += *group["params"], None
+        for name in self._moments:
+            state = self._parts[name].state
+            values = (each.values() if type(each) is dict else [each] for each in state.values())
+            found += *state, *itertools.chain.from_iterable(values)
+        return found
+
+    def fits(self, contents: ModuleContents) -> bool:
+        """Return whether `take` gives what a new template's would."""
+        return contents is self._contents and are_same(self._list_inputs(), self._inputs)
+
+    def take(self, flags: Collected) -> Snapshot:
+        """Return the present state, with these further keys."""
+        state = {name: self._state_of(name, part) for name, part in self._parts.items()}
+        return Snapshot.take(self._header | flags | {"state": state}, leaves_out=self._leaves_out)
+
+    def _state_of(self, name: str, part: Any) -> Any:
+        if name in self._modules:
+            return self._modules[name]
+        if name not in self._moments:
+            return state_of(part, keeps_parameters=True)
+        moments, numbers = self._moments[name]
+        pairs = zip(part.param_groups, numbers, strict=True)
+        return {"state": moments, "param_groups": [group | {"params": n} for group, n in pairs]}
+
+
+def _has_only_tensors(optimizer: Optimizer) -> bool:
+    if not private.has_plain_state_dict(optimizer):
+        return False
+    states = optimizer.state.values()
+    return all(type(s) is dict and all(isinstance(v, Tensor) for v in s.values()) for s in states)
