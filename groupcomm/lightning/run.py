@@ -50,6 +50,7 @@ class FitRun(private.Fetcher):
         self._number = 0  # of the batch that the stock loop is at
         self._own = Place(0, 0)  # the place of that batch
         self._last_batch: list[Any] = []
+        self._last_result = self.stock.no_result()
         self._is_given_true = True  # the stock loop's batch is the one of that place
         self._transaction: _Transaction | None = None
         self._mean_loss: torch.Tensor | None = None
@@ -175,7 +176,7 @@ class FitRun(private.Fetcher):
                     if given is None:
                         return step.transaction.give_up()
                     if not step.share and self.loop.has_failed:
-                        result = self.stock.no_result()
+                        result = self._last_result  # for the hooks, until this task leaves
                     else:
                         is_given = place == self._own and self._is_given_true
                         result, results[place] = self._compute(step, place, given * is_given)
@@ -201,6 +202,7 @@ class FitRun(private.Fetcher):
             with step.batch(place), in_step, self._logs.recording() as entries:
                 result = self.stock.forward_and_backward(batch, place.batch)
         note_loss(result.loss)
+        self._last_result = result
         return result, (result.loss, entries)
 
     def _note(self, agreed: dict[Place, Any]) -> None:
@@ -249,8 +251,9 @@ class FitRun(private.Fetcher):
         return int(self._trainer.global_step)
 
     def may_skip_evaluation(self) -> bool:
-        """Return whether no step is under way. A resumed run makes the evaluation again."""
-        return not self._transaction
+        """Return False if a step is under way, or if a scheduler goes by the evaluation."""
+        schedulers = self._trainer.lr_scheduler_configs
+        return not (self._transaction or any(each.reduce_on_plateau for each in schedulers))
 
     def list_examples(self, place: Place) -> list[Any]:
         """Return the indices of a batch's examples, in each of the loaders in turn."""

@@ -356,9 +356,16 @@ def list_parameters(roots: Iterable[nn.Module]) -> list[nn.Parameter]:
     return list(found.values())
 
 
-NormBase: Any = nn.modules.batchnorm._NormBase
+_NORMS = "BatchNorm", "InstanceNorm"
 NORM_COUNTER = "num_batches_tracked"
 NORM_BUFFERS = "running_mean", "running_var", NORM_COUNTER
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Return whether this is a batch norm or an instance norm, scripted or not."""
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    name = str(module.original_name) if is_scripted else ""
+    return isinstance(module, nn.modules.batchnorm._NormBase) or name.startswith(_NORMS)
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -371,9 +378,9 @@ def is_persistent(module: nn.Module, key: str) -> bool:
     return key not in module._non_persistent_buffers_set
 
 
-def registries_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """Return the very dicts of a module's own submodules, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
+def registries_of(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    """Return the very dicts of a module's own submodules, parameters, buffers and saving hooks."""
+    return module._modules, module._parameters, module._buffers, module._state_dict_hooks
 
 
 def has_plain_state_dict(part: nn.Module | torch.optim.Optimizer) -> bool:

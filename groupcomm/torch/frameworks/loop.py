@@ -292,6 +292,9 @@ class Loop:
         if is_over or not run.saves_on_leaving or run.device in failed_devices:
             return
         try:
+            is_after_step = self._framework.count_steps() > self._number
+            if is_after_step and not self._framework.may_skip_evaluation():
+                raise rescue.CannotRescue("its scheduler may have yet to go by an evaluation")
             path = self._write_rescue(is_final=True)
         except Exception as problem:
             reason = str(problem) if isinstance(problem, rescue.CannotRescue) else repr(problem)
@@ -305,7 +308,8 @@ class Loop:
         run = self._run
         if self.has_begun and run.handle.are_all_retiring and self._framework.may_skip_evaluation():
             if run.saves_on_leaving:
-                self._write_rescue(is_final=True)
+                path = self._write_rescue(is_final=True)
+                log.warning("the notice ends an evaluation" + f"; {path} is saved" * bool(path))
             raise Retired(run.handle.exit_code)
 
     def release(self) -> None:

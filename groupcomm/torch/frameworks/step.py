@@ -50,9 +50,9 @@ class FrameworkStep:
         self, place: Place, data: Any, load_again: Callable[[], Iterable[Any]] | None
     ) -> Callable[[Any], None]:
         """Show a batch that has been loaded. Return the function to give its loss to."""
-        is_observed = self.checks.observe(self._places.index(place), data, load_again)
+        is_observed = self.checks.shadow.observe(self._places.index(place), data, load_again)
         return lambda loss: (
-            self.checks.note_loss(loss) if is_observed and loss is not None else None
+            self.checks.shadow.note_loss(loss) if is_observed and loss is not None else None
         )
 
     def restart_stopwatch(self) -> None:
@@ -116,6 +116,8 @@ class FrameworkStep:
 
     def end(self, news: Any) -> list[Any]:
         """Agree on the gradients, and return each task's `news`."""
+        # A repeat may have begun before Lightning has called `optimizer.step`, or inside that call.
+        self._run.replica.built()[1].forget_optimizer_steps()
         if not self.share:
             for parameter in self._run.replica.built()[0].parameters():
                 parameter.grad = None

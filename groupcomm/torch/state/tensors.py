@@ -133,12 +133,11 @@ class Fingerprint:
             and all(map(torch.equal, self._samples, other._samples))
         )
 
-    def differs(self, other: "Fingerprint") -> Any:
-        """The opposite of `matches`. For a device's tensors it is one of those, with no wait."""
-        forms = ([(s.device, s.shape) for s in each._samples] for each in (self, other))
-        if self.counts != other.counts or next(forms) != next(forms):
+    def differs(self, earlier: "Fingerprint") -> Any:
+        """Return whether any was written or replaced since `earlier`. It waits for no device."""
+        if self.counts != earlier.counts or self._sampler is not earlier._sampler:
             return True
-        pairs = zip(self._samples, other._samples, strict=True)
+        pairs = zip(self._samples, earlier._samples, strict=True)
         flags = (not torch.equal(a, b) if a.is_cpu else (a != b).any() for a, b in pairs)
         return functools.reduce(operator.or_, flags, False)
 

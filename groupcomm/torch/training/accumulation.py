@@ -121,6 +121,10 @@ class Accumulation:
         """Whether an optimizer has been stepped in this step."""
         return bool(self._optimizer_steps)
 
+    def forget_optimizer_steps(self) -> None:
+        """Count only the steps from here on."""
+        self._optimizer_steps.clear()
+
     def find_epsilon(self, losses: Sequence[Tensor] = ()) -> float:
         """Return the precision of the coarsest type in the step, or in these losses."""
         types = {loss.dtype for loss in (*losses, *(each for each, _ in self._losses))}

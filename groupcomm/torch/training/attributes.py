@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from groupcomm.errors import ArgumentError
@@ -46,7 +47,8 @@ class Attributes:
         """Look at everything, and return the paths that differ from the last look."""
         before, modules, seen = self._known, self._modules, set[nn.Module]()
         named = (root.named_modules(seen, name) for name, root in self._roots.items())
-        self._modules = dict(itertools.chain.from_iterable(named))
+        pairs = itertools.chain.from_iterable(named)
+        self._modules = {path: m for path, m in pairs if not isinstance(m, torch.jit.ScriptModule)}
         self._dicts = [own for each in self._modules.values() for own in _dicts_of(each)]
         places = [
             (f"{path}.{key}", own, key)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from groupcomm.config.names import suggest
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch.training.dealing import Dealing, in_turn
-from groupcomm.torch.training.health.shadow import describe, find_difference
+from groupcomm.torch.training.health.summaries import describe, find_difference
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.values.leaves import Array
 

@@ -48,6 +48,10 @@ def check_rules(rules: object) -> dict[str, str]:
     return {name: check_choice(f"the rule for {name}", rules[name], choices) for name in rules}
 
 
+def _momentum(norm: nn.Module) -> Any:
+    return getattr(norm, "momentum", 0.1)  # a traced one no longer has its own
+
+
 def _is_updated(before: Tensor, module: nn.Module, key: str, now: Tensor) -> bool:
     """Tell `self.mean = 0.9 * self.mean + ...` from a cache, which grows or is not saved."""
     if now is before or now.shape != before.shape or not private.is_persistent(module, key):
@@ -80,7 +84,7 @@ class BufferRules:
         for pattern, rule in self._rules.items():
             if any(fnmatch.fnmatchcase(each, pattern) for each in (path, path.partition(".")[2])):
                 return _Rule[rule.upper()]
-        if isinstance(module, private.NormBase) and key in private.NORM_BUFFERS:
+        if private.is_norm(module) and key in private.NORM_BUFFERS:
             return _Rule.SUM if key == private.NORM_COUNTER else _Rule.MOVING_AVERAGE
         is_spectral = key.endswith(("_u", "_v")) and hasattr(module, f"{key[:-2]}_orig")
         is_own = any(each.__module__.startswith(_OWN_LAYERS) for each in type(module).__mro__)
@@ -99,7 +103,7 @@ class BufferRules:
             if (rule := self._found[path]) is None:
                 self._others[path] = buffer, private.write_count(buffer), self._copy_if_due(buffer)
                 continue
-            if rule is _Rule.MOVING_AVERAGE and module.momentum is None:
+            if rule is _Rule.MOVING_AVERAGE and _momentum(module) is None:
                 rule = _Rule.PLAIN_AVERAGE
             ruled.setdefault(id(buffer), _Ruled(module, key, buffer, rule))
             self.ruled_paths.add(path)
@@ -125,7 +129,9 @@ class BufferRules:
     def _prepare(self) -> None:
         """Spread each buffer's rule over its elements, so that a batch costs only a few calls."""
         lengths = [each.buffer.numel() for each in self._ruled]
-        kept = [1 - r.module.momentum if r.rule is _Rule.MOVING_AVERAGE else 1 for r in self._ruled]
+        kept = [
+            1 - _momentum(r.module) if r.rule is _Rule.MOVING_AVERAGE else 1 for r in self._ruled
+        ]
         plan = lengths, kept, [(id(each.module), each.key, each.rule) for each in self._ruled]
         if plan == self._plan:
             return
@@ -143,7 +149,7 @@ class BufferRules:
     def _read(self) -> Tensor:
         parts: dict[torch.dtype, list[Tensor]] = {}
         for (module, key, buffer, _), length in zip(self._ruled, self._lengths, strict=True):
-            now = private.buffers_of(module).get(key)  # a pass may have replaced it
+            now = getattr(module, key, None)  # a pass may have replaced it
             if now is None or now.numel() != length:
                 raise ArgumentError(
                     f'the buffer {key} changes its shape, which only "first" allows'

@@ -33,6 +33,8 @@ class ModuleContents:
             if buffer is not None
         }
         registries = [each for module in self.modules for each in private.registries_of(module)]
+        # TorchScript's are no dicts, and show no change.
+        self._is_known = all(isinstance(each, dict) for each in registries)
         self._empty = [each for each in registries if not each]
         self._views = [each.values() for each in registries if each]
         self._values = list(itertools.chain.from_iterable(self._views))
@@ -40,7 +42,7 @@ class ModuleContents:
     def is_current(self) -> bool:
         """Return whether no module, parameter or buffer has been added, removed or replaced."""
         now = itertools.chain.from_iterable(self._views)
-        return not any(self._empty) and are_same(now, self._values)
+        return self._is_known and not any(self._empty) and are_same(now, self._values)
 
 
 class Template:

@@ -53,7 +53,9 @@ class Evaluation:
                 if run.group.task in run.progress.layout.tasks:
                     own = self._own_sum(now)
             stops = self._is_interrupted
-            if (sums := run.vote(own, trouble=bool(trouble) or stops, finding=stops)) is None:
+            if (
+                sums := run.vote(own, trouble=bool(trouble) or stops, finding=(True,) * stops)
+            ) is None:
                 self._retire_if_interrupted()
             else:
                 total = functools.reduce(_add, sums.values(), total)

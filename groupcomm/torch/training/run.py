@@ -271,11 +271,11 @@ class Run:
         *,
         trouble: bool = False,
         tasks: tuple[str, ...] = (),
-        finding: Any = None,
+        finding: tuple[Any, ...] = (),
     ) -> dict[str, Any] | None:
         """Return the values of the layout's tasks, or None unless all have done their part.
 
-        A `finding` explains the trouble, which is then no fault of the process groups.
+        A `finding` begins with whether it explains the trouble, and so clears the groups.
         """
         reason = ""
         if trouble:
@@ -287,7 +287,7 @@ class Run:
             return {task: votes[task][1] for task in tasks}
         self.close_generation()
         self.findings = {task: each[2] for task, each in votes.items() if each[2]}
-        if not self.findings:
+        if not any(explains for explains, *_ in self.findings.values()):
             self._count_failure({task: votes[task][0] for task in tasks if task in votes})
         return None
 

@@ -78,7 +78,7 @@ class Step:
             raise ConfigError("step.backward belongs inside the loop over step.batches")
         self._run.replica.built()[1].backward(loss, weight, retain_graph)
         if self._is_observed:
-            self._transaction.checks.note_loss(loss)
+            self._transaction.checks.shadow.note_loss(loss)
 
     def __enter__(self) -> Self:
         self._require("the step", Phase.NEW)
@@ -112,7 +112,7 @@ class Step:
                 with checks.working_on(number):
                     batch = self._loader.take()
                     again = functools.partial(self._loader.load_again, turn)
-                    self._is_observed = checks.observe(number, batch, again)
+                    self._is_observed = checks.shadow.observe(number, batch, again)
                     transaction.seed("batch", number)
                     with accumulation.batch(
                         number, is_last=turn is turns[-1], is_stand_in=turn.is_stand_in

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.log import warn_once
 from groupcomm.torch.state.portable import Encoder, decode
-from groupcomm.torch.training.health.shadow import Summary, describe, find_difference
+from groupcomm.torch.training.health.summaries import Summary, describe, find_difference
 from groupcomm.torch.training.seeds import (
     derive_seed,
     drawing_from,
@@ -29,7 +29,7 @@ from groupcomm.torch.training.seeds import (
 )
 
 _PROOF_EXAMPLES = 8
-_CHEAP_SECONDS, _SHARE_OF_TIME = 0.002, 0.005  # of a mark: a costly one is made less often
+_FREE_SECONDS, _SHARE_OF_TIME = 0.5, 0.005  # for marks: beyond that, some steps get none
 
 
 class _Mark(NamedTuple):
@@ -58,7 +58,7 @@ class StreamBatches:
         self._origin: _Mark | None = None
         self._marks: deque[_Mark] = deque()
         self._offered: _Mark | None = None
-        self._next_mark = 0.0
+        self._next_mark = time.monotonic() - _FREE_SECONDS / _SHARE_OF_TIME
 
     def position_of(self, step: int) -> int:
         """Return the number of a step's first example."""
@@ -134,8 +134,7 @@ class StreamBatches:
             if self._is_mark_due():
                 began = time.monotonic()
                 self._marks.append(self._make_mark())
-                cost = time.monotonic() - began
-                self._next_mark = began + (cost > _CHEAP_SECONDS) * cost / _SHARE_OF_TIME
+                self._next_mark += (time.monotonic() - began) / _SHARE_OF_TIME
             self._examples = iter(self.dataset) if self._examples is None else self._examples
             try:
                 example = next(self._examples)

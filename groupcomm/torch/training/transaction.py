@@ -217,12 +217,12 @@ class Transaction:
             outcomes = _outcomes_of(future)
         else:
             # A rescue needs what the program changes after the block, so the wait moves there.
-            check = self.checks.check_optimizers
+            check = self.checks.shadow.check_optimizers
             run.unfinished_commit = lambda: check(_finished(_outcomes_of(future)))
             self._commit(main="")
             return
         if finished := _finished(outcomes):
-            self.checks.check_optimizers(finished)
+            self.checks.shadow.check_optimizers(finished)
             self._commit(main=next(task for task in run.progress.layout.tasks if task in finished))
             if error:
                 self.stands = False
@@ -297,7 +297,9 @@ class Transaction:
             return True
         generation.confirm()
         reports = generation.world.group.allgather(report)
-        self.checks.check_optimizers(dict(zip(generation.layout.tasks, reports, strict=True)))
+        self.checks.shadow.check_optimizers(
+            dict(zip(generation.layout.tasks, reports, strict=True))
+        )
         run.state_checks.compare_newcomers(run)
         return not any(generation.world.group.allgather(run.is_turned_away))
 

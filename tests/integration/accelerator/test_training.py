@@ -252,6 +252,38 @@ def test_the_others_go_on_without_a_device_that_never_drains(cluster, kind, poin
     assert "does not finish its queued work" in str(cluster.status()["tasks"]["w1"])
 
 
+@pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
+def test_a_device_that_never_drains_is_late_at_the_limit_on_a_step(cluster, kind):
+    work = job(kind, {("w1", "forward", 4): accelerator.hang}, step_timeout=2)
+    first, _, last = start(cluster, 3, work)
+    check([first, last])
+    assert cluster.status()["tasks"]["w1"]["reason"].startswith("it is late")
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_nan_on_one_device_leaves_no_trace(cluster, is_sharded):
+    def work(task, victim):
+        def build(mesh):
+            model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)).double()
+            model = fully_shard(model, mesh=mesh) if is_sharded else model
+            return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+
+        accelerator.install()
+        training = Training(build, DATA, global_batch=16, micro_batch=4)
+        for step in training.steps(4):
+            with step:
+                for x, y in step.batches:
+                    scale = torch.nan if (task, step.number) == (victim, 2) else 1
+                    step.backward(nn.functional.mse_loss(step.model(x), y) * scale)
+                step.optimizer.step()
+        return training.state_dict()["model"]["1.running_var"].tolist()
+
+    (alone,) = (each.result() for each in start(cluster, 1, lambda task: work(task, "")))
+    end_the_job(cluster)
+    for worker in start(cluster, 2, lambda task: work(task, "w1")):
+        assert worker.result() == pytest.approx(alone, abs=1e-12)
+
+
 @pytest.mark.slow
 def test_a_slow_task_is_not_taken_for_a_broken_device(cluster):
     faults = {("w1", "forward", 2): lambda: threading.Event().wait(6)}

@@ -465,3 +465,9 @@ def test_a_notice_ends_an_evaluation_and_saves(cluster):
     end_the_job(cluster)
     for result in jobs.run(cluster, job(to="saved", resume="last")):
         assert_same_weights(result["weights"], stock()["weights"])
+
+
+def test_a_task_that_raises_early_in_a_step_leaves_and_the_others_go_on(cluster):
+    workers = jobs.start(cluster, job(faults={"w1": [("forward", 2, lambda: 1 / 0)]}))
+    assert isinstance(caught(workers[1].result), ZeroDivisionError)
+    check([worker.result() for worker in workers[::2]], stock())

@@ -26,7 +26,13 @@ from groupcomm.torch.training import (
     training,
     transaction,
 )
-from groupcomm.torch.training.health import late_changes, lateness, state_checks, step_checks
+from groupcomm.torch.training.health import (
+    late_changes,
+    lateness,
+    shadow,
+    state_checks,
+    step_checks,
+)
 from tests.simulation.training import files, state
 from tests.simulation.training.job import (
     Broken,
@@ -346,8 +352,9 @@ def simulated():
             "Comparison": state.SimulatedComparison,
             "time": SimpleNamespace(monotonic=lambda: _world().tick),
         },
-        step_checks: {"describe": _describe, "describe_hardware": str, "log": silent},
-        step_checks.StepChecks: {"note_loss": _nothing},
+        step_checks: {"log": silent},
+        shadow: {"describe": _describe, "describe_hardware": str},
+        shadow.Shadow: {"note_loss": _nothing},
         final_checkpoint: {"log": silent},
         transaction.Transaction: {"seed": _nothing},
         batches: {"load": lambda _, turns, *__: iter(turns), "check_loader_options": _nothing},

@@ -63,3 +63,14 @@ def test_every_16_bit_float_survives_the_trip_through_float32(element):
     every = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
     back = in_c([every, every], element, "max", (1.0, 1.0), 1.0)
     np.testing.assert_array_equal(kernels.widen(back, element), kernels.widen(every, element))
+
+
+@pytest.mark.parametrize("element", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_sum_that_is_not_finite_is_counted(element, count):
+    largest = np.finfo(element).max
+    for value, rises in (largest / 4, False), (largest, True), (-np.inf, True), (np.nan, True):
+        source = np.zeros(1000, element)
+        source[777], before = value, native.count_sums_not_finite()
+        in_c([source.view(np.uint8)] * count, element, "sum", [1.0] * count, 1.0)
+        assert (native.count_sums_not_finite() > before) == rises

@@ -45,7 +45,7 @@ class _Report(NamedTuple):
     hardware: str
 
 
-class History:
+class ComparisonMemory:
     """What one task remembers from one comparison to the next."""
 
     def __init__(self) -> None:
@@ -66,10 +66,10 @@ class Comparison:
         entries: Entries | None,
         skipped: set[str],
         device: torch.device,
-        history: History,
+        memory: ComparisonMemory,
     ) -> None:
         self._skipped = skipped
-        self._job, self._entries, self._device, self._history = job, entries, device, history
+        self._job, self._entries, self._device, self._memory = job, entries, device, memory
         self.live = entries.snapshot() if entries else None
 
     def find_disputes(self, proven: Collection[str], *, has_replicas: bool) -> list[Dispute]:
@@ -78,7 +78,7 @@ class Comparison:
         if self.live:
             shard = self._select(self.live, True) if has_replicas else {}
             common, in_shard = _digest_each(self._select(self.live, False)), _digest_each(shard)
-            self._earlier, self._history.digests = self._history.digests, common | in_shard
+            self._earlier, self._memory.digests = self._memory.digests, common | in_shard
             digests = zlib.crc32(repr(common).encode()), zlib.crc32(repr(in_shard).encode())
             own = _Report(self.live.shard.number, digests, describe_hardware(self._device))
         reports = {task: _Report(*each) for task, each in self.gather(own).items() if each}
@@ -143,7 +143,7 @@ class Comparison:
     def _measure(self, own: Leaves, other: Leaves) -> str:
         """Return the first value that differs by more than rounding, in words."""
         mine, theirs = _digest_each(own), _digest_each(other)
-        self._history.digests |= theirs
+        self._memory.digests |= theirs
         for path in own | other:
             if mine.get(path) == theirs.get(path):
                 continue
@@ -159,8 +159,8 @@ class Comparison:
 
     def _is_one_sided(self, path: str, *digests: int) -> bool:
         """A slow average that only one task updates moves by less than rounding may."""
-        self._history.one_sided[path] += self._earlier.get(path) in digests and not self._is_mixed
-        return self._history.one_sided[path] > 1
+        self._memory.one_sided[path] += self._earlier.get(path) in digests and not self._is_mixed
+        return self._memory.one_sided[path] > 1
 
     def _measure_leaf(self, own: Any, other: Any) -> str:
         if not all(isinstance(each, Tensor | float) for each in (own, other)):
@@ -171,7 +171,7 @@ class Comparison:
         share = 0.0
         if own.itemsize > 1 and (own.is_floating_point() or own.is_complex()):
             share = _ROUNDING[min(own.real.itemsize, max(2, other.real.itemsize))]
-            share = max(share, _ON_OTHER_HARDWARE * self._is_mixed) * max(1, self._history.steps)
+            share = max(share, _ON_OTHER_HARDWARE * self._is_mixed) * max(1, self._memory.steps)
         elif own.itemsize == 1 and self._is_mixed:  # quantized, so rounding may change any bit
             return ""
         wide = torch.complex128 if own.is_complex() else torch.float64

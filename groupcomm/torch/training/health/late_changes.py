@@ -99,10 +99,13 @@ def _mark(
 ) -> tuple[_Marks, Fingerprint]:
     marks: _Marks = {"attributes": state.attributes.count_changes()}
     tensors: list[Tensor] = []
+    moments: list[Tensor] = []
     for name, part in state.parts.items():
         if isinstance(part, Optimizer):
             groups = ([v for k, v in g.items() if k != "params"] for g in part.param_groups)
             marks[name] = repr(_mark_value(list(groups), []))
+            states = (each for each in getattr(part, "state", {}).values() if type(each) is dict)
+            moments += (v for each in states for v in each.values() if isinstance(v, Tensor))
         elif isinstance(part, LRScheduler) and "last_epoch" in vars(part):
             marks[name] = part.last_epoch
         elif not isinstance(part, nn.Module | torch.GradScaler):  # whose state would need a wait
@@ -110,10 +113,10 @@ def _mark(
             is_short = isinstance(state_dict, Mapping) and len(state_dict) <= _LONGEST
             items = state_dict.items() if is_short else [("", state_dict)]
             marks |= {f"{name}.{key}": repr(_mark_value(value, tensors)) for key, value in items}
-    tensors += contents.parameters
+    tensors += contents.parameters if state.is_sharded else state.contents().parameters
     caches = state.attributes.caches
-    buffers = (buffer for path, (*_, buffer) in contents.buffers.items() if path not in caches)
-    return marks, Fingerprint(tensors, map(local, (*tensors, *buffers)), earlier)
+    tensors += (buffer for path, buffer in state.buffers().items() if path not in caches)
+    return marks, Fingerprint([*tensors, *moments], map(local, tensors), earlier)
 
 
 def _mark_value(value: Any, tensors: list[Tensor]) -> Any:

@@ -1,17 +1,18 @@
-"""Describes a batch in a few numbers, so that two tasks can see whether they have the same one."""
+"""A newcomer's first step, in which it computes a member's micro-batch and compares the results."""
 
 import math
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from groupcomm.torch.state.tensors import as_bytes, leaves_of
-
-# By path: what must be equal, and some sums that may differ by a share of the first of them.
-Summary = dict[str, tuple[str, Sequence[float]]]
+from groupcomm.errors import CollectiveMismatch
+from groupcomm.torch.devices import describe_hardware
+from groupcomm.torch.state.sharding import local
+from groupcomm.torch.training.health.summaries import Summary, describe, find_difference
+from groupcomm.torch.training.optimizer_checks import OptimizerReport, check_optimizers
+from groupcomm.torch.training.replay import tolerance
+from groupcomm.torch.training.run import Run
 
 
 class Observation(NamedTuple):
@@ -22,42 +23,73 @@ class Observation(NamedTuple):
     hardware: str
 
 
-def describe(batch: Any) -> Summary:
-    """Return a summary of all the values in a batch."""
-    leaves = leaves_of(batch, "batch")
-    tensors = {path: each for path, each in leaves.items() if isinstance(each, Tensor)}
-    rest = [(path, each) for path, each in leaves.items() if path not in tensors]
-    numbers = [each for _, each in rest if isinstance(each, float)]
-    text = repr([pair for pair in rest if not isinstance(pair[1], float)])
-    tensors["the batch's numbers"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    summary: Summary = {path: _describe_tensor(tensor) for path, tensor in tensors.items()}
-    return summary | {"the batch's other values": (str(zlib.crc32(text.encode())), ())}
+class Shadow:
+    """One task's part in one attempt. `batch` is the one that it is to observe, if any is."""
+
+    def __init__(self, run: Run, newcomers: Sequence[str], batch: int | None) -> None:
+        self._run, self._newcomers, self._step = run, newcomers, run.progress.step
+        self._batch = batch if run.settings.repeatable else None
+        self.is_newcomer = run.group.task in newcomers
+        self._data: Summary | None = None
+        self._losses: list[Tensor] = []
+        self._load_again: Callable[[], Iterable[Any]] | None = None
+
+    def observe(
+        self, batch: int, data: Any, load_again: Callable[[], Iterable[Any]] | None
+    ) -> bool:
+        """Return whether this batch is the one to compare, whose losses go to `note_loss`.
+
+        `load_again` gives it several more times, to show whether it is random by design. With none,
+        data that differs is taken to be so.
+        """
+        if batch != self._batch or self._data:
+            return False
+        self._data, self._load_again = describe(data), load_again
+        return True
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Keep a loss of the batch that is compared."""
+        self._losses.append(loss.detach())
+
+    def observation(self) -> Observation | None:
+        """Return what this task has found, if it has observed a batch."""
+        if self._data is None:
+            return None
+        losses = [local(loss).item() for loss in self._losses]
+        return Observation(self._data, losses, describe_hardware(self._run.device))
+
+    def compare(self, member: str, other: Observation) -> None:
+        """Turn this task away if it is a newcomer that has found something else."""
+        run, own = self._run, self.observation() if self.is_newcomer else None
+        if not own or self._batch is None:
+            return
+        name = run.name_batch(self._step, self._batch)
+        if path := find_difference(own.data, other.data):
+            again = map(describe, self._load_again()) if self._load_again else None
+            if again is not None and not any(find_difference(own.data, each) for each in again):
+                run.turn_away(f"{name} differs from {member}'s in {path}")
+        elif found := _compare_losses(
+            own, other, run.replica.built()[1].find_epsilon(self._losses)
+        ):
+            run.turn_away(f"{name} gives it {found} as on {member}")
+
+    def check_optimizers(self, reports: dict[str, OptimizerReport]) -> None:
+        """Raise unless the members have stepped alike, and turn a newcomer away that has not."""
+        members, me = (
+            {t: r for t, r in reports.items() if t not in self._newcomers},
+            self._run.group.task,
+        )
+        check_optimizers(members)
+        try:
+            if self.is_newcomer and me in reports:
+                check_optimizers(members | {me: reports[me]})
+        except CollectiveMismatch as error:  # whose advice is for members
+            self._run.turn_away(str(error).partition(". ")[0].partition(": set")[0])
 
 
-def _describe_tensor(tensor: Tensor) -> tuple[str, Sequence[float]]:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        return str(tensor.dtype), ()
-    form, values = f"{tensor.dtype} {list(tensor.shape)}", tensor.detach().cpu()
-    if not (values.is_floating_point() or values.is_complex()):
-        return f"{form} {zlib.crc32(as_bytes(values).numpy().data)}", ()
-    flat = values.flatten().real.double().nan_to_num(0, 0, 0)
-    places = torch.arange(len(flat), dtype=torch.float64, device="cpu")
-    share = 1e-5 if values.itemsize > 2 else 1e-3
-    return form, [flat.abs().sum().item() * share, flat.sum().item(), (flat @ places.cos()).item()]
-
-
-def find_difference(one: Summary, other: Summary) -> str:
-    """Return the first path at which two batches differ by more than rounding, if there is one."""
-    for path in one | other:
-        (form, sums), (other_form, other_sums) = (each.get(path, ("", ())) for each in (one, other))
-        gaps = (abs(a - b) for a, b in zip(sums[1:], other_sums[1:], strict=False))
-        if form != other_form or any(gap > max(sums[0], other_sums[0]) for gap in gaps):
-            return path
-    return ""
-
-
-def compare_losses(own: Observation, other: Observation, share: float) -> str:
-    """Return how the losses differ by more than `share`, if they do and that means anything."""
+def _compare_losses(own: Observation, other: Observation, epsilon: float) -> str:
+    """Return how the losses differ by more than rounding, if they do and that means anything."""
+    share = tolerance(epsilon)
     if own.hardware != other.hardware:
         if not own.hardware.startswith("cpu"):  # other kinds of GPU draw other random numbers
             return ""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from groupcomm.config.names import listing
 from groupcomm.errors import StateDiverged
 from groupcomm.log import log
-from groupcomm.torch.training.health.comparison import Comparison, Dispute, History
+from groupcomm.torch.training.health.comparison import Comparison, ComparisonMemory, Dispute
 from groupcomm.torch.training.standing import Proof, Standings
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class StateChecks:
     """One task's schedule of comparisons, and its memory of earlier differences."""
 
     def __init__(self) -> None:
-        self._history = History()
+        self._memory = ComparisonMemory()
         self._early_ones = _FIRST_STEPS
         self._due = 0.0
         self._culprits: set[str] = set()  # the tasks and the paths that have differed
@@ -33,11 +33,11 @@ class StateChecks:
     @property
     def is_due(self) -> bool:
         """Whether this task asks for a comparison."""
-        return bool(self._history.steps and (self._early_ones > 0 or time.monotonic() >= self._due))
+        return bool(self._memory.steps and (self._early_ones > 0 or time.monotonic() >= self._due))
 
     def note_step(self, *, was_troubled: bool) -> None:
         """Count a step. A corrupt replica may be what has troubled it."""
-        self._history.steps += 1
+        self._memory.steps += 1
         self._early_ones = max(self._early_ones, was_troubled)
 
     def note_arrival(self) -> None:
@@ -52,15 +52,15 @@ class StateChecks:
         run.await_device()
         began = time.monotonic()
         entries, skipped = replica.list_compared() if me in tasks else (None, set[str]())
-        comparison = Comparison(run.handle, entries, skipped, run.device, self._history)
+        comparison = Comparison(run.handle, entries, skipped, run.device, self._memory)
         has_replicas = len(layout.tasks) > layout.shard_size
         disputes = comparison.find_disputes(proven, has_replicas=has_replicas) if tasks[1:] else []
         is_refilled = any(each.repair for each in disputes)
         own = replica.find_spoilt_weight(comparison.live) if comparison.live else ""
         spoilt = comparison.gather("" if is_refilled else own)
         self._due = time.monotonic() + (time.monotonic() - began) / _SHARE_OF_TIME
-        self._early_ones -= bool(self._history.steps)
-        self._history.steps = 0
+        self._early_ones -= bool(self._memory.steps)
+        self._memory.steps = 0
         for dispute in disputes:
             self._act_on(dispute, run, proven)
         if path := max(spoilt[task] for task in proven):
@@ -72,7 +72,7 @@ class StateChecks:
         """Before a sharded step commits: turn a newcomer away if its state differs."""
         layout = run.progress.layout
         comparison = Comparison(
-            run.active().world.handle, *run.replica.list_compared(), run.device, History()
+            run.active().world.handle, *run.replica.list_compared(), run.device, ComparisonMemory()
         )
         proven = [task for task in layout.tasks if task not in run.newcomers]
         has_replicas = len(layout.tasks) > layout.shard_size

@@ -1,32 +1,22 @@
-"""Watches one attempt at a step for bad batches, and for newcomers that compute something else."""
+"""Watches one attempt at a step for batches that raise, kill their task or give a NaN."""
 
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from groupcomm.config.names import listing
-from groupcomm.errors import CollectiveMismatch, ConfigError, DriverUnavailable, GroupCommError
+from groupcomm.errors import ConfigError, DriverUnavailable, GroupCommError
 from groupcomm.interruptions import is_interruption
 from groupcomm.log import log
-from groupcomm.torch.devices import describe_hardware
-from groupcomm.torch.state.sharding import local
 from groupcomm.torch.training.dealing import Usual
 from groupcomm.torch.training.health.finiteness import are_finite
-from groupcomm.torch.training.health.shadow import (
-    Observation,
-    Summary,
-    compare_losses,
-    describe,
-    find_difference,
-)
+from groupcomm.torch.training.health.shadow import Observation, Shadow
+from groupcomm.torch.training.health.summaries import Summary, find_difference
 from groupcomm.torch.training.health.trials import NOT_FINITE, BatchFailure, Trial
-from groupcomm.torch.training.optimizer_checks import OptimizerReport, check_optimizers
-from groupcomm.torch.training.replay import tolerance
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.standing import Proof
 
@@ -46,6 +36,7 @@ class _News(NamedTuple):
 class _Finding(NamedTuple):
     """What a task knows of why an attempt has failed."""
 
+    explains: bool  # so the process groups are not to blame
     failure: BatchFailure | None
     has_waited_too_long: bool
     worked: Sequence[int]  # the batches that it has computed, if the step was on trial before
@@ -59,15 +50,17 @@ class StepChecks:
         self._step, self._me = run.progress.step, run.group.task
         self.trial, self.dealing = run.progress.trial.of_step(self._step), run.deal()
         self.batches = [batch for batch in range(batches) if batch not in self.trial.skipped]
-        self.shadowed = self.batches[0] if self.batches and self.dealing.newcomers else None
-        self.is_newcomer = self._me in self.dealing.newcomers
+        self.is_newcomer, first = self._me in self.dealing.newcomers, self.batches[:1]
+        observes = (
+            first
+            and self.dealing.newcomers
+            and (self.is_newcomer or first[0] in self.share_of(self._me))
+        )
+        self.shadow = Shadow(run, self.dealing.newcomers, first[0] if observes else None)
         self._current: int | None = None
         self._failure: BatchFailure | None = None
         self._worked: list[int] = []
         self._is_repeated = False  # for a reason that all tasks know
-        self._data: Summary | None = None
-        self._losses: list[Tensor] = []
-        self._load_again: Callable[[], Iterable[Any]] | None = None
         self._paces: list[float] = []
         self._overflowing: int | None = None  # the batch whose gradient stays not finite
         self._guards: list[Any] = []
@@ -127,54 +120,6 @@ class StepChecks:
         if self.trial.failures and not self.is_newcomer:
             self._worked.append(batch)
 
-    # A newcomer's proof
-
-    def observe(
-        self, batch: int, data: Any, load_again: Callable[[], Iterable[Any]] | None
-    ) -> bool:
-        """Return whether this batch is the one to compare, whose losses go to `note_loss`.
-
-        `load_again` gives it several more times, to show whether it is random by design. With none,
-        data that differs is taken to be so.
-        """
-        is_mine = self.is_newcomer or batch in self.share_of(self._me)
-        if batch != self.shadowed or self._data or not (is_mine and self._run.settings.repeatable):
-            return False
-        self._data, self._load_again = describe(data), load_again
-        return True
-
-    def note_loss(self, loss: Tensor) -> None:
-        """Keep a loss of the batch that is compared."""
-        self._losses.append(loss.detach())
-
-    def _check_shadow(self, task: str, other: Observation) -> None:
-        run, own = self._run, self._observation()
-        assert own and self.shadowed is not None
-        if path := find_difference(own.data, other.data):
-            again = map(describe, self._load_again()) if self._load_again else None
-            if again is not None and not any(find_difference(own.data, each) for each in again):
-                run.turn_away(f"{self._name(self.shadowed)} differs from {task}'s in {path}")
-            return
-        epsilon = run.replica.built()[1].find_epsilon(self._losses)
-        if found := compare_losses(own, other, tolerance(epsilon)):
-            run.turn_away(f"{self._name(self.shadowed)} gives it {found} as on {task}")
-
-    def _observation(self) -> Observation | None:
-        if self._data is None:
-            return None
-        losses = [local(loss).item() for loss in self._losses]
-        return Observation(self._data, losses, describe_hardware(self._run.device))
-
-    def check_optimizers(self, reports: dict[str, OptimizerReport]) -> None:
-        """Raise unless the members have stepped alike, and turn a newcomer away that has not."""
-        proven = {t: each for t, each in reports.items() if t not in self.dealing.newcomers}
-        check_optimizers(proven)
-        try:
-            if self.is_newcomer and self._me in reports:
-                check_optimizers(proven | {self._me: reports[self._me]})
-        except CollectiveMismatch as error:
-            self._run.turn_away(str(error).partition(". ")[0].partition(": set")[0])
-
     # The end of the batches
 
     def news(self) -> _News:
@@ -185,7 +130,7 @@ class StepChecks:
         stream = run.stream if run.settings.repeatable and run.watchdog.is_early else None
         start = stream.describe_start(self._step) if stream else None
         pace = stopwatch.read() / len(own) if is_timed else 0.0
-        return _News(pace, self._failure, self._observation(), start)
+        return _News(pace, self._failure, self.shadow.observation(), start)
 
     def take_news(self, told: dict[str, Any], *, is_finite: bool) -> bool:
         """Return whether the step goes on, given each task's `news`."""
@@ -199,9 +144,9 @@ class StepChecks:
                 "what it reads: give all the whole stream, in the same order. If its examples are "
                 "random by design, give Training repeatable=False"
             )
-        for task, each in members.items() if self.is_newcomer and self._data else ():
+        for task, each in members.items():
             if each.observation:
-                self._check_shadow(task, Observation(*each.observation))
+                self.shadow.compare(task, Observation(*each.observation))
         overflows = [BatchFailure(*each.overflow) for each in members.values() if each.overflow]
         return is_finite or self.take_overflow(overflows)
 
@@ -265,12 +210,12 @@ class StepChecks:
 
     # The outcome
 
-    def finding(self) -> _Finding | None:
+    def finding(self) -> _Finding:
         """Return what this task adds to its vote."""
         has_raised = self._failure and self._failure.cause != NOT_FINITE
         is_late = self._run.watchdog.has_waited_too_long
-        own = _Finding(self._failure if has_raised else None, is_late, self._worked)
-        return own if self._is_repeated or any(own) else None
+        explains = bool(has_raised or self._is_repeated)
+        return _Finding(explains, self._failure if has_raised else None, is_late, self._worked)
 
     def note_failed_vote(self) -> None:
         """Learn from an attempt that has failed in its batches."""

@@ -260,6 +260,10 @@ def swap_weights(step):
         local(step.model[3].weight.data).zero_()
 
 
+def keep_moment(step):
+    step.optimizer.state[step.model[0].bias]["exp_avg"].mul_(1)
+
+
 def schedule(step):
     step.state["scheduler"].step()
 
@@ -272,6 +276,7 @@ def schedule(step):
         ({"after": lambda step: (schedule(step), fail_at(step))}, [4]),
         ({"after": lambda step: (fail_at(step), schedule(step))}, []),
         ({"after": lambda step: (schedule(step), swap_weights(step), fail_at(step))}, []),
+        ({"after": lambda step: (schedule(step), fail_at(step), keep_moment(step))}, []),
     ],
 )
 def test_an_error_on_all_tasks_saves_what_lies_between_two_steps(

@@ -285,7 +285,8 @@ def test_torchs_own_layers_need_no_rule_and_are_alike_on_any_number_of_tasks(clu
         nn.utils.spectral_norm(model[3])
         observer = torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1)  # which resizes
         model.register_buffer("places", torch.arange(4).expand(3, -1), persistent=False)
-        return entries(model.insert(1, observer))
+        scripted = torch.jit.script(nn.BatchNorm1d(7).double())
+        return entries(model.insert(1, observer).insert(1, scripted))
 
     work = program("replicated", build=build)
     assert_right(cluster, outcomes(cluster, 3, work), work)
