@@ -21,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 
 from groupcomm.errors import Retired
 from groupcomm.torch import Training
+from groupcomm.torch.training.coordination import RunCoordinator
 from tests.cluster import PATIENCE, Cluster, die
 from tests.training_jobs import flat, hold, named
 
@@ -59,6 +60,10 @@ FAULTS = (
     "NaN",
     "hang",
 )
+_SEQUELS = (
+    "its state is lost",
+    "has waited",
+)  # on a newcomer or a spare, once the others have failed
 _LEAVING = "kill", "retire", "raise", "hang"
 
 
@@ -151,6 +156,9 @@ class Program:
 
     def run(self, task, folder):
         logging.getLogger("groupcomm").setLevel(logging.CRITICAL)
+        if self.mistake:  # a spare that it leaves behind would wait ten minutes for other tasks
+            pause = RunCoordinator._wait_for_more_tasks
+            RunCoordinator._wait_for_more_tasks = lambda own, tasks, _: pause(own, tasks, True)
         rules = {} if self.mistake == "no rule" else {"*.counts": "sum"}
         sizes = {"global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH}
         options = sizes | self.options | {"on_bad_batch": "skip" if self.skips else "stop"}
@@ -324,12 +332,13 @@ def check(seed, folder):
     for task, text in errors.items():
         is_named = any(word in text for word in words)
         is_own = task in victims and "this task's disk" in text
-        assert is_named or is_own, (program, task, outcomes[task].__notes__)
+        is_sequel = program.mistake and any(word in text for word in _SEQUELS)
+        assert is_named or is_own or is_sequel, (program, task, outcomes[task].__notes__)
     assert all(each is not None or task in victims for task, each in outcomes.items()), program
     weights = [each for each in outcomes.values() if isinstance(each, np.ndarray)]
     has_finished = bool(weights)
     if not has_finished:
-        assert program.mistake and errors, (program, outcomes)
+        assert any(word in text for word in words for text in errors.values()), (program, outcomes)
         weights = _run(replace(mended, tasks=2), folder).values()
     for each in weights:
         assert isinstance(each, np.ndarray), (program, each)
