@@ -60,10 +60,8 @@ FAULTS = (
     "NaN",
     "hang",
 )
-_SEQUELS = (
-    "its state is lost",
-    "has waited",
-)  # on a newcomer or a spare, once the others have failed
+# What a newcomer or a spare is told once the others have failed.
+_SEQUELS = "its state is lost", "has waited", "this task is a spare"
 _LEAVING = "kill", "retire", "raise", "hang"
 
 
@@ -264,7 +262,10 @@ def draw(seed):
     when = chance.choice([0, 1, 2, STEPS - 1]) if mistake == "flipped bit" else when
     host = f"w{chance.randrange(2)}"
     victims = chance.sample([f"w{n}" for n in range(tasks) if f"w{n}" != host], tasks - 1)
-    victims, faults = victims[kind == "hsdp" :], {}
+    victims, faults = (
+        victims[kind == "hsdp" or mistake == "flipped bit" :],
+        {},
+    )  # each needs two tasks
     wanted = [chance.choice(FAULTS) for _ in range(chance.randint(0, 3))]
     wanted = ["newcomer"] * (mistake in ("edited newcomer", "forgotten variable")) + wanted
     for fault, step in zip(wanted, chance.sample(range(STEPS), len(wanted)), strict=True):

@@ -143,7 +143,9 @@ class RunCoordinator:
         if len(told) < run.group.size:
             return None
         standings = {task: Standing.received(fields) for task, fields in told.items()}
-        run.progress = newest_progress(standings)
+        before, run.progress = run.progress.step, newest_progress(standings)
+        if run.progress.step > before and run.group.task not in run.progress.trial.at_fault:
+            run.proof = Proof.NEEDED  # its program has missed a step, as a spare's does
         run.stop = max(each.stop for each in standings.values())
         if any(task in standings for task in run.progress.layout.tasks):
             self._earlier_losses = losses

@@ -36,6 +36,7 @@ from groupcomm.torch.training.optimizer_checks import (
 from groupcomm.torch.training.replay import describe_difference, tolerance
 from groupcomm.torch.training.run import Run, Topic, on_topic
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
+from groupcomm.torch.training.standing import Proof
 
 _OUTSIDE_THE_STATE = (
     "the step depends on something outside the state, such as a variable of the script's, a random "
@@ -225,7 +226,7 @@ class Transaction:
             self.checks.shadow.check_optimizers(finished)
             self._commit(main=next(task for task in run.progress.layout.tasks if task in finished))
             if error:
-                self.stands = False
+                self.stands, run.proof = False, Proof.NEEDED
                 replica.forget()
         elif error and not all(can_repeat for _, can_repeat, _ in outcomes.values()):
             raise error

@@ -133,6 +133,21 @@ def test_an_edited_newcomer_is_turned_away(cluster, kind, edit, words):
     assert_right(cluster, [found], edited("replicated", None))
 
 
+def test_a_spare_that_has_missed_steps_must_prove_itself_too(cluster):
+    def work(task):
+        def count(_, step, __):
+            if (task, step.number) == ("w0", 2):
+                os._exit(1)
+            return 1 + len(done)
+
+        done = []
+        return program("hsdp", count, after=done.append)(task)
+
+    *_, spare = cluster.start(3, work, join=named)
+    error = caught(spare.result)
+    assert isinstance(error, StateDiverged) and "gives it the loss" in str(error)
+
+
 class Augmented(torch.utils.data.Dataset):
     def __len__(self):
         return len(DATA)
