@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from groupcomm import BadBatch, StateDiverged
+from tests import slow
 from tests.cluster import caught, die
 from tests.integration.trainers import jobs
 from tests.training_jobs import end_the_job
@@ -126,6 +127,7 @@ def test_a_bad_row_saves_and_stops(cluster, train, fault):
     assert_resumes(cluster, train)
 
 
+@pytest.mark.slow
 @both
 def test_a_row_that_kills_its_tasks_costs_no_step(cluster, train):
     for worker in jobs.start(cluster, job(train, lambda *a: a[2] and die())):
@@ -160,7 +162,7 @@ def test_replicas_end_alike(cluster, train):
 
 
 @both
-@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize("is_edited", [False, slow(True)])
 def test_a_newcomer_gets_changed_attributes_and_must_prove_itself(cluster, train, is_edited):
     def between(task, step, _):
         return (task, step) == ("w0", 3) and jobs.admit()

@@ -9,6 +9,7 @@ from torch import nn
 
 from groupcomm import BadBatch, DeviceFailed, StateDiverged
 from groupcomm.torch.state.sharding import local
+from tests import slow
 from tests.cluster import caught, die
 from tests.integration.torch.training.test_checkpoints import collect_warnings, steps_in
 from tests.integration.torch.training.test_faults import both_kinds, each_kind
@@ -24,6 +25,7 @@ from tests.training_jobs import (
     training,
 )
 
+mostly_replicated = pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
 BAD_STEP, BAD_ROWS = 2, (44, 45, 46, 47)  # its second micro-batch
 
 
@@ -77,7 +79,7 @@ def nan_in_batch(_, __, is_bad):
     return math.nan if is_bad else 1
 
 
-@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 5), ("hsdp", 1)])
+@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 5), slow("hsdp", 1)])
 def test_a_batch_that_raises_everywhere_saves_and_stops(cluster, tmp_path, kind, every):
     saving = {"checkpoints": tmp_path / "saved", "snapshot_every": every}
     errors = outcomes(cluster, 5, program(kind, poison, **saving))
@@ -101,8 +103,15 @@ def test_a_task_that_is_alone_in_raising_leaves(cluster, kind):
     assert_right(cluster, found)
 
 
-@both_kinds
-@pytest.mark.parametrize("fault", [poison, nan_in_batch])
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("replicated", nan_in_batch),
+        ("fsdp", poison),
+        slow("replicated", poison),
+        slow("fsdp", nan_in_batch),
+    ],
+)
 def test_a_skipped_batch_leaves_the_mean_of_the_others(cluster, kind, fault):
     def without_it(_, step, is_bad):
         return 1e-300 if is_bad else 5 / 4 if step.number == BAD_STEP else 1
@@ -179,7 +188,7 @@ def test_skipping_does_not_hide_a_program_that_always_raises(cluster):
     assert all(isinstance(each, ZeroDivisionError) for each in outcomes(cluster, 2, work))
 
 
-@pytest.mark.parametrize(("kind", "tasks"), [("replicated", 4), ("replicated", 2), ("fsdp", 5)])
+@pytest.mark.parametrize(("kind", "tasks"), [("replicated", 4), ("replicated", 2), slow("fsdp", 5)])
 def test_a_batch_that_kills_its_tasks_costs_no_step(cluster, tmp_path, kind, tasks):
     def kill(_, step, is_bad):
         return is_bad and not step.is_stand_in and die()
@@ -214,7 +223,7 @@ def test_a_task_that_gives_nans_is_passed_over_and_leaves_the_second_time(cluste
 
 
 @both_kinds
-@pytest.mark.parametrize("tasks", [1, 3])
+@pytest.mark.parametrize("tasks", [slow(1), 3])
 def test_an_optimizer_does_not_step_on_a_nan(cluster, tmp_path, kind, tasks):
     saving = {"checkpoints": tmp_path / "saved"}
     for error in outcomes(cluster, tasks, program(kind, nan_in_batch, **saving)):
@@ -223,7 +232,7 @@ def test_an_optimizer_does_not_step_on_a_nan(cluster, tmp_path, kind, tasks):
     assert_right(cluster, outcomes(cluster, 1, program(kind, **saving)))
 
 
-@both_kinds
+@mostly_replicated
 def test_a_program_that_skips_such_steps_itself_goes_on(cluster, kind):
     found = outcomes(cluster, 3, program(kind, nan_in_batch, lambda step: math.isnan(step.loss)))
     assert_right(cluster, found, program("replicated", None, lambda step: step.number == BAD_STEP))
@@ -274,9 +283,9 @@ def schedule(step):
     [
         ({"before_optimizer": fail_at}, [3]),
         ({"after": lambda step: (schedule(step), fail_at(step))}, [4]),
-        ({"after": lambda step: (fail_at(step), schedule(step))}, []),
+        slow({"after": lambda step: (fail_at(step), schedule(step))}, []),
         ({"after": lambda step: (schedule(step), swap_weights(step), fail_at(step))}, []),
-        ({"after": lambda step: (schedule(step), fail_at(step), keep_moment(step))}, []),
+        slow({"after": lambda step: (schedule(step), fail_at(step), keep_moment(step))}, []),
     ],
 )
 def test_an_error_on_all_tasks_saves_what_lies_between_two_steps(
@@ -289,7 +298,7 @@ def test_an_error_on_all_tasks_saves_what_lies_between_two_steps(
     assert_right(cluster, outcomes(cluster, 2, program(kind, **saving)))
 
 
-@both_kinds
+@mostly_replicated
 def test_a_logger_that_fails_on_each_main_task_in_turn_costs_no_step(cluster, tmp_path, kind):
     def log(step):
         if step.is_main and step.number >= 2:

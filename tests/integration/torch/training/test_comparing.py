@@ -10,6 +10,7 @@ from torch import nn
 
 from groupcomm import ConfigError, StateDiverged
 from groupcomm.torch.state.sharding import local
+from tests import slow
 from tests.cluster import caught
 from tests.integration.torch.training.test_bad_batches import assert_right, outcomes, program
 from tests.integration.torch.training.test_checkpoints import collect_warnings, steps_in
@@ -47,7 +48,7 @@ def count_twice(step):
         ("fsdp", 3, count_twice, "log.begun"),
     ],
 )
-@pytest.mark.parametrize("number", [1, STEPS - 1])
+@pytest.mark.parametrize("number", [slow(1), STEPS - 1])
 def test_a_minority_is_named_and_refilled(cluster, kind, tasks, change, path, number):
     found, warnings = zip(*outcomes(cluster, tasks, changing(kind, change, [number])), strict=True)
     assert_right(cluster, found)
@@ -121,8 +122,8 @@ def edited(kind, edit, dataset=DATA, **options):
         ("data", "differs from w0's in batch.0"),
         ("loss", "gives it the loss"),
         ("clip", "after a step, it differs from w"),
-        ("rate", "learning rates differ"),
-        ("typo", "division by zero"),
+        slow("rate", "learning rates differ"),
+        slow("typo", "division by zero"),
     ],
 )
 def test_an_edited_newcomer_is_turned_away(cluster, kind, edit, words):

@@ -31,7 +31,7 @@ def hang_with_the_gil():
     ("kind", "backend", "tasks", "fault"),
     [
         ("replicated", "groupcomm", 2, hang),
-        ("replicated", "gloo", 3, hang_with_the_gil),
+        slow("replicated", "gloo", 3, hang_with_the_gil),
         ("fsdp", "gloo", 3, hang),
         slow("hsdp", "groupcomm", 5, hang_with_the_gil),
     ],
@@ -84,7 +84,7 @@ def test_a_batch_that_hangs_two_tasks_stops_the_run(cluster, tmp_path):
     assert steps_in(tmp_path / "saved") == [4]
 
 
-@both_kinds
+@pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
 def test_a_notice_ends_the_wait_for_a_hung_task_and_saves(cluster, tmp_path, kind):
     faults = {("w1", "forward", 2): lambda: (tell(), hang())}
     work = job(kind, faults, checkpoints=tmp_path / "saved")

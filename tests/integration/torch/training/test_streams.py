@@ -7,8 +7,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from groupcomm import ConfigError
+from groupcomm.torch.training import preparation
 from groupcomm.torch.training import run as runs
-from tests.cluster import die, hear, tell, until
+from tests import slow
+from tests.cluster import die, tell
 from tests.integration.torch.training.test_bad_batches import outcomes
 from tests.integration.torch.training.test_checkpoints import collect_warnings
 from tests.training_jobs import entries, hold, named, shard, training
@@ -65,7 +67,7 @@ def counting(kind, stream, steps=100, fault=None, **options):
     return work
 
 
-@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 4), ("hsdp", 1)])
+@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 4), slow("hsdp", 1)])
 def test_each_example_counts_once_through_a_loss_and_a_newcomer(cluster, kind, every):
     def fault(task, step):
         if (task, step) == ("w1", 5):
@@ -90,13 +92,10 @@ def test_a_newcomer_reads_up_to_the_members_before_it_joins(cluster):
                 yield example
 
     def fault(task, step):
-        if task == "w0":
-            runs._latest[0].stream.needed and step == 5 and (tell(), hear())
-            step == 5 and until(lambda: runs._latest[0].group.topology_changes().joined)
+        if (task, step) == ("w0", 5):
+            hold()
 
     def work(task):
-        from groupcomm.torch.training import preparation
-
         preparation._LEAST_PAUSE_SECONDS, preparation._SHARE_OF_TIME = 0, 1e9
         return counting("replicated", Watched(), fault=fault)(task)
 
