@@ -39,6 +39,8 @@ def test_a_block_of_python_runs(tmp_path, page, code):
     assert done.returncode == 0, said
     if page.name == "standbys.md":
         assert all("has lost its driver" in line or "took over" in line for line in said)
+    elif page.name == "checks.md":
+        assert all("this file is truncated" in line for line in said)
     else:
         assert not said or page.name == "trainers.md"  # whose frameworks talk there
 

@@ -168,9 +168,9 @@ def a_checkpoint_that_was_cut_short_counts(patch):
 
 
 FIRST_SEEDS = {  # for the rules that few schedules need
-    stale_mirrors_count: 1800,
+    a_fresh_start_overwrites_the_first_values: 850,
     a_replay_keeps_its_own_small_state: 850,
-    newcomers_get_no_records: 3100,
+    newcomers_get_no_records: 3600,
 }
 
 
