@@ -139,7 +139,14 @@ class Fingerprint:
             return True
         pairs = zip(self._samples, earlier._samples, strict=True)
         flags = (not torch.equal(a, b) if a.is_cpu else (a != b).any() for a, b in pairs)
-        return functools.reduce(operator.or_, flags, False)
+        return functools.reduce(either, flags, False)
+
+
+def either(one: Any, other: Any) -> Any:
+    """Return the "or" of two flags, each a bool or a tensor, with no wait for a device."""
+    if isinstance(one, bool):
+        return one or other
+    return other or one if isinstance(other, bool) else one | other
 
 
 def are_same(one: Iterable[Any], other: list[Any]) -> bool:

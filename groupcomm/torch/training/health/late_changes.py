@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.state.tensors import Fingerprint, leaves_of
+from groupcomm.torch.state.tensors import Fingerprint, either, leaves_of
 from groupcomm.torch.training.contents import ModuleContents
 from groupcomm.torch.training.state import RunState
 
@@ -63,7 +63,8 @@ class LateChanges:
             changed = _differing(self._at_commit, marks)
             self._ever |= changed
             self._always = changed if self._always is None else self._always & changed
-            self._changes_tensors = fingerprint.differs(self._fingerprint) | self._changes_tensors
+            have_changed = fingerprint.differs(self._fingerprint)
+            self._changes_tensors = either(have_changed, self._changes_tensors)
         self._at_commit = None
 
     def release(self) -> None:
