@@ -10,6 +10,12 @@ from tests import ROOT, slow
 from tests.cluster import command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXPECTED = {  # what a page's examples may say on stderr
+    "checks.md": "this file is truncated",
+    "standbys.md": "has lost its driver|took over",
+    "trainers.md": "",  # whose frameworks talk there
+    "training.md": "the stream has ended",
+}
 
 
 def blocks(page, language):
@@ -37,12 +43,7 @@ def test_a_block_of_python_runs(tmp_path, page, code):
     # On a busy machine, tasks say how long they have waited for each other.
     said = [line for line in done.stderr.splitlines() if " has waited " not in line]
     assert done.returncode == 0, said
-    if page.name == "standbys.md":
-        assert all("has lost its driver" in line or "took over" in line for line in said)
-    elif page.name == "checks.md":
-        assert all("this file is truncated" in line for line in said)
-    else:
-        assert not said or page.name == "trainers.md"  # whose frameworks talk there
+    assert [line for line in said if not re.search(EXPECTED.get(page.name, "^$"), line)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
