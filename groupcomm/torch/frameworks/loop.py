@@ -1,6 +1,8 @@
 """Keeps a framework's training loop alike on all tasks, as they come and go between its steps."""
 
 import contextlib
+import math
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -30,6 +32,7 @@ from groupcomm.torch.training.seeds import get_draws
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
 
+_EVALUATION_SECONDS = 5.0  # after a notice, so that a short one ends with the usual checkpoint
 _ENDLESS = 2**31 - 1  # the framework decides when to stop, and when a checkpoint is due
 
 
@@ -100,6 +103,7 @@ class Loop:
         self._framework = framework
         self._number = self._transactions = 0  # the latest step, and how often it was begun
         self._has_stepped = False
+        self._noticed_at = math.inf  # when an evaluation first saw that all tasks retire
         optimizers = (part for part in parts.values() if isinstance(part, torch.optim.Optimizer))
         self._hooks = [each.register_step_post_hook(self._note_step) for each in optimizers]
         self._arrival: Arrival | None = None
@@ -304,9 +308,11 @@ class Loop:
                 log.warning(f"{run.group.task} leaves its loop, and has saved {path}")
 
     def retire_if_noticed(self) -> None:
-        """End an evaluation once all tasks have a notice, as it may take longer than they have."""
-        run = self._run
-        if self.has_begun and run.handle.are_all_retiring and self._framework.may_skip_evaluation():
+        """End a long evaluation once all tasks have a notice, as it may outlast them."""
+        run, now = self._run, time.monotonic()
+        self._noticed_at = min(self._noticed_at, now) if run.handle.are_all_retiring else math.inf
+        is_overdue = now - self._noticed_at >= _EVALUATION_SECONDS
+        if self.has_begun and is_overdue and self._framework.may_skip_evaluation():
             if run.saves_on_leaving:
                 path = self._write_rescue(is_final=True)
                 log.warning("the notice ends an evaluation" + f"; {path} is saved" * bool(path))

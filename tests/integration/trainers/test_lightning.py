@@ -21,6 +21,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from groupcomm import ConfigError, Retired
+from groupcomm.torch.frameworks import loop
 from groupcomm.torch.frameworks.job import the_job
 from tests import slow
 from tests.cluster import caught, hear, tell, until
@@ -454,6 +455,7 @@ def test_what_cannot_heal_is_refused_at_the_start(cluster):
 
 def test_a_notice_ends_an_evaluation_and_saves(cluster):
     def notice():
+        loop._EVALUATION_SECONDS = 0
         jobs.notice()
         until(lambda: the_job().world.handle.are_all_retiring)
 

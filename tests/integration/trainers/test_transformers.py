@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from groupcomm import ConfigError, Retired
+from groupcomm.torch.frameworks import loop
 from groupcomm.torch.frameworks.job import the_job
 from tests import ROOT, slow
 from tests.cluster import caught, command, hear, tell, until
@@ -347,6 +348,7 @@ def test_a_pretrained_model_follows_its_loss_curve_while_all_first_workers_are_r
 
 def test_a_notice_ends_an_evaluation_and_saves(cluster):
     def notice():
+        loop._EVALUATION_SECONDS = 0
         jobs.notice()
         until(lambda: the_job().world.handle.are_all_retiring)
 
