@@ -27,6 +27,7 @@ from groupcomm.torch.training.buffer_rules import BufferRules
 from groupcomm.torch.training.gradients import GradientSums
 from groupcomm.torch.training.health.late_changes import LateChanges
 from groupcomm.torch.training.health.lateness import StepWatchdog
+from groupcomm.torch.training.health.shadow import Shadow
 from groupcomm.torch.training.health.state_checks import StateChecks
 from groupcomm.torch.training.health.step_checks import StepChecks
 from groupcomm.torch.training.passes import Passes
@@ -89,7 +90,11 @@ class AddedWork:
             BufferRules: ["begin", "take_batch", "end"],
             LateChanges: ["note_commit", "note_next_step"],
             StateChecks: ["compare"],
-            StepChecks: ["__init__", "observe", "news", "take_news", "finding", "note_commit"],
+            Shadow: ["observe", "note_loss"],
+            StepChecks: [
+                *("__init__", "note_passes", "news", "take_news"),
+                *("guard_optimizers", "may_step", "finding", "note_commit"),
+            ],
             StepWatchdog: ["_tick", "_read"],
         }
         for owner, names in parts.items():
