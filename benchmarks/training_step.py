@@ -152,6 +152,8 @@ def race(sharded, snapshot_every, folder):
         optimizer.step()
         worked = time.process_time() - worked
         dist.barrier(group)
+        # Comparisons take a share of the run's time, and stock's turn is no part of that.
+        training._run.state_checks._due += time.perf_counter() - began
         marks.append(
             (
                 time.perf_counter(),

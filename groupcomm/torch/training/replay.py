@@ -17,7 +17,7 @@ from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.intercepting import BeforeUse, address_of
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.state.tensors import Fingerprint, summarize, tensors_in
+from groupcomm.torch.state.tensors import Fingerprint, are_same, summarize, tensors_in
 from groupcomm.torch.state.undo import UndoPoint
 from groupcomm.torch.training.state import LARGE_BYTES, RunState
 
@@ -60,6 +60,7 @@ class Replay:
     def begin_step(self, state: RunState, step: int) -> bool:
         """Make the step's record or, in a replay, go back to it. False if it misses a change."""
         assert self.watch
+        self.watch.stop()
         has_changed, self.watch = self.watch.has_changed(), None
         if has_changed:
             return False
@@ -80,7 +81,11 @@ class BetweenSteps:
         self._state, (weights, moments) = state, _list_large(state)
         self._tensors = weights + moments
         # A NumPy view changes values with no call of torch's. A device's samples would need a wait.
-        self._sampled = [part for part in map(local, weights) if part.is_cpu]
+        self._sampled: list[Tensor] = (
+            earlier._sampled
+            if earlier and are_same(self._tensors, earlier._tensors)
+            else [part for part in map(local, weights) if part.is_cpu]
+        )
         self._fingerprint: Fingerprint = self._take_fingerprint(
             earlier._fingerprint if earlier else None
         )
@@ -92,6 +97,12 @@ class BetweenSteps:
 
     def _looks_untouched(self) -> bool:
         return self._take_fingerprint(self._fingerprint).matches(self._fingerprint)
+
+    def may_have_changed(self) -> bool:
+        """As `has_changed`, for any thread, while the program may be at work."""
+        if self._summaries is None:
+            return not self._looks_untouched()
+        return not all(map(torch.equal, _summarize(self._tensors), self._summaries))
 
     @property
     def has_seen_use(self) -> bool:
@@ -112,11 +123,10 @@ class BetweenSteps:
             self._summaries = _summarize(self._tensors)
 
     def has_changed(self) -> bool:
-        """Return whether any of them differs from what it was at the commit."""
-        self.stop()
+        """After `stop`, return whether any of them differs from what it was at the commit."""
         now = list(itertools.chain(*_list_large(self._state)))
         pairs = zip(now, self._tensors, strict=False)
-        is_same = all(
+        is_same = are_same(now, self._tensors) or all(
             new is old or (address_of(new) or -1) == address_of(old) for new, old in pairs
         )
         if not is_same or len(now) != len(self._tensors):  # as after an assignment
@@ -155,11 +165,24 @@ def _list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
     moments: list[Tensor] = []
     for part in state.parts.values():
         if isinstance(part, Optimizer):
-            for value in (v for each in getattr(part, "state", {}).values() for v in each.values()):
-                moments += [value] if isinstance(value, Tensor) else tensors_in(value).values()
+            moments += list_moments(part)
         elif not isinstance(part, nn.Module):
             own += tensors_in(state_of(part)).values()
-    return [t for t in own if type(t) is DTensor or _is_large(t, "")], moments
+    return list(filter(is_left_out, own)), moments
+
+
+def is_left_out(tensor: Tensor) -> bool:
+    """Return whether a tensor that is no optimizer's is watched, and not recorded."""
+    return type(tensor) is DTensor or _is_large(tensor, "")
+
+
+def list_moments(optimizer: Optimizer) -> list[Tensor]:
+    """Return the tensors in an optimizer's state."""
+    states = getattr(optimizer, "state", {}).values()
+    values = [v for each in states for v in (each.values() if type(each) is dict else [each])]
+    if set(map(type, values)) <= {Tensor, DTensor}:
+        return values
+    return list(tensors_in(values).values())
 
 
 def _summarize(tensors: list[Tensor]) -> list[Tensor]:

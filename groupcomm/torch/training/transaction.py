@@ -333,7 +333,9 @@ class Transaction:
         run.progress, run.replica.is_spoilt = run.progress.after_step(self._weight), False
         self.checks.note_commit()
         if run.rescues and not self.is_replay:
-            run.late_changes.note_commit(run.replica.built()[0])
+            may_replay = run.progress.is_sharded and run.settings.snapshot_every > 1
+            replay = run.replica.replay if may_replay else None
+            run.late_changes.note_commit(run.replica.built()[0], replay)
         run.note_success()
         rescue.note_change()
 

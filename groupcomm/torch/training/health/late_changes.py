@@ -5,6 +5,7 @@ short, its state is whole only once it has made all the changes that it makes th
 That cannot be told of tensors, as an update of them may be half done.
 """
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.tensors import Fingerprint, either, leaves_of
 from groupcomm.torch.training.contents import ModuleContents
+from groupcomm.torch.training.replay import Replay, is_left_out, list_moments
 from groupcomm.torch.training.state import RunState
 
 _LONGEST = 64  # of a longer container, only the length and the ends are watched
@@ -33,6 +35,7 @@ class LateChanges:
         self._first: _Marks | None = None  # at this task's first commit
         self._at_commit: _Marks | None = None  # until the next step
         self._fingerprint: Fingerprint | None = None
+        self._replay: Replay | None = None
         self._always: set[str] | None = None
         self._ever: set[str] = set()
         self._changes_tensors: Any = False  # it may be on a device, where reading it needs a wait
@@ -48,18 +51,19 @@ class LateChanges:
         """Whether the program has ever changed its state after `with step`."""
         return bool(self._ever or self._changes_tensors)
 
-    def note_commit(self, state: RunState) -> None:
-        """Begin to watch."""
+    def note_commit(self, state: RunState, replay: Replay | None) -> None:
+        """Begin to watch. A run that may `replay` watches its large tensors already."""
+        self._replay = replay
         # A sharded model's modules hold other parameters after a forward pass.
         self._contents = state.contents()
-        self._at_commit, self._fingerprint = _mark(state, self._contents, self._fingerprint)
+        self._at_commit, self._fingerprint = self._mark(state)
         self._state, self.modes = weakref.ref(state), state.modes()
         self._first = self._first or self._at_commit
 
     def note_next_step(self, state: RunState | None) -> None:
         """Learn from the body that has ended, unless the state was replaced meanwhile."""
         if self._at_commit is not None and self._fingerprint and state and state is self._state():
-            marks, fingerprint = _mark(state, self._contents, self._fingerprint)
+            marks, fingerprint = self._mark(state)
             changed = _differing(self._at_commit, marks)
             self._ever |= changed
             self._always = changed if self._always is None else self._always & changed
@@ -69,7 +73,7 @@ class LateChanges:
 
     def release(self) -> None:
         """Let go of the model's memory."""
-        self._fingerprint, self._contents = None, ModuleContents({})
+        self._fingerprint, self._contents, self._replay = None, ModuleContents({}), None
 
     def find_doubt(self, state: RunState) -> str:
         """Return a part of the state that may be only half way to the next step, if any is."""
@@ -77,7 +81,9 @@ class LateChanges:
             return ""
         if self._always is None or not self._fingerprint or state is not self._state():
             return "its state"
-        now, fingerprint = _mark(state, self._contents, self._fingerprint)
+        now, fingerprint = self._mark(state)
+        if self._replay and (not (watch := self._replay.watch) or watch.may_have_changed()):
+            return _TENSORS
         if self._changes_tensors or fingerprint.differs(self._fingerprint):
             return _TENSORS
         doubts = _differing(self._at_commit, now) ^ self._ever
@@ -88,36 +94,37 @@ class LateChanges:
         busy = {path.partition(".")[0] for path in _differing(self._first, now)}
         return min(doubts | (schedulers - busy), default="")
 
+    def _mark(self, state: RunState) -> tuple[_Marks, Fingerprint]:
+        marks: _Marks = {"attributes": state.attributes.count_changes()}
+        tensors: list[Tensor] = []
+        moments: list[Tensor] = []
+        for name, part in state.parts.items():
+            if isinstance(part, Optimizer):
+                groups = ([v for k, v in g.items() if k != "params"] for g in part.param_groups)
+                marks[name] = repr(_mark_value(list(groups), []))
+                moments += [] if self._replay else list_moments(part)
+            elif isinstance(part, LRScheduler) and "last_epoch" in vars(part):
+                marks[name] = part.last_epoch
+            elif not isinstance(
+                part, nn.Module | torch.GradScaler
+            ):  # whose state would need a wait
+                state_dict = state_of(part)
+                is_short = isinstance(state_dict, Mapping) and len(state_dict) <= _LONGEST
+                items = state_dict.items() if is_short else [("", state_dict)]
+                marks |= {
+                    f"{name}.{key}": repr(_mark_value(value, tensors)) for key, value in items
+                }
+        tensors += (self._contents if state.is_sharded else state.contents()).parameters
+        caches = state.attributes.caches
+        tensors += (buffer for path, buffer in state.buffers().items() if path not in caches)
+        tensors = list(itertools.filterfalse(is_left_out, tensors)) if self._replay else tensors
+        return marks, Fingerprint([*tensors, *moments], map(local, tensors), self._fingerprint)
+
 
 def _differing(one: _Marks, other: _Marks) -> set[str]:
     if one == other:
         return set()
     return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}
-
-
-def _mark(
-    state: RunState, contents: ModuleContents, earlier: Fingerprint | None
-) -> tuple[_Marks, Fingerprint]:
-    marks: _Marks = {"attributes": state.attributes.count_changes()}
-    tensors: list[Tensor] = []
-    moments: list[Tensor] = []
-    for name, part in state.parts.items():
-        if isinstance(part, Optimizer):
-            groups = ([v for k, v in g.items() if k != "params"] for g in part.param_groups)
-            marks[name] = repr(_mark_value(list(groups), []))
-            states = (each for each in getattr(part, "state", {}).values() if type(each) is dict)
-            moments += (v for each in states for v in each.values() if isinstance(v, Tensor))
-        elif isinstance(part, LRScheduler) and "last_epoch" in vars(part):
-            marks[name] = part.last_epoch
-        elif not isinstance(part, nn.Module | torch.GradScaler):  # whose state would need a wait
-            state_dict = state_of(part)
-            is_short = isinstance(state_dict, Mapping) and len(state_dict) <= _LONGEST
-            items = state_dict.items() if is_short else [("", state_dict)]
-            marks |= {f"{name}.{key}": repr(_mark_value(value, tensors)) for key, value in items}
-    tensors += contents.parameters if state.is_sharded else state.contents().parameters
-    caches = state.attributes.caches
-    tensors += (buffer for path, buffer in state.buffers().items() if path not in caches)
-    return marks, Fingerprint([*tensors, *moments], map(local, tensors), earlier)
 
 
 def _mark_value(value: Any, tensors: list[Tensor]) -> Any:
