@@ -97,6 +97,10 @@ class DeviceFailed(GroupCommError):
     """This task's accelerator has stopped working, so the process must end."""
 
 
+class FailedAudit(DeviceFailed):
+    """This task has computed another gradient than two others, so its device is not to be used."""
+
+
 class TooFewReplies(GroupCommError):
     """A round ended short of its `min_responses`. `result` is made of what did arrive."""
 

@@ -57,6 +57,11 @@ from groupcomm.transport.addresses import parse_drivers, show_drivers
     help="Fix the ranks, and when a task is lost start every task again, up to N times.",
 )
 @click.option("--respawn", is_flag=True, help="Start a lost task again while the group lives.")
+@click.option(
+    "--exact",
+    is_flag=True,
+    help="Have Training and the Trainers end with the same bits, on any tasks and through faults.",
+)
 @min_tasks_option
 @click.option(
     "--name-prefix",
@@ -94,6 +99,7 @@ def run(
     with_driver: bool,
     max_restarts: int | None,
     respawn: bool,
+    exact: bool,
     min_tasks: int | None,
     name_prefix: str | None,
     heartbeat_timeout: float,
@@ -128,7 +134,7 @@ def run(
         raise ConfigError(f"--max-restarts needs every rank, and --min-tasks is below -n {tasks}")
     if name_prefix:
         check_name("--name-prefix", name_prefix)
-    start = processes([*_interpreter(script, module=module), script, *args], tasks)
+    start = processes([*_interpreter(script, module=module), script, *args], tasks, exact=exact)
     settings: dict[str, Any] = {"job": job, "heartbeat_timeout": heartbeat_timeout}
     settings["evict_after"] = evict_after
     with contextlib.ExitStack() as stack:

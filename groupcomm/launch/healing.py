@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from groupcomm.config.names import listing
-from groupcomm.errors import AuthenticationError, ConfigError
+from groupcomm.errors import AuthenticationError, ConfigError, FailedAudit
 from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, Launch, Launcher
 from groupcomm.launch.outcome import (
     Launched,
@@ -146,10 +146,13 @@ class HealingLauncher(Launcher):
             self._ended[task.name] = task
         self._next_look = 0.0  # the others may need word of it for their majority
         again = task.code and self._plan.respawn and self._worth_respawning(task)
+        is_faulty = again and self._has_failed_audit(task.name)
+        again = again and not is_faulty
         pause = self._pause_before_respawn(task) if again else 0
         if task.code:
             notes = ", as on preemption" * (task.code == self._plan.preemption_code)
             notes += "; starting it again" * bool(again)
+            notes += "; it has failed an audit, so it is not started again" * bool(is_faulty)
             if pause:
                 row = self._failures[task.name]
                 how = "was evicted" if all(row) else "has failed"
@@ -161,6 +164,10 @@ class HealingLauncher(Launcher):
             self._replace(task.name)
         elif self._embedded:
             self._driver.excuse(task.name)
+
+    def _has_failed_audit(self, name: str) -> bool:
+        reasons = (each["reason"] or "" for each in self._records[name])
+        return any(reason.startswith(f"{FailedAudit.__name__}:") for reason in reasons)
 
     def _came_too_late(self, name: str) -> bool:
         """A replacement that was never admitted does not make up for its predecessor's failure."""

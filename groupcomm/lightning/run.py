@@ -181,6 +181,7 @@ class FitRun(private.Fetcher):
                         is_given = place == self._own and self._is_given_true
                         result, results[place] = self._compute(step, place, given * is_given)
                         given = [] if is_given else given
+                    step.end_batch(place)
                     shown = shown or (result if place.batch == reached else None)
                 own = {p: _sendable(*results[p]) for p in step.share}
                 agreed = self.loop.agree(step, own)

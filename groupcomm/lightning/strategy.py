@@ -20,6 +20,7 @@ from groupcomm.integration import is_job_under_way, read_job_store
 from groupcomm.log import log, warn_once
 from groupcomm.torch.devices import choose_device, local_index
 from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.training.exact.platform import describe_for_checkpoint, warn_of_platform
 
 _REDUCTIONS: dict[str, Any] = {
     "sum": torch.sum,
@@ -29,6 +30,7 @@ _REDUCTIONS: dict[str, Any] = {
 }
 # In a rescue, the epoch's sums: its closing hooks may need them, with no batch left to log any.
 LOGGED = "groupcomm_logged_1"
+_PLATFORM = "groupcomm_platform_1"  # of an exact run
 _broadcasts = [0]  # of this process, before its first training
 
 
@@ -179,6 +181,8 @@ class HealingStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         """Save on the main task or, if that is lost meanwhile, on its successor."""
         save = self.checkpoint_io.save_checkpoint
+        if platform := describe_for_checkpoint(self.root_device):
+            checkpoint[_PLATFORM] = platform
         the_job().broadcast_from_main(
             lambda: save(checkpoint, filepath, storage_options=storage_options)
         )
@@ -187,6 +191,9 @@ class HealingStrategy(ParallelStrategy):
         """Load as the stock class does, and keep the logged values of a rescue checkpoint."""
         checkpoint = super().load_checkpoint(*arguments, **keywords)
         self.logged = checkpoint.get(LOGGED, [])
+        then, now = checkpoint.get(_PLATFORM), describe_for_checkpoint(self.root_device)
+        if (warning := warn_of_platform(then, now)) and the_job().is_main:
+            log.warning(warning)
         return checkpoint
 
     def on_predict_start(self) -> None:

@@ -9,6 +9,7 @@ from groupcomm.torch.backend.process_group import group_of
 from groupcomm.torch.elastic.api import Elastic
 from groupcomm.torch.elastic.local_sgd import DiLoCo, LocalSGD
 from groupcomm.torch.elastic.sampler import ElasticSampler
+from groupcomm.torch.state.digest import digest
 
 if TYPE_CHECKING:
     from groupcomm.torch.training.step import Step
@@ -23,6 +24,7 @@ __all__ = [
     "LocalSGD",
     "Step",
     "Training",
+    "digest",
     "enable_healing",
     "group_of",
 ]

@@ -25,6 +25,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import distributed as ddp_module
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
@@ -401,6 +402,22 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def add_each(targets: list[torch.Tensor], sources: Iterable[torch.Tensor]) -> None:
+    """Add many tensors to others, with few kernels."""
+    torch._foreach_add_(targets, list(sources))
+
+
+def gradient_type(parameter: torch.Tensor) -> torch.dtype:
+    """Return the type of a parameter's gradient, which newer releases let a program choose."""
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def all_gather_rows(rows: torch.Tensor, own: torch.Tensor, group: Any) -> None:
+    """Fill a row from each task. torch has renamed this function."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(rows, own, group)
+
+
 # Sharded models
 
 
@@ -509,18 +526,36 @@ def before_fsdp_reduces(
             _wrap(group, "post_backward", around)
 
 
-@contextlib.contextmanager
-def around_operators(around: Around) -> Iterator[None]:
-    """For the length of the block, wrap each of torch's operators, ahead of any tensor subclass."""
+class AroundOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Wraps each of torch's operators on this thread, ahead of any tensor subclass."""
 
-    class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            return around(func, *args, **(kwargs or {}))
+    def __init__(self, around: Around) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._around = around
 
-    with Mode():  # type: ignore[no-untyped-call]
-        yield
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._around(func, *args, **(kwargs or {}))
+
+    def leave(self) -> None:
+        """Undo `__enter__`, even from inside a mode that the program has entered since."""
+        modes: Any = _python_dispatch
+        if self in (stack := modes._get_current_dispatch_mode_stack()):
+            above = [modes._pop_mode() for _ in stack[stack.index(self) + 1 :]]
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            for mode in reversed(above):
+                modes._push_mode(mode)
+
+
+list_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+
+
+def list_written(operator: Any, arguments: Any, keywords: dict[str, Any]) -> list[Any]:
+    """Return those of an operator's arguments that it changes."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), arguments, strict=False)) | keywords
+    names = (each.name for each in declared if each.alias_info and each.alias_info.is_write)
+    return list_leaves([given.get(name) for name in names])
 
 
 def add_function_mode(mode: TorchFunctionMode) -> None:

@@ -11,14 +11,17 @@ import torch
 import transformers.trainer
 import transformers.trainer_utils
 
+from groupcomm.log import log
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
+from groupcomm.torch.training.exact.platform import describe_for_checkpoint, warn_of_platform
 from groupcomm.transformers.processes import believing_in
 
 if TYPE_CHECKING:
     from groupcomm.transformers.run import TrainingRun
 
 _stock: Any = transformers.Trainer
+_PLATFORM_FILE = "groupcomm_platform_1.txt"  # of an exact run
 _STATE_FILE = "trainer_state.json"  # a checkpoint's last
 _COUNTERS = (
     *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos"),
@@ -37,6 +40,10 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         run, (*_, checkpoint, _trial) = self._training_run, rest
         with believing_in(1):  # so that the model gets no DDP wrapper
             self._prepared = super()._prepare_for_training(max_steps, run.loader, checkpoint)
+        if checkpoint and (file := Path(checkpoint, _PLATFORM_FILE)).exists():
+            now = describe_for_checkpoint(self.args.device)
+            if (warning := warn_of_platform(file.read_text(), now)) and the_job().is_main:
+                log.warning(warning)
         return run.start(position)
 
     def _prepare_for_training(self, *_: Any) -> Any:
@@ -79,6 +86,9 @@ class PrivateHooks(_stock):  # type: ignore[misc]
     def _write_checkpoint(self, model: Any, trial: Any) -> Any:
         with believing_in(1):
             super()._save_checkpoint(model, trial)
+        if platform := describe_for_checkpoint(self.args.device):
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            (folder / _PLATFORM_FILE).write_text(platform)
         return self.state.best_model_checkpoint
 
     def _track_num_input_tokens(self, _: Any) -> None:

@@ -191,6 +191,7 @@ class TrainingRun:
                     counts = float(self._count_flos(batch)), private.tokens_in(trainer, batch)
                     with believing_in(self.loop.ranks), step.batch(place):
                         loss = self._training_step(model, batch, items[place.rank])
+                step.end_batch(place)
                 note_loss[place](loss)
                 results[place] = loss, counts
         return {place: (results[place][0].item(), *results[place][1]) for place in step.share}

@@ -21,9 +21,11 @@ from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
 from groupcomm.torch.frameworks.step import FrameworkStep
+from groupcomm.torch.private import buffers_of, is_persistent
 from groupcomm.torch.state.checkpoints import explain_failure
 from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.dealing import Usual
+from groupcomm.torch.training.exact import platform
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.rollback import Rollback
@@ -87,13 +89,19 @@ class Loop:
         self._next_draws: Any = None
         self._next_epoch = 0
         self._checksum = 0
-        self._has_batch_norm = any(
-            getattr(module, "track_running_stats", False) for module in parts["model"].modules()
+        is_exact, model = platform.is_asked_for(), parts["model"]
+        # These are written by rank 0's batches in turn, so one task must have all of those.
+        self._has_running_buffers = any(
+            getattr(module, "track_running_stats", False)
+            or (is_exact and any(is_persistent(module, key) for key in buffers_of(module)))
+            for module in model.modules()
         )
         job.runs += 1
         backend = choose_backend(backend, device)
         shape = batches * self.ranks, 1, examples, False
-        settings = TrainingSettings(*shape, seed % 2**63, backend, None, None, _ENDLESS)
+        settings = TrainingSettings(
+            *shape, seed % 2**63, backend, None, None, _ENDLESS, exact=is_exact
+        )
         entries = parts | {"framework": framework, "draws": self._draws}
         replica = Replica(lambda _: entries, None, settings.seed % 2**32, device, None)
         self._run = Run(settings, replica)
@@ -224,7 +232,7 @@ class Loop:
         return orders
 
     def _usual(self, places: list[Place], spread: bool) -> Usual:
-        self._run.may_balance = spread = spread and not self._has_batch_norm
+        self._run.may_balance = spread = spread and not self._has_running_buffers
         numbers = {place: number for number, place in enumerate(places)}
         return lambda _, *worker: [numbers[each] for each in deal(places, *worker, spread=spread)]
 
@@ -241,7 +249,9 @@ class Loop:
         self._transactions, self._places = self._transactions + 1, places
         while True:
             usual = self._usual(places, spread)
-            self._latest = step = FrameworkStep(self._run, places, usual, self.ranks)
+            self._latest = step = FrameworkStep(
+                self._run, places, usual, self.ranks, has_hooks=not spread
+            )
             yield step
             if step.transaction.stands:
                 self._remove_precaution()

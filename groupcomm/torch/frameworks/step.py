@@ -10,6 +10,7 @@ from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place
 from groupcomm.torch.training.dealing import Dealing, Usual
 from groupcomm.torch.training.generation import make_default
+from groupcomm.torch.training.health.summaries import describe, find_difference
 from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.transaction import Transaction
@@ -25,7 +26,12 @@ class FrameworkStep:
 
     _warns = True
 
-    def __init__(self, run: Run, places: list[Place], usual: Usual, ranks: int) -> None:
+    def __init__(
+        self, run: Run, places: list[Place], usual: Usual, ranks: int, *, has_hooks: bool
+    ) -> None:
+        # Hooks between the batches may wait for other tasks, which must not wait for a later batch.
+        self._stages = [place.batch * has_hooks for place in places]
+        self._observed: Place | None = None
         self._run, self.transaction = run, Transaction(run, len(places), usual)
         self._places, self._ranks, self._unit = places, ranks, len(places) / ranks
         self.checks = checks = self.transaction.checks
@@ -38,7 +44,7 @@ class FrameworkStep:
 
     def begin(self) -> None:
         """Start on this task's share of the batches."""
-        self.transaction.begin_batches(self._unit)
+        self.transaction.begin_batches(self._unit, self._stages)
         # Lightning makes its last batch inside `optimizer.step`.
         self._run.replica.built()[1].in_loop = False
 
@@ -50,7 +56,11 @@ class FrameworkStep:
         self, place: Place, data: Any, load_again: Callable[[], Iterable[Any]] | None
     ) -> Callable[[Any], None]:
         """Show a batch that has been loaded. Return the function to give its loss to."""
+        if self._run.settings.exact and load_again and not self._run.is_data_checked:
+            self._run.is_data_checked = True
+            _check_repeatable(load_again())
         is_observed = self.checks.shadow.observe(self._places.index(place), data, load_again)
+        self._observed = place if is_observed else self._observed
         return lambda loss: (
             self.checks.shadow.note_loss(loss) if is_observed and loss is not None else None
         )
@@ -81,9 +91,14 @@ class FrameworkStep:
         run, generation = self._run, self._run.active()
         state, accumulation = run.replica.built()
         # Under DDP, only rank 0's batches change the buffers, such as batch norm's.
-        undo = Rollback(state, only_buffers=True) if generation.rank == 0 and place.rank else None
+        is_source = generation.rank == self.transaction.first_rank
+        undo = Rollback(state, only_buffers=True) if is_source and place.rank else None
         if undo:
             undo.save()
+        if place.rank and run.settings.exact and run.replica.rollback:
+            run.replica.rollback.restore()  # or it would see what this task's others have written
+        number, is_observed = self._places.index(place), place == self._observed
+        accumulation.begin_batch(number, is_stand_in=not self.share, is_observed=is_observed)
         self.transaction.seed("batch", place.batch - self._first, place.rank)
         is_last = [place] == self.share[-1:]
         generation.make_default()
@@ -97,7 +112,11 @@ class FrameworkStep:
             make_default(run.job)
         if undo:
             undo.restore()
-        self.checks.note_passes(self._places.index(place))
+        self.checks.note_passes(number)
+
+    def end_batch(self, place: Place) -> None:
+        """Follows each batch, outside `working_on`, as it may wait for the other tasks."""
+        self._run.replica.built()[1].end_batch(self._stages[self._places.index(place)])
 
     def _before_own_collective(self, name: str) -> bool:
         if self._run.replica.built()[1].is_summing:
@@ -122,3 +141,13 @@ class FrameworkStep:
             for parameter in self._run.replica.built()[0].parameters():
                 parameter.grad = None
         return list(self.transaction.agree_on_gradients(news).values())
+
+
+def _check_repeatable(loads: Iterable[Any]) -> None:
+    first, *others = map(describe, loads)
+    if path := max((find_difference(first, each) for each in others), default=""):
+        raise ConfigError(
+            f"the dataset has given another batch (in {path}) when it was asked twice for the same "
+            "examples, which an exact run cannot have: draw its random numbers from the global "
+            "generators of torch, NumPy or Python"
+        )

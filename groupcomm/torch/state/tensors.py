@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import operator
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -105,6 +106,32 @@ def summarize(tensor: Tensor) -> Tensor:
     rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
     sums = torch.from_numpy(rows.numpy().sum(0)) if rows.is_cpu else rows.sum(0)  # twice as quick
     return torch.cat([as_bytes(sums), data[:_ROW_BYTES], data[end:]])
+
+
+def digest_each(leaves: Mapping[str, Any]) -> dict[str, int]:
+    """Return a hash of each tensor or plain value. It waits for the device, once."""
+    summaries = {path: summarize(each) for path, each in leaves.items() if isinstance(each, Tensor)}
+    if on_device := {path: each for path, each in summaries.items() if not each.is_cpu}:
+        moved = torch.cat([*on_device.values()]).cpu()  # in one copy
+        parts = moved.split_with_sizes([len(each) for each in on_device.values()])
+        summaries.update(zip(on_device, parts, strict=True))
+    return {
+        path: zlib.crc32(summaries[path].numpy().data, leaf.numel())
+        if path in summaries
+        else zlib.crc32(repr(leaf).encode(errors="replace"))
+        for path, leaf in sorted(leaves.items())
+    }
+
+
+def digest_all(tensors: Iterable[Tensor]) -> int:
+    """Return one hash of the dense tensors among these, and of those inside any subclass."""
+    leaves, waiting = dict[str, Tensor](), list(tensors)
+    for tensor in waiting:
+        if hasattr(tensor, "__tensor_flatten__"):
+            waiting += (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        elif type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_quantized:
+            leaves[str(len(leaves))] = tensor
+    return zlib.crc32(repr(digest_each(leaves)).encode())
 
 
 class Fingerprint:

@@ -6,6 +6,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,11 @@ from groupcomm.torch import private
 from groupcomm.torch.devices import Stopwatch
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU
+from groupcomm.torch.state.tensors import are_same
 from groupcomm.torch.training.buffer_rules import BufferRules
 from groupcomm.torch.training.buffers import BufferSharing, Outline
+from groupcomm.torch.training.exact.exchanges import Exchange
+from groupcomm.torch.training.exact.sums import OrderedSums
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.gradients import LATE, LATE_AND_SPARSE, GradientSums
 from groupcomm.torch.training.health.finiteness import add_up, are_finite
@@ -38,10 +42,11 @@ class LoopReport(NamedTuple):
     kinds: tuple[bool, ...]  # whether its backward passes had a weight
     flags: bytes  # for each plain parameter, and then for each sharded one
     plan: int  # a hash of what must be alike on all tasks
-    buffers: Outline | None  # from rank 0, if they have changed their forms
+    buffers: Outline | None  # from their source, if they have changed their forms
     loss: float | None  # the weighted sum, unless that stays on the device
     is_finite: bool  # its part of the summed gradient, unless the loss stays on the device
     unruled: str  # a buffer that its batches have written, and that has no rule
+    terms: Sequence[tuple[float, float]] = ()  # in an exact run: each weight and loss, unsummed
 
 
 class Accumulation:
@@ -59,6 +64,7 @@ class Accumulation:
         self._optimizer_steps: Counter[str] = Counter()
         self._in_backward = False
         self._sums: GradientSums | None = None
+        self._ordered: OrderedSums | None = None  # in an exact run, in the place of those
         self._plain: list[nn.Parameter] = []
         self._sharded: list[nn.Parameter] = []
         self._numbers: dict[int, int] = {}  # of the plain parameters, by id
@@ -73,11 +79,13 @@ class Accumulation:
             self.passes = Passes(self._state, generation, self._check_backward)
         if self._sums and self._sums.is_in_use:  # abandoned work may still write its buckets
             self._sums = None
+        self._ordered = None
 
-    def reserve(self) -> None:
+    def reserve(self, *, is_exact: bool) -> None:
         """Take memory for the buckets and the gradients, so that the first step need not."""
         self._plain = self._state.parameters()
-        self._fit_buckets()
+        if not is_exact:
+            self._fit_buckets()
         gradients = [torch.zeros_like(p.detach()) for p in self._plain if p.requires_grad]
         del gradients  # the allocator keeps their memory for the real ones
 
@@ -89,6 +97,12 @@ class Accumulation:
         if not self._sums or self._sums.bucketed != dense or numbers != self._numbers:
             self._sums, self._numbers = GradientSums(self._plain, dense), numbers
         return self._sums
+
+    def _fit_slices(self) -> OrderedSums:
+        parameters = self._plain + self._sharded
+        if not (self._ordered and are_same(parameters, self._ordered.parameters)):
+            self._ordered = OrderedSums(self._plain, self._sharded, self._generation)
+        return self._ordered
 
     def begin_step(self, parameters: list[nn.Parameter]) -> None:
         """Clear the gradients."""
@@ -114,7 +128,7 @@ class Accumulation:
         """Take the hooks off, and let go of the buckets and the parameters, until the next step."""
         while self._hooks:
             self._hooks.popitem()[1].remove()
-        self._sums, self._plain, self._sharded = None, [], []
+        self._sums, self._ordered, self._plain, self._sharded = None, None, [], []
 
     @property
     def has_stepped(self) -> bool:
@@ -149,18 +163,29 @@ class Accumulation:
         self._steps = self._steps + 1 if before == self._owners else 1
         return self._steps.bit_count() == 1
 
-    def begin_loop(self, batches: Sequence[int], unit: float, *, looks_closely: bool) -> None:
+    def begin_loop(
+        self,
+        batches: Sequence[int],
+        unit: float,
+        exchanges: Sequence[Exchange] | None,
+        *,
+        looks_closely: bool,
+    ) -> None:
         """Start on a share of `batches`. `unit` is about what the step's weights will add up to.
 
-        With `looks_closely`, `is_finite_so_far` may be called after each batch.
+        An exact run has `exchanges`. With `looks_closely`, `is_finite_so_far` may be called after
+        each batch.
         """
         self._hook()
         self.restart_stopwatch()
-        self._fit_buckets().begin(self._generation, lambda: self.stopwatch.stop())
+        if exchanges is None:
+            self._fit_buckets().begin(self._generation, lambda: self.stopwatch.stop())
+        else:
+            self._fit_slices().begin(exchanges)
         if self.passes:
-            self.passes.begin(self._plain, looks_closely)
+            self.passes.begin(self._plain, looks_closely, self._ordered)
         if self._rules:
-            self._rules.begin(batches)
+            self._rules.begin(batches, is_exact=bool(self._ordered))
         self._batches, self._unit, self._weight = len(batches), unit, 0.0
         self._looks_closely, self._overflows = looks_closely, count_sums_not_finite()
         self._kinds: set[bool] = set()
@@ -174,13 +199,34 @@ class Accumulation:
     def is_finite_so_far(self) -> bool:
         """Return whether the gradients of this task's own batches are finite."""
         is_finite = not self.passes or self.passes.are_gradients_finite
-        return is_finite and are_finite(parameter.grad for parameter in self._plain)
+        held = self._ordered.held() if self._ordered else ()
+        return is_finite and are_finite([*held, *(parameter.grad for parameter in self._plain)])
+
+    def begin_batch(self, number: int, *, is_stand_in: bool, is_observed: bool) -> None:
+        """Start on a batch. In an exact run, one that `is_observed` gets an entry in `digests`."""
+        self._is_stand_in, self._is_witness = is_stand_in, is_observed and bool(self._ordered)
+        if self._ordered:
+            self._ordered.begin_batch(number, is_stand_in=is_stand_in, is_observed=is_observed)
+
+    def end_batch(self, stage: int) -> None:
+        """In an exact run, send the batch's gradient. This waits for the other tasks."""
+        if self._ordered:
+            self._ordered.end_batch(stage)
+            self._marks = self._mark_gradients()
+
+    @property
+    def digests(self) -> dict[int, int]:
+        """By batch, a hash of the gradient of each observed one that has given any."""
+        return self._ordered.digests if self._ordered else {}
 
     @contextlib.contextmanager
-    def batch(self, number: int, *, is_last: bool, is_stand_in: bool) -> Iterator[None]:
-        """Surround the program's work on one batch."""
-        self._is_last, self._is_stand_in = is_last and not self._looks_closely, is_stand_in
-        self._calls = 0
+    def batch(self, number: int, *, is_last: bool) -> Iterator[None]:
+        """Surround the program's work on the batch that has been begun."""
+        self._is_last, self._calls, is_stand_in = (
+            is_last and not self._looks_closely,
+            0,
+            self._is_stand_in,
+        )
         with self.passes.batch() if self.passes else contextlib.nullcontext():
             yield
             self._check_gradients_are_untouched()
@@ -197,38 +243,49 @@ class Accumulation:
         if not (0 <= amount < math.inf or self._is_stand_in):
             raise ArgumentError(f"a weight must be a finite number from 0 up, not {amount}")
         self._check_gradients_are_untouched()
+        if self._ordered:
+            self._ordered.begin_pass(self._calls)
         self._calls += 1
         if counts := bool(amount) and not self._is_stand_in:
             self._weight += amount
             self._losses.append((loss.detach(), amount))
         if not self._is_stand_in:
             self._kinds.add(weight is not None)
-        factor = amount / (self._batches if weight is None else self._unit) if counts else 0.0
-        assert self._sums
-        self._in_backward = True
-        try:
+        is_real = counts or (self._is_witness and 0 < amount < math.inf)
+        factor = amount / (self._batches if weight is None else self._unit) if is_real else 0.0
+        with self._in_pass(self._is_last and self._calls >= self._usual_calls):
             if self.passes:
-                scaled = loss * (factor * self._generation.size)  # which FSDP divides by
+                scaled = loss * (factor * self._divisor)
                 run = functools.partial(scaled.backward, retain_graph=retain_graph)
-                self.passes.backward(run, muted=not counts, keeps_graph=retain_graph)
-            elif counts:
-                self._sums.is_overlapping = self._is_last and self._calls >= self._usual_calls
+                self.passes.backward(
+                    run, muted=not is_real, keeps_graph=retain_graph, counts=counts
+                )
+            elif is_real:
                 (loss * factor).backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
-        finally:
-            self._in_backward = self._sums.is_overlapping = False
         self._marks = self._mark_gradients()
 
-    @contextlib.contextmanager
-    def plain_backward(self, weight: float, *, is_last: bool) -> Iterator[None]:
+    @property
+    def _divisor(self) -> int:
+        """What FSDP's reduction divides by, if the gradients go through it."""
+        return self._generation.size if self.passes and not self._ordered else 1
+
+    def plain_backward(self, weight: float, *, is_last: bool) -> AbstractContextManager[None]:
         """Let a framework make one batch's backward passes itself."""
-        assert self._sums
         self._weight += weight
         self._kinds.add(True)
-        self._in_backward, self._sums.is_overlapping = True, is_last and not self._looks_closely
+        return self._in_pass(is_last and not self._looks_closely)
+
+    @contextlib.contextmanager
+    def _in_pass(self, is_last: bool) -> Iterator[None]:
+        self._in_backward = True
+        if self._sums:
+            self._sums.is_overlapping = is_last
         try:
             yield
         finally:
-            self._in_backward = self._sums.is_overlapping = False
+            self._in_backward = False
+            if self._sums:
+                self._sums.is_overlapping = False
 
     @property
     def is_summing(self) -> bool:
@@ -249,35 +306,38 @@ class Accumulation:
                 "partial sums: leave out zero_grad(), and clip after the loop"
             )
 
-    def end_loop(self) -> LoopReport:
-        """Sum the gradients and pass the buffers on. Return what the tasks must then exchange."""
-        generation, passes = self._generation, self.passes
-        assert self._sums
+    def end_loop(self, source: int) -> LoopReport:
+        """Sum the gradients and pass the `source` rank's buffers on. Return what to exchange."""
+        generation, passes, sums = self._generation, self.passes, self._ordered or self._sums
+        assert sums
         self.stopwatch.stop()
         if passes:
             passes.reshard()
-        flags = self._sums.send_the_rest()
+        flags = sums.send_the_rest()
         flags += bytes(passes is not None and id(p) in passes.used for p in self._sharded)
-        plan = zlib.crc32(repr((self._sums.bucketed, passes and passes.route)).encode())
+        trained = self._sums.bucketed if self._sums else [p.requires_grad for p in self._plain]
+        plan = zlib.crc32(repr((trained, passes and passes.route)).encode())
         unruled = self._rules.end(generation) if self._rules else ""
-        outline = self._buffers.send(self._rules.ruled_paths if self._rules else ())
+        outline = self._buffers.send(self._rules.ruled_paths if self._rules else (), source)
         self._totals = torch.zeros(2, dtype=torch.float64, device=generation.device)
         for loss, weight in self._losses:
             self._totals[0].add_(local(loss).reshape(()), alpha=weight)
         if not self.has_scaler:  # with which overflows are routine
             self._totals[1] = self._add_up_gradient()
-        if waits := not passes or self._looks_closely:  # the report is a replicated step's vote
+        # The report is a replicated step's vote.
+        if waits := not passes or self._looks_closely or bool(self._ordered):
             generation.confirm()
         total, gradient = self._totals.tolist() if waits or self._totals.is_cpu else (None, 0)
         is_finite = math.isfinite(gradient)
-        return LoopReport(
-            self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
-        )
+        terms = [(w, local(loss).item()) for loss, w in self._losses] if self._ordered else []
+        own = self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
+        return LoopReport(*own, terms)
 
     def _add_up_gradient(self) -> Tensor | float:
         """Return a number that, on some task, is not finite if the summed gradient is not."""
         generation, late = self._generation, [parameter.grad for parameter in self._plain]
-        assert self._sums
+        if not self._sums:
+            return add_up([*late, *(each.grad for each in self._sharded)], generation.device)
         is_counted = generation.data is generation.world and generation.device == CPU
         if self._looks_closely or self._overflows is None or not is_counted or generation.size == 1:
             shards = (parameter.grad for parameter in self._sharded)
@@ -289,33 +349,35 @@ class Accumulation:
 
         Return the mean loss, the sum of the weights if any, and whether that took further calls.
         """
-        generation, passes, self.gradient_sum = self._generation, self.passes, None
-        assert self._sums
+        generation, self.gradient_sum = self._generation, None
+        sums, terms = self._ordered or self._sums, sorted(t for r in reports for t in r.terms)
+        assert sums
         kinds = {kind for report in reports for kind in report.kinds}
-        weight = math.fsum(report.weight for report in reports) if True in kinds else 0.0
+        weights = [each for each, _ in terms] or [report.weight for report in reports]
+        weight = math.fsum(weights) if True in kinds else 0.0
         factor = self._unit / weight if weight else 1.0
         rows = [np.frombuffer(report.flags, np.uint8) for report in reports]
         flags, count = np.bitwise_or.reduce(rows).tobytes(), len(self._plain)
-        self._sums.finish(flags[:count], factor / generation.size if passes else factor)
+        sums.finish(flags[:count], factor / self._divisor)
         for parameter, is_used in zip(self._sharded, flags[count:], strict=True):
             if not is_used:
                 parameter.grad = None
             elif factor != 1 and parameter.grad is not None:
                 local(parameter.grad).mul_(factor)
-        self._buffers.take(reports[0].buffers)
+        outline = next((each.buffers for each in reports if each.buffers is not None), None)
+        self._buffers.take(outline)
         self.in_loop = False
         if reports[0].loss is None:
             dist.all_reduce(self._totals, group=generation.data)
             total, self.gradient_sum = self._totals
         else:
-            total = torch.tensor(
-                sum(r.loss or 0.0 for r in reports), dtype=torch.float64, device=CPU
-            )
+            losses = [each * loss for each, loss in terms] or [r.loss or 0.0 for r in reports]
+            total = torch.tensor(sum(losses), dtype=torch.float64, device=CPU)
         mean = total / (weight if True in kinds else self._batches)
         if len(scalers := self._list_scalers()) == 1 and scalers[0].is_enabled():
             mean = mean / scalers[0].scale(torch.ones((), device=generation.device))
         has_late_sums = any(flag & (LATE | LATE_AND_SPARSE) for flag in set(flags[:count]))
-        return mean, weight, has_late_sums or reports[0].buffers is not None
+        return mean, weight, has_late_sums or outline is not None
 
     def _list_scalers(self) -> list[torch.GradScaler]:
         return [part for part in self._state.parts.values() if isinstance(part, torch.GradScaler)]

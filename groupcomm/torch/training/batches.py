@@ -30,15 +30,30 @@ class Turn(NamedTuple):
 
 
 def share(
-    step: int, batches: Sequence[int], dealing: Dealing, task: str, *, padded: bool
+    step: int,
+    batches: Sequence[int],
+    dealing: Dealing,
+    task: str,
+    audits: Mapping[int, str] | None = None,
+    *,
+    padded: bool,
 ) -> list[Turn]:
-    """Return a task's turns. With `padded`, stand-ins make all the shares equally long."""
+    """Return a task's turns. With `padded`, stand-ins make all the shares equally long.
+
+    `audits` has the tasks that compute some batches a second time, after their own.
+    """
     turns = [Turn(step, batch, False) for batch in dealing.share(batches, task, in_turn)]
     if task in dealing.newcomers and batches:
         turns = [Turn(step, batches[0], True)]
     count = len(dealing.workers)
     place = dealing.workers.index(task) if task in dealing.workers else 0
-    rounds = range(len(turns), -(-len(batches) // count) * padded)
+    longest = -(-len(batches) // count)
+    for auditor in dict.fromkeys((audits or {}).values()):
+        own = dealing.share(batches, auditor, in_turn)
+        more = [b for b, each in (audits or {}).items() if each == auditor and b not in own]
+        turns += [Turn(step, batch, True) for batch in more if auditor == task]
+        longest = max(longest, len(own) + len(more))
+    rounds = range(len(turns), longest * padded)
     return turns + [Turn(step, batches[(n * count + place) % len(batches)], True) for n in rounds]
 
 
@@ -159,7 +174,7 @@ def load_twice_at_first(
     batch = next(itertools.islice(batches, max(0, workers - 1), None))
     if path := find_difference(earlier, describe(batch)):
         raise ConfigError(
-            f"the dataset function has given another batch (in {path}) when it was asked twice for "
+            f"the dataset has given another batch (in {path}) when it was asked twice for "
             f"micro-batch {first.batch} of step {first.step}, so tasks would repeat or miss "
             "examples. Draw from the global random generators, or put your own in build's dict. "
             "For a stream, give an IterableDataset. If it is meant, give repeatable=False"

@@ -90,8 +90,9 @@ class BufferRules:
         is_own = any(each.__module__.startswith(_OWN_LAYERS) for each in type(module).__mro__)
         return _Rule.FIRST if is_spectral or is_own else None
 
-    def begin(self, batches: Sequence[int]) -> None:
+    def begin(self, batches: Sequence[int], *, is_exact: bool) -> None:
         """Note the values with which each of these batches starts."""
+        self._changes: list[tuple[int, Tensor]] | None = [] if is_exact else None
         self._batches, self._steps = batches, self._steps + 1
         ruled: dict[int, _Ruled] = {}
         self._others, self.ruled_paths = dict[str, tuple[Tensor, int, Tensor | None]](), set()
@@ -189,14 +190,27 @@ class BufferRules:
             weights = self._kept ** (calls * (count - 1 - place))  # which is 1 for other rules
             weights = torch.where(has[_Rule.MEAN], 1 / count, weights)
             plain = (before + calls) / (before + calls * count)
-            self._total += change * torch.where(has[_Rule.PLAIN_AVERAGE], plain, weights)
+            change *= torch.where(has[_Rule.PLAIN_AVERAGE], plain, weights)
+            if self._changes is None:
+                self._total += change
+            else:
+                self._changes.append((batch, change))
         self._write(self._start)
+
+    def _add_in_order(self, generation: Generation, own: list[tuple[int, Tensor]]) -> None:
+        generation.confirm()
+        generation.defer_confirmation()
+        told = generation.world.group.allgather([(batch, each.cpu()) for batch, each in own])
+        for _, change in sorted((each for pairs in told for each in pairs), key=lambda e: e[0]):
+            self._total += change.to(generation.device)
 
     @torch.no_grad()
     def end(self, generation: Generation) -> str:
         """Give the buffers their new values. Return any that was written and has no rule."""
         if self._ruled and self._batches:
-            if generation.size > 1:
+            if self._changes is not None:
+                self._add_in_order(generation, self._changes)
+            elif generation.size > 1:
                 dist.all_reduce(self._total, group=generation.data)
             self._write(self._start + self._total)
         if self._firsts and self._batches:

@@ -1,4 +1,4 @@
-"""Gives all tasks rank 0's buffers after a step's batches, but for those that have a rule.
+"""Gives all tasks one task's buffers after a step's batches, but for those that have a rule.
 
 In a `Training` these are constants and caches. A framework has no rules, as DDP has none.
 """
@@ -27,22 +27,23 @@ class BufferSharing:
         self._own: dict[str, Tensor] = {}
         self._values: dict[str, Tensor] = {}
 
-    def send(self, ruled: Collection[str]) -> Outline | None:
-        """Broadcast them. If their forms have changed, rank 0 returns the new ones instead."""
+    def send(self, ruled: Collection[str], source: int) -> Outline | None:
+        """Broadcast them. If their forms have changed, the source returns the new ones instead."""
+        self._source, self._is_source = source, source == self._generation.rank
         self._all = self._state.buffers() if self._generation.size > 1 else {}
         self._own = {path: each for path, each in self._all.items() if path not in ruled}
-        outline = self._outline if self._generation.rank else _outline_of(self._own)
+        outline = _outline_of(self._own) if self._is_source else self._outline
         self._broadcast(has_values=outline == self._outline)
         return None if outline == self._outline else outline
 
     def take(self, outline: Outline | None) -> None:
-        """Set the buffers, given what `send` has returned on rank 0."""
+        """Set the buffers, given what `send` has returned on the source."""
         if outline is not None:
             self._outline = outline
             self._broadcast(has_values=True)
         own, values, self._own, self._values = self._own, self._values, {}, {}
         everything, self._all = self._all.items(), {}
-        if self._generation.rank and (own or values):
+        if not self._is_source and (own or values):
             kept = {p: each for p, each in everything if p not in own or isinstance(each, DTensor)}
             self._state.set_buffers(kept | values)
 
@@ -54,11 +55,11 @@ class BufferSharing:
         forms.sort(key=lambda form: -form[2].itemsize)  # so that each part is aligned
         lengths = [math.prod(shape) * dtype.itemsize for _, shape, dtype in forms]
         flat = torch.empty(sum(lengths), dtype=torch.uint8, device=generation.device)
-        if generation.rank == 0 and has_values:
+        if self._is_source and has_values:
             torch.cat([as_bytes(self._own[path]).to(flat.device) for path, *_ in forms], out=flat)
         if len(flat):
-            dist.broadcast(flat, group_src=0, group=generation.data)
-        if generation.rank:
+            dist.broadcast(flat, group_src=self._source, group=generation.data)
+        if not self._is_source:
             parts = zip(forms, flat.split_with_sizes(lengths), strict=True)
             self._values = {path: p.view(dtype).view(shape) for (path, shape, dtype), p in parts}
 

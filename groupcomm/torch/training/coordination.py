@@ -12,6 +12,7 @@ from groupcomm.errors import (
     CollectiveTimeout,
     ConfigError,
     DeviceFailed,
+    FailedAudit,
     MembershipChanged,
     Retired,
     RootLost,
@@ -75,6 +76,8 @@ class RunCoordinator:
         is_exact, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
         if not run.replica.settle(next_step, has_snapshot=has_snapshot, exactly=is_exact):
             run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
+        if run.settings.exact and run.replica.has_stale_mirror:  # before the change is kept
+            run.state_checks.hurry()
         self._has_followers, self._pause, self._is_compared = False, None, False
         while True:
             try:
@@ -150,6 +153,7 @@ class RunCoordinator:
         if any(task in standings for task in run.progress.layout.tasks):
             self._earlier_losses = losses
         self._note_proofs(standings)
+        run.hosts = {task: each.host for task, each in standings.items()}
         return standings
 
     def _is_loop_over(self) -> bool:
@@ -187,7 +191,7 @@ class RunCoordinator:
             stop=run.stop,
             proof=int(run.proof),
             is_turned_away=run.is_turned_away,
-            wants_comparison=intent is Intent.STEP and run.state_checks.is_due,
+            wants_comparison=run.state_checks.is_due(intent),
             is_compared=self._is_compared,
             backlog=int(self._saver.backlog) if self._saver else 0,
             folder=self._saver.token if self._saver else "",
@@ -198,6 +202,7 @@ class RunCoordinator:
             is_overdue=paused >= handle.settings.policy.timeout,
             host=(self._machine, f"{self._network} {handle.settings.host_label}"),
             settings=self._settings,
+            platform=run.platform,
         )
 
     def _fate_of_layout(self) -> Fate:
@@ -284,9 +289,9 @@ class RunCoordinator:
             return
         run.has_stopped = True
         error = run.own_error or DeviceFailed(f"{me} has given {NOT_FINITE} in a second step")
-        if not run.is_turned_away:
+        if not (run.is_turned_away or isinstance(error, FailedAudit)):
             error.add_note(f"groupcomm: that batch works on another task, so {me} leaves the run")
-        elif not isinstance(error, StateDiverged):
+        elif run.is_turned_away and not isinstance(error, StateDiverged):
             error.add_note(f"groupcomm: no member has, so the newcomer {me} is turned away")
         if len(tasks) == len(standings):
             error.add_note(f"groupcomm: no task is left. {self._describe_last_checkpoint()}")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from groupcomm.errors import BadBatch, CollectiveMismatch, ConfigError
+from groupcomm.errors import BadBatch, CollectiveMismatch, ConfigError, StateDiverged
 from groupcomm.torch.training.layout import Layout, lay_out
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import (
@@ -255,7 +255,17 @@ def _check_settings(standings: Standings, me: str) -> Action | None:
         calls = {task: settings[task] for task in tasks}
         return CollectiveMismatch(f"the tasks' Trainings differ: {cases}", calls)
 
-    return check_alike(standings, me, settings, explain)
+    def explain_platforms(first: str, other: str) -> CollectiveMismatch:
+        return CollectiveMismatch(
+            f"an exact run needs one kind of device and one torch, but {first} has "
+            f"{platforms[first]}, and {other} has {platforms[other]}: start it on a machine like "
+            "the others, with the same OMP_NUM_THREADS",
+            platforms,
+        )
+
+    platforms = {task: each.platform for task, each in standings.items()}
+    action = check_alike(standings, me, settings, explain)
+    return action or check_alike(standings, me, platforms, explain_platforms)
 
 
 def _check_intents(standings: Standings, leaders: list[str]) -> Action | None:
@@ -289,7 +299,10 @@ def _find_plan(
 ) -> _Plan:
     stop = max(each.stop for each in standings.values())
     if not stop and progress.trial.verdict and _is_at_trial(standings, progress):
-        stop = BadBatch.__name__, progress.trial.verdict
+        stop = (
+            (StateDiverged if progress.trial.dispute else BadBatch).__name__,
+            progress.trial.verdict,
+        )
     if leaders:
         return _Plan(Intent(standings[leaders[0]].intent), standings[leaders[0]].until, stop)
     looping = (task for task, each in standings.items() if each.intent == Intent.STEP)

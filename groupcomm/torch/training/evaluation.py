@@ -51,14 +51,15 @@ class Evaluation:
             now, own = self._left[: _BATCHES_A_ROUND * len(run.progress.layout.tasks)], None
             with run.noting_loss() as trouble:
                 if run.group.task in run.progress.layout.tasks:
-                    own = self._own_sum(now)
+                    own = self._own_sums(now)
             stops = self._is_interrupted
             if (
                 sums := run.vote(own, trouble=bool(trouble) or stops, finding=(True,) * stops)
             ) is None:
                 self._retire_if_interrupted()
             else:
-                total = functools.reduce(_add, sums.values(), total)
+                parts = sorted((p for each in sums.values() for p in each), key=lambda p: p[0])
+                total = functools.reduce(_add, (part for _, part in parts), total)
                 self._left = self._left[len(now) :]
                 run.note_success()
         return tree_map(total, lambda leaf: leaf if leaf.ndim else leaf.item())
@@ -77,8 +78,9 @@ class Evaluation:
                 run.save_alone()
             raise Retired(run.handle.exit_code)
 
-    def _own_sum(self, numbers: range) -> Any:
-        run, generation, total = self._run, self._run.active(), None
+    def _own_sums(self, numbers: range) -> list[tuple[int, Any]] | None:
+        """Return numbered sums, to be added in order: one, or in an exact run each batch's."""
+        run, generation, totals = self._run, self._run.active(), dict[int, Any]()
         state, accumulation = run.replica.built()
         passes, seed = accumulation.passes, derive_seed(run.settings.seed, "evaluation")
         everyone, generators = Dealing(generation.layout.tasks), state.generators
@@ -100,7 +102,8 @@ class Evaluation:
                 with torch.no_grad(), state.attributes.passes(), in_batch:
                     result = self._function(state.parts["model"], batch)
                 if not turn.is_stand_in:
-                    total = _add(total, tree_map(result, _summable))
+                    number = turn.batch if run.settings.exact else generation.rank
+                    totals[number] = _add(totals.get(number), tree_map(result, _summable))
             generation.confirm()
             if passes:
                 passes.reshard()
@@ -111,7 +114,7 @@ class Evaluation:
                 if buffer.shape == values.shape:
                     buffer.data.copy_(values)
             seed_generators(seed, generators)
-        return tree_map(total, lambda leaf: leaf if leaf is None else leaf.cpu())
+        return [(n, tree_map(each, lambda leaf: leaf.cpu())) for n, each in totals.items()]
 
 
 def _is_writable(buffer: Tensor) -> bool:

@@ -54,6 +54,7 @@ class Folder:
     def stamp(run: Run, snapshot: Snapshot, progress: RunProgress) -> Snapshot:
         """Return the snapshot as a checkpoint holds it."""
         stamped = stamp(snapshot, run.settings, progress)
+        stamped = stamped.with_entries(platform=run.platform) if run.platform else stamped
         mark = run.stream and run.stream.export_mark(stamped.skeleton["examples"])
         return stamped.with_entries(stream=mark) if mark else stamped
 

@@ -13,7 +13,7 @@ from groupcomm.torch.backend import sparse
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.training.generation import Generation
 
-_BUCKET_BYTES = 16 << 20
+BUCKET_BYTES = 16 << 20
 # What a task has for a parameter: a part in its bucket, or a gradient that came after that left.
 IN_BUCKET, LATE, LATE_AND_SPARSE = 1, 2, 4
 
@@ -51,8 +51,8 @@ class GradientSums:
         for number in reversed(numbers):  # about the order in which gradients come
             parameter = self._parameters[number]
             kind = parameter.dtype, parameter.device
-            bucket, nbytes = latest.get(kind, ([], _BUCKET_BYTES))
-            if nbytes >= _BUCKET_BYTES:
+            bucket, nbytes = latest.get(kind, ([], BUCKET_BYTES))
+            if nbytes >= BUCKET_BYTES:
                 bucket, nbytes = [], 0
                 cuts.append(bucket)
             bucket.append(number)

@@ -33,6 +33,7 @@ class Loader:
         sizes = settings.global_batch, settings.micro_batch
         self._run, self._source, self._options, self.until = run, dataset, options, 0
         self._is_unchecked = settings.examples == _FUNCTION and settings.repeatable
+        self._is_unchecked |= settings.examples != _STREAM and settings.exact
         if settings.examples == _FUNCTION and collate_fn:
             raise ArgumentError("a function as the dataset returns whole batches: drop collate_fn")
         if settings.examples == _STREAM:
@@ -94,7 +95,8 @@ class Loader:
 
     def _share(self, step: int, numbers: Sequence[int], dealing: Dealing) -> list[Turn]:
         task, is_padded = self._run.group.task, self._run.progress.is_sharded
-        return batches.share(step, numbers, dealing, task, padded=is_padded)
+        audits = self._run.plan_audits(step, numbers, dealing)
+        return batches.share(step, numbers, dealing, task, audits, padded=is_padded)
 
     def take(self) -> Any:
         """Return the next turn's batch."""

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from groupcomm.errors import CollectiveFailed, CollectiveMismatch, ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.training.exact.sums import OrderedSums
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.health.finiteness import are_finite
 from groupcomm.torch.training.state import RunState
@@ -42,11 +43,13 @@ class Passes:
         self._state, self._generation, self._on_reduce = state, generation, on_reduce
         self._sharded = [each for each in state.submodules() if isinstance(each, FSDPModule)]
         self._is_watching = self.is_muted = self._compares_modules = self._looks_closely = False
-        self._steps = 0
+        self._steps, self._counts = 0, True
         self._plain_parameters: list[nn.Parameter] = []
         self._outputs: list[Tensor] = []  # of forward passes that have had no backward pass
         self.used: set[int] = set()  # the ids of the sharded parameters that got a real gradient
         self.imitations = 0  # of backward passes, so far
+        self._backward_passes = 0  # in this batch, with the imitations
+        self._sums: OrderedSums | None = None
         self.route = 0  # a hash of the sharded modules that have run, in order
         self.types: set[torch.dtype] = set()  # that the passes have computed in
         for number, module in enumerate(self._sharded):
@@ -60,8 +63,11 @@ class Passes:
                 entry.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
                 entry.register_forward_hook(self._after_forward)
 
-    def begin(self, plain_parameters: list[nn.Parameter], looks_closely: bool) -> None:
-        """Start a step, given the parameters that are not sharded."""
+    def begin(
+        self, plain_parameters: list[nn.Parameter], looks_closely: bool, sums: OrderedSums | None
+    ) -> None:
+        """Start a step, given the parameters that are not sharded, and an exact run's `sums`."""
+        self._sums = sums
         self._steps, self._looks_closely = self._steps + 1, looks_closely
         self.are_gradients_finite = True  # as far as it has looked
         self.used, self.route, self._plain_parameters = set(), 0, plain_parameters
@@ -69,7 +75,7 @@ class Passes:
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
         """Surround one batch, and compare each of its passes with those of the other tasks."""
-        self._is_watching = self._generation.size > 1
+        self._is_watching, self._backward_passes = self._generation.size > 1, 0
         # That costs a call for each module. A later step that fails over it comes again as a first.
         self._compares_modules = self._is_watching and self._steps <= 1
         try:
@@ -81,12 +87,16 @@ class Passes:
         finally:
             self._is_watching, self._compares_modules, self._outputs = False, False, []
 
-    def backward(self, run: Callable[[], object], *, muted: bool, keeps_graph: bool) -> None:
-        """Make a backward pass, with all the other tasks."""
+    def backward(
+        self, run: Callable[[], object], *, muted: bool, keeps_graph: bool, counts: bool
+    ) -> None:
+        """Make a backward pass, with all the other tasks. An audit's is real, but not counted."""
+        self._counts = counts
         if self._is_watching:
             self._agree(_BACKWARD)
         with self._muted() if muted else contextlib.nullcontext():
             run()
+        self._backward_passes += 1
         self._outputs = self._outputs if keeps_graph else []
 
     def reshard(self) -> None:
@@ -153,7 +163,7 @@ class Passes:
             zeros = [torch.zeros_like(output) for output in self._outputs]
             # The program may yet want the graph itself.
             torch.autograd.backward(self._outputs, zeros, retain_graph=True)
-        self._outputs = []
+        self._outputs, self._backward_passes = [], self._backward_passes + 1
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
@@ -174,11 +184,13 @@ class Passes:
         for sharded, whole in parameters:
             self.types.add(whole.dtype)
             if whole.grad is not None and not self.is_muted:
-                self.used.add(id(sharded))
+                self.used.update([id(sharded)] * self._counts)
                 if self._looks_closely:
                     self.are_gradients_finite &= are_finite([whole.grad])
-            elif whole.requires_grad:
+            elif whole.requires_grad and not self._sums:
                 whole.grad = torch.zeros_like(whole)
+        if self._sums:
+            self._sums.add_sharded(parameters, self._backward_passes, is_muted=self.is_muted)
 
 
 def _moved(inputs: Any, device: Any) -> Any:

@@ -18,6 +18,7 @@ from groupcomm.torch.state.mirrors import Mirrors, checksum
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.dealing import Balancer
 from groupcomm.torch.training.decision import Fail, Rebuild, check_alike
+from groupcomm.torch.training.exact.platform import warn_of_platform
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.layout import assign_mirrors
 from groupcomm.torch.training.mirroring import send_to_mirrors
@@ -251,6 +252,9 @@ class RebuildAttempt:
             self._run.stream.offer_mark(snapshot.skeleton.get("stream") or b"")
         if snapshot.skeleton.get("cut_short"):
             self._notices.append(_CUT_SHORT.format(snapshot.skeleton["step"] - 1))
+        self._notices.append(
+            warn_of_platform(snapshot.skeleton.get("platform"), self._run.platform)
+        )
         if "training" in snapshot.skeleton:
             self._notices += warning, self._replica.built()[0].name_overrides()
 

@@ -147,7 +147,8 @@ def describe_difference(step: int, loss: float, recorded: float, relative: float
     is_close = math.isclose(loss, recorded, rel_tol=relative, abs_tol=relative / 100)
     if is_close or not (math.isfinite(loss) or math.isfinite(recorded)):
         return ""
-    return f"the replay of step {step} has the loss {loss:.9g}, where it first had {recorded:.9g}"
+    new, old = (f"{each:.{9 if relative else 17}g}" for each in (loss, recorded))
+    return f"the replay of step {step} has the loss {new}, where it first had {old}"
 
 
 def _is_large(tensor: Tensor, path: str) -> bool:

@@ -4,14 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from groupcomm.errors import ConfigError
 from groupcomm.integration import GroupHandle
+from groupcomm.torch import private
 from groupcomm.torch.state import moving
 from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.mirrors import Mirrors
+from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
+from groupcomm.torch.state.tensors import digest_all, tensors_in
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.health.finiteness import list_infinite_weights
@@ -52,6 +57,7 @@ class Replica:
         self.names: list[str] = []  # of the entries in the latest build
         self.outline: list[str] = []
         self._stale_references = StaleReferences()
+        self._operators: private.AroundOperators | None = None
         self.has_state = False
         self.is_spoilt = False  # by a step that did not commit
         self.has_stale_mirror = False
@@ -101,12 +107,12 @@ class Replica:
         self.accumulation, self._infinite_weights = Accumulation(state, self._buffer_rules), None
         self.names, self.outline = list(state.parts), state.outline()
 
-    def build_ahead(self, mesh: DeviceMesh, arriving: list[int]) -> None:
+    def build_ahead(self, mesh: DeviceMesh, arriving: list[int], *, is_exact: bool) -> None:
         """Build a newcomer's model, and take memory for a step and for the `arriving` sizes."""
         self._build_state(mesh)
         if self.rollback:
             self.built()[0].reserve(arriving)
-            self.built()[1].reserve()
+            self.built()[1].reserve(is_exact=is_exact)
 
     def enter(self, generation: Generation) -> None:
         """Go on in new process groups. Only a sharded model needs building again."""
@@ -228,6 +234,28 @@ class Replica:
         paths = {f"{part}.{path}" for part in ("state", "attributes") for path in caches}
         return state, paths | {"buffers", "modes", "built", "step"}
 
+    def digest_weights(self, *, with_shards: bool) -> tuple[int, int]:
+        """Return a hash of the whole weights, moments and saved buffers, and one of the shards."""
+        state = self.built()[0]
+        tensors: list[Tensor] = [*state.contents().parameters]
+        for optimizer in state.optimizers.values():
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                moments = tensors_in(getattr(optimizer, "state", {}).get(parameter))
+                tensors += (moments[path] for path in sorted(moments))
+        buffers = () if self._in_framework else state.contents().buffers.items()
+        for path, (module, key, buffer) in buffers:
+            if private.is_persistent(module, key) and path not in state.attributes.caches:
+                tensors.append(buffer)
+        wholes = [each for each in tensors if not isinstance(each, DTensor)]
+        shards = [local(each) for each in tensors if with_shards and isinstance(each, DTensor)]
+        return digest_all(wholes), digest_all(shards)
+
+    def wrap_operators(self, around: private.Around) -> None:
+        """Until `stop_intercepting`, wrap torch's operators, if the model is sharded."""
+        if self.mirrors and not self._operators:
+            self._operators = private.AroundOperators(around)
+            self._operators.__enter__()  # type: ignore[no-untyped-call]
+
     def note_repair(self) -> None:
         """Note that this task has been given another's state, where its own had differed."""
         self.replay.stop_watching()
@@ -257,6 +285,9 @@ class Replica:
             self.rollback.stop_intercepting()
         if self.replay.watch:
             self.replay.watch.stop()
+        if self._operators:
+            self._operators.leave()
+        self._operators = None
 
     def commit_snapshot(self, live: Snapshot, step: int) -> None:
         """Make what the mirrors have just got the state to go back to."""

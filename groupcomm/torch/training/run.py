@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NoReturn
 
@@ -26,13 +26,18 @@ from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.devices import await_device
 from groupcomm.torch.training.backends import DEPARTURE
 from groupcomm.torch.training.dealing import Balancer, Dealing, choose_dealing
+from groupcomm.torch.training.exact.operators import as_on_whole_tensors
+from groupcomm.torch.training.exact.platform import describe_platform, make_deterministic
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.health.audits import choose_auditor
 from groupcomm.torch.training.health.late_changes import LateChanges
 from groupcomm.torch.training.health.lateness import StepWatchdog
 from groupcomm.torch.training.health.state_checks import StateChecks
 from groupcomm.torch.training.joining import forget_job, join_job, rejoin_job
+from groupcomm.torch.training.layout import Host
 from groupcomm.torch.training.mirroring import MirroringCost
 from groupcomm.torch.training.replica import Replica
+from groupcomm.torch.training.seeds import derive_seed
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Proof, RunProgress
 from groupcomm.torch.training.streams import StreamBatches
@@ -68,7 +73,13 @@ class Run:
         if step_timeout is None:
             step_timeout = read_seconds("GROUPCOMM_STEP_TIMEOUT")
         limit = None if step_timeout is None else check_seconds("step_timeout", step_timeout)
-        self.watchdog, self.state_checks = StepWatchdog(limit), StateChecks()
+        self.watchdog, self.state_checks = StepWatchdog(limit), StateChecks(settings.exact)
+        if settings.exact:
+            make_deterministic()
+        self.platform = describe_platform(self.device) if settings.exact else ""
+        self.is_data_checked = False  # for being repeatable, in a framework's exact run
+        self.hosts: dict[str, Host] = {}  # of the members
+        self.audited: dict[str, int] = {}  # the step of each task's last clean audit
         self.late_changes, self.balancer = LateChanges(), Balancer(0)
         self.stream: StreamBatches | None = None
         self.is_in_loop = False
@@ -117,11 +128,21 @@ class Run:
     def deal(self, *, as_usual: bool = False) -> Dealing:
         """Return who gets the next step's batches, or with `as_usual` those of a later one."""
         tasks = self.progress.layout.tasks
-        counts = self.balancer.counts if self.may_balance and not self.needs_even_shares else ()
+        is_even = self.needs_even_shares or self.settings.exact  # whose tasks go in step
+        counts = self.balancer.counts if self.may_balance and not is_even else ()
         if as_usual or self.needs_even_shares:
             return Dealing(tasks, counts=counts)
         trial = self.progress.trial.of_step(self.progress.step)
         return choose_dealing(tasks, self.newcomers, trial.count_failures(), trial.attempts, counts)
+
+    def plan_audits(self, step: int, batches: Sequence[int], dealing: Dealing) -> dict[int, str]:
+        """Return the task that is to compute each of the audited batches too."""
+        settings, workers, audits = self.settings, dealing.workers, dict[int, str]()
+        for place, batch in enumerate(batches if settings.audit and workers[1:] else ()):
+            if derive_seed(settings.seed, "audit", step, batch) % 2**32 < settings.audit * 2**32:
+                turn, owner = divmod(place, len(workers))
+                audits[batch] = choose_auditor(workers[owner], workers, self.hosts, step + turn)
+        return audits | self.progress.trial.of_step(step).choose_arbiter(workers)
 
     def name_batch(self, step: int, batch: int) -> str:
         """Return a micro-batch and its examples, for a message."""
@@ -132,6 +153,11 @@ class Run:
         """Return the process groups of a task that trains."""
         assert self.generation
         return self.generation
+
+    def follow_whole_tensors(self) -> None:
+        """In an exact run, have the program's work on shards give the bits of whole tensors."""
+        if self.settings.exact:
+            self.replica.wrap_operators(as_on_whole_tensors)
 
     def await_device(self) -> None:
         """Wait for the device's queued work, such as its copies to host memory."""

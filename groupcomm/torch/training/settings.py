@@ -23,6 +23,8 @@ class TrainingSettings:
     on_bad_batch: str = "stop"
     repeatable: bool = True
     buffers: tuple[tuple[str, str], ...] = ()
+    exact: bool = False
+    audit: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("global_batch", self.global_batch)
@@ -36,6 +38,15 @@ class TrainingSettings:
             )
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
             raise ArgumentError(f"seed must be a whole number from 0 up, not {self.seed!r:.200}")
+        if not (isinstance(self.audit, int | float) and 0 <= self.audit <= 1):
+            raise ArgumentError(f"audit must be a share from 0 to 1, not {self.audit!r:.200}")
+        if self.audit and not self.exact:
+            raise ArgumentError("an audit compares bits, so it needs exact=True")
+        if self.exact and not self.repeatable:
+            raise ArgumentError(
+                "an exact run cannot have repeatable=False: draw the data's random numbers from "
+                "the global generators, or from your own in build's dict"
+            )
         for name in ("shard_size", "min_tasks", "checkpoint_every"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

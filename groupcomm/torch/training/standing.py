@@ -68,7 +68,7 @@ class RunProgress(NamedTuple):
     last_save: int = LastSave.DONE.value
     data_offset: int = 0  # in examples, after a resume with another batch size
     snapshot_step: int = 0  # to which a loss takes the run back
-    # Of the first and the latest step since then: its number, and its loss as text.
+    # Of the first and the latest step since then, or all of an exact run's: number and loss.
     losses: tuple[tuple[int, str], ...] = ()
     trial: Trial = Trial()
 
@@ -130,6 +130,7 @@ class Standing(NamedTuple):
     is_overdue: bool  # it has paused for too few tasks for as long as a call may take
     host: Host
     settings: str
+    platform: str = ""  # of an exact run
 
     @property
     def can_compare(self) -> bool:

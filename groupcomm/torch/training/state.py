@@ -283,7 +283,7 @@ class RunState(Entries):
         if self._is_filled or not init:
             return
         self._is_filled = True
-        with torch.no_grad(), private.around_operators(_draw_whole):
+        with torch.no_grad(), private.AroundOperators(_draw_whole):
             for name, module in self.modules.items():
                 if name == "model" or any(path.startswith(f"{name}.") for path in self._unfilled):
                     init(module)
@@ -319,12 +319,8 @@ def _draw_whole(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     target = arguments[0] if arguments else None
     if not (isinstance(target, DTensor) and torch.Tag.nondeterministic_seeded in operator.tags):
         return operator(*arguments, **keywords)
-    part = sharding.split(target.device_mesh, target, "a tensor in init")
     whole = torch.empty(target.shape, dtype=target.dtype, device=target.device)
     drawn = operator(whole, *arguments[1:], **keywords)
     result = target if drawn is whole else torch.empty_like(target, dtype=drawn.dtype)
-    if part and part.axis is not None:
-        rows = sharding.own_shard(target.device_mesh).rows(target.shape[part.axis])
-        drawn = drawn.narrow(part.axis, rows.start, len(rows))
-    local(result).copy_(drawn)
+    local(result).copy_(sharding.own_part(drawn, target))
     return result

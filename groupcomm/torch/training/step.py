@@ -1,7 +1,7 @@
 """`Step`: a transaction, as a `Training`'s program sees it."""
 
 import functools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from groupcomm.errors import ConfigError
+from groupcomm.torch.training.clipping import clip_by_norm
 from groupcomm.torch.training.loading import Loader
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.transaction import Phase, Transaction
@@ -80,6 +81,21 @@ class Step:
         if self._is_observed:
             self._transaction.checks.shadow.note_loss(loss)
 
+    def clip_grad_norm_(
+        self, max_norm: float, parameters: Iterable[Tensor] | None = None
+    ) -> Tensor:
+        """Scale the gradients down to this Euclidean norm, and return the norm that they had.
+
+        It takes all of the state's parameters, unless others are given.
+        """
+        self._require("step.clip_grad_norm_", *_INSIDE)
+        if self._transaction.phase is not Phase.AFTER_BATCHES:
+            raise ConfigError("step.clip_grad_norm_ belongs after the loop over step.batches")
+        run = self._run
+        chosen = run.replica.built()[0].parameters() if parameters is None else parameters
+        chosen = [chosen] if isinstance(chosen, Tensor) else chosen
+        return clip_by_norm(chosen, max_norm, run.active(), is_exact=run.settings.exact)
+
     def __enter__(self) -> Self:
         self._require("the step", Phase.NEW)
         self._transaction.__enter__()
@@ -107,18 +123,24 @@ class Step:
         (state, accumulation), checks = run.replica.built(), transaction.checks
         turns = self._loader.begin_step(checks.batches, checks.dealing)
         with state.attributes.passes():
-            for turn in turns:
+            for stage, turn in enumerate(turns):
                 _, number, self.is_stand_in = turn
                 with checks.working_on(number):
                     batch = self._loader.take()
                     again = functools.partial(self._loader.load_again, turn)
                     self._is_observed = checks.shadow.observe(number, batch, again)
                     transaction.seed("batch", number)
-                    with accumulation.batch(
-                        number, is_last=turn is turns[-1], is_stand_in=turn.is_stand_in
+                    is_compared = self._is_observed or checks.audit.covers(number)
+                    accumulation.begin_batch(
+                        number, is_stand_in=turn.is_stand_in, is_observed=is_compared
+                    )
+                    with (
+                        accumulation.batch(number, is_last=turn is turns[-1]),
+                        transaction.in_batch(),
                     ):
                         yield batch
                 checks.note_passes(number)
+                accumulation.end_batch(stage)
         self.is_stand_in = False
         transaction.agree_on_gradients()
         checks.guard_optimizers(transaction.abandon)

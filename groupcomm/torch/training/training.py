@@ -16,18 +16,20 @@ from groupcomm.integration import exits
 from groupcomm.log import log
 from groupcomm.torch import rescue
 from groupcomm.torch.devices import choose_backend, choose_device
+from groupcomm.torch.state.digest import digest
 from groupcomm.torch.training import batches
 from groupcomm.torch.training.buffer_rules import check_rules
 from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.dealing import in_turn
 from groupcomm.torch.training.evaluation import Evaluation
+from groupcomm.torch.training.exact import platform
 from groupcomm.torch.training.final_checkpoint import FinalCheckpoint
 from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.loading import Loader, count_examples
 from groupcomm.torch.training.preparation import NewcomersNote, catch_up_on_stream, prepare_to_join
 from groupcomm.torch.training.replica import Build, Replica
-from groupcomm.torch.training.run import Run
+from groupcomm.torch.training.run import Run, Topic
 from groupcomm.torch.training.saving import Saver
 from groupcomm.torch.training.settings import TrainingSettings
 from groupcomm.torch.training.standing import Intent
@@ -66,6 +68,8 @@ class Training:
         on_bad_batch: str = "stop",
         buffers: Mapping[str, str] | None = None,
         repeatable: bool = True,
+        exact: bool = False,
+        audit: float = 0.0,
         **loader_options: Any,
     ) -> None:
         if not callable(build) or isinstance(build, torch.nn.Module):
@@ -87,6 +91,8 @@ class Training:
             on_bad_batch,
             bool(repeatable),
             tuple(rules.items()),
+            bool(exact) or platform.is_asked_for(),
+            audit,
         )
         self._options = loader_options
         self._run = run = Run(settings, Replica(build, init, seed, device, rules), step_timeout)
@@ -107,7 +113,7 @@ class Training:
         self._loop: object = None
         self._note = NewcomersNote(run)
         if not shard_size:
-            prepare_to_join(run.replica)
+            prepare_to_join(run)
         catch_up_on_stream(run)
         try:
             run.join()
@@ -181,7 +187,7 @@ class Training:
             total = evaluation.total(coordinator)
         if not in_loop:
             coordinator.evaluations.append(copy.deepcopy(total))
-            self._use_job_group()
+        self._return_to_program()
         return total
 
     def state_dict(self, *names: str, main_only: bool = False) -> Any:
@@ -195,9 +201,19 @@ class Training:
                 check_choice("an entry", name, known)
         with self._run.leaving_on_error():
             state = self._coordinator.state_dict(names, bool(main_only))
-        if self._loop is None:
-            self._use_job_group()
+        self._return_to_program()
         return state
+
+    def digest(self) -> str:
+        """Return the SHA-256 of the model's state, whatever its layout. All tasks call it."""
+        run, found = self._run, set[str]()
+        while not found:  # the main task may be lost before it has told the others
+            state = self.state_dict("model", main_only=not run.is_behind)
+            own = state and digest(state["model"])
+            with run.leaving_on_error():
+                told = [own] if run.is_behind else run.exchange(Topic.OUTCOME, own).values()
+            found = set(filter(None, told))
+        return found.pop()
 
     def save(self) -> None:
         """Write a checkpoint now, and raise if that fails. All tasks call it, after `with step`."""
@@ -208,8 +224,7 @@ class Training:
             return
         with self._run.leaving_on_error():
             self._coordinator.prepare(Intent.SAVE)
-        if self._loop is None:
-            self._use_job_group()
+        self._return_to_program()
         self._coordinator.raise_failure_to_save()
 
     def _save_if_left_early(self) -> None:
@@ -230,6 +245,12 @@ class Training:
         """Another loop may have another body, so it cannot replay this one's steps."""
         self._run.replica.replay.stop_watching()
         self._run.replica.replay.forget_before()
+
+    def _return_to_program(self) -> None:
+        if self._loop is None:
+            self._use_job_group()
+        else:
+            self._run.follow_whole_tensors()
 
     def _use_job_group(self) -> None:
         self._run.job.skips_call = self._coordinator.before_own_collective

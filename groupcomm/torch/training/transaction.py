@@ -4,7 +4,9 @@ A replicated step stands once all tasks have voted that they hold the summed gra
 one stands on a vote at its end, and if it takes a snapshot, the mirrors must have that by then.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -20,10 +22,12 @@ from groupcomm.errors import (
 )
 from groupcomm.log import log
 from groupcomm.runtime.futures import Future
-from groupcomm.torch import rescue
+from groupcomm.torch import private, rescue
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.accumulation import LoopReport
 from groupcomm.torch.training.dealing import Usual
+from groupcomm.torch.training.exact.exchanges import plan_exchanges
+from groupcomm.torch.training.exact.platform import make_deterministic
 from groupcomm.torch.training.health.step_checks import StepChecks
 from groupcomm.torch.training.mirroring import MirroringCost, send_to_mirrors
 from groupcomm.torch.training.optimizer_checks import (
@@ -67,9 +71,13 @@ class Transaction:
     """
 
     def __init__(self, run: Run, batches: int, usual: Usual, *, is_last: bool = False) -> None:
+        if run.settings.exact:
+            make_deterministic()
         self.checks = StepChecks(run, batches, usual)
         self.number, self.phase = run.progress.step, Phase.NEW
         self.stands, self.is_main = False, run.is_main
+        # Whose buffers all tasks get. After a failure, it may be another than rank 0.
+        self.first_rank = run.progress.layout.tasks.index(self.checks.dealing.workers[0])
         self.mean_loss: Tensor | None = None
         self._run, self._generation = run, run.generation
         self._weight, self._is_given_up = 0.0, False
@@ -83,6 +91,7 @@ class Transaction:
         if rollback := run.replica.rollback:
             rollback.save()
             rollback.intercept()
+        run.follow_whole_tensors()
 
     def seed(self, *place: object) -> None:
         """Seed the global generators for a place in this step."""
@@ -98,25 +107,57 @@ class Transaction:
             self.seed("before")
         if self._run.replica.rollback:
             self._run.replica.rollback.intercept()
+        self._run.follow_whole_tensors()
         self._run.active().defer_confirmation()
         self.phase, self._run.replica.is_spoilt = Phase.BEFORE_BATCHES, True
         return self
 
-    def begin_batches(self, unit: float) -> None:
-        """Start on this task's batches. `unit` is about what all weights will add up to."""
+    def begin_batches(self, unit: float, stages: Sequence[int] | None = None) -> None:
+        """Start on this task's batches. `unit` is about what all weights will add up to.
+
+        A framework gives each batch's stage, as `plan_exchanges` takes them.
+        """
         self.phase = Phase.IN_BATCHES
         self._run.replica.stop_intercepting()
         if self._run.generation is not self._generation:  # an evaluation above it has met a loss
             self.abandon()
         checks, accumulation = self.checks, self._run.replica.built()[1]
-        accumulation.begin_loop(checks.batches, unit, looks_closely=checks.trial.looks_closely)
+        generation, exchanges = self._run.active(), None
+        if self._run.settings.exact:
+            tasks = enumerate(generation.layout.tasks)
+            owners = {batch: rank for rank, task in tasks for batch in checks.share_of(task)}
+            exchanges = plan_exchanges(owners, stages, generation.rank)
+        looks_closely = checks.trial.looks_closely
+        accumulation.begin_loop(checks.batches, unit, exchanges, looks_closely=looks_closely)
         self._run.watchdog.is_in_batches = True
+
+    @contextlib.contextmanager
+    def in_batch(self) -> Iterator[None]:
+        """Surround the program's work on a batch, where an exact run allows it no collective."""
+        world = self._run.active().world
+        world.skips_call = self._refuse_in_batch if self._run.settings.exact else None
+        try:
+            yield
+        finally:
+            world.skips_call = None
+
+    def _refuse_in_batch(self, name: str) -> bool:
+        is_of_fsdp = self._run.progress.is_sharded and (
+            name == "allgather" or private.in_backward()
+        )
+        if name != "barrier" and not is_of_fsdp:
+            raise ConfigError(
+                f"the program calls {name} inside the loop over step.batches, so its result would "
+                "depend on the number of tasks, which an exact run must not: give step.backward a "
+                'weight, or keep the count in a buffer with the rule "sum"'
+            )
+        return False
 
     def agree_on_gradients(self, news: Any = None) -> dict[str, Any]:
         """Make the gradients the mean. Return each task's `news`, if the model is replicated."""
         run, generation = self._run, self._run.active()
         accumulation, rollback = run.replica.built()[1], run.replica.rollback
-        own = accumulation.end_loop(), self.checks.news(), news
+        own = accumulation.end_loop(self.first_rank), self.checks.news(), news
         if rollback:
             told = self._vote(own)
         else:
@@ -138,6 +179,7 @@ class Transaction:
             generation.world.skips_call = self._before_own_collective
         self.seed("after")
         self.phase = Phase.AFTER_BATCHES
+        run.follow_whole_tensors()
         return {task: each[2] for task, each in told.items()}
 
     def _vote(self, own: Any = None) -> dict[str, Any]:
@@ -254,6 +296,7 @@ class Transaction:
         report, loss, is_sound = accumulation.optimizer_report(), None, True
         gradient = accumulation.gradient_sum
         plain: PlainState = {}
+        digests = None
         cost = costs if self._takes_snapshot and costs.is_timing(generation.number) else None
         with run.noting_loss() as trouble:
             if not error:
@@ -269,27 +312,33 @@ class Transaction:
                     generation.confirm()
                 if accumulation.is_check_due(report):
                     plain = describe_plain_state(state.optimizers)
+                digests = self.checks.digest_weights()
                 if self.is_replay and loss is not None:
                     self._check_replay(loss.item())
                 # An accelerator's gradient is read only now, which spares the step a second wait.
                 if is_sound and gradient is not None and not gradient.isfinite():
                     is_sound = self.checks.take_overflow()
-        own = report, plain, run.stop or not is_sound
+        own = report, plain, digests, run.stop or not is_sound
         if (votes := run.vote(own, trouble=bool(error or trouble))) is None:
             return
         if any(stop for *_, stop in votes.values()):
             run.close_generation()
             return
         check_optimizers({task: each for task, (each, *_) in votes.items()})
-        check_plain_state([each for _, each, _ in votes.values()])
+        check_plain_state([each for _, each, *_ in votes.values()])
+        if digests and not run.state_checks.are_alike(run, {t: v[2] for t, v in votes.items()}):
+            run.close_generation()
+            return
         self._commit(main=generation.layout.tasks[0])
         if loss is not None and not self.is_replay:
             latest = self.number, repr(loss.item())
-            run.progress = run.progress._replace(losses=(*run.progress.losses[:1], latest))
+            earlier = run.progress.losses if run.settings.exact else run.progress.losses[:1]
+            run.progress = run.progress._replace(losses=(*earlier, latest))
         if self._takes_snapshot:
             self._keep_snapshot(live, cost)
         if run.settings.snapshot_every > 1:
             replica.replay.start_watching(state)
+        run.follow_whole_tensors()
 
     def _are_newcomers_sound(self, report: OptimizerReport) -> bool:
         """A newcomer's shard must not stand unless it has been updated as the others were."""
@@ -305,9 +354,10 @@ class Transaction:
         return not any(generation.world.group.allgather(run.is_turned_away))
 
     def _check_replay(self, loss: float) -> None:
-        """Only the first step starts from the very same weights, so a later one can only warn."""
-        run, is_first = self._run, not self._run.progress.lacks_snapshot
-        relative = tolerance(run.replica.built()[1].find_epsilon())
+        """A later step than the first can only warn, unless it starts from the very same bits."""
+        run, is_exact = self._run, self._run.settings.exact
+        is_first = is_exact or not run.progress.lacks_snapshot
+        relative = 0 if is_exact else tolerance(run.replica.built()[1].find_epsilon())
         for _, recorded in (each for each in run.progress.losses if each[0] == self.number):
             share = relative if is_first else relative**0.5
             if not (found := describe_difference(self.number, loss, float(recorded), share)):

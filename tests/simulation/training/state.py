@@ -125,7 +125,7 @@ class SimulatedAccumulation:
     def begin_loop(self, *_, **__):
         pass
 
-    check = begin_loop
+    check = end_batch = begin_loop
 
     def find_epsilon(self, *_):
         return 0.0
@@ -133,15 +133,16 @@ class SimulatedAccumulation:
     def release(self):
         pass
 
-    @contextlib.contextmanager
-    def batch(self, _, is_last, is_stand_in):
+    def begin_batch(self, _, is_stand_in, is_observed):
         self._is_stand_in = is_stand_in
-        yield
+
+    def batch(self, *_, **__):
+        return contextlib.nullcontext()
 
     def backward(self, turn, *_):
         self._own += [(turn.step, turn.batch)] * (not self._is_stand_in)
 
-    def end_loop(self):
+    def end_loop(self, _):
         own = self._own, self._state.history, self._state.begun
         told = self._generation.allgather(own, "summing")
         require(len({each[1:] for each in told}) == 1, f"tasks train different weights: {told}")

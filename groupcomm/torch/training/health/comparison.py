@@ -20,7 +20,7 @@ from groupcomm.torch.devices import describe_hardware
 from groupcomm.torch.state import moving
 from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.state.tensors import summarize
+from groupcomm.torch.state.tensors import digest_each
 
 _MOST_SOURCES = 3  # to try, where rounding makes all digests differ
 # The share of a value by which one step's rounding may change it, by the bytes of its type.
@@ -48,7 +48,8 @@ class _Report(NamedTuple):
 class ComparisonMemory:
     """What one task remembers from one comparison to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_exact: bool) -> None:
+        self.is_exact = is_exact  # so no difference is one of rounding
         self.steps = 0  # since the state was known to be alike
         self.digests: dict[str, int] = {}  # of each value, as it was then
         self.one_sided: Counter[str] = Counter()  # how often only some tasks had changed a value
@@ -77,7 +78,7 @@ class Comparison:
         own, self._skipped = None, set().union(*self.gather(sorted(self._skipped)).values())
         if self.live:
             shard = self._select(self.live, True) if has_replicas else {}
-            common, in_shard = _digest_each(self._select(self.live, False)), _digest_each(shard)
+            common, in_shard = digest_each(self._select(self.live, False)), digest_each(shard)
             self._earlier, self._memory.digests = self._memory.digests, common | in_shard
             digests = zlib.crc32(repr(common).encode()), zlib.crc32(repr(in_shard).encode())
             own = _Report(self.live.shard.number, digests, describe_hardware(self._device))
@@ -142,7 +143,7 @@ class Comparison:
 
     def _measure(self, own: Leaves, other: Leaves) -> str:
         """Return the first value that differs by more than rounding, in words."""
-        mine, theirs = _digest_each(own), _digest_each(other)
+        mine, theirs = digest_each(own), digest_each(other)
         self._memory.digests |= theirs
         for path in own | other:
             if mine.get(path) == theirs.get(path):
@@ -177,7 +178,7 @@ class Comparison:
         wide = torch.complex128 if own.is_complex() else torch.float64
         own, other = own.flatten().to(wide), other.flatten().to(wide)
         typical = other.abs().nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num(0, 0, 0).item()
-        share = min(share, _MOST_ROUNDING)
+        share = 0 if self._memory.is_exact else min(share, _MOST_ROUNDING)
         is_far = ~torch.isclose(own, other, rtol=share, atol=share * typical, equal_nan=True)
         if not is_far.any():
             return ""
@@ -189,17 +190,3 @@ def _as_tensor(value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().cpu()
     return torch.tensor(value, dtype=torch.float64, device="cpu")
-
-
-def _digest_each(leaves: Leaves) -> dict[str, int]:
-    summaries = {path: summarize(each) for path, each in leaves.items() if isinstance(each, Tensor)}
-    if on_device := {path: each for path, each in summaries.items() if not each.is_cpu}:
-        moved = torch.cat([*on_device.values()]).cpu()  # in one copy
-        parts = moved.split_with_sizes([len(each) for each in on_device.values()])
-        summaries.update(zip(on_device, parts, strict=True))
-    return {
-        path: zlib.crc32(summaries[path].numpy().data, leaf.numel())
-        if path in summaries
-        else zlib.crc32(repr(leaf).encode(errors="replace"))
-        for path, leaf in sorted(leaves.items())
-    }

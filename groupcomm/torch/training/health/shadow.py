@@ -21,6 +21,7 @@ class Observation(NamedTuple):
     data: Summary
     losses: Sequence[float]
     hardware: str
+    gradient: int | None  # its digest, in an exact run
 
 
 class Shadow:
@@ -56,7 +57,9 @@ class Shadow:
         if self._data is None:
             return None
         losses = [local(loss).item() for loss in self._losses]
-        return Observation(self._data, losses, describe_hardware(self._run.device))
+        is_exact, hardware = self._run.settings.exact, describe_hardware(self._run.device)
+        digests = self._run.replica.built()[1].digests if is_exact else {}
+        return Observation(self._data, losses, hardware, digests.get(self._batch or 0))
 
     def compare(self, member: str, other: Observation) -> None:
         """Turn this task away if it is a newcomer that has found something else."""
@@ -66,12 +69,19 @@ class Shadow:
         name = run.name_batch(self._step, self._batch)
         if path := find_difference(own.data, other.data):
             again = map(describe, self._load_again()) if self._load_again else None
-            if again is not None and not any(find_difference(own.data, each) for each in again):
+            if run.settings.exact or (
+                again is not None and not any(find_difference(own.data, each) for each in again)
+            ):
                 run.turn_away(f"{name} differs from {member}'s in {path}")
-        elif found := _compare_losses(
-            own, other, run.replica.built()[1].find_epsilon(self._losses)
-        ):
+        elif found := _compare_losses(own, other, self._find_tolerance()):
             run.turn_away(f"{name} gives it {found} as on {member}")
+        elif own.gradient not in (None, other.gradient):
+            run.turn_away(f"{name} gives it another gradient than {member}")
+
+    def _find_tolerance(self) -> float:
+        if self._run.settings.exact:
+            return 0
+        return tolerance(self._run.replica.built()[1].find_epsilon(self._losses))
 
     def check_optimizers(self, reports: dict[str, OptimizerReport]) -> None:
         """Raise unless the members have stepped alike, and turn a newcomer away that has not."""
@@ -87,9 +97,8 @@ class Shadow:
             self._run.turn_away(str(error).partition(". ")[0].partition(": set")[0])
 
 
-def _compare_losses(own: Observation, other: Observation, epsilon: float) -> str:
+def _compare_losses(own: Observation, other: Observation, share: float) -> str:
     """Return how the losses differ by more than rounding, if they do and that means anything."""
-    share = tolerance(epsilon)
     if own.hardware != other.hardware:
         if not own.hardware.startswith("cpu"):  # other kinds of GPU draw other random numbers
             return ""
@@ -102,5 +111,8 @@ def _compare_losses(own: Observation, other: Observation, epsilon: float) -> str
     # A program may pass over a stand-in.
     if is_close and len(own.losses) in (0, len(other.losses)):
         return ""
-    mine, theirs = (" + ".join(f"{x:.9g}" for x in each.losses) or "none" for each in (own, other))
+    digits = 9 if share else 17
+    mine, theirs = (
+        " + ".join(f"{x:.{digits}g}" for x in each.losses) or "none" for each in (own, other)
+    )
     return f"the loss {mine}, and not {theirs}"

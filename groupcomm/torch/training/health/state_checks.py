@@ -1,19 +1,22 @@
 """Says when the tasks compare their state, and acts on what they find."""
 
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from groupcomm.config.names import listing
 from groupcomm.errors import StateDiverged
 from groupcomm.log import log
 from groupcomm.torch.training.health.comparison import Comparison, ComparisonMemory, Dispute
-from groupcomm.torch.training.standing import Proof, Standings
+from groupcomm.torch.training.standing import Intent, Proof, Standings
 
 if TYPE_CHECKING:
     from groupcomm.torch.training.run import Run
 
 _SHARE_OF_TIME = 0.002
 _FIRST_STEPS = 3
+_MOST_MISMATCHES = 3
 _BY_PROGRAM = (
     "Most likely the program changes it by something that only one task knows, such as its own "
     "batches, its rank, step.is_main or the clock"
@@ -24,20 +27,44 @@ _BY_DEVICE = "Either that task's memory is faulty, or the program updates it by 
 class StateChecks:
     """One task's schedule of comparisons, and its memory of earlier differences."""
 
-    def __init__(self) -> None:
-        self._memory = ComparisonMemory()
+    def __init__(self, is_exact: bool) -> None:
+        self._memory = ComparisonMemory(is_exact=is_exact)
+        self._mismatches, self._is_urgent = 0, False  # of an exact run's digests, in this step
         self._early_ones = _FIRST_STEPS
         self._due = 0.0
         self._culprits: set[str] = set()  # the tasks and the paths that have differed
 
-    @property
-    def is_due(self) -> bool:
-        """Whether this task asks for a comparison."""
-        return bool(self._memory.steps and (self._early_ones > 0 or time.monotonic() >= self._due))
+    def is_due(self, intent: Intent) -> bool:
+        """Return whether this task asks for a comparison."""
+        is_time = self._memory.steps and (self._early_ones > 0 or time.monotonic() >= self._due)
+        return self._is_urgent or bool(is_time and intent is Intent.STEP)
 
-    def note_step(self, *, was_troubled: bool) -> None:
+    def hurry(self) -> None:
+        """Compare before anything else is done with the state."""
+        self._is_urgent = True
+
+    def are_alike(self, run: "Run", digests: Mapping[str, Sequence[int]]) -> bool:
+        """Return whether an exact step may commit, given each task's `digest_weights`."""
+        layout, odd = run.progress.layout, set[str]()
+        circles = [(0, layout.tasks)]
+        circles += [(1, layout.tasks[n :: layout.shard_size]) for n in range(layout.shard_size)]
+        for part, tasks in circles:
+            usual, _ = Counter(digests[task][part] for task in tasks).most_common(1)[0]
+            odd.update(task for task in tasks if digests[task][part] != usual)
+        if not odd:
+            return True
+        self._mismatches, self._is_urgent = self._mismatches + 1, True
+        problem = f"the weights or moments of {listing(sorted(odd))} differ from another replica's"
+        if self._mismatches >= _MOST_MISMATCHES:
+            run.save_and_stop(StateDiverged, f"{problem} in each attempt at a step. {_BY_DEVICE}")
+        elif run.is_main:
+            log.warning(f"{problem}, so step {run.progress.step} is repeated")
+        return False
+
+    def note_step(self, *, was_troubled: bool, is_replay: bool) -> None:
         """Count a step. A corrupt replica may be what has troubled it."""
         self._memory.steps += 1
+        self._mismatches *= is_replay
         self._early_ones = max(self._early_ones, was_troubled)
 
     def note_arrival(self) -> None:
@@ -60,7 +87,7 @@ class StateChecks:
         spoilt = comparison.gather("" if is_refilled else own)
         self._due = time.monotonic() + (time.monotonic() - began) / _SHARE_OF_TIME
         self._early_ones -= bool(self._memory.steps)
-        self._memory.steps = 0
+        self._memory.steps, self._is_urgent = 0, False
         for dispute in disputes:
             self._act_on(dispute, run, proven)
         if path := max(spoilt[task] for task in proven):
@@ -71,8 +98,9 @@ class StateChecks:
     def compare_newcomers(self, run: "Run") -> None:
         """Before a sharded step commits: turn a newcomer away if its state differs."""
         layout = run.progress.layout
+        memory = ComparisonMemory(is_exact=run.settings.exact)
         comparison = Comparison(
-            run.active().world.handle, *run.replica.list_compared(), run.device, ComparisonMemory()
+            run.active().world.handle, *run.replica.list_compared(), run.device, memory
         )
         proven = [task for task in layout.tasks if task not in run.newcomers]
         has_replicas = len(layout.tasks) > layout.shard_size

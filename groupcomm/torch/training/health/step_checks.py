@@ -13,6 +13,7 @@ from groupcomm.errors import ConfigError, DriverUnavailable, GroupCommError
 from groupcomm.interruptions import is_interruption
 from groupcomm.log import log
 from groupcomm.torch.training.dealing import Usual
+from groupcomm.torch.training.health.auditing import Audit
 from groupcomm.torch.training.health.finiteness import are_finite
 from groupcomm.torch.training.health.shadow import Observation, Shadow
 from groupcomm.torch.training.health.summaries import Summary, find_difference
@@ -31,6 +32,8 @@ class _News(NamedTuple):
     overflow: BatchFailure | None  # its first batch whose gradient is not finite, if it has looked
     observation: Observation | None
     stream: Summary | None  # of the step's first example
+    gradients: Sequence[tuple[int, int]]  # each audited batch, with its digest
+    weights: tuple[int, int] | None  # the digests of an exact replica
 
 
 class _Finding(NamedTuple):
@@ -57,6 +60,7 @@ class StepChecks:
             and (self.is_newcomer or first[0] in self.share_of(self._me))
         )
         self.shadow = Shadow(run, self.dealing.newcomers, first[0] if observes else None)
+        self.audit = Audit(run, run.plan_audits(self._step, self.batches, self.dealing))
         self._current: int | None = None
         self._failure: BatchFailure | None = None
         self._worked: list[int] = []
@@ -130,7 +134,16 @@ class StepChecks:
         stream = run.stream if run.settings.repeatable and run.watchdog.is_early else None
         start = stream.describe_start(self._step) if stream else None
         pace = stopwatch.read() / len(own) if is_timed else 0.0
-        return _News(pace, self._failure, self.shadow.observation(), start)
+        weights = self.digest_weights() if run.replica.rollback else None
+        own_news = pace, self._failure, self.shadow.observation(), start
+        return _News(*own_news, self.audit.list_digests(), weights)
+
+    def digest_weights(self) -> tuple[int, int] | None:
+        """Return what the replicas of an exact run compare before each commit."""
+        run, layout = self._run, self._run.progress.layout
+        if not (run.settings.exact and layout.tasks[1:]):
+            return None
+        return run.replica.digest_weights(with_shards=len(layout.tasks) > layout.shard_size)
 
     def take_news(self, told: dict[str, Any], *, is_finite: bool) -> bool:
         """Return whether the step goes on, given each task's `news`."""
@@ -144,6 +157,15 @@ class StepChecks:
                 "what it reads: give all the whole stream, in the same order. If its examples are "
                 "random by design, give Training repeatable=False"
             )
+        weights = {task: each.weights for task, each in news.items() if each.weights}
+        if weights and not self._run.state_checks.are_alike(self._run, weights):
+            self._is_repeated = True
+            return False
+        gradients = {task: each.gradients for task, each in members.items()}
+        if (trial := self.audit.judge(self.trial, gradients, self.dealing.workers)) != self.trial:
+            self._set_trial(trial)
+            self._is_repeated = True
+            return False
         for task, each in members.items():
             if each.observation:
                 self.shadow.compare(task, Observation(*each.observation))
@@ -254,7 +276,9 @@ class StepChecks:
             run.progress = run.progress._replace(trial=after)
         if self.dealing.workers == run.progress.layout.tasks and not trial.looks_closely:
             run.balancer.note(self._paces, len(self.batches))
-        run.state_checks.note_step(was_troubled=trial.looks_closely or bool(trial.failures))
+        was_troubled = trial.looks_closely or bool(trial.failures)
+        is_replay = self._step + 1 in run.replica.replay.records
+        run.state_checks.note_step(was_troubled=was_troubled, is_replay=is_replay)
         if run.proof is Proof.NEEDED:
             run.proof = Proof.SHADOWED if self.is_newcomer else Proof.GIVEN
             run.state_checks.note_arrival()

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from groupcomm.torch.training.health.audits import MOST_WITNESSES, Claim, find_faulty
+
 NOT_FINITE = "a gradient that is not finite"
 _IN_SUM = "is the first of a step whose batches' gradients add up to one that is not finite"
 _MOST_ATTEMPTS = 6  # that leave it open which is at fault, as when every batch raises
@@ -42,12 +44,14 @@ class Trial(NamedTuple):
         str, ...
     ] = ()  # tasks that have once been alone in a gradient's not being finite
     skipped_in_row: int = 0  # in earlier steps that had no other batch
+    dispute: tuple[Claim, ...] = ()  # over one batch, whose audit has yet to be settled
 
     @classmethod
     def received(cls, fields: Sequence[Any]) -> "Trial":
         """Restore the named tuples, which travel as plain ones."""
         trial = cls(*fields)
-        return trial._replace(failures=tuple(BatchFailure(*each) for each in trial.failures))
+        failures = tuple(map(BatchFailure._make, trial.failures))
+        return trial._replace(failures=failures, dispute=tuple(map(Claim._make, trial.dispute)))
 
     @property
     def failed_tasks(self) -> set[str]:
@@ -143,6 +147,21 @@ class Trial(NamedTuple):
         )
         verdict = f"has {how} {trial.deaths} tasks in a row"
         return trial._replace(bad_batch=common[0], verdict=verdict)
+
+    def choose_arbiter(self, workers: Sequence[str]) -> dict[int, str]:
+        """Return the disputed batch with a task that has yet to compute it, if there are both."""
+        heard = {claim.task for claim in self.dispute}
+        unheard = [task for task in workers if task not in heard] if heard else []
+        return {self.dispute[0].batch: unheard[0]} if unheard else {}
+
+    def after_dispute(self, dispute: Sequence[Claim], workers: Sequence[str], what: str) -> "Trial":
+        """Return the record once tasks differ on a batch. `what` says so, should the run stop."""
+        if faulty := find_faulty(dispute):
+            return self._with(dispute=(), at_fault=faulty)
+        trial, heard = self._with(dispute=tuple(dispute)), {claim.task for claim in dispute}
+        is_news = heard != {claim.task for claim in self.dispute}
+        is_open = is_news and len(heard) < MOST_WITNESSES and trial.choose_arbiter(workers)
+        return trial if is_open else trial._replace(verdict=what)
 
     def after_commit(self, workers: Collection[str], *, is_finite: bool, batches: int) -> "Trial":
         """Return the record once the `workers` have made the step. Who has failed was at fault."""

@@ -1,0 +1,102 @@
+"""Makes work on sharded tensors give the bits that it gives on whole ones.
+
+A norm or a matrix product depends on where the shards end. On the CPU so do many elementwise
+operators, which round the last few elements of a tensor in another way than the rest.
+"""
+
+import functools
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from groupcomm.torch import private
+from groupcomm.torch.state import sharding
+from groupcomm.torch.state.sharding import local
+
+_MOVING = {
+    *("clone", "copy", "_to_copy", "detach", "fill", "zero", "_local_scalar_dense", "is_pinned"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty_strided"),
+    *("new_empty", "new_zeros", "new_ones", "new_full"),
+    "_amp_foreach_non_finite_check_and_unscale",
+}
+# These round at most once, so they are alike everywhere.
+SIMPLE = {
+    *("mul", "div", "sqrt", "reciprocal", "neg", "abs", "sign", "where", "isnan", "isinf"),
+    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge"),
+}
+# A test shows these to be alike on x86-64. They are what the usual optimizers spend their time in.
+TESTED = {"add", "sub", "lerp", "addcmul", "addcdiv"} if platform.machine() == "x86_64" else set()
+
+
+def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Call one of torch's operators. All tasks do, as it may gather the tensors."""
+    leaves = private.list_leaves([arguments, keywords])
+    cut = [each for each in leaves if isinstance(each, DTensor) and _is_cut(each)]
+    if not cut or _is_local(operator, cut[0].dtype, cut[0].is_cpu, keywords.get("alpha", 1) == 1):
+        return operator(*arguments, **keywords)
+    if not _name_of(operator).startswith("_foreach_"):
+        return _call_on_wholes(operator, cut[0], arguments, keywords)
+    results: list[Any] = []  # one tensor at a time, as the whole model may not fit
+    for number in range(len(arguments[0])):
+        own = [each[number : number + 1] if isinstance(each, list) else each for each in arguments]
+        is_cut = any(isinstance(t, DTensor) for t in private.list_leaves(own))
+        call = functools.partial(_call_on_wholes, operator, cut[0])
+        results += (call(own, keywords) if is_cut else operator(*own, **keywords)) or []
+    return results or None
+
+
+def _is_cut(tensor: DTensor) -> bool:
+    return not all(each.is_replicate() for each in tensor.placements)
+
+
+def _name_of(operator: Any) -> str:
+    return str(operator.overloadpacket.__name__).rstrip("_")
+
+
+@functools.cache
+def _is_local(operator: Any, dtype: torch.dtype, is_cpu: bool, is_unscaled: bool) -> bool:
+    name = _name_of(operator).removeprefix("_foreach_")
+    if operator.is_view or name in _MOVING or operator.namespace != "aten":
+        return True
+    if is_cpu:
+        is_simple = name in SIMPLE or (name in ("add", "sub") and is_unscaled)
+        is_tested = name in TESTED and dtype in (torch.float32, torch.float64)
+        return is_tested or (is_simple and not dtype.is_complex)
+    single = getattr(torch.ops.aten, name, None)
+    kinds = [getattr(single, each) for each in single.overloads()] if single else []
+    return name.startswith("_fused_") or any(torch.Tag.pointwise in each.tags for each in kinds)
+
+
+def _call_on_wholes(operator: Any, like: DTensor, arguments: Any, keywords: Any) -> Any:
+    """Return a new tensor as one that all tasks have whole."""
+    mesh, wholes = like.device_mesh, dict[int, tuple[DTensor, Tensor]]()
+
+    def gather(leaf: Any) -> Any:
+        if isinstance(leaf, DTensor) and id(leaf) not in wholes:
+            wholes[id(leaf)] = leaf, whole_of(leaf)
+        return wholes[id(leaf)][1] if isinstance(leaf, DTensor) else leaf
+
+    def spread(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        known = (tensor for tensor, whole in wholes.values() if whole is leaf)
+        everywhere = DTensor.from_local(leaf, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        return next(known, everywhere)
+
+    given, named = private.map_leaves(gather, (arguments, keywords))
+    result = operator(*given, **named)
+    for tensor in private.list_written(operator, arguments, keywords):
+        if isinstance(tensor, DTensor):
+            local(tensor).copy_(sharding.own_part(wholes[id(tensor)][1], tensor))
+    return private.map_leaves(spread, result)
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """Return all of a tensor, in memory of its own if it is sharded."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # Its padding would leave gaps, and a reduction's order follows the strides.
+    return tensor.full_tensor().detach().clone(memory_format=torch.contiguous_format)
