@@ -76,6 +76,8 @@ chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with t
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.chaos --standbys --restarts 200
 	$(BIN)/python -m benchmarks.training_chaos
+	$(BIN)/python -m benchmarks.training_chaos --exact
+	$(BIN)/python -m benchmarks.exact_digests
 	$(BIN)/python -m benchmarks.random_programs
 
 fuzz: $(VENV)/.dev  ## Ten minutes of coverage-guided fuzzing for each decoder
@@ -106,6 +108,7 @@ bench-ddp: $(VENV)/.dev  ## A DDP step beside Gloo
 
 bench-training: $(VENV)/.dev .venv-bench/.ready  ## Training and the Trainers, beside their peers
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.exact_step
 	$(BIN)/python -m benchmarks.newcomer
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.trainers

@@ -24,8 +24,10 @@ NOTICES = {"GROUPCOMM_PREEMPTION_CODE": "0", "OMP_NUM_THREADS": "1"}
 
 
 def job(kind, folder, steps=10**9, **options):
+    dtype = torch.float32 if options["exact"] else torch.float64
+
     def build(mesh):
-        model = shard(network(), mesh, kind)
+        model = shard(network().to(dtype), mesh, kind)
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-3)}
 
     def work(_):
@@ -37,7 +39,7 @@ def job(kind, folder, steps=10**9, **options):
             with step:
                 dist.all_reduce(stop := torch.tensor(int(board[1])))
                 for x, y in step.batches:
-                    step.backward(mse_loss(step.model(x), y))
+                    step.backward(mse_loss(step.model(x.to(dtype)), y.to(dtype)))
                 torch.nn.utils.clip_grad_norm_(step.model.parameters(), 1.0)
                 step.optimizer.step()
             if step.committed and step.is_main:
@@ -46,7 +48,7 @@ def job(kind, folder, steps=10**9, **options):
             if step.committed and stop:
                 break
         state = run.state_dict()
-        return flat(state).numpy(), int(state["optimizer"]["state"][0]["step"])
+        return flat(state).numpy(), int(state["optimizer"]["state"][0]["step"]), run.digest()
 
     return work
 
@@ -64,11 +66,11 @@ def count_repeats(folder):
     return repeats
 
 
-def soak(kind, backend, every, faults, draw, folder):
+def soak(kind, backend, every, faults, draw, folder, **checks):
     """Return the steps that were done, the repeats, and the distance from undisturbed weights."""
     board, cluster = np.memmap(folder / "board", int, "w+", shape=2), Cluster(folder)
     saving = {"checkpoints": folder / "saved", "checkpoint_every": 20, "snapshot_every": every}
-    work = job(kind, folder, backend=backend, **saving)
+    work = job(kind, folder, backend=backend, **saving, **checks)
     names = (f"n{number}" for number in itertools.count())
     try:
         cluster.start_daemon(
@@ -111,10 +113,12 @@ def soak(kind, backend, every, faults, draw, folder):
         settle()
         board[1] = 1
         results = [worker.result() for worker in workers.values()]
-        board[1], (steps,) = 0, {steps for _, steps in results}
+        board[1], (steps,) = 0, {steps for _, steps, _ in results}
         repeats = count_repeats(folder)
-        ((expected, _),) = cluster.run(1, job("replicated", folder, steps), join=named)
-        return steps, repeats, max(abs(weights - expected).max() for weights, _ in results)
+        alone = job("replicated", folder, steps, exact=checks["exact"])
+        ((expected, _, digest),) = cluster.run(1, alone, join=named)
+        assert not checks["exact"] or {each for *_, each in results} == {digest}
+        return steps, repeats, max(abs(weights - expected).max() for weights, *_ in results)
     finally:
         cluster.close()
 
@@ -123,14 +127,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="in all, shared among ten runs")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--exact", action="store_true", help="in float32, with audits and digests")
     arguments = parser.parse_args()
+    checks = {"exact": arguments.exact, "audit": 0.1 * arguments.exact}
     draw, each = random.Random(arguments.seed), -(-arguments.faults // 10)
 
     def rows():
         models = [*((kind, 1) for kind in KINDS), ("fsdp", 10), ("hsdp", 10)]
         for (kind, every), backend in itertools.product(models, ["groupcomm", "gloo"]):
             with tempfile.TemporaryDirectory() as folder:
-                steps, repeats, distance = soak(kind, backend, every, each, draw, Path(folder))
+                steps, repeats, distance = soak(
+                    kind, backend, every, each, draw, Path(folder), **checks
+                )
             yield kind, backend, every, each, steps, repeats, f"{distance:.1e}"
             assert distance < 1e-9 and not repeats
 

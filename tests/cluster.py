@@ -113,9 +113,9 @@ class Worker:
             self.process.start()
         theirs.close()
 
-    def _next(self, wanted):
+    def _next(self, wanted, seconds=PATIENCE):
         while True:
-            assert self.pipe.poll(PATIENCE), "the task hangs"
+            assert self.pipe.poll(seconds), "the task hangs"
             kind, value = self.pipe.recv()
             if kind == "error":
                 raise value
@@ -125,8 +125,8 @@ class Worker:
     def event(self):
         return self._next("event")
 
-    def result(self):
-        return self._next("result")
+    def result(self, seconds=PATIENCE):
+        return self._next("result", seconds)
 
     def say(self, word=None):
         self.pipe.send_bytes(cloudpickle.dumps(word))

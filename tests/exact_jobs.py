@@ -10,6 +10,7 @@ import transformers
 from torch.distributed.fsdp import fully_shard
 
 from groupcomm.torch import Training
+from tests import accelerator
 from tests.cluster import Cluster
 from tests.training_jobs import KINDS, named
 
@@ -19,13 +20,16 @@ TEXTS = torch.randint(41, (53, 9), generator=torch.Generator().manual_seed(0))
 
 
 def make_model(name, dtype):
-    sizes = SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 2, "attention_dropout": 0.1}
+    """It runs the same kernels on the pretend device, which shares only the CPU's first draw."""
+    sizes = SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 2, "use_cache": False}
     if name == "llama":
-        config = transformers.LlamaConfig(use_cache=False, **sizes)
-    else:  # its grouped matrix products need rows of a multiple of 16 bytes
-        sizes |= {"hidden_size": 24, "intermediate_size": 40, "num_local_experts": 7}
-        config = transformers.MixtralConfig(use_cache=False, output_router_logits=True, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype))
+        config = transformers.LlamaConfig(**sizes)
+    else:
+        config = transformers.MixtralConfig(num_local_experts=7, output_router_logits=True, **sizes)
+    kernels = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_config(config, **kernels)
+    model.model.norm = torch.nn.Sequential(torch.nn.Dropout(0.5), model.model.norm)
+    return model.to(getattr(torch, dtype))
 
 
 def make_training(kind, name="llama", dtype="float32", **options):
@@ -35,6 +39,9 @@ def make_training(kind, name="llama", dtype="float32", **options):
             fully_shard(part, mesh=mesh)
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=3e-3)}
 
+    if options.get("backend") == "pretend":
+        accelerator.install()
+        options["backend"] = None
     sizes = {"global_batch": 14, "micro_batch": 2, "backend": "groupcomm", "exact": True}
     return Training(build, TEXTS, **sizes | KINDS[kind] | options)
 

@@ -17,7 +17,14 @@ from torch.utils.data import TensorDataset
 
 from groupcomm.group import Group
 from groupcomm.selftest.devices import training_backend
-from groupcomm.selftest.stages import STEPS, count_kills, reference_file, report, weights_file
+from groupcomm.selftest.stages import (
+    STEPS,
+    count_kills,
+    digest_file,
+    reference_file,
+    report,
+    weights_file,
+)
 from groupcomm.torch import Training, group_of
 
 _MICRO_BATCH, _SHARD_SIZE = 4, 2
@@ -50,6 +57,15 @@ def train_reference(device: torch.device, folder: Path) -> dict[str, Any]:
             loss.backward()
             optimizer.step()
         np.save(reference_file(folder), _flatten(model.state_dict()))
+    training = _make_training("exact reference", device)
+    for step in training.steps(STEPS):
+        with step:
+            for inputs, targets in step.batches:
+                step.backward(nn.functional.mse_loss(step.model(_add_noise(inputs)), targets))
+            step.optimizer.step()
+    digest = training.digest()
+    if training.is_main:
+        digest_file(folder).write_text(digest)
     return {}
 
 
@@ -74,7 +90,7 @@ def train_with_kills(stage: str, device: torch.device, folder: Path) -> dict[str
         if step.committed and step.number == _ARRIVAL:
             _await_newcomers(job, tasks)
     _save_weights(training, stage, folder)
-    return {"committed": numbers[True], "repeated": numbers[False]}
+    return {"committed": numbers[True], "repeated": numbers[False], "digest": training.digest()}
 
 
 def has_killed(folder: Path, stage: str) -> bool:
@@ -98,7 +114,7 @@ def _await_newcomers(job: Group, tasks: int) -> None:
 def _make_training(stage: str, device: torch.device) -> Training:
     def build(mesh: DeviceMesh) -> dict[str, Any]:
         model = _make_model()
-        for module in (model[0], model[2], model) if stage in ("FSDP2", "HSDP") else ():
+        for module in (model[0], model[2], model) if stage in ("FSDP2", "HSDP", "exact") else ():
             fully_shard(module, mesh=mesh)
         return {"model": model, "optimizer": _make_optimizer(model)}
 
@@ -117,6 +133,7 @@ def _make_training(stage: str, device: torch.device) -> Training:
         shard_size=_SHARD_SIZE if stage == "HSDP" else None,
         backend=training_backend(device),
         device=device,
+        exact=stage.startswith("exact"),
     )
 
 

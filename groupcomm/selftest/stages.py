@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-MODELS = ("replicated", "FSDP2", "HSDP")
+MODELS = ("replicated", "FSDP2", "HSDP", "exact")
 # NCCL reads its settings once in a process, so stock torch must not come before the faults in one.
 LAUNCHES = (("start", "stock", "reference"), ("speed", *MODELS))
 REPORT_MARK = "selftest reports "
@@ -26,6 +26,11 @@ def weights_file(folder: Path, stage: str, task: str) -> Path:
 def reference_file(folder: Path) -> Path:
     """Return where the weights are that every stage must end with."""
     return folder / "expected.npy"
+
+
+def digest_file(folder: Path) -> Path:
+    """Return where the digest is that the exact stage must end with."""
+    return folder / "expected.sha256"
 
 
 def report(stage: str, **facts: Any) -> None:

@@ -6,7 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from groupcomm.selftest.job import StageRecord
-from groupcomm.selftest.stages import STEPS, TOLERANCE, count_kills, reference_file, weights_file
+from groupcomm.selftest.stages import (
+    STEPS,
+    TOLERANCE,
+    count_kills,
+    digest_file,
+    reference_file,
+    weights_file,
+)
 
 
 def judge_training(stage: str, record: StageRecord, folder: Path) -> tuple[bool, str]:
@@ -21,6 +28,11 @@ def judge_training(stage: str, record: StageRecord, folder: Path) -> tuple[bool,
     error = np.abs(found - np.load(reference_file(folder))).max()
     if not error <= TOLERANCE:  # which NaN is not
         return False, f"{faults}; the weights are off by {error:.1e}, and may be by {TOLERANCE:g}"
+    if stage == "exact":
+        expected = digest_file(folder).read_text()
+        if others := {each["digest"] for each in record.reports.values()} - {expected}:
+            return False, f"{faults}; the digest is {min(others)[:12]}, and not {expected[:12]}"
+        return True, f"{faults}; the digest {expected[:12]} is that of replicas with no fault"
     return True, f"{faults}; weights within {error:.1e} of plain torch's"
 
 

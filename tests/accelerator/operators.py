@@ -155,6 +155,11 @@ def _dropout(tensor, p, train):
     return tensor * (mask / (1 - p)), mask.bool()
 
 
+def _histc(tensor, *arguments, **keywords):
+    """A GPU counts integers too."""
+    return _launch(aten.histc.default, tensor.float(), *arguments, **keywords).to(tensor.dtype)
+
+
 def _as_on_cpu(op, tensor, *arguments, **keywords):
     """For operators that touch no values."""
     return op.redispatch(_CPU_KERNEL, tensor, *arguments, **keywords)
@@ -179,6 +184,7 @@ def register():
     kernels = {
         aten._copy_from.default: _copy,
         aten.native_dropout.default: _dropout,
+        aten.histc.default: _histc,
         aten.resize_.default: _resize,
         aten.set_.source_Storage: _set_storage,
         aten.record_stream.default: lambda *_: None,  # queued work keeps its memory alive
@@ -192,6 +198,7 @@ def register():
         (_empty, [aten.empty.memory_format, aten.empty_strided.default]),
         (_launch, [aten.convolution.default, aten.convolution_backward.default]),
         (_launch, [aten.mse_loss.default, aten.smooth_l1_loss.default]),  # which resize an `out`
+        (_launch, [aten.silu_backward.default]),  # whose stand-in in torch rounds otherwise
     ]:
         kernels |= {op: functools.partial(function, op) for op in ops}
     _libraries.extend(torch.library.Library(name, "IMPL") for name in ("_", "aten"))

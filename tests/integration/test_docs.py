@@ -2,12 +2,14 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
 import groupcomm.rounds
 from tests import ROOT, slow
-from tests.cluster import command
+from tests.cluster import PATIENCE, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXPECTED = {  # what a page's examples may say on stderr
@@ -93,6 +95,14 @@ def test_federated_learning_comes_within_two_points_despite_a_straggler_and_deat
     federated, central = re.search(r"federated: (.*)%, central: (.*)%", done.stdout).groups()
     assert done.returncode == 0 and float(federated) >= float(central) - 2 > 90
     assert "w3 was missing" in done.stdout and "lost w5" in done.stderr
+
+
+@pytest.mark.slow
+def test_one_process_and_three_that_are_killed_print_one_checksum():
+    example = [sys.executable, ROOT / "examples" / "one_checksum.py"]
+    done = subprocess.run(example, capture_output=True, text=True, timeout=PATIENCE, check=True)
+    one, other = re.findall(r"loss (.*), SHA-256 (\w{64})", done.stdout)
+    assert one == other and float(one[0]) < 3 and done.stderr.count("starting it again") == 3
 
 
 def test_two_tiers_give_the_weights_of_one():

@@ -22,7 +22,7 @@ from groupcomm import CollectiveFailed, ConfigError, DeviceFailed, MembershipCha
 from groupcomm.torch import Training
 from groupcomm.torch.training import backends
 from groupcomm.torch.training.health.state_checks import StateChecks
-from tests import ROOT, accelerator, slow
+from tests import ROOT, accelerator, exact_jobs, slow
 from tests.accelerator import backend
 from tests.cluster import PATIENCE, Cluster, die, freeze, until
 from tests.torch_tasks import world
@@ -415,3 +415,12 @@ def test_a_checkpoint_from_the_background_resumes_on_the_device(cluster, kind):
     last.rename(folder / "aside")
     (result,) = check(start(cluster, 1, job(kind, checkpoints=folder)))
     assert result["attempts"] == [3, 4]
+
+
+@pytest.mark.parametrize(("kind", "count"), [slow("replicated", 3), ("hsdp", 4)])
+def test_an_exact_run_has_one_digest_through_a_kill_and_audits(cluster, kind, count):
+    faults = {("w0", "forward", 1): die}
+    _, *survivors = start(
+        cluster, count, exact_jobs.job(kind, faults, 3, backend="pretend", audit=0.2)
+    )
+    assert {each.result()[0][0] for each in survivors} == {exact_jobs.alone(3)[0]}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from groupcomm.torch import private
 from groupcomm.torch.state import sharding
@@ -96,7 +96,12 @@ def _call_on_wholes(operator: Any, like: DTensor, arguments: Any, keywords: Any)
 
 def whole_of(tensor: Tensor) -> Tensor:
     """Return all of a tensor, in memory of its own if it is sharded."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    # Its padding would leave gaps, and a reduction's order follows the strides.
-    return tensor.full_tensor().detach().clone(memory_format=torch.contiguous_format)
+    if not (isinstance(tensor, DTensor) and isinstance(inner := tensor.placements[-1], Shard)):
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    # torch's own `full_tensor` would bypass the wrapper by which a loss ends the backend's waits.
+    own, length = local(tensor).detach().movedim(inner.dim, 0), tensor.shape[inner.dim]
+    mesh, shards = tensor.device_mesh, tensor.device_mesh.shape[-1]
+    whole = own.new_empty(shards * (rows := -(-length // shards)), *own.shape[1:])
+    padded = torch.cat([own, own.new_zeros(rows - len(own), *own.shape[1:])])
+    private.all_gather_rows(whole, padded.contiguous(), mesh.get_group("shard"))
+    return whole[:length].movedim(0, inner.dim).contiguous()
