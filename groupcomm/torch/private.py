@@ -546,7 +546,6 @@ class AroundOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 modes._push_mode(mode)
 
 
-list_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 
 
@@ -555,7 +554,7 @@ def list_written(operator: Any, arguments: Any, keywords: dict[str, Any]) -> lis
     declared = operator._schema.arguments
     given = dict(zip((each.name for each in declared), arguments, strict=False)) | keywords
     names = (each.name for each in declared if each.alias_info and each.alias_info.is_write)
-    return list_leaves([given.get(name) for name in names])
+    return [given.get(name) for name in names]
 
 
 def add_function_mode(mode: TorchFunctionMode) -> None:

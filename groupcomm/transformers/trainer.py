@@ -23,7 +23,7 @@ _trainers: "weakref.WeakSet[Trainer]" = weakref.WeakSet()
 
 
 class Trainer(private.PrivateHooks):
-    """A Trainer whose run goes on when tasks die or join, and ends with the same weights.
+    """A Trainer whose run goes on as tasks come and go, to the same weights but for rounding.
 
     It takes the stock class's arguments. To give them to a subclass of that, inherit from both:
     `class MyTrainer(Trainer, Seq2SeqTrainer)`.

@@ -94,7 +94,10 @@ class Step:
         run = self._run
         chosen = run.replica.built()[0].parameters() if parameters is None else parameters
         chosen = [chosen] if isinstance(chosen, Tensor) else chosen
-        return clip_by_norm(chosen, max_norm, run.active(), is_exact=run.settings.exact)
+        run.replica.stop_intercepting()  # which would only slow this down
+        norm = clip_by_norm(chosen, max_norm, run.active(), is_exact=run.settings.exact)
+        run.follow_whole_tensors()
+        return norm
 
     def __enter__(self) -> Self:
         self._require("the step", Phase.NEW)

@@ -40,6 +40,7 @@ from groupcomm.torch.training.transaction import Phase, Transaction
 class Training:
     """A run that ends with the weights that it would have had, whichever tasks come and go.
 
+    That holds to rounding, or with `exact` to the bit. A share `audit` is then computed twice.
     `build(mesh)` returns a dict with the "model", and any optimizers, schedulers and dicts. It is
     called again after a change of tasks if it shards the model. `dataset` has a length and can be
     indexed, or is an `IterableDataset`, or a function of the step and the micro-batch's index that

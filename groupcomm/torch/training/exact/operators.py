@@ -6,6 +6,7 @@ operators, which round the last few elements of a tensor in another way than the
 
 import functools
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,23 +34,27 @@ TESTED = {"add", "sub", "lerp", "addcmul", "addcdiv"} if platform.machine() == "
 
 def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     """Call one of torch's operators. All tasks do, as it may gather the tensors."""
-    leaves = private.list_leaves([arguments, keywords])
-    cut = [each for each in leaves if isinstance(each, DTensor) and _is_cut(each)]
-    if not cut or _is_local(operator, cut[0].dtype, cut[0].is_cpu, keywords.get("alpha", 1) == 1):
+    cut = next(filter(_is_cut, _list_leaves([*arguments, *keywords.values()])), None)
+    if cut is None or _is_local(operator, cut.dtype, cut.is_cpu, keywords.get("alpha", 1) == 1):
         return operator(*arguments, **keywords)
     if not _name_of(operator).startswith("_foreach_"):
-        return _call_on_wholes(operator, cut[0], arguments, keywords)
+        return _call_on_wholes(operator, cut, arguments, keywords)
     results: list[Any] = []  # one tensor at a time, as the whole model may not fit
     for number in range(len(arguments[0])):
         own = [each[number : number + 1] if isinstance(each, list) else each for each in arguments]
-        is_cut = any(isinstance(t, DTensor) for t in private.list_leaves(own))
-        call = functools.partial(_call_on_wholes, operator, cut[0])
-        results += (call(own, keywords) if is_cut else operator(*own, **keywords)) or []
+        if any(isinstance(each, DTensor) for each in _list_leaves(own)):
+            results += _call_on_wholes(operator, cut, own, keywords) or []
+        else:
+            results += operator(*own, **keywords) or []
     return results or None
 
 
-def _is_cut(tensor: DTensor) -> bool:
-    return not all(each.is_replicate() for each in tensor.placements)
+def _list_leaves(values: list[Any]) -> Iterator[Any]:
+    return (leaf for each in values for leaf in (each if isinstance(each, list) else [each]))
+
+
+def _is_cut(value: Any) -> bool:
+    return isinstance(value, DTensor) and not all(each.is_replicate() for each in value.placements)
 
 
 def _name_of(operator: Any) -> str:
@@ -88,7 +93,7 @@ def _call_on_wholes(operator: Any, like: DTensor, arguments: Any, keywords: Any)
 
     given, named = private.map_leaves(gather, (arguments, keywords))
     result = operator(*given, **named)
-    for tensor in private.list_written(operator, arguments, keywords):
+    for tensor in _list_leaves(private.list_written(operator, arguments, keywords)):
         if isinstance(tensor, DTensor):
             local(tensor).copy_(sharding.own_part(wholes[id(tensor)][1], tensor))
     return private.map_leaves(spread, result)
@@ -102,6 +107,7 @@ def whole_of(tensor: Tensor) -> Tensor:
     own, length = local(tensor).detach().movedim(inner.dim, 0), tensor.shape[inner.dim]
     mesh, shards = tensor.device_mesh, tensor.device_mesh.shape[-1]
     whole = own.new_empty(shards * (rows := -(-length // shards)), *own.shape[1:])
-    padded = torch.cat([own, own.new_zeros(rows - len(own), *own.shape[1:])])
-    private.all_gather_rows(whole, padded.contiguous(), mesh.get_group("shard"))
+    if len(own) < rows:
+        own = torch.cat([own, own.new_zeros(rows - len(own), *own.shape[1:])])
+    private.all_gather_rows(whole, own.contiguous(), mesh.get_group("shard"))
     return whole[:length].movedim(0, inner.dim).contiguous()
