@@ -59,6 +59,18 @@ static PyObject *count_sums_not_finite(PyObject *Py_UNUSED(module), PyObject *Py
     return PyLong_FromUnsignedLongLong(sums_not_finite);
 }
 
+/* copy_past_cache(target, source) copies one contiguous buffer into another of its length. */
+static PyObject *copy_buffer(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer target, source;
+    if (!PyArg_ParseTuple(args, "w*y*", &target, &source)) return NULL;
+    int fits = target.len == source.len;
+    Py_BEGIN_ALLOW_THREADS
+    if (fits) copy_past_cache(target.buf, source.buf, (size_t)source.len);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&target), PyBuffer_Release(&source);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the buffers' lengths differ");
+}
+
 #ifdef __GLIBC__
 static void fail_unless_failed(int status, void *Py_UNUSED(argument)) {
     if (!(status & 0xff)) fflush(NULL), _exit(1);
@@ -75,6 +87,7 @@ static PyMethodDef functions[] = {
     METHOD("tree_map", tree_map, METH_VARARGS),    METHOD("describe", tree_describe, METH_O),
     METHOD("read", tree_read, METH_VARARGS),       METHOD("array_at", array_at, METH_FASTCALL),
     METHOD("count_sums_not_finite", count_sums_not_finite, METH_NOARGS),
+    METHOD("copy_past_cache", copy_buffer, METH_VARARGS),
 #ifdef __GLIBC__
     METHOD("fail_at_exit", fail_at_exit, METH_NOARGS),
 #endif

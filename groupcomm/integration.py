@@ -26,12 +26,14 @@ from groupcomm.runtime.settings import Settings, read_settings
 from groupcomm.transport.addresses import parse_drivers, show_drivers
 from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
+from groupcomm.values.leaves import Array
 
 __all__ = [
     "GroupHandle",
     "Policy",
     "StepVitals",
     "View",
+    "copy_past_cache",
     "count_sums_not_finite",
     "exits",
     "is_job_under_way",
@@ -304,6 +306,14 @@ def count_sums_not_finite() -> int | None:
     Some task of a group sees each such element of a result. Only the compiled engine counts.
     """
     return int(native.count_sums_not_finite()) if IS_COMPILED else None
+
+
+def copy_past_cache(target: Array, source: Array) -> None:
+    """Copy contiguous bytes that will not be read soon, which saves a third of the traffic."""
+    if IS_COMPILED:
+        native.copy_past_cache(target, source)
+    else:
+        target[:] = source
 
 
 def is_job_under_way() -> bool:

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from groupcomm.integration import copy_past_cache
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.state.snapshot import CPU, Shard, Snapshot, TensorSpec, byte_spans
 from groupcomm.torch.state.tensors import Fingerprint, as_bytes, summarize
 
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES, _UNCACHED_BYTES = 16 << 20, 256 << 10
 
 
 class _Chunk(NamedTuple):
@@ -181,7 +182,11 @@ class Mirrors:
         new = live.sharded_part()
         own = self._room(self.held, new.specs, live.shard)
         for number in range(len(new.pieces)) if numbers is None else numbers:
-            own.pieces[number].copy_(new.pieces[number], non_blocking=True)
+            room, piece = own.pieces[number], new.pieces[number]
+            if piece.is_cpu and piece.nbytes >= _UNCACHED_BYTES and torch.get_num_threads() == 1:
+                copy_past_cache(as_bytes(room).numpy(), as_bytes(piece).numpy())
+            else:
+                room.copy_(piece, non_blocking=True)
         self.committed = live.with_sharded_part(own, copies_rest=True)
         self._fingerprint = self._take_fingerprint(new)
 

@@ -7,7 +7,7 @@ offset follows from the snapshot's `Shard`. Any other piece is the whole tensor.
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -197,11 +197,15 @@ class Snapshot:
                 found[path] = leaf
         return found
 
-    def clone_on_host(self) -> "Snapshot":
-        """Return a copy that no later step changes."""
-        shapes = (spec._replace(shape=spec.shape_in(self.shard)) for spec in self.specs)
-        rooms = (each.allocate(CPU) for each in shapes)  # in huge pages, which take fewer faults
-        pieces = [room.copy_(piece) for room, piece in zip(rooms, self.pieces, strict=True)]
+    def list_piece_specs(self) -> list[TensorSpec]:
+        """Return the specs, with the pieces' own shapes."""
+        return [spec._replace(shape=spec.shape_in(self.shard)) for spec in self.specs]
+
+    def clone_on_host(self, rooms: Mapping[TensorSpec, Tensor] | None = None) -> "Snapshot":
+        """Return a copy that no later step changes, in any of these `rooms` that fit."""
+        pieces, rooms = [], rooms or {}
+        for spec, piece in zip(self.list_piece_specs(), self.pieces, strict=True):
+            pieces.append((rooms[spec] if spec in rooms else spec.allocate(CPU)).copy_(piece))
         return Snapshot(self.skeleton, self.specs, pieces, self.shard)
 
     def copy_to_host(self, names: Sequence[str] = ()) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from groupcomm.errors import ArgumentError, CollectiveMismatch, ConfigError
+from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.integration import count_sums_not_finite
 from groupcomm.torch import private
 from groupcomm.torch.devices import Stopwatch
@@ -24,29 +24,16 @@ from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU
 from groupcomm.torch.state.tensors import are_same
 from groupcomm.torch.training.buffer_rules import BufferRules
-from groupcomm.torch.training.buffers import BufferSharing, Outline
+from groupcomm.torch.training.buffers import BufferSharing
 from groupcomm.torch.training.exact.exchanges import Exchange
 from groupcomm.torch.training.exact.sums import OrderedSums
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.gradients import LATE, LATE_AND_SPARSE, GradientSums
 from groupcomm.torch.training.health.finiteness import add_up, are_finite
 from groupcomm.torch.training.optimizer_checks import OptimizerReport
-from groupcomm.torch.training.passes import OTHER_MODULES, Passes
+from groupcomm.torch.training.passes import Passes
+from groupcomm.torch.training.reports import LoopReport, add_up_losses, add_up_weights
 from groupcomm.torch.training.state import RunState
-
-
-class LoopReport(NamedTuple):
-    """What a task has to tell the others when its batches are done."""
-
-    weight: float
-    kinds: tuple[bool, ...]  # whether its backward passes had a weight
-    flags: bytes  # for each plain parameter, and then for each sharded one
-    plan: int  # a hash of what must be alike on all tasks
-    buffers: Outline | None  # from their source, if they have changed their forms
-    loss: float | None  # the weighted sum, unless that stays on the device
-    is_finite: bool  # its part of the summed gradient, unless the loss stays on the device
-    unruled: str  # a buffer that its batches have written, and that has no rule
-    terms: Sequence[tuple[float, float]] = ()  # in an exact run: each weight and loss, unsummed
 
 
 class Accumulation:
@@ -279,7 +266,8 @@ class Accumulation:
     def _in_pass(self, is_last: bool) -> Iterator[None]:
         self._in_backward = True
         if self._sums:
-            self._sums.is_overlapping = is_last
+            # A muted pass would send no bucket between FSDP's calls, as the other tasks' do.
+            self._sums.is_overlapping = is_last and not self.passes
         try:
             yield
         finally:
@@ -350,11 +338,10 @@ class Accumulation:
         Return the mean loss, the sum of the weights if any, and whether that took further calls.
         """
         generation, self.gradient_sum = self._generation, None
-        sums, terms = self._ordered or self._sums, sorted(t for r in reports for t in r.terms)
+        sums = self._ordered or self._sums
         assert sums
-        kinds = {kind for report in reports for kind in report.kinds}
-        weights = [each for each, _ in terms] or [report.weight for report in reports]
-        weight = math.fsum(weights) if True in kinds else 0.0
+        is_weighted = any(True in report.kinds for report in reports)
+        weight = add_up_weights(reports) if is_weighted else 0.0
         factor = self._unit / weight if weight else 1.0
         rows = [np.frombuffer(report.flags, np.uint8) for report in reports]
         flags, count = np.bitwise_or.reduce(rows).tobytes(), len(self._plain)
@@ -371,9 +358,8 @@ class Accumulation:
             dist.all_reduce(self._totals, group=generation.data)
             total, self.gradient_sum = self._totals
         else:
-            losses = [each * loss for each, loss in terms] or [r.loss or 0.0 for r in reports]
-            total = torch.tensor(sum(losses), dtype=torch.float64, device=CPU)
-        mean = total / (weight if True in kinds else self._batches)
+            total = torch.tensor(add_up_losses(reports), dtype=torch.float64, device=CPU)
+        mean = total / (weight if is_weighted else self._batches)
         if len(scalers := self._list_scalers()) == 1 and scalers[0].is_enabled():
             mean = mean / scalers[0].scale(torch.ones((), device=generation.device))
         has_late_sums = any(flag & (LATE | LATE_AND_SPARSE) for flag in set(flags[:count]))
@@ -381,25 +367,6 @@ class Accumulation:
 
     def _list_scalers(self) -> list[torch.GradScaler]:
         return [part for part in self._state.parts.values() if isinstance(part, torch.GradScaler)]
-
-    def check(self, reports: list[LoopReport]) -> None:
-        """Raise if the tasks' reports show a mistake of the program's."""
-        if len({kind for report in reports for kind in report.kinds}) > 1:
-            raise ConfigError(
-                "some of this step's calls of step.backward had a weight and some had none, so the "
-                "mean is not defined: give one in all calls, or in none"
-            )
-        if len({report.plan for report in reports}) > 1:
-            raise CollectiveMismatch(
-                "the tasks disagree on which parameters are frozen"
-                + f", or else {OTHER_MODULES}" * bool(self.passes)
-            )
-        if path := max(report.unruled for report in reports):
-            raise ConfigError(
-                f"the batches write to the buffer {path}, and each task has other batches, so it "
-                f'needs a rule: give Training buffers={{"*.{path.rpartition(".")[2]}": "sum"}} to '
-                'add up their changes, "mean" to average them, or "first" for the first batch\'s'
-            )
 
     def _note_gradient(self, parameter: Tensor) -> None:
         if self.passes and self.passes.is_muted:

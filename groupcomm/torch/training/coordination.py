@@ -218,6 +218,8 @@ class RunCoordinator:
         match action:
             case actions.Proceed(has_followers):
                 run.is_behind, self._has_followers = False, has_followers
+                if self._saver and standings[run.group.task].intent == Intent.STEP:
+                    self._saver.look_ahead(standings)
                 return True
             case actions.CatchUp():
                 return True

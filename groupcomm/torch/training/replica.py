@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from groupcomm.errors import ConfigError
 from groupcomm.integration import GroupHandle
@@ -14,9 +12,7 @@ from groupcomm.torch import private
 from groupcomm.torch.state import moving
 from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.mirrors import Mirrors
-from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
-from groupcomm.torch.state.tensors import digest_all, tensors_in
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.health.finiteness import list_infinite_weights
@@ -47,7 +43,7 @@ class Replica:
         buffer_rules: Mapping[str, str] | None,
     ) -> None:
         self._build, self._init, self._seed, self.device = build, init, seed, device
-        self._buffer_rules, self._in_framework = buffer_rules, buffer_rules is None
+        self._buffer_rules, self.in_framework = buffer_rules, buffer_rules is None
         self._infinite_weights: set[str] | None = None  # as the model has had them from its start
         self.state: RunState | None = None
         self.accumulation: Accumulation | None = None
@@ -102,8 +98,8 @@ class Replica:
 
     def _build_state(self, mesh: DeviceMesh) -> None:
         seed_generators(self._seed)
-        self.state = state = RunState(self._build(mesh), mesh, self.device, self._in_framework)
-        self.rollback = None if state.is_sharded else Rollback(state, self._in_framework)
+        self.state = state = RunState(self._build(mesh), mesh, self.device, self.in_framework)
+        self.rollback = None if state.is_sharded else Rollback(state, self.in_framework)
         self.accumulation, self._infinite_weights = Accumulation(state, self._buffer_rules), None
         self.names, self.outline = list(state.parts), state.outline()
 
@@ -225,7 +221,7 @@ class Replica:
     def list_compared(self) -> tuple[Entries, set[str]]:
         """Return the state that all tasks should have alike, and the paths that may differ."""
         state = self.built()[0]
-        if self._in_framework:  # whose own state has clocks in it, and whose buffers are rank 0's
+        if self.in_framework:  # whose own state has clocks in it, and whose buffers are rank 0's
             model = state.parts["model"]
             weights = {key for key, _ in model.named_parameters(remove_duplicate=False)}
             others = {f"state.model.{key}" for key in model.state_dict().keys() - weights}
@@ -233,22 +229,6 @@ class Replica:
         caches = state.attributes.list_uncompared()
         paths = {f"{part}.{path}" for part in ("state", "attributes") for path in caches}
         return state, paths | {"buffers", "modes", "built", "step"}
-
-    def digest_weights(self, *, with_shards: bool) -> tuple[int, int]:
-        """Return a hash of the whole weights, moments and saved buffers, and one of the shards."""
-        state = self.built()[0]
-        tensors: list[Tensor] = [*state.contents().parameters]
-        for optimizer in state.optimizers.values():
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                moments = tensors_in(getattr(optimizer, "state", {}).get(parameter))
-                tensors += (moments[path] for path in sorted(moments))
-        buffers = () if self._in_framework else state.contents().buffers.items()
-        for path, (module, key, buffer) in buffers:
-            if private.is_persistent(module, key) and path not in state.attributes.caches:
-                tensors.append(buffer)
-        wholes = [each for each in tensors if not isinstance(each, DTensor)]
-        shards = [local(each) for each in tensors if with_shards and isinstance(each, DTensor)]
-        return digest_all(wholes), digest_all(shards)
 
     def wrap_operators(self, around: private.Around) -> None:
         """Until `stop_intercepting`, wrap torch's operators, if the model is sharded."""

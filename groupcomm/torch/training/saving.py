@@ -2,13 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
+
+from torch import Tensor
 
 from groupcomm.errors import ArgumentError
 from groupcomm.log import WarningSchedule, log
 from groupcomm.torch.state.checkpoints import explain_failure
+from groupcomm.torch.state.snapshot import CPU, TensorSpec
 from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.standing import Standings, WriteQueue
@@ -16,6 +19,7 @@ from groupcomm.torch.training.standing import Standings, WriteQueue
 # Limits on the copies that wait for their turn. One is allowed, however large it is.
 _MOST_WRITES, _MOST_BYTES = 8, 256 << 20
 _QUICK_SECONDS, _NOTICE_SECONDS = 0.25, 30.0
+_LEAD, _LARGE_BYTES = 5, 16 << 20  # a copy's memory is taken a fifth of the interval ahead
 
 
 class _Outcome(NamedTuple):
@@ -36,6 +40,7 @@ class Saver:
         self._run, self.folder = run, folder
         self._thread = ThreadPoolExecutor(1, "groupcomm-checkpoints")
         self._writes: list[Future[_Outcome]] = []  # since the last `finish`
+        self._rooms: Future[dict[TensorSpec, Tensor]] | None = None  # for the next copy
         self._nbytes, self._latest_call = 0, -1
         self._was_unseen = False  # all parts of the checkpoint before were written, but never met
         self._began, self._took = 0.0, 0.0  # the write that is under way, and the one before it
@@ -56,19 +61,33 @@ class Saver:
         is_quick = has_memory and max(self._took, time.monotonic() - self._began) < _QUICK_SECONDS
         return WriteQueue.FULL if is_quick or self.folder.keeps_all else WriteQueue.TOO_SLOW
 
+    def _list_writers(self, standings: Standings) -> Collection[str]:
+        """One replica writes the shards, and one task of each folder writes a replicated model."""
+        layout = self._run.progress.layout
+        firsts = {standings[task].folder: task for task in reversed(layout.tasks)}
+        is_sharded = self._run.progress.is_sharded
+        return layout.tasks[: layout.shard_size] if is_sharded else firsts.values()
+
+    def look_ahead(self, standings: Standings) -> None:
+        """Shortly before a checkpoint, touch its memory: page faults cost more than the copy."""
+        run, every = self._run, self._run.settings.checkpoint_every or 1
+        is_near = -run.progress.step % every == every // _LEAD > 0
+        if not is_near or self.backlog or run.group.task not in self._list_writers(standings):
+            return
+        if (snapshot := run.replica.built()[0].snapshot()).nbytes >= _LARGE_BYTES:
+            self._rooms = self._thread.submit(_take_memory, snapshot.list_piece_specs())
+
     def start(self, standings: Standings, *, in_background: bool) -> None:
         """Begin a checkpoint of the present state: from a copy, or else here and now."""
-        run, layout, self._latest_call = self._run, self._run.progress.layout, self._call
-        # One replica writes the shards, and one task of each folder writes a replicated model.
-        firsts = {standings[task].folder: task for task in reversed(layout.tasks)}
-        writers = layout.tasks[: layout.shard_size] if run.progress.is_sharded else firsts.values()
-        if run.group.task not in writers:
+        run, self._latest_call = self._run, self._call
+        rooms, self._rooms = self._rooms, None
+        if run.group.task not in (writers := self._list_writers(standings)):
             return
         snapshot = run.replica.built()[0].snapshot()
         run.await_device()
-        write = self.folder.prepare_write(
-            run, snapshot.clone_on_host() if in_background else snapshot
-        )
+        if in_background:
+            snapshot = snapshot.clone_on_host(rooms.result() if rooms else None)
+        write = self.folder.prepare_write(run, snapshot)
         self._nbytes = snapshot.nbytes
         plan = _Outcome(self._call, run.progress.step, len(writers))
         if in_background:
@@ -141,3 +160,7 @@ class Saver:
         problems = [each.problem for each in self._await_writes()]
         if any(problems):
             log.warning(max(problems))
+
+
+def _take_memory(specs: list[TensorSpec]) -> dict[TensorSpec, Tensor]:
+    return {spec: spec.allocate(CPU).zero_() for spec in specs}

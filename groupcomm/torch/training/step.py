@@ -10,6 +10,7 @@ from torch import Tensor
 
 from groupcomm.errors import ConfigError
 from groupcomm.torch.training.clipping import clip_by_norm
+from groupcomm.torch.training.exact.collectives import refusing_collectives
 from groupcomm.torch.training.loading import Loader
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.transaction import Phase, Transaction
@@ -139,7 +140,7 @@ class Step:
                     )
                     with (
                         accumulation.batch(number, is_last=turn is turns[-1]),
-                        transaction.in_batch(),
+                        refusing_collectives(run),
                     ):
                         yield batch
                 checks.note_passes(number)

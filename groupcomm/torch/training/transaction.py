@@ -4,9 +4,8 @@ A replicated step stands once all tasks have voted that they hold the summed gra
 one stands on a vote at its end, and if it takes a snapshot, the mirrors must have that by then.
 """
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -22,9 +21,8 @@ from groupcomm.errors import (
 )
 from groupcomm.log import log
 from groupcomm.runtime.futures import Future
-from groupcomm.torch import private, rescue
+from groupcomm.torch import rescue
 from groupcomm.torch.state.snapshot import Snapshot
-from groupcomm.torch.training.accumulation import LoopReport
 from groupcomm.torch.training.dealing import Usual
 from groupcomm.torch.training.exact.exchanges import plan_exchanges
 from groupcomm.torch.training.exact.platform import make_deterministic
@@ -38,6 +36,7 @@ from groupcomm.torch.training.optimizer_checks import (
     describe_plain_state,
 )
 from groupcomm.torch.training.replay import describe_difference, tolerance
+from groupcomm.torch.training.reports import LoopReport, check_reports
 from groupcomm.torch.training.run import Run, Topic, on_topic
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.torch.training.standing import Proof
@@ -131,28 +130,6 @@ class Transaction:
         accumulation.begin_loop(checks.batches, unit, exchanges, looks_closely=looks_closely)
         self._run.watchdog.is_in_batches = True
 
-    @contextlib.contextmanager
-    def in_batch(self) -> Iterator[None]:
-        """Surround the program's work on a batch, where an exact run allows it no collective."""
-        world = self._run.active().world
-        world.skips_call = self._refuse_in_batch if self._run.settings.exact else None
-        try:
-            yield
-        finally:
-            world.skips_call = None
-
-    def _refuse_in_batch(self, name: str) -> bool:
-        is_of_fsdp = self._run.progress.is_sharded and (
-            name == "allgather" or private.in_backward()
-        )
-        if name != "barrier" and not is_of_fsdp:
-            raise ConfigError(
-                f"the program calls {name} inside the loop over step.batches, so its result would "
-                "depend on the number of tasks, which an exact run must not: give step.backward a "
-                'weight, or keep the count in a buffer with the rule "sum"'
-            )
-        return False
-
     def agree_on_gradients(self, news: Any = None) -> dict[str, Any]:
         """Make the gradients the mean. Return each task's `news`, if the model is replicated."""
         run, generation = self._run, self._run.active()
@@ -165,7 +142,7 @@ class Transaction:
             told = dict(zip(generation.layout.tasks, values, strict=True))
         run.watchdog.end_batches()
         reports = [LoopReport(*report) for report, *_ in told.values()]
-        accumulation.check(reports)
+        check_reports(reports, is_sharded=not rollback)
         is_finite = all(report.is_finite for report in reports)
         if not self.checks.take_news({t: each[1] for t, each in told.items()}, is_finite=is_finite):
             raise _Repeat

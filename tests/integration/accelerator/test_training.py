@@ -389,7 +389,7 @@ def sharded_loop(after, **options):
 
 def test_a_step_with_no_snapshot_moves_no_tensor_to_the_host_and_waits_once(cluster):
     def work(_):
-        marks, StateChecks.is_due = [], False  # a comparison between steps waits too
+        marks, StateChecks.is_due = [], lambda *_: False  # a comparison between steps waits too
         sharded_loop(lambda _: marks.append(accelerator.counts.copy()), pin_memory=True)
         return [later - earlier for earlier, later in itertools.pairwise(marks[:-1])]
 

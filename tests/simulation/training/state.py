@@ -8,7 +8,7 @@ from greenlet import getcurrent
 
 from groupcomm.errors import MembershipChanged
 from groupcomm.torch.state.snapshot import WHOLE, Shard
-from groupcomm.torch.training.accumulation import LoopReport
+from groupcomm.torch.training.reports import LoopReport
 from tests.simulation.training.job import SimulatedGeneration, require
 
 GARBAGE = ("garbage",)
@@ -29,7 +29,7 @@ class SimulatedSnapshot:
     def nbytes(self):
         return getcurrent().world.program.nbytes
 
-    def clone_on_host(self):
+    def clone_on_host(self, _=None):
         return self
 
     def with_entries(self, **entries):
@@ -125,7 +125,7 @@ class SimulatedAccumulation:
     def begin_loop(self, *_, **__):
         pass
 
-    check = end_batch = begin_loop
+    end_batch = begin_loop
 
     def find_epsilon(self, *_):
         return 0.0
@@ -201,6 +201,8 @@ class SimulatedWatch:
 
     def has_changed(self):
         return self._state.history != self._history
+
+    may_have_changed = has_changed
 
     def stop(self):
         pass

@@ -1,6 +1,7 @@
 """Schedules the tasks and the faults of one seed, and puts the simulated parts in place."""
 
 import contextlib
+import math
 import random
 from dataclasses import replace
 from types import SimpleNamespace
@@ -261,17 +262,16 @@ def _evaluate(self, numbers):
     if self._should_stop():
         return None
     own = numbers[generation.rank :: generation.size]
-    return [(batch, (model.history, model.begun)) for batch in own]
+    return [(generation.rank, [(batch, (model.history, model.begun)) for batch in own])]
 
 
 def _describe(turn):
     return {"batch": (f"{turn.batch} {getcurrent().is_edited}", ())}
 
 
-def _mark(own, *_):
-    weights = SimpleNamespace(
-        history=own.history, differs=lambda other: other.history != own.history
-    )
+def _mark(late, own):
+    history = late._replay or own.history  # a replay has its own watch of the weights
+    weights = SimpleNamespace(history=history, differs=lambda other: other.history != history)
     return {"schedule": own.begun // 100}, weights
 
 
@@ -320,6 +320,7 @@ def simulated():
             "wait": files.wait,
             "time": SimpleNamespace(monotonic=lambda: 0.0),
             "_MOST_WRITES": 2,
+            "_LARGE_BYTES": math.inf,
         },
         rebuilding: {
             "Generation": _make_generation,
@@ -347,7 +348,8 @@ def simulated():
             "find_spoilt_weight": lambda *_: "",
         },
         lateness.StepWatchdog: {"watch": _nothing},
-        late_changes: {"_mark": _mark, "LRScheduler": tuple},
+        late_changes: {"LRScheduler": tuple},
+        late_changes.LateChanges: {"_mark": _mark},
         state_checks: {
             "Comparison": state.SimulatedComparison,
             "time": SimpleNamespace(monotonic=lambda: _world().tick),
@@ -362,7 +364,7 @@ def simulated():
             "tree_map": lambda total, _: total,
             "_add": lambda a, b: (a or []) + (b or []),
         },
-        evaluation.Evaluation: {"_own_sum": _evaluate},
+        evaluation.Evaluation: {"_own_sums": _evaluate},
         rescue: {"watch": _nothing},
     }
     with contextlib.ExitStack() as stack:

@@ -13,6 +13,7 @@ from groupcomm.errors import ConfigError, DriverUnavailable, GroupCommError
 from groupcomm.interruptions import is_interruption
 from groupcomm.log import log
 from groupcomm.torch.training.dealing import Usual
+from groupcomm.torch.training.exact.replicas import digest_weights
 from groupcomm.torch.training.health.auditing import Audit
 from groupcomm.torch.training.health.finiteness import are_finite
 from groupcomm.torch.training.health.shadow import Observation, Shadow
@@ -143,7 +144,11 @@ class StepChecks:
         run, layout = self._run, self._run.progress.layout
         if not (run.settings.exact and layout.tasks[1:]):
             return None
-        return run.replica.digest_weights(with_shards=len(layout.tasks) > layout.shard_size)
+        return digest_weights(
+            run.replica.built()[0],
+            with_buffers=not run.replica.in_framework,  # where they differ until the step commits
+            with_shards=len(layout.tasks) > layout.shard_size,
+        )
 
     def take_news(self, told: dict[str, Any], *, is_finite: bool) -> bool:
         """Return whether the step goes on, given each task's `news`."""
