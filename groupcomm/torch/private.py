@@ -526,6 +526,14 @@ def before_fsdp_reduces(
             _wrap(group, "post_backward", around)
 
 
+def around_fsdp_calls(module: Any, around: Around) -> None:
+    """Wrap the methods in which FSDP makes a sharded module's collective calls."""
+    for group in _fsdp_groups(module):
+        if "unshard" not in vars(group):
+            _wrap(group, "unshard", around)
+            _wrap(group, "post_backward", around)
+
+
 class AroundOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Wraps each of torch's operators on this thread, ahead of any tensor subclass."""
 
@@ -536,14 +544,23 @@ class AroundOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._around(func, *args, **(kwargs or {}))
 
-    def leave(self) -> None:
-        """Undo `__enter__`, even from inside a mode that the program has entered since."""
-        modes: Any = _python_dispatch
-        if self in (stack := modes._get_current_dispatch_mode_stack()):
-            above = [modes._pop_mode() for _ in stack[stack.index(self) + 1 :]]
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-            for mode in reversed(above):
-                modes._push_mode(mode)
+    def add(self) -> None:
+        """Enter beneath the program's own modes, so that those can be left at any time."""
+        _set_dispatch_modes([self, *_pop_dispatch_modes()])
+
+    def remove(self) -> None:
+        """Undo `add`."""
+        _set_dispatch_modes([each for each in _pop_dispatch_modes() if each is not self])
+
+
+def _pop_dispatch_modes() -> list[Any]:
+    count = torch._C._len_torch_dispatch_stack()
+    return [_python_dispatch._pop_mode() for _ in range(count)][::-1]
+
+
+def _set_dispatch_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
 
 
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map

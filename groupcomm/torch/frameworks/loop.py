@@ -21,7 +21,7 @@ from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.private import buffers_of, is_persistent
+from groupcomm.torch.private import buffers_of
 from groupcomm.torch.state.checkpoints import explain_failure
 from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.dealing import Usual
@@ -92,8 +92,7 @@ class Loop:
         is_exact, model = platform.is_asked_for(), parts["model"]
         # These are written by rank 0's batches in turn, so one task must have all of those.
         self._has_running_buffers = any(
-            getattr(module, "track_running_stats", False)
-            or (is_exact and any(is_persistent(module, key) for key in buffers_of(module)))
+            getattr(module, "track_running_stats", False) or (is_exact and buffers_of(module))
             for module in model.modules()
         )
         job.runs += 1
@@ -103,7 +102,7 @@ class Loop:
             *shape, seed % 2**63, backend, None, None, _ENDLESS, exact=is_exact
         )
         entries = parts | {"framework": framework, "draws": self._draws}
-        replica = Replica(lambda _: entries, None, settings.seed % 2**32, device, None)
+        replica = Replica(lambda _: entries, None, settings.seed % 2**32, device, None, is_exact)
         self._run = Run(settings, replica)
         # A newcomer's script is at its first run, and cannot be moved on to a later one.
         self._coordinator = RunCoordinator(self._run, None, self._save, admits=job.runs == 1)

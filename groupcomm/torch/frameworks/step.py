@@ -30,7 +30,7 @@ class FrameworkStep:
         self, run: Run, places: list[Place], usual: Usual, ranks: int, *, has_hooks: bool
     ) -> None:
         # Hooks between the batches may wait for other tasks, which must not wait for a later batch.
-        self._stages = [place.batch * has_hooks for place in places]
+        self._stages = [place.batch if has_hooks else 0 for place in places]
         self._observed: Place | None = None
         self._run, self.transaction = run, Transaction(run, len(places), usual)
         self._places, self._ranks, self._unit = places, ranks, len(places) / ranks

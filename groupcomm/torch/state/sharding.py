@@ -26,14 +26,6 @@ def own_shard(mesh: DeviceMesh) -> Shard:
     return Shard(mesh.get_local_rank("shard"), mesh.size(mesh.ndim - 1))
 
 
-def own_part(whole: Tensor, like: DTensor) -> Tensor:
-    """Return the part of a whole tensor that this task has of a DTensor."""
-    if not isinstance(inner := like.placements[-1], distributed.Shard):
-        return whole
-    rows = own_shard(like.device_mesh).rows(like.shape[inner.dim])
-    return whole.narrow(inner.dim, rows.start, len(rows))
-
-
 def split(mesh: DeviceMesh, tensor: Tensor, path: str) -> LocalPart | None:
     """Return this task's part of a DTensor on the mesh, or None for any other tensor."""
     if not isinstance(tensor, DTensor):

@@ -66,6 +66,7 @@ class AbortableGroup(private.ProcessGroupBase):
     """Passes collectives on to the backend. `is_broken` tells whether a loss is known."""
 
     is_transient = True
+    skips_call: Callable[[str], bool] | None = None  # may refuse a call, and skips none here
 
     def __init__(
         self,
@@ -184,6 +185,8 @@ class AbortableGroup(private.ProcessGroupBase):
         raise MembershipChanged(f"the {self._backend} process group cannot go on: {reason}")
 
     def _pass_on(self, method: str, *arguments: Any, **keywords: Any) -> "_Work":
+        if self.skips_call:
+            self.skips_call(method)
         if self._backend == "gloo" and "reduce_scatter" in method:
             return self._reduce_scatter(*arguments, **keywords)
 

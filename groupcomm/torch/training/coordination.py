@@ -73,8 +73,8 @@ class RunCoordinator:
             raise StateLost("this task is a spare, and the tasks that had the state have finished")
         run = self._run
         next_step = run.progress.step if intent is Intent.STEP else None
-        is_exact, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
-        if not run.replica.settle(next_step, has_snapshot=has_snapshot, exactly=is_exact):
+        is_read, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
+        if not run.replica.settle(next_step, has_snapshot=has_snapshot, exactly=is_read):
             run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
         if run.settings.exact and run.replica.has_stale_mirror:  # before the change is kept
             run.state_checks.hurry()

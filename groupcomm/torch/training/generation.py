@@ -90,6 +90,11 @@ class Generation:
         groups: list[Any] = [make(role, ranks.tolist()) for role, ranks in lines.items()]
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=(*lines,))
 
+    @property
+    def groups(self) -> list[ProcessGroup | AbortableGroup]:
+        """`world`, `data` and the mesh's."""
+        return [*self._own, *self._foreign]
+
     def make_default(self) -> None:
         """Have torch's functions use `world` where they are given no group."""
         private.set_default_process_group(self.world)
@@ -149,7 +154,7 @@ class Generation:
         free_finished_groups()
         if self._own and dist.group.WORLD is self._own[0]:
             make_default(self.job)
-        for each in (*self._own, *self._foreign):
+        for each in self.groups:
             private.unlist_process_group(each)
         self._own.clear()
         self._foreign.clear()

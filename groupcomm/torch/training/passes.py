@@ -50,6 +50,7 @@ class Passes:
         self.imitations = 0  # of backward passes, so far
         self._backward_passes = 0  # in this batch, with the imitations
         self._sums: OrderedSums | None = None
+        self.is_in_fsdp = False  # which only an exact run keeps track of
         self.route = 0  # a hash of the sharded modules that have run, in order
         self.types: set[torch.dtype] = set()  # that the passes have computed in
         for number, module in enumerate(self._sharded):
@@ -67,6 +68,9 @@ class Passes:
         self, plain_parameters: list[nn.Parameter], looks_closely: bool, sums: OrderedSums | None
     ) -> None:
         """Start a step, given the parameters that are not sharded, and an exact run's `sums`."""
+        if sums and not self._sums:
+            for module in self._sharded:
+                private.around_fsdp_calls(module, self._in_fsdp)
         self._sums = sums
         self._steps, self._looks_closely = self._steps + 1, looks_closely
         self.are_gradients_finite = True  # as far as it has looked
@@ -98,6 +102,13 @@ class Passes:
             run()
         self._backward_passes += 1
         self._outputs = self._outputs if keeps_graph else []
+
+    def _in_fsdp(self, usual: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        was, self.is_in_fsdp = self.is_in_fsdp, True
+        try:
+            return usual(*arguments, **keywords)
+        finally:
+            self.is_in_fsdp = was
 
     def reshard(self) -> None:
         """Free the whole weights that FSDP keeps after a forward pass, which an update outdates."""

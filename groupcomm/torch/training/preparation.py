@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.integration import read_job_store
 from groupcomm.torch.backend.placeholder import Placeholder
+from groupcomm.torch.training.replica import Replica
 from groupcomm.torch.training.run import Run
 
 _KEY = "groupcomm/training/newcomers"  # empty for a sharded model
@@ -70,15 +71,15 @@ def catch_up_on_stream(run: Run) -> None:
         stream.read(position, position)
 
 
-def prepare_to_join(run: Run) -> None:
+def prepare_to_join(replica: Replica) -> None:
     """Build the model and take its memory, if this is a newcomer to a replicated run."""
     if dist.is_initialized() or not (note := read_job_store(_KEY)):
         return
-    (members, sizes), replica = msgpack.unpackb(note), run.replica
+    members, sizes = msgpack.unpackb(note)
     placeholder = Placeholder(members, members + 1)  # type: ignore[call-arg]
     placeholder.install()
     try:
         mesh = DeviceMesh.from_group(placeholder, replica.device.type, mesh_dim_names=("shard",))
-        replica.build_ahead(mesh, sizes, is_exact=run.settings.exact)
+        replica.build_ahead(mesh, sizes)
     finally:
         placeholder.remove()

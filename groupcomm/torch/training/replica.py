@@ -1,5 +1,6 @@
 """One task's copy of the run's state, or its shard of it, and the way back to the last commit."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.mirrors import Mirrors
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
+from groupcomm.torch.training.exact.local_shards import LocalShardGuard
+from groupcomm.torch.training.exact.operators import as_on_whole_tensors, draw_whole
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.health.finiteness import list_infinite_weights
 from groupcomm.torch.training.layout import Layout
@@ -41,7 +44,9 @@ class Replica:
         seed: int,
         device: torch.device,
         buffer_rules: Mapping[str, str] | None,
+        is_exact: bool,
     ) -> None:
+        self.is_exact = is_exact
         self._build, self._init, self._seed, self.device = build, init, seed, device
         self._buffer_rules, self.in_framework = buffer_rules, buffer_rules is None
         self._infinite_weights: set[str] | None = None  # as the model has had them from its start
@@ -53,7 +58,7 @@ class Replica:
         self.names: list[str] = []  # of the entries in the latest build
         self.outline: list[str] = []
         self._stale_references = StaleReferences()
-        self._operators: private.AroundOperators | None = None
+        self._operators: tuple[private.AroundOperators, LocalShardGuard] | None = None
         self.has_state = False
         self.is_spoilt = False  # by a step that did not commit
         self.has_stale_mirror = False
@@ -98,17 +103,20 @@ class Replica:
 
     def _build_state(self, mesh: DeviceMesh) -> None:
         seed_generators(self._seed)
-        self.state = state = RunState(self._build(mesh), mesh, self.device, self.in_framework)
+        wraps = self.is_exact and not self.in_framework
+        with private.AroundOperators(as_on_whole_tensors) if wraps else contextlib.nullcontext():
+            built = self._build(mesh)
+        self.state = state = RunState(built, mesh, self.device, self.in_framework)
         self.rollback = None if state.is_sharded else Rollback(state, self.in_framework)
         self.accumulation, self._infinite_weights = Accumulation(state, self._buffer_rules), None
         self.names, self.outline = list(state.parts), state.outline()
 
-    def build_ahead(self, mesh: DeviceMesh, arriving: list[int], *, is_exact: bool) -> None:
+    def build_ahead(self, mesh: DeviceMesh, arriving: list[int]) -> None:
         """Build a newcomer's model, and take memory for a step and for the `arriving` sizes."""
         self._build_state(mesh)
         if self.rollback:
             self.built()[0].reserve(arriving)
-            self.built()[1].reserve(is_exact=is_exact)
+            self.built()[1].reserve(is_exact=self.is_exact)
 
     def enter(self, generation: Generation) -> None:
         """Go on in new process groups. Only a sharded model needs building again."""
@@ -119,7 +127,7 @@ class Replica:
     def initialize(self) -> None:
         """Give the state its first values."""
         seed_generators(self._seed)
-        self.built()[0].initialize(self._init)
+        self.built()[0].initialize(self._init, as_on_whole_tensors if self.is_exact else draw_whole)
 
     def drop_sharded_model(self) -> None:
         """Free the memory of a model whose mesh is gone."""
@@ -230,11 +238,12 @@ class Replica:
         paths = {f"{part}.{path}" for part in ("state", "attributes") for path in caches}
         return state, paths | {"buffers", "modes", "built", "step"}
 
-    def wrap_operators(self, around: private.Around) -> None:
-        """Until `stop_intercepting`, wrap torch's operators, if the model is sharded."""
-        if self.mirrors and not self._operators:
-            self._operators = private.AroundOperators(around)
-            self._operators.__enter__()  # type: ignore[no-untyped-call]
+    def intercept_shards(self) -> None:
+        """In an exact run, until `stop_intercepting`, give work on shards the bits of wholes."""
+        if self.is_exact and self.mirrors and self.state and not self._operators:
+            guard = LocalShardGuard(self.state.optimizers.values())
+            self._operators = private.AroundOperators(guard), guard
+            self._operators[0].add()
 
     def note_repair(self) -> None:
         """Note that this task has been given another's state, where its own had differed."""
@@ -266,7 +275,8 @@ class Replica:
         if self.replay.watch:
             self.replay.watch.stop()
         if self._operators:
-            self._operators.leave()
+            for each in self._operators:
+                each.remove()
         self._operators = None
 
     def commit_snapshot(self, live: Snapshot, step: int) -> None:

@@ -26,10 +26,9 @@ from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.devices import await_device
 from groupcomm.torch.training.backends import DEPARTURE
 from groupcomm.torch.training.dealing import Balancer, Dealing, choose_dealing
-from groupcomm.torch.training.exact.operators import as_on_whole_tensors
 from groupcomm.torch.training.exact.platform import describe_platform, make_deterministic
 from groupcomm.torch.training.generation import Generation
-from groupcomm.torch.training.health.audits import choose_auditor
+from groupcomm.torch.training.health.audits import choose_arbiter, choose_auditor, list_places
 from groupcomm.torch.training.health.late_changes import LateChanges
 from groupcomm.torch.training.health.lateness import StepWatchdog
 from groupcomm.torch.training.health.state_checks import StateChecks
@@ -138,11 +137,19 @@ class Run:
     def plan_audits(self, step: int, batches: Sequence[int], dealing: Dealing) -> dict[int, str]:
         """Return the task that is to compute each of the audited batches too."""
         settings, workers, audits = self.settings, dealing.workers, dict[int, str]()
-        for place, batch in enumerate(batches if settings.audit and workers[1:] else ()):
+        if not settings.audit:
+            return audits
+        places, dispute = (
+            list_places(workers, self.hosts),
+            self.progress.trial.of_step(step).dispute,
+        )
+        for number, batch in enumerate(batches if workers[1:] else ()):
             if derive_seed(settings.seed, "audit", step, batch) % 2**32 < settings.audit * 2**32:
-                turn, owner = divmod(place, len(workers))
-                audits[batch] = choose_auditor(workers[owner], workers, self.hosts, step + turn)
-        return audits | self.progress.trial.of_step(step).choose_arbiter(workers)
+                turn, owner = divmod(number, len(workers))
+                audits[batch] = choose_auditor(workers[owner], places, step + turn)
+        if dispute and (arbiter := choose_arbiter(dispute, places)):
+            audits[dispute[0].batch] = arbiter
+        return audits
 
     def name_batch(self, step: int, batch: int) -> str:
         """Return a micro-batch and its examples, for a message."""
@@ -153,11 +160,6 @@ class Run:
         """Return the process groups of a task that trains."""
         assert self.generation
         return self.generation
-
-    def follow_whole_tensors(self) -> None:
-        """In an exact run, have the program's work on shards give the bits of whole tensors."""
-        if self.settings.exact:
-            self.replica.wrap_operators(as_on_whole_tensors)
 
     def await_device(self) -> None:
         """Wait for the device's queued work, such as its copies to host memory."""

@@ -273,7 +273,7 @@ class RunState(Entries):
             module.training = mode
         self.attributes.apply(saved.get("attributes", {}))
 
-    def initialize(self, init: Callable[[Any], object] | None) -> None:
+    def initialize(self, init: Callable[[Any], object] | None, around: private.Around) -> None:
         """Give the modules their first values, as they would get them in one process."""
         if self._unfilled and not init:
             raise ArgumentError(
@@ -283,7 +283,7 @@ class RunState(Entries):
         if self._is_filled or not init:
             return
         self._is_filled = True
-        with torch.no_grad(), private.AroundOperators(_draw_whole):
+        with torch.no_grad(), private.AroundOperators(around):
             for name, module in self.modules.items():
                 if name == "model" or any(path.startswith(f"{name}.") for path in self._unfilled):
                     init(module)
@@ -312,15 +312,3 @@ class RunState(Entries):
     def _storable(self, name: str) -> Any:
         state = state_of(self.parts[name])
         return map_tensors(state, lambda tensor, _: local(tensor)) if self.is_sharded else state
-
-
-def _draw_whole(operator: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Fill a shard with its part of a draw for the whole tensor, which no size of mesh changes."""
-    target = arguments[0] if arguments else None
-    if not (isinstance(target, DTensor) and torch.Tag.nondeterministic_seeded in operator.tags):
-        return operator(*arguments, **keywords)
-    whole = torch.empty(target.shape, dtype=target.dtype, device=target.device)
-    drawn = operator(whole, *arguments[1:], **keywords)
-    result = target if drawn is whole else torch.empty_like(target, dtype=drawn.dtype)
-    local(result).copy_(sharding.own_part(drawn, target))
-    return result

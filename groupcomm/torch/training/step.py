@@ -97,7 +97,7 @@ class Step:
         chosen = [chosen] if isinstance(chosen, Tensor) else chosen
         run.replica.stop_intercepting()  # which would only slow this down
         norm = clip_by_norm(chosen, max_norm, run.active(), is_exact=run.settings.exact)
-        run.follow_whole_tensors()
+        run.replica.intercept_shards()
         return norm
 
     def __enter__(self) -> Self:
@@ -148,3 +148,4 @@ class Step:
         self.is_stand_in = False
         transaction.agree_on_gradients()
         checks.guard_optimizers(transaction.abandon)
+        run.replica.intercept_shards()  # last, as those guards read the shards themselves

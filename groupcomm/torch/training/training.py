@@ -95,8 +95,11 @@ class Training:
             bool(exact) or platform.is_asked_for(),
             audit,
         )
-        self._options = loader_options
-        self._run = run = Run(settings, Replica(build, init, seed, device, rules), step_timeout)
+        self._options, replica = (
+            loader_options,
+            Replica(build, init, seed, device, rules, settings.exact),
+        )
+        self._run = run = Run(settings, replica, step_timeout)
         self._loader = Loader(run, dataset, loader_options)
         if keep_checkpoints is not None:
             check_count("keep_checkpoints", keep_checkpoints)
@@ -114,7 +117,7 @@ class Training:
         self._loop: object = None
         self._note = NewcomersNote(run)
         if not shard_size:
-            prepare_to_join(run)
+            prepare_to_join(replica)
         catch_up_on_stream(run)
         try:
             run.join()
@@ -251,7 +254,7 @@ class Training:
         if self._loop is None:
             self._use_job_group()
         else:
-            self._run.follow_whole_tensors()
+            self._run.replica.intercept_shards()
 
     def _use_job_group(self) -> None:
         self._run.job.skips_call = self._coordinator.before_own_collective

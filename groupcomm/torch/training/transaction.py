@@ -90,7 +90,7 @@ class Transaction:
         if rollback := run.replica.rollback:
             rollback.save()
             rollback.intercept()
-        run.follow_whole_tensors()
+        run.replica.intercept_shards()
 
     def seed(self, *place: object) -> None:
         """Seed the global generators for a place in this step."""
@@ -106,7 +106,7 @@ class Transaction:
             self.seed("before")
         if self._run.replica.rollback:
             self._run.replica.rollback.intercept()
-        self._run.follow_whole_tensors()
+        self._run.replica.intercept_shards()
         self._run.active().defer_confirmation()
         self.phase, self._run.replica.is_spoilt = Phase.BEFORE_BATCHES, True
         return self
@@ -156,7 +156,6 @@ class Transaction:
             generation.world.skips_call = self._before_own_collective
         self.seed("after")
         self.phase = Phase.AFTER_BATCHES
-        run.follow_whole_tensors()
         return {task: each[2] for task, each in told.items()}
 
     def _vote(self, own: Any = None) -> dict[str, Any]:
@@ -315,7 +314,7 @@ class Transaction:
             self._keep_snapshot(live, cost)
         if run.settings.snapshot_every > 1:
             replica.replay.start_watching(state)
-        run.follow_whole_tensors()
+        run.replica.intercept_shards()
 
     def _are_newcomers_sound(self, report: OptimizerReport) -> bool:
         """A newcomer's shard must not stand unless it has been updated as the others were."""

@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 
 from groupcomm.torch.training.exact import operators
 from groupcomm.torch.training.exact.exchanges import plan_exchanges
-from groupcomm.torch.training.health.audits import Claim, choose_auditor, find_dispute
+from groupcomm.torch.training.health.audits import (
+    Claim,
+    choose_arbiter,
+    choose_auditor,
+    find_dispute,
+    list_places,
+)
 from groupcomm.torch.training.health.trials import Trial
 
 
@@ -44,29 +50,56 @@ def test_the_operators_that_run_on_shards_do_not_depend_on_the_cut(dtype):
             assert torch.equal(torch.cat(pieces), call(*values)), name
 
 
+HOSTS = {"a": ("m", "1"), "b": ("m", "1"), "c": ("m", "2"), "d": ("n", "1"), "e": ("n", "1")}
+HOSTS |= dict.fromkeys("vwxyz", ("o", "1"))
+
+
 def test_an_auditor_is_as_far_away_as_can_be():
-    hosts = {"a": ("m", "1"), "b": ("m", "1"), "c": ("m", "2"), "d": ("n", "1"), "e": ("n", "1")}
-    chosen = [
-        {choose_auditor("a", tasks, hosts, n) for n in range(9)} for tasks in ("abcde", "abc", "ab")
-    ]
-    assert chosen == [{"d", "e"}, {"c"}, {"b"}]
+    for tasks, auditors in ("abcde", "de"), ("abc", "c"), ("ab", "b"):
+        places = list_places(tasks, HOSTS)
+        assert {choose_auditor("a", places, turn) for turn in range(9)} == set(auditors)
 
 
 @pytest.mark.parametrize(
-    ("attempts", "workers", "at_fault", "stops"),
+    ("digests", "at_fault"),
     [
-        (["a1 b2"], "abc", (), False),
-        (["a1 b2"], "ab", (), True),
-        (["a1 b2", "a1 c2"], "abc", ("a",), False),
-        (["a1 b2", "a2 c2"], "abc", ("a",), False),  # a fault that does not come again
-        (["a1 b2", "a1 c3"], "abc", (), True),
-        (["a1 b2", "a1 c3", "a1 d3"], "abcd", ("a", "b"), False),
-        (["a1 b2", "a1"], "abc", (), True),  # the third has passed over its stand-in
+        ("x1 y2", None),
+        ("x1 y2 z2", "x"),
+        ("x2 y1 z2", "y"),
+        ("x1 y2 z3", None),
+        ("w1 x2 y3 z3", "wx"),
+        ("a1 b2 d2 e2", "a"),
+        ("a1 b1 d2 e2", None),  # two machines, each of one mind
+        ("a1 b1 v2 w2 x2", "ab"),
+        ("a1 b1 d2 v2", "a"),
+        ("d1 v2 w2", "d"),
     ],
 )
-def test_a_dispute_ends_with_two_that_agree_or_with_a_stop(attempts, workers, at_fault, stops):
-    trial = Trial()
-    for attempt in attempts:
-        claims = [Claim(4, task, int(digest)) for task, digest in attempt.split()]
-        trial = trial.after_dispute(find_dispute([*trial.dispute, *claims]), workers, "stop")
-    assert (trial.at_fault, bool(trial.verdict)) == (at_fault, stops)
+def test_a_dispute_ends_with_tasks_that_agree_or_with_a_stop(digests, at_fault):
+    results, trial = dict(digests.split()), Trial()
+    places = list_places(list(results), HOSTS)
+    owner = next(iter(results))
+    other = choose_auditor(owner, places, 0)
+    while not (trial.at_fault or trial.verdict):
+        claims = [Claim(4, task, int(results[task])) for task in (owner, other)]
+        trial = trial.after_dispute(find_dispute([*trial.dispute, *claims]), places, "stop")
+        other = choose_arbiter(trial.dispute, places)
+    assert "".join(trial.at_fault) == (at_fault or "")
+
+
+def test_a_fault_that_does_not_come_again_still_counts():
+    claims = [Claim(4, "x", 1), Claim(4, "y", 2), Claim(4, "x", 2), Claim(4, "z", 2)]
+    assert Trial().after_dispute(claims, list_places("xyz", HOSTS), "stop").at_fault == ("x",)
+
+
+def test_reductions_are_not_local_on_an_accelerator():
+    aten, device = torch.ops.aten, torch.empty(1, device="meta")
+    local = (
+        aten.lerp_.Scalar,
+        aten._foreach_addcdiv_.Scalar,
+        aten._fused_adamw_.default,
+        aten.max.other,
+    )
+    others = aten.max.default, aten._foreach_max.default, aten.mm.default, aten.normal_.default
+    assert all(operators.is_local(each, device, {}) for each in local)
+    assert not any(operators.is_local(each, device, {}) for each in others)

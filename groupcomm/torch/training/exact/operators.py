@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from groupcomm.torch import private
-from groupcomm.torch.state import sharding
-from groupcomm.torch.state.sharding import local
+from groupcomm.torch.state.sharding import local, own_shard
 
 _MOVING = {
     *("clone", "copy", "_to_copy", "detach", "fill", "zero", "_local_scalar_dense", "is_pinned"),
@@ -30,27 +29,69 @@ SIMPLE = {
 }
 # A test shows these to be alike on x86-64. They are what the usual optimizers spend their time in.
 TESTED = {"add", "sub", "lerp", "addcmul", "addcdiv"} if platform.machine() == "x86_64" else set()
+_DRAWS = {"uniform", "normal", "bernoulli", "random", "exponential", "rand_like", "randn_like"}
+_ON_LISTS = "_foreach_", "_fused_"
 
 
 def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Call one of torch's operators. All tasks do, as it may gather the tensors."""
-    cut = next(filter(_is_cut, _list_leaves([*arguments, *keywords.values()])), None)
-    if cut is None or _is_local(operator, cut.dtype, cut.is_cpu, keywords.get("alpha", 1) == 1):
+    """Call one of torch's operators. Unless it is elementwise, all tasks must, as it gathers."""
+    cut = next(filter(_is_cut, list_leaves([*arguments, *keywords.values()])), None)
+    if cut is None or is_local(operator, cut, keywords):
         return operator(*arguments, **keywords)
-    if not _name_of(operator).startswith("_foreach_"):
-        return _call_on_wholes(operator, cut, arguments, keywords)
+    if not _name_of(operator).startswith(_ON_LISTS):
+        return _call_on_wholes(operator, arguments, keywords)
     results: list[Any] = []  # one tensor at a time, as the whole model may not fit
     for number in range(len(arguments[0])):
         own = [each[number : number + 1] if isinstance(each, list) else each for each in arguments]
-        if any(isinstance(each, DTensor) for each in _list_leaves(own)):
-            results += _call_on_wholes(operator, cut, own, keywords) or []
-        else:
-            results += operator(*own, **keywords) or []
+        results += _call_on_wholes(operator, own, keywords) or []
     return results or None
 
 
-def _list_leaves(values: list[Any]) -> Iterator[Any]:
-    return (leaf for each in values for leaf in (each if isinstance(each, list) else [each]))
+def draw_whole(operator: Any, *arguments: Any, **keywords: Any) -> Any:
+    """As `as_on_whole_tensors`, but only for random draws."""
+    is_draw = torch.Tag.nondeterministic_seeded in operator.tags
+    return (
+        _call_on_wholes(operator, arguments, keywords)
+        if is_draw
+        else operator(*arguments, **keywords)
+    )
+
+
+def list_leaves(values: list[Any]) -> Iterator[Any]:
+    """Return an operator's arguments or results, with those in lists one by one."""
+    return (
+        leaf for each in values for leaf in (each if isinstance(each, list | tuple) else [each])
+    )
+
+
+def is_local(operator: Any, shard: Tensor, keywords: dict[str, Any]) -> bool:
+    """Return whether the operator gives a shard the bits that its part of the whole would get."""
+    return _is_local(operator, shard.dtype, shard.is_cpu, keywords.get("alpha", 1) == 1)
+
+
+@functools.cache
+def _is_local(operator: Any, dtype: torch.dtype, is_cpu: bool, is_unscaled: bool) -> bool:
+    name = _name_of(operator).removeprefix("_foreach_")
+    if operator.is_view or name in _MOVING:
+        return True
+    if not is_cpu:
+        return _is_elementwise(operator) and name not in _DRAWS
+    is_simple = name in SIMPLE or (name in ("add", "sub") and is_unscaled)
+    is_tested = name in TESTED and dtype in (torch.float32, torch.float64)
+    return operator.namespace == "aten" and (is_tested or (is_simple and not dtype.is_complex))
+
+
+@functools.cache
+def _is_elementwise(operator: Any) -> bool:
+    name = _name_of(operator).removeprefix("_foreach_")
+    if torch.Tag.pointwise in operator.tags:
+        return True
+    if operator.namespace != "aten" or name in ("max", "min"):  # which may also take two tensors
+        return False
+    single = getattr(torch.ops.aten, name, None)
+    kinds = [getattr(single, each) for each in single.overloads()] if single else []
+    is_listed = name in _DRAWS or name.startswith("_fused_")
+    return is_listed or any(torch.Tag.pointwise in each.tags for each in kinds)
 
 
 def _is_cut(value: Any) -> bool:
@@ -61,42 +102,50 @@ def _name_of(operator: Any) -> str:
     return str(operator.overloadpacket.__name__).rstrip("_")
 
 
-@functools.cache
-def _is_local(operator: Any, dtype: torch.dtype, is_cpu: bool, is_unscaled: bool) -> bool:
-    name = _name_of(operator).removeprefix("_foreach_")
-    if operator.is_view or name in _MOVING or operator.namespace != "aten":
-        return True
-    if is_cpu:
-        is_simple = name in SIMPLE or (name in ("add", "sub") and is_unscaled)
-        is_tested = name in TESTED and dtype in (torch.float32, torch.float64)
-        return is_tested or (is_simple and not dtype.is_complex)
-    single = getattr(torch.ops.aten, name, None)
-    kinds = [getattr(single, each) for each in single.overloads()] if single else []
-    return name.startswith("_fused_") or any(torch.Tag.pointwise in each.tags for each in kinds)
+def _call_on_wholes(operator: Any, arguments: Any, keywords: Any) -> Any:
+    leaves = list(list_leaves([*arguments, *keywords.values()]))
+    if not (cut := list(filter(_is_cut, leaves))):
+        return operator(*arguments, **keywords)
+    like, forms = cut[0], {(each.shape, each.placements) for each in cut}
+    # An elementwise operator needs only this task's values, in their places.
+    is_own = len(forms) == 1 and like.placements[-1].is_shard() and _is_elementwise(operator)
+    is_own &= all(each.dim() <= like.dim() for each in leaves if isinstance(each, Tensor))
+    make = _pad_to_whole if is_own else whole_of
+    given = {id(each): each for each in leaves if isinstance(each, DTensor)}
+    wholes = {key: make(each) for key, each in given.items()}
 
-
-def _call_on_wholes(operator: Any, like: DTensor, arguments: Any, keywords: Any) -> Any:
-    """Return a new tensor as one that all tasks have whole."""
-    mesh, wholes = like.device_mesh, dict[int, tuple[DTensor, Tensor]]()
-
-    def gather(leaf: Any) -> Any:
-        if isinstance(leaf, DTensor) and id(leaf) not in wholes:
-            wholes[id(leaf)] = leaf, whole_of(leaf)
-        return wholes[id(leaf)][1] if isinstance(leaf, DTensor) else leaf
-
-    def spread(leaf: Any) -> Any:
+    def wrap(leaf: Any) -> Any:
+        if known := [given[key] for key, whole in wholes.items() if whole is leaf]:
+            return known[0]
         if not isinstance(leaf, Tensor):
             return leaf
-        known = (tensor for tensor, whole in wholes.values() if whole is leaf)
-        everywhere = DTensor.from_local(leaf, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        return next(known, everywhere)
+        mesh = like.device_mesh
+        if is_own:
+            own, place = _own_part(leaf, like).clone(), like.placements
+            return DTensor.from_local(own, mesh, place, shape=leaf.shape, stride=leaf.stride())
+        return DTensor.from_local(leaf, mesh, [Replicate()] * mesh.ndim)
 
-    given, named = private.map_leaves(gather, (arguments, keywords))
-    result = operator(*given, **named)
-    for tensor in _list_leaves(private.list_written(operator, arguments, keywords)):
+    plain, named = private.map_leaves(lambda v: wholes.get(id(v), v), (arguments, keywords))
+    result = operator(*plain, **named)
+    for tensor in list_leaves(private.list_written(operator, arguments, keywords)):
         if isinstance(tensor, DTensor):
-            local(tensor).copy_(sharding.own_part(wholes[id(tensor)][1], tensor))
-    return private.map_leaves(spread, result)
+            local(tensor).copy_(_own_part(wholes[id(tensor)], tensor))
+    return private.map_leaves(wrap, result)
+
+
+def _own_part(whole: Tensor, like: DTensor) -> Tensor:
+    if not isinstance(inner := like.placements[-1], Shard):
+        return whole
+    rows = own_shard(like.device_mesh).rows(like.shape[inner.dim])
+    return whole.narrow(inner.dim - like.dim(), rows.start, len(rows))
+
+
+def _pad_to_whole(tensor: DTensor) -> Tensor:
+    if not _is_cut(tensor):
+        return local(tensor)
+    whole = torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    _own_part(whole, tensor).copy_(local(tensor).detach())
+    return whole
 
 
 def whole_of(tensor: Tensor) -> Tensor:

@@ -27,6 +27,10 @@ _UNEVEN_PASSES = (
     "add the gradients in one order: make the same passes in every batch, and give weight=0 to a "
     "loss that should not count"
 )
+_ON_SHARDS = (
+    "a sharded parameter has got a gradient outside its module's forward pass, which an exact run "
+    "cannot add in order: compute that part of the loss in there, or use weight decay"
+)
 _IN_PARTS = (
     "a sharded module gets its gradient in several parts in one backward pass, so the bits would "
     "depend on the sharding: give use_reentrant=False to its activation checkpointing"
@@ -196,7 +200,7 @@ class OrderedSums:
         while self._exchanges:
             self._add_plain(self._exchanges.popleft())
         if any(parameter.grad is not None for parameter in self.parameters[len(self._plain) :]):
-            raise ConfigError(_IN_PARTS)
+            raise ConfigError(_ON_SHARDS)
         totals: dict[int, Tensor] = {}
         for key in sorted(self._used):
             total = self._totals[key]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from groupcomm.config.names import listing
 from groupcomm.errors import FailedAudit
 from groupcomm.log import log, warn_once
-from groupcomm.torch.training.health.audits import Claim, find_dispute
+from groupcomm.torch.training.health.audits import Claim, find_dispute, list_places
 from groupcomm.torch.training.health.trials import Trial
 from groupcomm.torch.training.run import Run
 
@@ -31,21 +31,25 @@ class Audit:
         digests = self._run.replica.built()[1].digests if self._auditors else {}
         return [(batch, digest) for batch, digest in digests.items() if self.covers(batch)]
 
-    def judge(
-        self, trial: Trial, digests: Mapping[str, Sequence[tuple[int, int]]], workers: Sequence[str]
-    ) -> Trial:
-        """Return the trial, which has changed unless the step may go on."""
-        run = self._run
-        if run.settings.audit and not run.progress.layout.tasks[1:]:
+    def find_dispute(
+        self, trial: Trial, digests: Mapping[str, Sequence[tuple[int, int]]]
+    ) -> tuple[Claim, ...]:
+        """Return what the tasks have got for a batch on which they differ, if there is one."""
+        if self._run.settings.audit and not self._run.progress.layout.tasks[1:]:
             warn_once("an audit needs a second task, so there is none while the run has only one")
         claims = [Claim(batch, task, each) for task, own in digests.items() for batch, each in own]
         if not (dispute := find_dispute([*trial.dispute, *claims])):
             self._note_clean(claims)
-            return trial
+        return dispute
+
+    def judge(self, trial: Trial, dispute: Sequence[Claim], workers: Sequence[str]) -> Trial:
+        """Return the trial with the dispute, or with its outcome."""
+        run = self._run
+        run.progress = run.progress._replace(losses=())  # a replay may rightly give others
         name, tasks = run.name_batch(self._step, dispute[0].batch), {c.task for c in dispute}
         problem = f"{listing(sorted(tasks))} get different gradients for {name}"
         verdict = f"{problem}, and no other task can settle which is right. {_NOT_REPEATABLE}"
-        trial = trial.after_dispute(dispute, workers, verdict)
+        trial = trial.after_dispute(dispute, list_places(workers, run.hosts), verdict)
         if trial.dispute:
             if run.is_main and not trial.verdict:
                 log.warning(f"{problem}, so the step is repeated, and another task computes it too")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from groupcomm.torch.training.layout import Host
 
-MOST_WITNESSES = 5  # of one batch. If no two of so many agree, the program is at fault.
+_MOST_HEARD = 5  # tasks, on one batch. If so many cannot settle it, more are unlikely to.
 
 
 class Claim(NamedTuple):
@@ -17,13 +17,28 @@ class Claim(NamedTuple):
     digest: int
 
 
-def choose_auditor(owner: str, tasks: Sequence[str], hosts: Mapping[str, Host], turn: int) -> str:
-    """Return a task on another machine, or else on another host. All get a `turn` alike."""
-    place = tasks.index(owner)
-    others = [*tasks[place + 1 :], *tasks[:place]]
-    on_machines = [task for task in others if hosts[task][0] != hosts[owner][0]]
-    chosen = on_machines or [task for task in others if hosts[task] != hosts[owner]] or others
-    return chosen[turn % len(chosen)]
+def list_places(tasks: Sequence[str], hosts: Mapping[str, Host]) -> dict[str, object]:
+    """Return what each task may share a fault with: its machine, its host, or only itself."""
+    for places in [hosts[task][0] for task in tasks], [hosts[task] for task in tasks]:
+        if len(set(places)) > 1:
+            return dict(zip(tasks, places, strict=True))
+    return {task: task for task in tasks}
+
+
+def choose_auditor(owner: str, places: Mapping[str, object], turn: int) -> str:
+    """Return a task in another place. All such get a `turn` alike."""
+    tasks = list(places)
+    start = tasks.index(owner)
+    others = [task for task in tasks[start:] + tasks[:start] if places[task] != places[owner]]
+    return others[turn % len(others)]
+
+
+def choose_arbiter(dispute: Sequence[Claim], places: Mapping[str, object]) -> str:
+    """Return a task that has yet to compute the batch, in the place that has been heard least."""
+    heard = {claim.task for claim in dispute}
+    counts = Counter(places.get(task) for task in heard)
+    unheard = [task for task in places if task not in heard] if len(heard) < _MOST_HEARD else []
+    return min(unheard, key=lambda task: counts[places[task]], default="")
 
 
 def find_dispute(claims: Sequence[Claim]) -> tuple[Claim, ...]:
@@ -34,9 +49,17 @@ def find_dispute(claims: Sequence[Claim]) -> tuple[Claim, ...]:
     return tuple(dict.fromkeys(claim for claim in claims if claim.batch == batch))
 
 
-def find_faulty(dispute: Sequence[Claim]) -> tuple[str, ...]:
-    """Return the tasks that differ from two or more others, if three tasks have had a say."""
-    (right, votes), (_, next_votes) = Counter(claim.digest for claim in dispute).most_common(2)
-    faulty = {claim.task for claim in dispute if claim.digest != right}
-    is_settled = votes > next_votes and len({claim.task for claim in dispute} - faulty) > 1
-    return tuple(sorted(faulty)) if is_settled else ()
+def find_faulty(dispute: Sequence[Claim], places: Mapping[str, object]) -> tuple[str, ...]:
+    """Return the tasks that differ from two or more others, which must be in different places.
+
+    Neighbours may be wrong alike, so they decide only as a majority of all the tasks.
+    """
+    has_all = {claim.task for claim in dispute} >= places.keys()
+    for voters in places, {task: task for task in places} if has_all else places:
+        votes = Counter(digest for digest, _ in {(c.digest, voters.get(c.task)) for c in dispute})
+        (right, most), (_, next_most) = votes.most_common(2)
+        faulty = {claim.task for claim in dispute if claim.digest != right}
+        sound = {voters.get(claim.task) for claim in dispute if claim.task not in faulty}
+        if most > next_most and len(sound) > 1:
+            return tuple(sorted(faulty))
+    return ()

@@ -64,7 +64,7 @@ class StateChecks:
     def note_step(self, *, was_troubled: bool, is_replay: bool) -> None:
         """Count a step. A corrupt replica may be what has troubled it."""
         self._memory.steps += 1
-        self._mismatches *= is_replay
+        self._mismatches = self._mismatches if is_replay else 0
         self._early_ones = max(self._early_ones, was_troubled)
 
     def note_arrival(self) -> None:
@@ -81,7 +81,9 @@ class StateChecks:
         entries, skipped = replica.list_compared() if me in tasks else (None, set[str]())
         comparison = Comparison(run.handle, entries, skipped, run.device, self._memory)
         has_replicas = len(layout.tasks) > layout.shard_size
-        disputes = comparison.find_disputes(proven, has_replicas=has_replicas) if tasks[1:] else []
+        # Of two replicas of a shard, the one that has changed between steps is the wrong one.
+        voters = [t for t in proven if not (run.settings.exact and standings[t].has_stale_mirror)]
+        disputes = comparison.find_disputes(voters, has_replicas=has_replicas) if tasks[1:] else []
         is_refilled = any(each.repair for each in disputes)
         own = replica.find_spoilt_weight(comparison.live) if comparison.live else ""
         spoilt = comparison.gather("" if is_refilled else own)

@@ -162,13 +162,7 @@ class StepChecks:
                 "what it reads: give all the whole stream, in the same order. If its examples are "
                 "random by design, give Training repeatable=False"
             )
-        weights = {task: each.weights for task, each in news.items() if each.weights}
-        if weights and not self._run.state_checks.are_alike(self._run, weights):
-            self._is_repeated = True
-            return False
-        gradients = {task: each.gradients for task, each in members.items()}
-        if (trial := self.audit.judge(self.trial, gradients, self.dealing.workers)) != self.trial:
-            self._set_trial(trial)
+        if not self._are_bits_right(news):
             self._is_repeated = True
             return False
         for task, each in members.items():
@@ -176,6 +170,20 @@ class StepChecks:
                 self.shadow.compare(task, Observation(*each.observation))
         overflows = [BatchFailure(*each.overflow) for each in members.values() if each.overflow]
         return is_finite or self.take_overflow(overflows)
+
+    def _are_bits_right(self, news: dict[str, _News]) -> bool:
+        """The weights come first, as a flipped bit in one task's shard may reach its neighbours."""
+        run, newcomers = self._run, self.dealing.newcomers
+        weights = {task: each.weights for task, each in news.items() if each.weights}
+        gradients = {task: each.gradients for task, each in news.items() if task not in newcomers}
+        dispute = self.audit.find_dispute(self.trial, gradients)
+        if dispute and not weights and (own := self.digest_weights()):
+            weights = dict(zip(news, run.active().world.group.allgather(own), strict=True))
+        if weights and not run.state_checks.are_alike(run, weights):
+            return False
+        if dispute:
+            self._set_trial(self.audit.judge(self.trial, dispute, self.dealing.workers))
+        return not dispute
 
     def take_overflow(self, failures: Sequence[BatchFailure] = ()) -> bool:
         """The summed gradient is not finite. Return whether the step goes on all the same."""
@@ -287,4 +295,5 @@ class StepChecks:
         if run.proof is Proof.NEEDED:
             run.proof = Proof.SHADOWED if self.is_newcomer else Proof.GIVEN
             run.state_checks.note_arrival()
+        run.audited |= dict.fromkeys(run.newcomers, self._step)  # as a shadow is an audit too
         run.newcomers = ()

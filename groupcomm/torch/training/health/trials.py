@@ -4,10 +4,10 @@ A `Trial` is a part of the run's progress, so all tasks draw the same conclusion
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from groupcomm.torch.training.health.audits import MOST_WITNESSES, Claim, find_faulty
+from groupcomm.torch.training.health.audits import Claim, choose_arbiter, find_faulty
 
 NOT_FINITE = "a gradient that is not finite"
 _IN_SUM = "is the first of a step whose batches' gradients add up to one that is not finite"
@@ -148,20 +148,15 @@ class Trial(NamedTuple):
         verdict = f"has {how} {trial.deaths} tasks in a row"
         return trial._replace(bad_batch=common[0], verdict=verdict)
 
-    def choose_arbiter(self, workers: Sequence[str]) -> dict[int, str]:
-        """Return the disputed batch with a task that has yet to compute it, if there are both."""
-        heard = {claim.task for claim in self.dispute}
-        unheard = [task for task in workers if task not in heard] if heard else []
-        return {self.dispute[0].batch: unheard[0]} if unheard else {}
-
-    def after_dispute(self, dispute: Sequence[Claim], workers: Sequence[str], what: str) -> "Trial":
-        """Return the record once tasks differ on a batch. `what` says so, should the run stop."""
-        if faulty := find_faulty(dispute):
+    def after_dispute(
+        self, dispute: Sequence[Claim], places: Mapping[str, object], verdict: str
+    ) -> "Trial":
+        """Return the record once tasks differ on a batch. The `verdict` stops the run."""
+        if faulty := find_faulty(dispute, places):
             return self._with(dispute=(), at_fault=faulty)
-        trial, heard = self._with(dispute=tuple(dispute)), {claim.task for claim in dispute}
-        is_news = heard != {claim.task for claim in self.dispute}
-        is_open = is_news and len(heard) < MOST_WITNESSES and trial.choose_arbiter(workers)
-        return trial if is_open else trial._replace(verdict=what)
+        is_news = {claim.task for claim in dispute} != {claim.task for claim in self.dispute}
+        is_open = is_news and choose_arbiter(dispute, places)
+        return self._with(dispute=tuple(dispute), verdict="" if is_open else verdict)
 
     def after_commit(self, workers: Collection[str], *, is_finite: bool, batches: int) -> "Trial":
         """Return the record once the `workers` have made the step. Who has failed was at fault."""

@@ -75,13 +75,33 @@ def flip(where, point):
         ("replicated", 3, "weight", "forward"),
         slow("replicated", 3, "moment", "stepped"),
         ("hsdp", 4, "moment", "stepped"),
-        slow("hsdp", 6, "weight", "between"),
+        slow("hsdp", 4, "weight", "between"),
     ],
 )
 def test_a_flipped_bit_is_repaired_before_it_has_an_effect(cluster, kind, tasks, where, point):
     work = with_warnings(job(kind, every_time=flip(where, point)))
     found, warnings = zip(*cluster.run(tasks, work, join=named), strict=True)
     assert set(found) == {right()} and any("differ" in each for each in warnings[0])
+
+
+@pytest.mark.slow
+def test_a_flipped_shard_costs_no_neighbour_its_place(cluster):
+    def strike(task, point, step, _):
+        if (task, point, step.number) == ("w1", "forward", 3) and not os.environ.get("FLIPPED"):
+            os.environ["FLIPPED"] = "1"
+            local(step.optimizer.param_groups[0]["params"][1].data).view(torch.int32)[0, 1] ^= (
+                1 << 20
+            )
+
+    results = cluster.run(4, job("hsdp", every_time=strike, audit=1), join=named)
+    assert {found for found, _ in results} == {right()}
+
+
+@pytest.mark.slow
+def test_a_replay_after_an_eviction_repairs_the_steps_in_doubt(cluster):
+    options = {"steps": 24, "snapshot_every": 30}
+    work = job("fsdp", every_time=miscompute(["w1"], range(1, 99)), audit=0.04, **options)
+    assert cluster.run(3, work, [1], join=named)[0][0] == alone(24)
 
 
 @pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])

@@ -12,9 +12,11 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from groupcomm import CollectiveMismatch, ConfigError
 from groupcomm.torch import Training, digest
+from groupcomm.torch.state.sharding import local
 from groupcomm.torch.training.exact import platform
 from groupcomm.torch.training.exact.operators import whole_of
 from tests import slow
@@ -87,6 +89,7 @@ def mixed_program(kind):
         if kind != "replicated":
             fully_shard(model.body[0], mesh=mesh)
             fully_shard(model.body[3], mesh=mesh, shard_placement_fn=lambda p: Shard(p.dim() - 1))
+        nn.init.normal_(model.body[0].weight, std=0.3)
         dense = [p for name, p in model.named_parameters() if name.startswith("body")]
         rest = [p for name, p in model.named_parameters() if not name.startswith("body")]
         optimizers = torch.optim.Adafactor(dense[:2]), torch.optim.AdamW(dense[2:], fused=True)
@@ -97,10 +100,11 @@ def mixed_program(kind):
         run, seen = Training(build, data, global_batch=25, micro_batch=5, exact=True), []
         for step in run.steps(5):
             with step:
-                for x in step.batches:
-                    loss = step.model(x).square().mean()
-                    step.backward(loss, weight=x.abs().mean(), retain_graph=True)
-                    step.backward(loss.sqrt(), weight=float(x[0, 0] > 0))
+                with FlopCounterMode(display=False):  # a mode of the program's own
+                    for x in step.batches:
+                        loss = step.model(x).square().mean()
+                        step.backward(loss, weight=x.abs().mean(), retain_graph=True)
+                        step.backward(loss.sqrt(), weight=float(x[0, 0] > 0))
                 seen.append((step.loss, step.clip_grad_norm_(0.1).item()))
                 for name in "abc":
                     step.state[name].step()
@@ -237,6 +241,11 @@ def count_tokens(model, x):
     return model(x)
 
 
+def gather_outputs(model, x):
+    dist.all_gather([torch.empty_like(x)], x)
+    return model(x)
+
+
 def share_a_layer(model, x):
     x = checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
     return model[1](checkpoint(model[0], x, use_reentrant=True))
@@ -246,13 +255,42 @@ def share_a_layer(model, x):
     ("kind", "forward", "cure"),
     [
         ("replicated", count_tokens, "calls allreduce"),
-        slow("fsdp", count_tokens, "calls allreduce"),
+        ("fsdp", gather_outputs, "calls allgather"),
         ("fsdp", share_a_layer, "use_reentrant=False"),
     ],
 )
 def test_a_step_that_depends_on_the_layout_is_refused(cluster, kind, forward, cure):
     with pytest.raises(ConfigError, match=cure):
         cluster.run(1, small_program(kind, forward=forward), join=named)
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_an_optimizer_may_take_its_shards_out_only_for_what_no_cut_changes(cluster, has_norm):
+    class Local(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                update = local(parameter.grad) * 0.1
+                size = update.norm() if has_norm else torch.ones(9).norm()
+                local(parameter).sub_(update / size)
+
+    if has_norm:
+        with pytest.raises(ConfigError, match=r"Local calls aten\.linalg_vector_norm"):
+            cluster.run(2, small_program("fsdp", Local), join=named)
+    else:
+        found = cluster.run(2, small_program("fsdp", Local), join=named)
+        assert set(found) == {apart(small_program("replicated", Local))}
+
+
+@pytest.mark.slow
+def test_elementwise_work_between_steps_waits_for_no_other_task(cluster):
+    def average(task, point, step, _):
+        if point == "between" and step.committed:
+            weight = step.model.lm_head.weight.detach()
+            assert weight.lerp(weight * 2, 0.3).placements == weight.placements
+
+    work = job("fsdp", {("w1", "between", 2): die}, every_time=average, dtype="bfloat16")
+    assert cluster.run(3, work, [1], join=named)[0][0] == alone(name="llama", dtype="bfloat16")
 
 
 def test_data_that_is_not_repeatable_is_refused(cluster):
