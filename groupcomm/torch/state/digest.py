@@ -21,6 +21,8 @@ def digest(model: nn.Module | Mapping[str, Any]) -> str:
         raise ArgumentError(f"digest takes a module or its state_dict, not {model!r:.200}")
     if any(hasattr(each, "device_mesh") for each in state.values()):
         raise ArgumentError("digest needs whole tensors: for a sharded model, use Training.digest")
+    if any(isinstance(each, Tensor) and each.is_meta for each in state.values()):
+        raise ArgumentError("digest needs the values, and this model is on the meta device")
     dense = {key: _to_dense(each) for key, each in state.items()}
     checksum = hashlib.sha256()
     for path, leaf in sorted(Snapshot.take(dense).leaves(sharded=False).items()):

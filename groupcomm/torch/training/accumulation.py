@@ -197,6 +197,12 @@ class Accumulation:
 
     def end_batch(self, stage: int) -> None:
         """In an exact run, send the batch's gradient. This waits for the other tasks."""
+        if self._ordered and (path := self._state.attributes.find_carried_buffer()):
+            raise ConfigError(
+                f"the forward pass carries the buffer {path} over from a task's earlier batches, "
+                "as dynamic RoPE does, so the bits would depend on the number of tasks: compute "
+                "it from each batch alone, or choose a fixed scaling"
+            )
         if self._ordered:
             self._ordered.end_batch(stage)
             self._marks = self._mark_gradients()
@@ -217,6 +223,8 @@ class Accumulation:
         with self.passes.batch() if self.passes else contextlib.nullcontext():
             yield
             self._check_gradients_are_untouched()
+        if self._ordered:  # before the rules put any buffer back
+            self._state.attributes.note()
         self._usual_calls = self._calls or self._usual_calls
         if self._rules:
             self._rules.take_batch(None if is_stand_in else number)

@@ -136,6 +136,21 @@ class Attributes:
         self.note()
         return self._changes
 
+    def find_carried_buffer(self) -> str:
+        """Return a buffer that the passes replace by a number that they keep, as in dynamic RoPE.
+
+        A cache that grows is no such buffer, as its values stay the same.
+        """
+        values = {path: self._known[path][0] for path in self.caches if path in self._known}
+        keepers = {path.rpartition(".")[0] for path, value in values.items() if _is_number(value)}
+        for path, value in values.items() if keepers else ():
+            owner, _, key = path.rpartition(".")
+            module = self._modules[owner]
+            is_buffer = key in private.buffers_of(module) and not private.is_persistent(module, key)
+            if owner in keepers and is_buffer and _are_alike_tensors(value, self._first.get(path)):
+                return path
+        return ""
+
     def list_uncompared(self) -> set[str]:
         """Return what may differ between tasks, as after a forward pass on the main one alone."""
         return self.caches | {
@@ -197,6 +212,10 @@ def _contents(value: Any) -> Any:
         return None
     items = value.values() if isinstance(value, dict) else value
     return len(value) if len(value) > _LONGEST else [*map(id, items)]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or (isinstance(value, Tensor) and not value.dim())
 
 
 def _keep(value: Any) -> Any:

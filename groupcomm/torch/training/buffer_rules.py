@@ -52,9 +52,10 @@ def _momentum(norm: nn.Module) -> Any:
     return getattr(norm, "momentum", 0.1)  # a traced one no longer has its own
 
 
-def _is_updated(before: Tensor, module: nn.Module, key: str, now: Tensor) -> bool:
+def _is_updated(before: Tensor, module: nn.Module, key: str, now: Tensor, is_exact: bool) -> bool:
     """Tell `self.mean = 0.9 * self.mean + ...` from a cache, which grows or is not saved."""
-    if now is before or now.shape != before.shape or not private.is_persistent(module, key):
+    is_cache = not (is_exact or private.is_persistent(module, key))
+    if now is before or now.shape != before.shape or is_cache:
         return False
     return not torch.equal(now.to(before), before)
 
@@ -223,7 +224,7 @@ class BufferRules:
         others, self._others = self._others, {}
         places = self._state.contents().buffers if others else {}
         for path, (buffer, writes, copy) in others.items():
-            if path in places and _is_updated(buffer, *places[path]):
+            if path in places and _is_updated(buffer, *places[path], self._changes is not None):
                 return path
             is_same = copy is None or torch.equal(as_bytes(buffer), as_bytes(copy))
             if private.write_count(buffer) != writes or not is_same:

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from groupcomm.errors import ArgumentError
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.training.exact.operators import whole_of
 from groupcomm.torch.training.generation import Generation
+from groupcomm.torch.training.whole_tensors import whole_of
 
 
 @torch.no_grad()

@@ -15,8 +15,7 @@ from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.mirrors import Mirrors
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
-from groupcomm.torch.training.exact.local_shards import LocalShardGuard
-from groupcomm.torch.training.exact.operators import as_on_whole_tensors, draw_whole
+from groupcomm.torch.training.exact.shard_guard import ShardGuard
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.health.finiteness import list_infinite_weights
 from groupcomm.torch.training.layout import Layout
@@ -25,6 +24,7 @@ from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.seeds import seed_generators
 from groupcomm.torch.training.stale_references import StaleReferences
 from groupcomm.torch.training.state import RunState
+from groupcomm.torch.training.whole_tensors import as_on_whole_tensors
 
 Build = Callable[[DeviceMesh], Mapping[str, Any]]
 
@@ -58,7 +58,7 @@ class Replica:
         self.names: list[str] = []  # of the entries in the latest build
         self.outline: list[str] = []
         self._stale_references = StaleReferences()
-        self._operators: tuple[private.AroundOperators, LocalShardGuard] | None = None
+        self._operators: tuple[private.AroundOperators, ShardGuard] | None = None
         self.has_state = False
         self.is_spoilt = False  # by a step that did not commit
         self.has_stale_mirror = False
@@ -127,7 +127,7 @@ class Replica:
     def initialize(self) -> None:
         """Give the state its first values."""
         seed_generators(self._seed)
-        self.built()[0].initialize(self._init, as_on_whole_tensors if self.is_exact else draw_whole)
+        self.built()[0].initialize(self._init)
 
     def drop_sharded_model(self) -> None:
         """Free the memory of a model whose mesh is gone."""
@@ -241,7 +241,7 @@ class Replica:
     def intercept_shards(self) -> None:
         """In an exact run, until `stop_intercepting`, give work on shards the bits of wholes."""
         if self.is_exact and self.mirrors and self.state and not self._operators:
-            guard = LocalShardGuard(self.state.optimizers.values())
+            guard = ShardGuard(self.state.optimizers.values(), is_in_step=self.is_in_step)
             self._operators = private.AroundOperators(guard), guard
             self._operators[0].add()
 

@@ -25,6 +25,7 @@ from groupcomm.torch.training import placement, resuming
 from groupcomm.torch.training.attributes import Attributes
 from groupcomm.torch.training.contents import ModuleContents, Template
 from groupcomm.torch.training.seeds import GENERATORS
+from groupcomm.torch.training.whole_tensors import as_on_whole_tensors
 
 LARGE_BYTES = 1 << 20
 
@@ -273,7 +274,7 @@ class RunState(Entries):
             module.training = mode
         self.attributes.apply(saved.get("attributes", {}))
 
-    def initialize(self, init: Callable[[Any], object] | None, around: private.Around) -> None:
+    def initialize(self, init: Callable[[Any], object] | None) -> None:
         """Give the modules their first values, as they would get them in one process."""
         if self._unfilled and not init:
             raise ArgumentError(
@@ -283,7 +284,7 @@ class RunState(Entries):
         if self._is_filled or not init:
             return
         self._is_filled = True
-        with torch.no_grad(), private.AroundOperators(around):
+        with torch.no_grad(), private.AroundOperators(as_on_whole_tensors):
             for name, module in self.modules.items():
                 if name == "model" or any(path.startswith(f"{name}.") for path in self._unfilled):
                     init(module)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from groupcomm.errors import ConfigError
+from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch.training.clipping import clip_by_norm
 from groupcomm.torch.training.exact.collectives import refusing_collectives
 from groupcomm.torch.training.loading import Loader
@@ -94,6 +94,10 @@ class Step:
             raise ConfigError("step.clip_grad_norm_ belongs after the loop over step.batches")
         run = self._run
         chosen = run.replica.built()[0].parameters() if parameters is None else parameters
+        if isinstance(chosen, torch.nn.Module):
+            raise ArgumentError(
+                "step.clip_grad_norm_ takes a module's parameters(), and not itself"
+            )
         chosen = [chosen] if isinstance(chosen, Tensor) else chosen
         run.replica.stop_intercepting()  # which would only slow this down
         norm = clip_by_norm(chosen, max_norm, run.active(), is_exact=run.settings.exact)

@@ -75,6 +75,8 @@ class Training:
     ) -> None:
         if not callable(build) or isinstance(build, torch.nn.Module):
             raise ArgumentError('build must be a function of the mesh that returns {"model": ...}')
+        if exact not in (True, False):
+            raise ArgumentError(f"exact must be True or False, not {exact!r:.200}")
         batches.check_loader_options(loader_options)
         rules = check_rules({} if buffers is None else buffers)
         device = choose_device(backend, device)
@@ -210,6 +212,7 @@ class Training:
 
     def digest(self) -> str:
         """Return the SHA-256 of the model's state, whatever its layout. All tasks call it."""
+        self._check_usable("digest")
         run, found = self._run, set[str]()
         while not found:  # the main task may be lost before it has told the others
             state = self.state_dict("model", main_only=not run.is_behind)

@@ -79,7 +79,7 @@ class SimulatedState:
 
     move_entries_to_device = check_new_optimizer_states = outline
 
-    def initialize(self, *_):
+    def initialize(self, _):
         pass
 
 

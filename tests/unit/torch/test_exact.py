@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from groupcomm.torch.training.exact import operators
+from groupcomm.torch.training import whole_tensors
 from groupcomm.torch.training.exact.exchanges import plan_exchanges
 from groupcomm.torch.training.health.audits import (
     Claim,
@@ -43,9 +43,9 @@ CALLS = {
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_the_operators_that_run_on_shards_do_not_depend_on_the_cut(dtype):
     values = torch.randn(3, 7000, generator=torch.Generator().manual_seed(0)).to(dtype)
-    assert CALLS.keys() >= operators.TESTED
+    assert CALLS.keys() >= whole_tensors.TESTED
     for name, call in CALLS.items():
-        if name in operators.SIMPLE or (name in operators.TESTED and dtype.itemsize > 2):
+        if name in whole_tensors.SIMPLE or (name in whole_tensors.TESTED and dtype.itemsize > 2):
             pieces = [call(*(row.clone() for row in each)) for each in values.split(7, dim=1)]
             assert torch.equal(torch.cat(pieces), call(*values)), name
 
@@ -101,5 +101,5 @@ def test_reductions_are_not_local_on_an_accelerator():
         aten.max.other,
     )
     others = aten.max.default, aten._foreach_max.default, aten.mm.default, aten.normal_.default
-    assert all(operators.is_local(each, device, {}) for each in local)
-    assert not any(operators.is_local(each, device, {}) for each in others)
+    assert all(whole_tensors.is_local(each, device, {}) for each in local)
+    assert not any(whole_tensors.is_local(each, device, {}) for each in others)

@@ -16,7 +16,8 @@ def refusing_collectives(run: Run) -> Iterator[None]:
             raise ConfigError(
                 f"the program calls {name} inside the loop over step.batches, so its result would "
                 "depend on the number of tasks, which an exact run must not: give step.backward a "
-                'weight, or keep the count in a buffer with the rule "sum"'
+                'weight, or keep the count in a buffer with the rule "sum". A term of the loss '
+                "that reads sharded parameters belongs in their module's forward pass"
             )
         return False
 

@@ -49,8 +49,8 @@ class StateChecks:
         circles = [(0, layout.tasks)]
         circles += [(1, layout.tasks[n :: layout.shard_size]) for n in range(layout.shard_size)]
         for part, tasks in circles:
-            usual, _ = Counter(digests[task][part] for task in tasks).most_common(1)[0]
-            odd.update(task for task in tasks if digests[task][part] != usual)
+            counts = Counter(digests[task][part] for task in tasks)
+            odd.update(task for task in tasks if 2 * counts[digests[task][part]] <= len(tasks))
         if not odd:
             return True
         self._mismatches, self._is_urgent = self._mismatches + 1, True

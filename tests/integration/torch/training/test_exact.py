@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
@@ -18,10 +19,10 @@ from groupcomm import CollectiveMismatch, ConfigError
 from groupcomm.torch import Training, digest
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.training.exact import platform
-from groupcomm.torch.training.exact.operators import whole_of
+from groupcomm.torch.training.whole_tensors import whole_of
 from tests import slow
 from tests.cluster import caught, command, die
-from tests.exact_jobs import alone, apart, job
+from tests.exact_jobs import SIZES, TEXTS, alone, apart, job, run_step
 from tests.integration.torch.training.test_checkpoints import collect_warnings
 from tests.training_jobs import end_the_job, hold, named, training
 
@@ -108,11 +109,14 @@ def mixed_program(kind):
                 seen.append((step.loss, step.clip_grad_norm_(0.1).item()))
                 for name in "abc":
                     step.state[name].step()
-            with torch.no_grad():
-                weight = step.model.body[0].weight
-                weight.div_(weight.norm(dim=0, keepdim=True)).add_(
-                    torch.randn_like(weight), alpha=0.01
-                )
+                with torch.no_grad():
+                    weight = step.model.body[0].weight
+                    weight.div_(weight.norm(dim=0, keepdim=True))
+                    first, last = weight[0], weight[20:50]
+                    first.zero_(), last.mul_(2)
+            weight.detach().add_(torch.randn_like(weight), alpha=0.01)
+            if step.is_main:
+                weight.detach().norm()  # as for a log
         return run.digest(), seen
 
     return work
@@ -291,6 +295,51 @@ def test_elementwise_work_between_steps_waits_for_no_other_task(cluster):
 
     work = job("fsdp", {("w1", "between", 2): die}, every_time=average, dtype="bfloat16")
     assert cluster.run(3, work, [1], join=named)[0][0] == alone(name="llama", dtype="bfloat16")
+
+
+def test_a_norm_that_changes_weights_between_steps_is_refused(cluster):
+    def normalize(task, point, step, _):
+        if point == "between":
+            (weight := step.model.lm_head.weight.detach()).div_(weight.norm())
+
+    with pytest.raises(ConfigError, match="do both inside the block"):
+        cluster.run(1, job("fsdp", every_time=normalize), join=named)
+
+
+def test_dynamic_rope_is_refused(cluster):
+    def build(_):
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+        config = transformers.LlamaConfig(
+            num_hidden_layers=1, max_position_embeddings=4, rope_parameters=rope, **SIZES
+        )
+        model = transformers.LlamaForCausalLM(config)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def work(_):
+        for step in training("replicated", build, TEXTS, exact=True).steps(1):
+            run_step(step)
+
+    with pytest.raises(ConfigError, match=r"carries the buffer .*inv_freq"):
+        cluster.run(1, work, join=named)
+
+
+def test_init_gives_a_sharded_model_the_weights_of_a_whole_one_in_any_run(cluster):
+    def init(model):
+        model[0].reset_parameters()
+        nn.init.trunc_normal_(model[1].weight)
+        nn.init.eye_(model[2].weight)
+        for layer in model[1:]:
+            nn.init.normal_(layer.bias)
+
+    def work(_, is_sharded=True):
+        def build(mesh):
+            with torch.device("meta"):
+                model = nn.Sequential(nn.Embedding(8, 7, 5), nn.Linear(7, 50), nn.Linear(7, 7))
+            return {"model": fully_shard(model, mesh=mesh) if is_sharded else model}
+
+        return training("fsdp", build, init=init).digest()
+
+    assert set(cluster.run(3, work, join=named)) == {apart(lambda _: work(_, is_sharded=False))}
 
 
 def test_data_that_is_not_repeatable_is_refused(cluster):

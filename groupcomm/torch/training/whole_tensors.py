@@ -31,13 +31,65 @@ SIMPLE = {
 TESTED = {"add", "sub", "lerp", "addcmul", "addcdiv"} if platform.machine() == "x86_64" else set()
 _DRAWS = {"uniform", "normal", "bernoulli", "random", "exponential", "rand_like", "randn_like"}
 _ON_LISTS = "_foreach_", "_fused_"
+_PLACE_OF_AXIS = {"select": 1, "slice": 1, "unbind": 1, "split": 2, "split_with_sizes": 2}
+_ORIGIN = "groupcomm_origin"  # on a gathered copy's storage: the DTensor that its views stand for
 
 
 def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Call one of torch's operators. Unless it is elementwise, all tasks must, as it gathers."""
-    cut = next(filter(_is_cut, list_leaves([*arguments, *keywords.values()])), None)
+    """Call one of torch's operators. If it `gathers`, all tasks must."""
+    tensors = [t for t in list_leaves([*arguments, *keywords.values()]) if isinstance(t, DTensor)]
+    cut = next(filter(_is_cut, tensors), None)
+    if cut is not None and _takes_rows(operator, cut, arguments):
+        return _view_whole(operator, cut, arguments[1:], keywords)
     if cut is None or is_local(operator, cut, keywords):
-        return operator(*arguments, **keywords)
+        result = operator(*arguments, **keywords)
+    else:
+        result = _call_on_each(operator, arguments, keywords)
+    if any(
+        hasattr(local(each).untyped_storage(), _ORIGIN) for each in tensors if not _is_cut(each)
+    ):
+        for tensor in list_leaves(private.list_written(operator, arguments, keywords)):
+            if isinstance(tensor, DTensor):
+                _write_back(tensor)
+    return result
+
+
+def gathers(operator: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
+    """Return whether the result needs other tasks' shards, and is no view of them."""
+    cut = next(filter(_is_cut, list_leaves([*arguments, *keywords.values()])), None)
+    return not (cut is None or is_local(operator, cut, keywords) or _is_elementwise(operator))
+
+
+def _takes_rows(operator: Any, tensor: DTensor, arguments: Any) -> bool:
+    if not (operator.is_view and isinstance(inner := tensor.placements[-1], Shard)):
+        return False
+    if (name := _name_of(operator)) not in _PLACE_OF_AXIS:
+        return name in ("diagonal", "as_strided", "unfold")
+    axis = arguments[_PLACE_OF_AXIS[name]] if len(arguments) > _PLACE_OF_AXIS[name] else 0
+    return bool(axis % tensor.dim() == inner.dim)
+
+
+def _view_whole(operator: Any, tensor: DTensor, rest: Any, keywords: dict[str, Any]) -> Any:
+    """DTensor would give a view of a gathered copy too, but lose what is written to it."""
+    whole, mesh = whole_of(tensor), tensor.device_mesh
+    setattr(whole.untyped_storage(), _ORIGIN, tensor)
+    views = operator(whole, *rest, **keywords)
+    return private.map_leaves(
+        lambda v: DTensor.from_local(v, mesh, [Replicate()] * mesh.ndim), views
+    )
+
+
+def _write_back(written: DTensor) -> None:
+    view = local(written)
+    if (origin := getattr(view.untyped_storage(), _ORIGIN, None)) is None:
+        return
+    is_written = torch.zeros(origin.shape, dtype=torch.bool, device=view.device)
+    is_written.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
+    whole, own = view.as_strided(origin.shape, is_written.stride(), 0), local(origin).detach()
+    own.copy_(torch.where(_own_part(is_written, origin), _own_part(whole, origin), own))
+
+
+def _call_on_each(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     if not _name_of(operator).startswith(_ON_LISTS):
         return _call_on_wholes(operator, arguments, keywords)
     results: list[Any] = []  # one tensor at a time, as the whole model may not fit
@@ -45,16 +97,6 @@ def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
         own = [each[number : number + 1] if isinstance(each, list) else each for each in arguments]
         results += _call_on_wholes(operator, own, keywords) or []
     return results or None
-
-
-def draw_whole(operator: Any, *arguments: Any, **keywords: Any) -> Any:
-    """As `as_on_whole_tensors`, but only for random draws."""
-    is_draw = torch.Tag.nondeterministic_seeded in operator.tags
-    return (
-        _call_on_wholes(operator, arguments, keywords)
-        if is_draw
-        else operator(*arguments, **keywords)
-    )
 
 
 def list_leaves(values: list[Any]) -> Iterator[Any]:
