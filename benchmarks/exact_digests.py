@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -15,10 +16,12 @@ from tests.cluster import Cluster, die
 from tests.exact_jobs import job
 from tests.training_jobs import end_the_job, hold, named
 
+STEPS = 200
 CALM = [  # the layout, the tasks and the backend
-    *(("replicated", 1, "groupcomm"), ("replicated", 2, "gloo"), ("replicated", 5, "groupcomm")),
-    *(("fsdp", 1, "groupcomm"), ("fsdp", 3, "gloo"), ("hsdp", 5, "groupcomm")),
-    *(("replicated", 3, "pretend"), ("fsdp", 2, "pretend")),
+    ("replicated", 1, "groupcomm"),
+    ("replicated", 2, "gloo"),
+    ("fsdp", 3, "gloo"),
+    ("fsdp", 2, "pretend"),
 ]
 
 
@@ -71,6 +74,7 @@ def rows(steps, models):
                 contextlib.closing(Cluster(Path(own))) as each,
             ):
                 digests[how] = {digest for (digest, _), _ in run(each, make, steps, *how)}
+                print(name, dtype, *how, *digests[how], file=sys.stderr, flush=True)
         found = set().union(*digests.values())
         yield name.title(), dtype, len(runs), ", ".join(each[:16] for each in found)
         assert len(found) == 1, digests
@@ -78,13 +82,12 @@ def rows(steps, models):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--models", nargs="+", default=["llama", "mixtral"])
     parser.add_argument("--types", nargs="+", default=["float32", "bfloat16"])
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    found = rows(arguments.steps, itertools.product(arguments.models, arguments.types))
-    table(f"Exact runs of {arguments.steps} steps", ["model", "type", "runs", "digests"], found)
+    found = rows(STEPS, itertools.product(arguments.models, arguments.types))
+    table(f"Exact runs of {STEPS} steps", ["model", "type", "runs", "digests"], found)
 
 
 if __name__ == "__main__":

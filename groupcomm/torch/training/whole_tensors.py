@@ -30,7 +30,7 @@ SIMPLE = {
 # A test shows these to be alike on x86-64. They are what the usual optimizers spend their time in.
 TESTED = {"add", "sub", "lerp", "addcmul", "addcdiv"} if platform.machine() == "x86_64" else set()
 _DRAWS = {"uniform", "normal", "bernoulli", "random", "exponential", "rand_like", "randn_like"}
-_ON_LISTS = "_foreach_", "_fused_"
+_OPTIMIZERS = "_fused_adam", "_fused_adagrad", "_fused_sgd"
 _PLACE_OF_AXIS = {"select": 1, "slice": 1, "unbind": 1, "split": 2, "split_with_sizes": 2}
 _ORIGIN = "groupcomm_origin"  # on a gathered copy's storage: the DTensor that its views stand for
 
@@ -90,7 +90,7 @@ def _write_back(written: DTensor) -> None:
 
 
 def _call_on_each(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    if not _name_of(operator).startswith(_ON_LISTS):
+    if not _name_of(operator).startswith(("_foreach_", *_OPTIMIZERS)):
         return _call_on_wholes(operator, arguments, keywords)
     results: list[Any] = []  # one tensor at a time, as the whole model may not fit
     for number in range(len(arguments[0])):
@@ -127,12 +127,12 @@ def _is_local(operator: Any, dtype: torch.dtype, is_cpu: bool, is_unscaled: bool
 def _is_elementwise(operator: Any) -> bool:
     name = _name_of(operator).removeprefix("_foreach_")
     if torch.Tag.pointwise in operator.tags:
-        return True
+        return torch.Tag.data_dependent_output not in operator.tags  # as `equal` has
     if operator.namespace != "aten" or name in ("max", "min"):  # which may also take two tensors
         return False
     single = getattr(torch.ops.aten, name, None)
     kinds = [getattr(single, each) for each in single.overloads()] if single else []
-    is_listed = name in _DRAWS or name.startswith("_fused_")
+    is_listed = name in _DRAWS or name.startswith(_OPTIMIZERS)
     return is_listed or any(torch.Tag.pointwise in each.tags for each in kinds)
 
 

@@ -100,6 +100,12 @@ def test_reductions_are_not_local_on_an_accelerator():
         aten._fused_adamw_.default,
         aten.max.other,
     )
-    others = aten.max.default, aten._foreach_max.default, aten.mm.default, aten.normal_.default
+    others = (
+        aten.max.default,
+        aten._foreach_max.default,
+        aten.mm.default,
+        aten.normal_.default,
+        aten.equal.default,
+    )
     assert all(whole_tensors.is_local(each, device, {}) for each in local)
     assert not any(whole_tensors.is_local(each, device, {}) for each in others)
