@@ -41,6 +41,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "groupcomm-checkpoints")
         self._writes: list[Future[_Outcome]] = []  # since the last `finish`
         self._rooms: Future[dict[TensorSpec, Tensor]] | None = None  # for the next copy
+        self._has_looked = False  # ahead to that copy
         self._nbytes, self._latest_call = 0, -1
         self._was_unseen = False  # all parts of the checkpoint before were written, but never met
         self._began, self._took = 0.0, 0.0  # the write that is under way, and the one before it
@@ -71,16 +72,17 @@ class Saver:
     def look_ahead(self, standings: Standings) -> None:
         """Shortly before a checkpoint, touch its memory: page faults cost more than the copy."""
         run, every = self._run, self._run.settings.checkpoint_every or 1
-        is_near = -run.progress.step % every == every // _LEAD > 0
+        is_near = 0 < -run.progress.step % every <= every // _LEAD and not self._has_looked
         if not is_near or self.backlog or run.group.task not in self._list_writers(standings):
             return
+        self._has_looked = True
         if (snapshot := run.replica.built()[0].snapshot()).nbytes >= _LARGE_BYTES:
             self._rooms = self._thread.submit(_take_memory, snapshot.list_piece_specs())
 
     def start(self, standings: Standings, *, in_background: bool) -> None:
         """Begin a checkpoint of the present state: from a copy, or else here and now."""
         run, self._latest_call = self._run, self._call
-        rooms, self._rooms = self._rooms, None
+        rooms, self._rooms, self._has_looked = self._rooms, None, False
         if run.group.task not in (writers := self._list_writers(standings)):
             return
         snapshot = run.replica.built()[0].snapshot()

@@ -14,7 +14,7 @@ from groupcomm.torch.training.standing import Intent, Proof, Standings
 if TYPE_CHECKING:
     from groupcomm.torch.training.run import Run
 
-_SHARE_OF_TIME = 0.002
+_SHARE_OF_TIME = 0.001  # the other checks take most of the 1% that all may
 _FIRST_STEPS = 3
 _MOST_MISMATCHES = 3
 _BY_PROGRAM = (

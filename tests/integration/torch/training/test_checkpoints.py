@@ -124,3 +124,25 @@ def test_state_dict_gives_only_the_named_entries_and_only_to_the_main_task(clust
     main, other = cluster.run(3, work, [0], join=named)
     assert main[:2] == (True, True) and "did you mean 'model'" in main[2]
     assert other == (False, None, "")
+
+
+def test_a_copy_in_memory_that_was_taken_ahead_has_its_own_step(cluster, tmp_path):
+    def build(_):
+        model = network()
+        model.register_buffer("large", torch.zeros(5 << 20))
+        return entries(model)
+
+    def work(_):
+        options = {"checkpoints": tmp_path, "checkpoint_every": 5, "keep_checkpoints": None}
+        run, prepared = training("replicated", build, **options), []
+        for step in run.steps(11):
+            with step:
+                list(step.batches)
+                step.model.large.add_(1)
+            prepared += [step.number] * bool(run._saver._rooms)
+        return prepared
+
+    assert cluster.run(1, work, join=named)[0][0] == 4
+    for number in 5, 10:
+        saved = torch.load(tmp_path / f"step-{number:09}.pt")["state"]["model"]["large"]
+        assert saved.unique().tolist() == [number]
