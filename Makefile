@@ -78,6 +78,7 @@ chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with t
 	$(BIN)/python -m benchmarks.training_chaos
 	$(BIN)/python -m benchmarks.training_chaos --exact
 	$(BIN)/python -m benchmarks.exact_digests
+	$(BIN)/python -m benchmarks.exact_trainers
 	$(BIN)/python -m benchmarks.random_programs
 
 fuzz: $(VENV)/.dev  ## Ten minutes of coverage-guided fuzzing for each decoder

@@ -7,7 +7,7 @@ offset follows from the snapshot's `Shard`. Any other piece is the whole tensor.
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -201,11 +201,11 @@ class Snapshot:
         """Return the specs, with the pieces' own shapes."""
         return [spec._replace(shape=spec.shape_in(self.shard)) for spec in self.specs]
 
-    def clone_on_host(self, rooms: Mapping[TensorSpec, Tensor] | None = None) -> "Snapshot":
-        """Return a copy that no later step changes, in any of these `rooms` that fit."""
+    def clone_on_host(self, rooms: dict[TensorSpec, Tensor] | None = None) -> "Snapshot":
+        """Return a copy that no later step changes, and take any of the `rooms` that fit."""
         pieces, rooms = [], rooms or {}
         for spec, piece in zip(self.list_piece_specs(), self.pieces, strict=True):
-            pieces.append((rooms[spec] if spec in rooms else spec.allocate(CPU)).copy_(piece))
+            pieces.append((rooms.pop(spec) if spec in rooms else spec.allocate(CPU)).copy_(piece))
         return Snapshot(self.skeleton, self.specs, pieces, self.shard)
 
     def copy_to_host(self, names: Sequence[str] = ()) -> dict[str, Any]:

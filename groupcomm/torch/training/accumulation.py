@@ -201,7 +201,7 @@ class Accumulation:
             raise ConfigError(
                 f"the forward pass carries the buffer {path} over from a task's earlier batches, "
                 "as dynamic RoPE does, so the bits would depend on the number of tasks: compute "
-                "it from each batch alone, or choose a fixed scaling"
+                "it once when the module is made, or from each batch alone"
             )
         if self._ordered:
             self._ordered.end_batch(stage)

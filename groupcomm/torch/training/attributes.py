@@ -147,7 +147,9 @@ class Attributes:
             owner, _, key = path.rpartition(".")
             module = self._modules[owner]
             is_buffer = key in private.buffers_of(module) and not private.is_persistent(module, key)
-            if owner in keepers and is_buffer and _are_alike_tensors(value, self._first.get(path)):
+            first = self._first.get(path, _ABSENT)
+            is_alike = is_buffer and _are_alike_tensors(value, first)
+            if owner in keepers and is_alike and not torch.equal(value, first.to(value.device)):
                 return path
         return ""
 

@@ -78,7 +78,7 @@ class BetweenSteps:
     """Watches the large tensors. It reads their values only if the program works on one of them."""
 
     def __init__(self, state: RunState, earlier: "BetweenSteps | None") -> None:
-        self._state, (weights, moments) = state, _list_large(state)
+        self._state, (weights, moments) = state, list_large(state)
         self._tensors = weights + moments
         # A NumPy view changes values with no call of torch's. A device's samples would need a wait.
         self._sampled: list[Tensor] = (
@@ -124,7 +124,7 @@ class BetweenSteps:
 
     def has_changed(self) -> bool:
         """After `stop`, return whether any of them differs from what it was at the commit."""
-        now = list(itertools.chain(*_list_large(self._state)))
+        now = list(itertools.chain(*list_large(self._state)))
         pairs = zip(now, self._tensors, strict=False)
         is_same = are_same(now, self._tensors) or all(
             new is old or (address_of(new) or -1) == address_of(old) for new, old in pairs
@@ -160,7 +160,7 @@ def _is_large(tensor: Tensor, path: str) -> bool:
     )
 
 
-def _list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
+def list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
     """Return what a record leaves out, with the optimizers' tensors apart, and make no record."""
     own: list[Any] = [*state.contents().parameters, *state.buffers().values()]
     moments: list[Tensor] = []

@@ -58,7 +58,7 @@ class Replica:
         self.names: list[str] = []  # of the entries in the latest build
         self.outline: list[str] = []
         self._stale_references = StaleReferences()
-        self._operators: tuple[private.AroundOperators, ShardGuard] | None = None
+        self._guard: ShardGuard | None = None
         self.has_state = False
         self.is_spoilt = False  # by a step that did not commit
         self.has_stale_mirror = False
@@ -143,6 +143,9 @@ class Replica:
 
     def release(self) -> None:
         """Take the hooks off the program's objects, and free the buffers that each step remakes."""
+        if self._guard:
+            self._guard.release()
+        self._guard = None
         if self.accumulation:
             self.accumulation.release()
         if self.rollback and not self.is_spoilt:
@@ -240,10 +243,9 @@ class Replica:
 
     def intercept_shards(self) -> None:
         """In an exact run, until `stop_intercepting`, give work on shards the bits of wholes."""
-        if self.is_exact and self.mirrors and self.state and not self._operators:
-            guard = ShardGuard(self.state.optimizers.values(), is_in_step=self.is_in_step)
-            self._operators = private.AroundOperators(guard), guard
-            self._operators[0].add()
+        if self.is_exact and self.mirrors and self.state:
+            self._guard = self._guard or ShardGuard(self.state)
+            self._guard.start(is_in_step=self.is_in_step)
 
     def note_repair(self) -> None:
         """Note that this task has been given another's state, where its own had differed."""
@@ -274,10 +276,8 @@ class Replica:
             self.rollback.stop_intercepting()
         if self.replay.watch:
             self.replay.watch.stop()
-        if self._operators:
-            for each in self._operators:
-                each.remove()
-        self._operators = None
+        if self._guard:
+            self._guard.stop()
 
     def commit_snapshot(self, live: Snapshot, step: int) -> None:
         """Make what the mirrors have just got the state to go back to."""

@@ -152,4 +152,4 @@ class Step:
         self.is_stand_in = False
         transaction.agree_on_gradients()
         checks.guard_optimizers(transaction.abandon)
-        run.replica.intercept_shards()  # last, as those guards read the shards themselves
+        run.replica.intercept_shards()

@@ -41,17 +41,11 @@ def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     cut = next(filter(_is_cut, tensors), None)
     if cut is not None and _takes_rows(operator, cut, arguments):
         return _view_whole(operator, cut, arguments[1:], keywords)
+    if not operator.is_view and any(_origin_of(each) is not None for each in tensors):
+        return _call_on_wholes(operator, arguments, keywords)
     if cut is None or is_local(operator, cut, keywords):
-        result = operator(*arguments, **keywords)
-    else:
-        result = _call_on_each(operator, arguments, keywords)
-    if any(
-        hasattr(local(each).untyped_storage(), _ORIGIN) for each in tensors if not _is_cut(each)
-    ):
-        for tensor in list_leaves(private.list_written(operator, arguments, keywords)):
-            if isinstance(tensor, DTensor):
-                _write_back(tensor)
-    return result
+        return operator(*arguments, **keywords)
+    return _call_on_each(operator, arguments, keywords)
 
 
 def gathers(operator: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
@@ -71,7 +65,7 @@ def _takes_rows(operator: Any, tensor: DTensor, arguments: Any) -> bool:
 
 def _view_whole(operator: Any, tensor: DTensor, rest: Any, keywords: dict[str, Any]) -> Any:
     """DTensor would give a view of a gathered copy too, but lose what is written to it."""
-    whole, mesh = whole_of(tensor), tensor.device_mesh
+    whole, mesh = _make_room(tensor).copy_(whole_of(tensor)), tensor.device_mesh
     setattr(whole.untyped_storage(), _ORIGIN, tensor)
     views = operator(whole, *rest, **keywords)
     return private.map_leaves(
@@ -79,14 +73,24 @@ def _view_whole(operator: Any, tensor: DTensor, rest: Any, keywords: dict[str, A
     )
 
 
-def _write_back(written: DTensor) -> None:
-    view = local(written)
-    if (origin := getattr(view.untyped_storage(), _ORIGIN, None)) is None:
-        return
-    is_written = torch.zeros(origin.shape, dtype=torch.bool, device=view.device)
-    is_written.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
-    whole, own = view.as_strided(origin.shape, is_written.stride(), 0), local(origin).detach()
-    own.copy_(torch.where(_own_part(is_written, origin), _own_part(whole, origin), own))
+def _origin_of(tensor: DTensor) -> DTensor | None:
+    is_plain = not _is_cut(tensor) and type(local(tensor)) is Tensor
+    return getattr(local(tensor).untyped_storage(), _ORIGIN, None) if is_plain else None
+
+
+def _copy_of(origin: DTensor, view: DTensor) -> Tensor:
+    return local(view).as_strided(origin.shape, _make_room(origin, "meta").stride(), 0)
+
+
+def _make_room(like: DTensor, device: str | None = None) -> Tensor:
+    """It has the strides of an unsharded tensor, as the order of draws follows them."""
+    room = torch.empty(0, dtype=like.dtype, device=device or like.device)
+    is_expanded = 0 in like.stride()
+    return (
+        room.new_empty(like.shape)
+        if is_expanded
+        else room.new_empty_strided(like.shape, like.stride())
+    )
 
 
 def _call_on_each(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -114,7 +118,7 @@ def is_local(operator: Any, shard: Tensor, keywords: dict[str, Any]) -> bool:
 @functools.cache
 def _is_local(operator: Any, dtype: torch.dtype, is_cpu: bool, is_unscaled: bool) -> bool:
     name = _name_of(operator).removeprefix("_foreach_")
-    if operator.is_view or name in _MOVING:
+    if operator.is_view or torch.Tag.inplace_view in operator.tags or name in _MOVING:
         return True
     if not is_cpu:
         return _is_elementwise(operator) and name not in _DRAWS
@@ -146,15 +150,18 @@ def _name_of(operator: Any) -> str:
 
 def _call_on_wholes(operator: Any, arguments: Any, keywords: Any) -> Any:
     leaves = list(list_leaves([*arguments, *keywords.values()]))
-    if not (cut := list(filter(_is_cut, leaves))):
+    if not (given := {id(each): each for each in leaves if isinstance(each, DTensor)}):
         return operator(*arguments, **keywords)
-    like, forms = cut[0], {(each.shape, each.placements) for each in cut}
+    cut = list(filter(_is_cut, given.values()))
+    like, forms = [*cut, *given.values()][0], {(each.shape, each.placements) for each in cut}
+    for view in given.values():
+        if (origin := _origin_of(view)) is not None:  # which may have changed since
+            _copy_of(origin, view).copy_(whole_of(origin))
     # An elementwise operator needs only this task's values, in their places.
     is_own = len(forms) == 1 and like.placements[-1].is_shard() and _is_elementwise(operator)
     is_own &= all(each.dim() <= like.dim() for each in leaves if isinstance(each, Tensor))
     make = _pad_to_whole if is_own else whole_of
-    given = {id(each): each for each in leaves if isinstance(each, DTensor)}
-    wholes = {key: make(each) for key, each in given.items()}
+    wholes = {key: make(each) if _is_cut(each) else local(each) for key, each in given.items()}
 
     def wrap(leaf: Any) -> Any:
         if known := [given[key] for key, whole in wholes.items() if whole is leaf]:
@@ -170,8 +177,10 @@ def _call_on_wholes(operator: Any, arguments: Any, keywords: Any) -> Any:
     plain, named = private.map_leaves(lambda v: wholes.get(id(v), v), (arguments, keywords))
     result = operator(*plain, **named)
     for tensor in list_leaves(private.list_written(operator, arguments, keywords)):
-        if isinstance(tensor, DTensor):
+        if _is_cut(tensor):
             local(tensor).copy_(_own_part(wholes[id(tensor)], tensor))
+        elif isinstance(tensor, DTensor) and (origin := _origin_of(tensor)) is not None:
+            local(origin).detach().copy_(_own_part(_copy_of(origin, tensor), origin))
     return private.map_leaves(wrap, result)
 
 
@@ -183,9 +192,7 @@ def _own_part(whole: Tensor, like: DTensor) -> Tensor:
 
 
 def _pad_to_whole(tensor: DTensor) -> Tensor:
-    if not _is_cut(tensor):
-        return local(tensor)
-    whole = torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    whole = _make_room(tensor).fill_(1)
     _own_part(whole, tensor).copy_(local(tensor).detach())
     return whole
 

@@ -417,7 +417,7 @@ def test_a_checkpoint_from_the_background_resumes_on_the_device(cluster, kind):
     assert result["attempts"] == [3, 4]
 
 
-@pytest.mark.parametrize(("kind", "count"), [slow("replicated", 3), ("hsdp", 4)])
+@pytest.mark.parametrize(("kind", "count"), [slow("replicated", 3), ("fsdp", 3), slow("hsdp", 4)])
 def test_an_exact_run_has_one_digest_through_a_kill_and_audits(cluster, kind, count):
     faults = {("w0", "forward", 1): die}
     _, *survivors = start(

@@ -72,7 +72,7 @@ def test_an_auditor_is_as_far_away_as_can_be():
         ("a1 b1 d2 e2", None),  # two machines, each of one mind
         ("a1 b1 v2 w2 x2", "ab"),
         ("a1 b1 d2 v2", "a"),
-        ("d1 v2 w2", "d"),
+        ("d1 v2 w2 x2 y2 z2", "d"),
     ],
 )
 def test_a_dispute_ends_with_tasks_that_agree_or_with_a_stop(digests, at_fault):

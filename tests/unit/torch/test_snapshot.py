@@ -174,3 +174,9 @@ def test_a_parameter_group_that_was_added_later_arrives(way, tmp_path):
     way(source, target, tmp_path)
     _, added = target.parts["optimizer"].param_groups
     assert added["lr"] == 2 and added["params"][0] is target.parts["model"].weight
+
+
+def test_pieces_whose_paths_print_alike_do_not_share_a_room():
+    live = Snapshot.take({1: torch.zeros(3), "1": torch.ones(3)})
+    rooms = {spec: torch.empty(3) for spec in live.list_piece_specs()}
+    assert [piece.sum() for piece in live.clone_on_host(rooms).pieces] == [0, 3]

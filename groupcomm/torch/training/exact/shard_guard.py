@@ -1,16 +1,18 @@
 """Makes the program's work on sharded tensors exact, and refuses what cannot be made so."""
 
-from collections.abc import Iterable
+import itertools
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.state.intercepting import address_of
-from groupcomm.torch.training.replay import list_moments
+from groupcomm.torch.training.replay import list_large, list_moments
+from groupcomm.torch.training.state import RunState
 from groupcomm.torch.training.whole_tensors import (
     as_on_whole_tensors,
     gathers,
@@ -20,25 +22,31 @@ from groupcomm.torch.training.whole_tensors import (
 
 
 class ShardGuard:
-    """Wraps torch's operators. During a step of the optimizers, it follows the shards' memory.
+    """Wraps torch's operators. During a step of the optimizers, it follows the shards' memory."""
 
-    Unless it `is_in_step`, it gathers nothing, as the main task may be alone in logging a norm.
-    """
-
-    def __init__(self, optimizers: Iterable[Optimizer], *, is_in_step: bool) -> None:
-        self._is_in_step, self._inexact = is_in_step, None
+    def __init__(self, state: RunState) -> None:
+        self._state, self._mode = state, private.AroundOperators(self)
         self._addresses: set[int | None] = set()  # of the shards, and of what is made from them
         self._hooks = [
-            hook
-            for each in optimizers
-            for hook in (
-                each.register_step_pre_hook(self._begin),
-                each.register_step_post_hook(self._end),
-            )
+            each.register_step_pre_hook(self._begin) for each in state.optimizers.values()
+        ]
+        self._hooks += [
+            each.register_step_post_hook(self._end) for each in state.optimizers.values()
         ]
 
-    def remove(self) -> None:
-        """Take the hooks off the optimizers."""
+    def start(self, *, is_in_step: bool) -> None:
+        """Outside the step it gathers nothing, as the main task may be alone in logging a norm."""
+        self._is_in_step, self._inexact = is_in_step, None
+        self._mode.remove()
+        self._mode.add()
+
+    def stop(self) -> None:
+        """Undo `start`."""
+        self._mode.remove()
+
+    def release(self) -> None:
+        """Take the hooks off the optimizers too."""
+        self.stop()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -54,11 +62,16 @@ class ShardGuard:
     def _is_inexact(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
         is_inexact = gathers(operator, arguments, keywords)
         self._inexact = operator if is_inexact else self._inexact
-        written = private.list_written(operator, arguments, keywords) if self._inexact else []
-        if any(isinstance(each, nn.Parameter) or _is_shard(each) for each in list_leaves(written)):
+        is_used = self._inexact and operator is not torch.ops.aten.zero_.default
+        written = private.list_written(operator, arguments, keywords) if is_used else []
+        targets = {address_of(each) for each in list_leaves(written) if isinstance(each, Tensor)}
+        state = (
+            itertools.chain(self._state.parameters(), *list_large(self._state)) if targets else ()
+        )
+        if not (targets - {None, 0}).isdisjoint(map(address_of, state)):
             raise ConfigError(
                 f"the program calls {self._inexact} on a sharded tensor outside `with step`, where "
-                "that is not exact, and then changes such a tensor: do both inside the block"
+                "that is not exact, and then changes a weight or a moment: do both inside the block"
             )
         return is_inexact
 

@@ -52,14 +52,16 @@ def find_dispute(claims: Sequence[Claim]) -> tuple[Claim, ...]:
 def find_faulty(dispute: Sequence[Claim], places: Mapping[str, object]) -> tuple[str, ...]:
     """Return the tasks that differ from two or more others, which must be in different places.
 
-    Neighbours may be wrong alike, so they decide only as a majority of all the tasks.
+    Neighbours may be wrong alike, so they decide only once the others' places are fully heard.
     """
-    has_all = {claim.task for claim in dispute} >= places.keys()
-    for voters in places, {task: task for task in places} if has_all else places:
+    heard = places.keys() & {claim.task for claim in dispute}  # and still there
+    unheard = {places[task] for task in places.keys() - heard}
+    for voters in places, {task: task for task in places}:
         votes = Counter(digest for digest, _ in {(c.digest, voters.get(c.task)) for c in dispute})
         (right, most), (_, next_most) = votes.most_common(2)
         faulty = {claim.task for claim in dispute if claim.digest != right}
-        sound = {voters.get(claim.task) for claim in dispute if claim.task not in faulty}
-        if most > next_most and len(sound) > 1:
+        sound = {voters[task] for task in heard - faulty}
+        is_fair = voters is places or unheard.isdisjoint(map(places.get, faulty))
+        if most > next_most and len(sound) > 1 and is_fair:
             return tuple(sorted(faulty))
     return ()

@@ -229,7 +229,9 @@ class StepChecks:
         if self._overflowing is None or hasattr(optimizer, "found_inf"):  # which a scaler sets
             return True
         parameters = (each for group in optimizer.param_groups for each in group["params"])
+        run.replica.stop_intercepting()  # as this reads the shards themselves
         is_finite = are_finite(parameter.grad for parameter in parameters)
+        run.replica.intercept_shards()
         if all(
             run.active().world.group.allgather(is_finite) if run.replica.mirrors else [is_finite]
         ):

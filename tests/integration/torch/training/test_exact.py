@@ -43,7 +43,7 @@ def test_every_layout_gives_one_digest(cluster, kind, tasks, backend, name, dtyp
     assert {found for found, _ in results} == {alone(name=name, dtype=dtype)}
 
 
-@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 3), slow("hsdp", 1)])
+@pytest.mark.parametrize(("kind", "every"), [slow("replicated", 1), ("fsdp", 3), slow("hsdp", 1)])
 def test_a_kill_a_newcomer_and_a_resume_keep_the_digest(cluster, tmp_path, kind, every):
     options = {"checkpoints": tmp_path / "saved", "snapshot_every": every}
     faults = {("w1", "forward", 2): die, ("w0", "between", 3): hold}
@@ -117,6 +117,7 @@ def mixed_program(kind):
             weight.detach().add_(torch.randn_like(weight), alpha=0.01)
             if step.is_main:
                 weight.detach().norm()  # as for a log
+            step.state["a"].zero_grad(set_to_none=False)
         return run.digest(), seen
 
     return work
@@ -204,7 +205,7 @@ def test_the_sum_is_right_at_any_scale_and_overflows_reach_a_scaler(cluster, kin
     assert scales == [1, 1, 1, 0.5, 0.25]
 
 
-@pytest.mark.parametrize("kind", ["replicated", "hsdp"])
+@pytest.mark.parametrize("kind", [slow("replicated"), "hsdp"])
 def test_clipping_works_in_an_ordinary_run(cluster, kind):
     def work(_):
         found = []
@@ -326,8 +327,14 @@ def test_dynamic_rope_is_refused(cluster):
 def test_init_gives_a_sharded_model_the_weights_of_a_whole_one_in_any_run(cluster):
     def init(model):
         model[0].reset_parameters()
+        model[0].weight[0].copy_(model[0].weight[5])
         nn.init.trunc_normal_(model[1].weight)
         nn.init.eye_(model[2].weight)
+        rows = model[0].weight[2:4]
+        nn.init.kaiming_uniform_(model[2].weight.T[:, 3:])
+        model[0].weight.add_(1)
+        rows.mul_(0.5)
+        model[0].weight[7] = 0
         for layer in model[1:]:
             nn.init.normal_(layer.bias)
 
@@ -386,7 +393,7 @@ def test_another_platform_is_turned_away_and_named_on_a_resume(cluster, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("flags", "chosen", "threads"), [(["--exact"], "", 1), ([], "", 1), ([], "2", 2)]
+    ("flags", "chosen", "threads"), [(["--exact"], "", 1), ([], "", 1), slow([], "2", 2)]
 )
 def test_the_threads_do_not_follow_the_tasks(tmp_path, flags, chosen, threads):
     (tmp_path / "job.py").write_text("import os, json; print(json.dumps(dict(os.environ)))")
