@@ -26,10 +26,10 @@ SETTINGS = {"GROUPCOMM_EXACT": "1", "GROUPCOMM_STEP_TIMEOUT": "10", "OMP_NUM_THR
 
 
 def with_transformers(model, strike, resumes):
+    Trainer = importlib.import_module("groupcomm.transformers").Trainer
     sizes = {"max_steps": STEPS, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
     quiet = {"disable_tqdm": True, "logging_strategy": "no"}
     arguments = transformers.TrainingArguments("run", use_cpu=True, **sizes, **quiet)
-    Trainer = importlib.import_module("groupcomm.transformers").Trainer
     trainer = Trainer(model, arguments, train_dataset=ROWS)
     trainer.remove_callback(transformers.PrinterCallback)
     model.register_forward_hook(lambda *_: strike(trainer.state.global_step))

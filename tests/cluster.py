@@ -116,7 +116,12 @@ class Worker:
     def _next(self, wanted, seconds=PATIENCE):
         while True:
             assert self.pipe.poll(seconds), "the task hangs"
-            kind, value = self.pipe.recv()
+            try:
+                kind, value = self.pipe.recv()
+            except EOFError as error:
+                self.process.join(1)
+                error.add_note(f"the task has ended with code {self.process.exitcode}")
+                raise
             if kind == "error":
                 raise value
             if kind == wanted:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,6 +58,14 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         arguments["resume_from_checkpoint"] = "memory" if skipped else None
         super()._run_epoch(**arguments)
 
+    def _load_from_checkpoint(self, folder: Any, model: Any = None) -> None:
+        with _loading_renamed_weights(self, self.model if model is None else model, folder):
+            super()._load_from_checkpoint(folder, model)
+
+    def _load_best_model(self) -> None:
+        with _loading_renamed_weights(self, self.model, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
     def _load_rng_state(self, _: Any) -> None:
         """Draws depend on the step and the batch, so there is nothing to load."""
 
@@ -97,6 +106,33 @@ class PrivateHooks(_stock):  # type: ignore[misc]
     def _finalize_training(self, trial: Any, samples: int, _: float) -> Any:
         the_job().gather(None)  # so that a loss in the last callbacks is known
         return super()._finalize_training(trial, samples, self._training_run.start_time)
+
+
+def _loading_renamed_weights(
+    trainer: Any, model: Any, folder: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Some weights, such as Mixtral's experts, are saved under other names than the model's own.
+
+    The stock loop only warns of those, and goes on with whatever the model had in their place.
+    """
+    warn = trainer._issue_warnings_after_load
+
+    def load(result: Any) -> None:
+        missing = set(result.missing_keys)
+        if missing and result.unexpected_keys and isinstance(model, transformers.PreTrainedModel):
+            own = model.state_dict()
+            dtype = functools.reduce(torch.promote_types, (own[key].dtype for key in missing))
+            options = {"config": copy.deepcopy(model.config), "output_loading_info": True}
+            kind: Any = type(model)
+            saved, report = kind.from_pretrained(folder, dtype=dtype, **options)
+            found = missing - set(report["missing_keys"])
+            model.load_state_dict(
+                {k: v for k, v in saved.state_dict().items() if k in found}, False
+            )
+            result = type(result)(sorted(missing - found), sorted(report["unexpected_keys"]))
+        warn(result)
+
+    return shadowed(trainer, _issue_warnings_after_load=load)
 
 
 def tokens_in(trainer: Any, inputs: Any) -> int:

@@ -15,7 +15,7 @@ import transformers
 from groupcomm import ConfigError, Retired
 from groupcomm.torch.frameworks import loop
 from groupcomm.torch.frameworks.job import the_job
-from tests import ROOT, slow
+from tests import ROOT, exact_jobs, slow
 from tests.cluster import caught, command, hear, tell, until
 from tests.integration.trainers import jobs
 from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed, strike
@@ -360,3 +360,27 @@ def test_a_notice_ends_an_evaluation_and_saves(cluster):
     end_the_job(cluster)
     for result in jobs.run(cluster, job(resume=True)):
         assert_same_weights(result["weights"], stock()["weights"])
+
+
+def test_weights_that_are_saved_under_other_names_are_loaded(cluster):
+    def train(steps, resume=None, **settings):
+        Trainer = importlib.import_module(OURS).Trainer
+        sizes = {"max_steps": steps, "save_steps": 1, "lr_scheduler_type": "constant"}
+        arguments = transformers.TrainingArguments("run", use_cpu=True, **sizes, **settings)
+        torch.manual_seed(0)
+        model, rows = exact_jobs.make_model("mixtral", "float32"), jobs.texts(16)
+        Trainer(model, arguments, train_dataset=rows, eval_dataset=rows).train(resume)
+        return as_arrays(model.state_dict())
+
+    def work():
+        worst = {"load_best_model_at_end": True, "greater_is_better": True, "eval_steps": 1}
+        return (
+            train(2),
+            train(2, "run/checkpoint-1"),
+            train(1),
+            train(2, eval_strategy="steps", **worst),
+        )
+
+    ((whole, resumed, first, best),) = jobs.run(cluster, work, tasks=1)
+    assert_same_weights(resumed, whole, 0)
+    assert_same_weights(best, first, 0)
