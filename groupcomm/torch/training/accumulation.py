@@ -25,7 +25,7 @@ from groupcomm.torch.state.snapshot import CPU
 from groupcomm.torch.state.tensors import are_same
 from groupcomm.torch.training.buffer_rules import BufferRules
 from groupcomm.torch.training.buffers import BufferSharing
-from groupcomm.torch.training.exact.exchanges import Exchange
+from groupcomm.torch.training.exact.exchanges import GradientExchange
 from groupcomm.torch.training.exact.sums import OrderedSums
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.gradients import LATE, LATE_AND_SPARSE, GradientSums
@@ -154,7 +154,7 @@ class Accumulation:
         self,
         batches: Sequence[int],
         unit: float,
-        exchanges: Sequence[Exchange] | None,
+        exchanges: Sequence[GradientExchange] | None,
         *,
         looks_closely: bool,
     ) -> None:
@@ -191,7 +191,7 @@ class Accumulation:
 
     def begin_batch(self, number: int, *, is_stand_in: bool, is_observed: bool) -> None:
         """Start on a batch. In an exact run, one that `is_observed` gets an entry in `digests`."""
-        self._is_stand_in, self._is_witness = is_stand_in, is_observed and bool(self._ordered)
+        self._is_stand_in, self._is_compared = is_stand_in, is_observed and bool(self._ordered)
         if self._ordered:
             self._ordered.begin_batch(number, is_stand_in=is_stand_in, is_observed=is_observed)
 
@@ -215,11 +215,7 @@ class Accumulation:
     @contextlib.contextmanager
     def batch(self, number: int, *, is_last: bool) -> Iterator[None]:
         """Surround the program's work on the batch that has been begun."""
-        self._is_last, self._calls, is_stand_in = (
-            is_last and not self._looks_closely,
-            0,
-            self._is_stand_in,
-        )
+        self._is_last, self._calls = is_last and not self._looks_closely, 0
         with self.passes.batch() if self.passes else contextlib.nullcontext():
             yield
             self._check_gradients_are_untouched()
@@ -227,7 +223,7 @@ class Accumulation:
             self._state.attributes.note()
         self._usual_calls = self._calls or self._usual_calls
         if self._rules:
-            self._rules.take_batch(None if is_stand_in else number)
+            self._rules.take_batch(None if self._is_stand_in else number)
 
     def backward(self, loss: Tensor, weight: Any, retain_graph: bool) -> None:
         """Add the gradient of one loss."""
@@ -246,7 +242,7 @@ class Accumulation:
             self._losses.append((loss.detach(), amount))
         if not self._is_stand_in:
             self._kinds.add(weight is not None)
-        is_real = counts or (self._is_witness and 0 < amount < math.inf)
+        is_real = counts or (self._is_compared and 0 < amount < math.inf)
         factor = amount / (self._batches if weight is None else self._unit) if is_real else 0.0
         with self._in_pass(self._is_last and self._calls >= self._usual_calls):
             if self.passes:

@@ -51,7 +51,9 @@ def as_on_whole_tensors(operator: Any, *arguments: Any, **keywords: Any) -> Any:
 def gathers(operator: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
     """Return whether the result needs other tasks' shards, and is no view of them."""
     cut = next(filter(_is_cut, list_leaves([*arguments, *keywords.values()])), None)
-    return not (cut is None or is_local(operator, cut, keywords) or _is_elementwise(operator))
+    if cut is None or is_local(operator, cut, keywords):
+        return False
+    return not (_is_elementwise(operator) and cut.placements[-1].is_shard())
 
 
 def _takes_rows(operator: Any, tensor: DTensor, arguments: Any) -> bool:

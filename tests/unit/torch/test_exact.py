@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from groupcomm.torch.training import whole_tensors
 from groupcomm.torch.training.exact.exchanges import plan_exchanges
 from groupcomm.torch.training.health.audits import (
-    Claim,
+    BatchDigest,
     choose_arbiter,
     choose_auditor,
     find_dispute,
@@ -81,14 +81,19 @@ def test_a_dispute_ends_with_tasks_that_agree_or_with_a_stop(digests, at_fault):
     owner = next(iter(results))
     other = choose_auditor(owner, places, 0)
     while not (trial.at_fault or trial.verdict):
-        claims = [Claim(4, task, int(results[task])) for task in (owner, other)]
+        claims = [BatchDigest(4, task, int(results[task])) for task in (owner, other)]
         trial = trial.after_dispute(find_dispute([*trial.dispute, *claims]), places, "stop")
         other = choose_arbiter(trial.dispute, places)
     assert "".join(trial.at_fault) == (at_fault or "")
 
 
 def test_a_fault_that_does_not_come_again_still_counts():
-    claims = [Claim(4, "x", 1), Claim(4, "y", 2), Claim(4, "x", 2), Claim(4, "z", 2)]
+    claims = [
+        BatchDigest(4, "x", 1),
+        BatchDigest(4, "y", 2),
+        BatchDigest(4, "x", 2),
+        BatchDigest(4, "z", 2),
+    ]
     assert Trial().after_dispute(claims, list_places("xyz", HOSTS), "stop").at_fault == ("x",)
 
 

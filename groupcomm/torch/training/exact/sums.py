@@ -17,7 +17,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.backend import sparse
 from groupcomm.torch.state.tensors import digest_each
-from groupcomm.torch.training.exact.exchanges import Exchange
+from groupcomm.torch.training.exact.exchanges import GradientExchange
 from groupcomm.torch.training.exact.slices import Slicing
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.gradients import BUCKET_BYTES, IN_BUCKET
@@ -53,7 +53,7 @@ class OrderedSums:
         self._totals: dict[tuple[int, int], Tensor] = {}  # by the pass and the parameter
         self._buffers: dict[str, Tensor] = {}
 
-    def begin(self, exchanges: Sequence[Exchange]) -> None:
+    def begin(self, exchanges: Sequence[GradientExchange]) -> None:
         """Start a step."""
         self.begin_batch(-1, is_stand_in=True, is_observed=False)  # a task may compute none
         self._exchanges, self._used = deque(exchanges), set[tuple[int, int]]()
@@ -124,7 +124,7 @@ class OrderedSums:
             self._add_plain(self._exchanges.popleft())
         self._held = {}
 
-    def _add_plain(self, exchange: Exchange) -> None:
+    def _add_plain(self, exchange: GradientExchange) -> None:
         if not self._plain:
             return
         own = self._held if exchange.batch is not None else {}
@@ -139,7 +139,7 @@ class OrderedSums:
     @torch.no_grad()
     def _add(
         self,
-        exchange: Exchange,
+        exchange: GradientExchange,
         number_of_pass: int,
         types: Mapping[int, torch.dtype],
         gradients: Mapping[int, Tensor | None],

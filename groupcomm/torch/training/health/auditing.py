@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from groupcomm.config.names import listing
 from groupcomm.errors import FailedAudit
 from groupcomm.log import log, warn_once
-from groupcomm.torch.training.health.audits import Claim, find_dispute, list_places
+from groupcomm.torch.training.health.audits import BatchDigest, find_dispute, list_places
 from groupcomm.torch.training.health.trials import Trial
 from groupcomm.torch.training.run import Run
 
@@ -33,16 +33,18 @@ class Audit:
 
     def find_dispute(
         self, trial: Trial, digests: Mapping[str, Sequence[tuple[int, int]]]
-    ) -> tuple[Claim, ...]:
+    ) -> tuple[BatchDigest, ...]:
         """Return what the tasks have got for a batch on which they differ, if there is one."""
         if self._run.settings.audit and not self._run.progress.layout.tasks[1:]:
             warn_once("an audit needs a second task, so there is none while the run has only one")
-        claims = [Claim(batch, task, each) for task, own in digests.items() for batch, each in own]
+        claims = [
+            BatchDigest(batch, task, each) for task, own in digests.items() for batch, each in own
+        ]
         if not (dispute := find_dispute([*trial.dispute, *claims])):
             self._note_clean(claims)
         return dispute
 
-    def judge(self, trial: Trial, dispute: Sequence[Claim], workers: Sequence[str]) -> Trial:
+    def judge(self, trial: Trial, dispute: Sequence[BatchDigest], workers: Sequence[str]) -> Trial:
         """Return the trial with the dispute, or with its outcome."""
         run = self._run
         run.progress = run.progress._replace(losses=())  # a replay may rightly give others
@@ -59,7 +61,7 @@ class Audit:
             self._announce(task, f"{task} has got another gradient than {right} for {name}")
         return trial
 
-    def _note_clean(self, claims: Sequence[Claim]) -> None:
+    def _note_clean(self, claims: Sequence[BatchDigest]) -> None:
         counts = Counter(claim.batch for claim in claims)
         self._run.audited |= {c.task: self._step for c in claims if counts[c.batch] > 1}
         if 1 in counts.values():

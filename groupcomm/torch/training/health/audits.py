@@ -9,7 +9,7 @@ from groupcomm.torch.training.layout import Host
 _MOST_HEARD = 5  # tasks, on one batch. If so many cannot settle it, more are unlikely to.
 
 
-class Claim(NamedTuple):
+class BatchDigest(NamedTuple):
     """The digest of the gradient that one task has got for one micro-batch."""
 
     batch: int
@@ -33,7 +33,7 @@ def choose_auditor(owner: str, places: Mapping[str, object], turn: int) -> str:
     return others[turn % len(others)]
 
 
-def choose_arbiter(dispute: Sequence[Claim], places: Mapping[str, object]) -> str:
+def choose_arbiter(dispute: Sequence[BatchDigest], places: Mapping[str, object]) -> str:
     """Return a task that has yet to compute the batch, in the place that has been heard least."""
     heard = {claim.task for claim in dispute}
     counts = Counter(places.get(task) for task in heard)
@@ -41,7 +41,7 @@ def choose_arbiter(dispute: Sequence[Claim], places: Mapping[str, object]) -> st
     return min(unheard, key=lambda task: counts[places[task]], default="")
 
 
-def find_dispute(claims: Sequence[Claim]) -> tuple[Claim, ...]:
+def find_dispute(claims: Sequence[BatchDigest]) -> tuple[BatchDigest, ...]:
     """Return the claims for the first batch that has different ones, each once."""
     first: dict[int, int] = {}
     disputed = {c.batch for c in claims if first.setdefault(c.batch, c.digest) != c.digest}
@@ -49,7 +49,7 @@ def find_dispute(claims: Sequence[Claim]) -> tuple[Claim, ...]:
     return tuple(dict.fromkeys(claim for claim in claims if claim.batch == batch))
 
 
-def find_faulty(dispute: Sequence[Claim], places: Mapping[str, object]) -> tuple[str, ...]:
+def find_faulty(dispute: Sequence[BatchDigest], places: Mapping[str, object]) -> tuple[str, ...]:
     """Return the tasks that differ from two or more others, which must be in different places.
 
     Neighbours may be wrong alike, so they decide only once the others' places are fully heard.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from groupcomm.torch.training.health.audits import Claim, choose_arbiter, find_faulty
+from groupcomm.torch.training.health.audits import BatchDigest, choose_arbiter, find_faulty
 
 NOT_FINITE = "a gradient that is not finite"
 _IN_SUM = "is the first of a step whose batches' gradients add up to one that is not finite"
@@ -44,14 +44,16 @@ class Trial(NamedTuple):
         str, ...
     ] = ()  # tasks that have once been alone in a gradient's not being finite
     skipped_in_row: int = 0  # in earlier steps that had no other batch
-    dispute: tuple[Claim, ...] = ()  # over one batch, whose audit has yet to be settled
+    dispute: tuple[BatchDigest, ...] = ()  # over one batch, whose audit has yet to be settled
 
     @classmethod
     def received(cls, fields: Sequence[Any]) -> "Trial":
         """Restore the named tuples, which travel as plain ones."""
         trial = cls(*fields)
         failures = tuple(map(BatchFailure._make, trial.failures))
-        return trial._replace(failures=failures, dispute=tuple(map(Claim._make, trial.dispute)))
+        return trial._replace(
+            failures=failures, dispute=tuple(map(BatchDigest._make, trial.dispute))
+        )
 
     @property
     def failed_tasks(self) -> set[str]:
@@ -149,7 +151,7 @@ class Trial(NamedTuple):
         return trial._replace(bad_batch=common[0], verdict=verdict)
 
     def after_dispute(
-        self, dispute: Sequence[Claim], places: Mapping[str, object], verdict: str
+        self, dispute: Sequence[BatchDigest], places: Mapping[str, object], verdict: str
     ) -> "Trial":
         """Return the record once tasks differ on a batch. The `verdict` stops the run."""
         if faulty := find_faulty(dispute, places):
