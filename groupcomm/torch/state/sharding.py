@@ -21,6 +21,17 @@ def local(tensor: Tensor) -> Tensor:
     return private.local_part(tensor) if isinstance(tensor, DTensor) else tensor
 
 
+def local_values(tensor: Tensor) -> Tensor:
+    """Return this task's part of a tensor, or the values of a sparse one, with no graph."""
+    tensor = local(tensor).detach()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def is_shard(value: object) -> bool:
+    """Return whether this is a DTensor of which each task has only some rows."""
+    return isinstance(value, DTensor) and value.placements[-1].is_shard()
+
+
 def own_shard(mesh: DeviceMesh) -> Shard:
     """Return the shard that this task works on."""
     return Shard(mesh.get_local_rank("shard"), mesh.size(mesh.ndim - 1))

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from groupcomm.errors import ArgumentError
-from groupcomm.torch.state.sharding import local
+from groupcomm.torch.state.sharding import is_shard, local, local_values
 from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.whole_tensors import whole_of
 
@@ -24,12 +23,10 @@ def clip_by_norm(
     gradients = [each.grad for each in parameters if each.grad is not None]
     squares = [[torch.zeros((), dtype=torch.float64, device=generation.device)] for _ in range(2)]
     for gradient in gradients:
-        values = whole_of(gradient) if is_exact else local(gradient)
-        values = values.coalesce().values() if values.is_sparse else values
+        values = local_values(whole_of(gradient) if is_exact else gradient)
         wide = torch.promote_types(values.dtype, torch.float32)
         norm = torch.linalg.vector_norm(values, dtype=wide).to(generation.device, torch.float64)
-        is_cut = isinstance(gradient, DTensor) and gradient.placements[-1].is_shard()
-        squares[is_cut and not is_exact].append(norm.square())
+        squares[is_shard(gradient) and not is_exact].append(norm.square())
     of_wholes, of_shards = (torch.stack(each).sum() for each in squares)
     if len(squares[1]) > 1:
         dist.all_reduce(of_shards, group=generation.mesh.get_group("shard"))

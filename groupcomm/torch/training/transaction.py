@@ -357,7 +357,7 @@ class Transaction:
         run = self._run
         self.stands, self.is_main = True, main == run.group.task
         run.progress, run.replica.is_spoilt = run.progress.after_step(self._weight), False
-        self.checks.note_commit()
+        self.checks.note_commit(is_replay=self.is_replay)
         if run.rescues and not self.is_replay:
             may_replay = run.progress.is_sharded and run.settings.snapshot_every > 1
             replay = run.replica.replay if may_replay else None

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from groupcomm.torch import private
-from groupcomm.torch.state.sharding import local, own_shard
+from groupcomm.torch.state.sharding import is_shard, local, own_shard
 
 _MOVING = {
     *("clone", "copy", "_to_copy", "detach", "fill", "zero", "_local_scalar_dense", "is_pinned"),
@@ -53,7 +53,7 @@ def gathers(operator: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
     cut = next(filter(_is_cut, list_leaves([*arguments, *keywords.values()])), None)
     if cut is None or is_local(operator, cut, keywords):
         return False
-    return not (_is_elementwise(operator) and cut.placements[-1].is_shard())
+    return not (_is_elementwise(operator) and is_shard(cut))
 
 
 def _takes_rows(operator: Any, tensor: DTensor, arguments: Any) -> bool:
@@ -160,7 +160,7 @@ def _call_on_wholes(operator: Any, arguments: Any, keywords: Any) -> Any:
         if (origin := _origin_of(view)) is not None:  # which may have changed since
             _copy_of(origin, view).copy_(whole_of(origin))
     # An elementwise operator needs only this task's values, in their places.
-    is_own = len(forms) == 1 and like.placements[-1].is_shard() and _is_elementwise(operator)
+    is_own = len(forms) == 1 and is_shard(like) and _is_elementwise(operator)
     is_own &= all(each.dim() <= like.dim() for each in leaves if isinstance(each, Tensor))
     make = _pad_to_whole if is_own else whole_of
     wholes = {key: make(each) if _is_cut(each) else local(each) for key, each in given.items()}

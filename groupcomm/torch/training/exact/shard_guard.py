@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.state.intercepting import address_of
+from groupcomm.torch.state.sharding import is_shard
 from groupcomm.torch.training.replay import list_large, list_moments
 from groupcomm.torch.training.state import RunState
 from groupcomm.torch.training.whole_tensors import (
@@ -54,7 +55,7 @@ class ShardGuard:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         tensors = [*parameters, *(each.grad for each in parameters), *list_moments(optimizer)]
         self._name = type(optimizer).__name__
-        self._addresses = set(map(address_of, filter(_is_shard, tensors))) - {None, 0}
+        self._addresses = set(map(address_of, filter(is_shard, tensors))) - {None, 0}
 
     def _end(self, *_: Any) -> None:
         self._addresses = set()
@@ -92,10 +93,6 @@ class ShardGuard:
             # Memory that a temporary has had may come again for another tensor.
             (self._addresses.difference_update if shard is None else self._addresses.update)(made)
         return result
-
-
-def _is_shard(value: Any) -> bool:
-    return isinstance(value, DTensor) and value.placements[-1].is_shard()
 
 
 def _list_plain(values: list[Any]) -> list[Tensor]:

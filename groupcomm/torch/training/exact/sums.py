@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.backend import sparse
+from groupcomm.torch.state.sharding import local_values
 from groupcomm.torch.state.tensors import digest_each
 from groupcomm.torch.training.exact.exchanges import GradientExchange
 from groupcomm.torch.training.exact.slices import Slicing
@@ -88,8 +89,8 @@ class OrderedSums:
 
     def _observe(self, gradients: Mapping[int, Tensor]) -> None:
         if self._parts is not None:
-            dense = {n: g.coalesce().values() if g.is_sparse else g for n, g in gradients.items()}
-            self._parts |= digest_each({f"{self._pass}.{n}": each for n, each in dense.items()})
+            leaves = {f"{self._pass}.{n}": local_values(each) for n, each in gradients.items()}
+            self._parts |= digest_each(leaves)
 
     def add_sharded(
         self, parameters: Sequence[tuple[Tensor, Tensor]], passes: int, *, is_muted: bool

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from groupcomm.torch.state.sharding import local
+from groupcomm.torch.state.sharding import local_values
 from groupcomm.torch.state.snapshot import Snapshot
 
 
 def add_up(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
     """Return a number on the device that is not finite if any element is not. It may overflow."""
-    sums = [_sum(_values(tensor)).to(device) for tensor in tensors if tensor is not None]
+    sums = [_sum(local_values(tensor)).to(device) for tensor in tensors if tensor is not None]
     return torch.stack(sums).sum() if sums else torch.zeros((), device=device)
 
 
 def are_finite(tensors: Iterable[Tensor | None]) -> bool:
     """Return whether this task's parts of the tensors are finite. It waits for their device."""
-    values = [_values(tensor) for tensor in tensors if tensor is not None]
+    values = [local_values(tensor) for tensor in tensors if tensor is not None]
     if not values or add_up(values, values[0].device).isfinite():
         return True
     return all(each.isfinite().all() for each in values)
@@ -32,11 +32,6 @@ def list_infinite_weights(snapshot: Snapshot) -> dict[str, bool]:
     if are_finite(weights.values()):
         return {}
     return {path: bool(p.isnan().any()) for path, p in weights.items() if not are_finite([p])}
-
-
-def _values(tensor: Tensor) -> Tensor:
-    tensor = local(tensor).detach()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def _sum(values: Tensor) -> Tensor:

@@ -162,7 +162,7 @@ class StepChecks:
                 "what it reads: give all the whole stream, in the same order. If its examples are "
                 "random by design, give Training repeatable=False"
             )
-        if not self._are_bits_right(news):
+        if self._run.settings.exact and not self._are_bits_right(news):
             self._is_repeated = True
             return False
         for task, each in members.items():
@@ -282,7 +282,7 @@ class StepChecks:
         is_current = attempt == [str(self._run.progress.generation), str(self._step)]
         return [int(batch)] if is_current and batch.isdigit() else []
 
-    def note_commit(self) -> None:
+    def note_commit(self, *, is_replay: bool) -> None:
         """The step stands."""
         run, trial = self._run, self.trial
         if run.progress.trial.step <= self._step:  # a replay leaves a later step's record alone
@@ -292,7 +292,6 @@ class StepChecks:
         if self.dealing.workers == run.progress.layout.tasks and not trial.looks_closely:
             run.balancer.note(self._paces, len(self.batches))
         was_troubled = trial.looks_closely or bool(trial.failures)
-        is_replay = self._step + 1 in run.replica.replay.records
         run.state_checks.note_step(was_troubled=was_troubled, is_replay=is_replay)
         if run.proof is Proof.NEEDED:
             run.proof = Proof.SHADOWED if self.is_newcomer else Proof.GIVEN
