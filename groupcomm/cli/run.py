@@ -28,7 +28,8 @@ from groupcomm.launch.healing import HealingLauncher
 from groupcomm.launch.launcher import PREEMPTED_CODE, PREEMPTION_SECONDS, Launch
 from groupcomm.launch.process import processes
 from groupcomm.launch.restarting import RestartingLauncher
-from groupcomm.runtime.settings import PREEMPTION_CODE
+from groupcomm.patching import SITE
+from groupcomm.runtime.settings import EXACT, PREEMPTION_CODE, VIRTUAL_RANKS
 from groupcomm.transport.addresses import parse_drivers, show_drivers
 
 
@@ -61,6 +62,17 @@ from groupcomm.transport.addresses import parse_drivers, show_drivers
     "--exact",
     is_flag=True,
     help="Have Training and the Trainers end with the same bits, on any tasks and through faults.",
+)
+@click.option(
+    "--patch",
+    is_flag=True,
+    help="Put groupcomm's Trainers in the place of Hugging Face's and Lightning's.",
+)
+@click.option(
+    "--virtual-ranks",
+    type=click.IntRange(1, 65536),
+    metavar="N",
+    help="Have the Trainers train as N tasks would, however many there are.",
 )
 @min_tasks_option
 @click.option(
@@ -100,6 +112,8 @@ def run(
     max_restarts: int | None,
     respawn: bool,
     exact: bool,
+    patch: bool,
+    virtual_ranks: int | None,
     min_tasks: int | None,
     name_prefix: str | None,
     heartbeat_timeout: float,
@@ -134,7 +148,13 @@ def run(
         raise ConfigError(f"--max-restarts needs every rank, and --min-tasks is below -n {tasks}")
     if name_prefix:
         check_name("--name-prefix", name_prefix)
-    start = processes([*_interpreter(script, module=module), script, *args], tasks, exact=exact)
+    variables = {EXACT: "1"} if exact else {}
+    if virtual_ranks:
+        variables[VIRTUAL_RANKS] = str(virtual_ranks)
+    if patch:
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, os.getenv("PYTHONPATH")]))
+    command = [*_interpreter(script, module=module), script, *args]
+    start = processes(command, tasks, variables=variables)
     settings: dict[str, Any] = {"job": job, "heartbeat_timeout": heartbeat_timeout}
     settings["evict_after"] = evict_after
     with contextlib.ExitStack() as stack:

@@ -23,18 +23,25 @@ _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 
 
 def processes(
-    command: Sequence[str], count: int, *, prefixed: bool = True, exact: bool = False
+    command: Sequence[str],
+    count: int,
+    *,
+    prefixed: bool = True,
+    variables: Mapping[str, str] | None = None,
 ) -> Callable[[str, dict[str, str], Exits], "TaskProcess"]:
     """Return the function with which a launcher starts each of `count` local tasks."""
     defaults = {"PYTHONUNBUFFERED": "1"}
-    if exact or read_switch(EXACT):  # a script's own set-up must give the same bits too
+    variables = dict(variables or {})
+    if EXACT in variables or read_switch(
+        EXACT
+    ):  # a script's own set-up must give the same bits too
         defaults |= {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
     elif "OMP_NUM_THREADS" not in os.environ:
         share = str(max(1, int(usable_cpus() / count)))
         defaults |= {"OMP_NUM_THREADS": share, SHARED_THREADS: share}
     inherited = {k: v for k, v in os.environ.items() if not k.startswith((SECRET, ADMIN_SECRET))}
     chosen = {k: v for k, v in inherited.items() if k in ("MASTER_ADDR", "MASTER_PORT")}
-    chosen |= {EXACT: "1"} if exact else {}
+    chosen |= variables
 
     def start(name: str, own: dict[str, str], exits: Exits) -> TaskProcess:
         environment = defaults | inherited | own | chosen | {"LOCAL_WORLD_SIZE": str(count)}

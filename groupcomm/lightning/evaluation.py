@@ -28,7 +28,8 @@ class SharedEvaluationLoop(private.Fetcher):
         self._metrics = SharedMetrics(trainer.lightning_module)
         self._seed = derive_seed(private.global_seed(), "evaluation", trainer.global_step)
         self._entries: list[logs.Entry] = []
-        self._is_new_loader = self._needs_all = self._has_real_batches = False
+        self._is_new_loader = self._needs_all = False
+        self._evaluated = 0  # real batches, on this task
         limits = enumerate(zip(loaders, loop.max_batches, strict=True))
         self._batches = (each for index, pair in limits for each in self._go_through(index, *pair))
 
@@ -54,7 +55,7 @@ class SharedEvaluationLoop(private.Fetcher):
         seed_generators(seed)
         order = orders.Order(loader, get_draws())
         indices_of = functools.partial(_without_padding, loader, order)
-        everything = left = sources.places_in(range(min(limit, order.length)), job.starting_size)
+        everything = left = sources.places_in(range(min(limit, order.length)), job.ranks)
         done: dict[Place, list[logs.Entry]] = {}
         self._is_new_loader, is_alone = True, not job.is_synchronized
         while left:
@@ -65,15 +66,17 @@ class SharedEvaluationLoop(private.Fetcher):
             # The module's hooks may count on having seen a batch.
             needs_stand_in = not real and self._is_new_loader
             wanted = {left[0]: order.of(0)[0]} if needs_stand_in else real
-            for place, batch in zip(wanted, sources.load(loader, wanted, seed), strict=True):
+            for place, batch in zip(
+                wanted, sources.load(loader, wanted.items(), seed), strict=True
+            ):
                 seed_generators(derive_seed(seed, *place))
                 yield batch, place.batch, index
                 if not needs_stand_in:
                     done[place] = logs.sendable(self._entries)
             if needs_stand_in:
                 self._metrics.discard()
-            self._has_real_batches |= bool(real)
-            self._strategy.has_only_stand_ins = not self._has_real_batches
+            self._evaluated += len(real)
+            self._strategy.has_only_stand_ins = not self._evaluated
             own = list(done.items()), self._metrics.own()
             if not is_alone and any(job.gather(self._needs_all)):
                 is_alone = True
@@ -84,6 +87,8 @@ class SharedEvaluationLoop(private.Fetcher):
             if not left:
                 self._logs.replace(entry for place in everything for entry in heard[place])
                 self._metrics.merge([states for _, states in reports])
+                self._strategy.has_merged_metrics |= any(states for _, states in reports)
+                self._strategy.evaluated = max(1, self._evaluated)
                 self._strategy.evaluators |= set(job.members())
 
 
@@ -103,7 +108,7 @@ def _without_padding(loader: Any, order: orders.Order, place: Place) -> Any:
 @contextlib.contextmanager
 def sharing(trainer: Any, loop: Any) -> Iterator[None]:
     """Take over one run of the loop, unless its loaders are of a kind that only it can read."""
-    size, made = the_job().starting_size, list[SharedEvaluationLoop]()
+    size, made = the_job().ranks, list[SharedEvaluationLoop]()
 
     def make_fetcher(loaders: list[Any]) -> SharedEvaluationLoop | None:
         if not all(orders.any_task_can_load(loader, size) for loader in loaders):
@@ -123,5 +128,6 @@ def sharing(trainer: Any, loop: Any) -> Iterator[None]:
     ):
         yield
     trainer.strategy.evaluators, trainer.strategy.has_only_stand_ins = set(), False
+    trainer.strategy.evaluated, trainer.strategy.has_merged_metrics = 1, False
     for evaluation in made:
         evaluation.end()

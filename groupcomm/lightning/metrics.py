@@ -1,7 +1,7 @@
 """Merges the tasks' torchmetrics states, so that a loss afterwards cannot take a part away."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,22 +22,91 @@ def metrics_in(module: nn.Module) -> dict[str, Metric]:
 
 def gather_states(tensor: Tensor, group: Any = None) -> list[Tensor]:
     """Gather one of a metric's states, from those tasks that have anything in it."""
-    job = the_job()
-    with job.step.for_metrics() if job.step else contextlib.nullcontext(True) as is_shared:
-        parts = job.gather(tensor.cpu()) if is_shared else [tensor]
-    parts = [part.to(tensor.device) for part in parts]
+    parts = [part.to(tensor.device) for part in the_job().gather(tensor.cpu())]
     return [part for part in parts if part.numel()] or parts
 
 
-def undoing(metrics: list[Metric]) -> Callable[[], None]:
-    """Return a function that takes the metrics back, once, to where they are now."""
-    saved = [private.snapshot(metric) for metric in metrics]
+class TrainingMetrics:
+    """Keeps a copy of each task's states on all tasks, and adds a lost one's when they are synced.
 
-    def undo() -> None:
-        for metric, attributes in zip(metrics, saved, strict=True):
-            vars(metric).update(attributes)
+    A step sends what it has changed: a whole tensor, or the new items of a list.
+    """
 
-    return undo
+    def __init__(self, module: nn.Module) -> None:
+        self._metrics = metrics_in(module)
+        self._paths = {id(metric): path for path, metric in self._metrics.items()}
+        self.copies: dict[Any, States] = {}  # by the task's incarnation
+        self._saved: dict[str, dict[str, Any]] = {}
+        self.updated_in_hook = ""  # the path of a metric that `on_train_batch_end` updates
+
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """See each sync and each reset."""
+        with private.around_metrics(self._sync, self._note_reset):
+            yield
+
+    def begin_attempt(self) -> None:
+        """Remember the states, for `undo` and `report`."""
+        self._saved = {path: private.snapshot(metric) for path, metric in self._metrics.items()}
+
+    def undo(self) -> None:
+        """Take the attempt's updates back."""
+        for path, attributes in self._saved.items():
+            vars(self._metrics[path]).update(attributes)
+
+    def report(self) -> tuple[Any, dict[str, Any]]:
+        """Return what the other tasks' `note` needs."""
+        me, report = the_job().incarnation, dict[str, Any]()
+        for path, metric in self._metrics.items():
+            if metric.update_count != private.count_in(self._saved[path]):
+                known, report[path] = self.copies.get(me, {}).get(path, {}), {}
+                for name, state in metric.metric_state.items():
+                    kept = (
+                        min(len(known.get(name, ())), len(state)) if type(state) is list else None
+                    )
+                    report[path][name] = kept, state if kept is None else state[kept:]
+        return me, apply_to_collection(report, Tensor, _detached)
+
+    def note(self, reports: Iterable[Any]) -> None:
+        """Take in the reports of a step that stands."""
+        for task, report in reports:
+            for path, states in report.items():
+                own = self.copies.setdefault(task, {}).setdefault(path, {})
+                for name, (kept, new) in states.items():
+                    if kept is None:
+                        own[name] = new
+                    else:
+                        own.setdefault(name, [])[kept:] = new
+
+    @contextlib.contextmanager
+    def watching_hooks(self) -> Iterator[None]:
+        """Surround hooks that see only one batch of a task, however many it has computed."""
+        counts = {path: metric.update_count for path, metric in self._metrics.items()}
+        yield
+        updated = (path for path, each in self._metrics.items() if each.update_count > counts[path])
+        self.updated_in_hook = next(updated, self.updated_in_hook)
+
+    def _note_reset(self, metric: Metric) -> None:
+        for own in self.copies.values() if not the_job().step else ():  # where `forward` resets
+            own.pop(self._paths.get(id(metric), ""), None)
+
+    def _sync(self, metric: Metric) -> bool:
+        """Return False if no task's copy has this metric, which then syncs as usual."""
+        job, path = the_job(), self._paths.get(id(metric), "")
+        if not any(path in own for own in self.copies.values()):
+            return False
+        own = apply_to_collection(metric.metric_state, Tensor, _detached)
+        parts = [each for each in job.gather(own if metric.update_count else None) if each]
+        present = job.incarnations()
+        parts += [c[path] for task, c in self.copies.items() if task not in present and path in c]
+        folds = private.reductions_of(metric)
+        whole = {name: _fold([p[name] for p in parts or [own]], folds[name]) for name in folds}
+        vars(metric).update(apply_to_collection(whole, Tensor, Tensor.to, metric.device))
+        return True
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 class SharedMetrics:

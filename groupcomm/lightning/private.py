@@ -1,17 +1,19 @@
 """All that `Trainer` needs of the private parts of Lightning and torchmetrics."""
 
 import contextlib
+import copy
 import csv
 import functools
+import importlib
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import lightning
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loops import evaluation_loop, fit_loop
@@ -19,18 +21,22 @@ from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors import data_connector
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.migration.utils import pl_legacy_patch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils._pytree import tree_unflatten
+from torchmetrics import Metric
 
 from groupcomm.errors import ConfigError
-from groupcomm.lightning.strategy import LOGGED
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.orders import fit_to_size
 from groupcomm.torch.frameworks.shadowing import shadowed
 
-StockTrainer: Any = lightning.Trainer
+StockTrainer: Any = Trainer
+# In a rescue, the epoch's sums: its closing hooks may need them, with no batch left to log any.
+LOGGED = "groupcomm_logged_1"
 _SUMS = "value", "cumulated_batch_size", "_forward_cache", "has_reset", "_update_count"
 _OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch"),
@@ -127,6 +133,28 @@ def snapshot(metric: Any) -> dict[str, Any]:
     return copies | {"_update_count": metric._update_count, "_computed": None}
 
 
+def count_in(snapshot: dict[str, Any]) -> int:
+    """Return how many updates the metric had had."""
+    return int(snapshot["_update_count"])
+
+
+@contextlib.contextmanager
+def around_metrics(sync: Callable[[Any], bool], on_reset: Callable[[Any], None]) -> Iterator[None]:
+    """Let `sync` take the place of any metric's own gathering, by returning True."""
+    usual_sync, usual_reset = Metric._sync_dist, Metric.reset
+
+    def sync_dist(metric: Any, *arguments: Any, **keywords: Any) -> None:
+        if not sync(metric):
+            usual_sync(metric, *arguments, **keywords)
+
+    def reset(metric: Any) -> None:
+        on_reset(metric)
+        usual_reset(metric)
+
+    with _patched(Metric, "_sync_dist", sync_dist), _patched(Metric, "reset", reset):
+        yield
+
+
 def sync_again(metric: Any) -> None:
     """Undo what `set_whole_state` has turned off."""
     metric._to_sync, metric._computed = metric.sync_on_compute, None
@@ -146,6 +174,45 @@ def set_versions(trainer: Any, versions: list[Any]) -> None:
         logger._version = version
         if isinstance(logger, CSVLogger):
             logger._flush_logs_every_n_steps = 1
+
+
+def continue_versions(trainer: Any, versions: list[Any]) -> None:
+    """Go on in an earlier attempt's folders, with the loggers that the script has given none."""
+    for logger, version in zip(numbered_loggers(trainer), versions, strict=False):
+        logger._version = version if logger._version is None else logger._version
+    for callback in trainer.callbacks:
+        if hasattr(callback, "already_saved"):  # LightningCLI's, which would not overwrite it
+            callback.already_saved = True
+
+
+def purge_boards(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """Have TensorBoard drop what an earlier attempt has logged after the checkpoint."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+    for logger in trainer.loggers:
+        if isinstance(logger, TensorBoardLogger) and "_batches_that_stepped" in loop:
+            logger._kwargs.setdefault("purge_step", loop["_batches_that_stepped"] + 1)
+
+
+def flush_logger(logger: Any) -> None:
+    """Write what a numbered logger holds in memory."""
+    logger.experiment.flush() if isinstance(logger, TensorBoardLogger) else logger.save()
+
+
+def list_points(logger: Any) -> set[tuple[str, int]]:
+    """Return the names and the steps of the values in a numbered logger's files."""
+    if isinstance(logger, CSVLogger):
+        path = logger.experiment.metrics_file_path
+        rows = csv.DictReader(
+            logger._fs.read_text(path).splitlines() if logger._fs.exists(path) else ()
+        )
+        return {(name, int(row["step"])) for row in rows for name in row if row[name]}
+    try:
+        events = importlib.import_module("tensorboard.backend.event_processing.event_accumulator")
+    except ImportError:  # with tensorboardX alone, a point may be written twice
+        return set()
+    logger.experiment.flush()
+    found = events.EventAccumulator(logger.log_dir, {"scalars": 0}).Reload()
+    return {(name, each.step) for name in found.Tags()["scalars"] for each in found.Scalars(name)}
 
 
 def continue_logs(trainer: Any) -> None:
@@ -176,6 +243,48 @@ def _patched(owner: type, name: str, value: Any) -> Iterator[None]:
 # The trainer and its loops
 
 
+@contextlib.contextmanager
+def around_batch_end(around: Callable[[], Any]) -> Iterator[None]:
+    """Put `around()` around the calls of `on_train_batch_end`."""
+
+    def wrap(usual: Callable[..., Any], trainer: Any, hook: str, *rest: Any, **more: Any) -> Any:
+        with around() if hook == "on_train_batch_end" else contextlib.nullcontext():
+            return usual(trainer, hook, *rest, **more)
+
+    names = "_call_callback_hooks", "_call_lightning_module_hook"
+    with shadowed(call, **{name: functools.partial(wrap, vars(call)[name]) for name in names}):
+        yield
+
+
+def add_to_checkpoints(trainer: Any, key: str, make: Callable[[], Any]) -> None:
+    """Have each checkpoint that can be resumed hold one more value."""
+    usual = trainer._checkpoint_connector.dump_checkpoint
+
+    def dump(*arguments: Any, **keywords: Any) -> Any:
+        checkpoint = usual(*arguments, **keywords)
+        return checkpoint | {key: make()} if "optimizer_states" in checkpoint else checkpoint
+
+    trainer._checkpoint_connector.dump_checkpoint = dump
+
+
+def read_checkpoint(trainer: Any, path: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Load a checkpoint as Lightning would, but for its migrations."""
+    with pl_legacy_patch():
+        return dict(trainer.strategy.load_checkpoint(path, weights_only=weights_only))
+
+
+def has_last_checkpoint(trainer: Any) -> bool:
+    """Return whether Lightning's own search for `ckpt_path="last"` would find one."""
+    own = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
+    return any(callback._find_last_checkpoints(trainer) for callback in own)
+
+
+def is_in_epoch(checkpoint: dict[str, Any]) -> bool:
+    """Return whether the checkpoint's epoch has had some of its batches, and not all."""
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+    return bool(progress and progress["current"]["ready"] and not progress["is_last_batch"])
+
+
 def adapt(trainer: Any, prepare: Callable[[Callable[[], None]], None], around: Any) -> None:
     """Take out what would hang after a loss, and put `around(loop)` around each evaluation."""
     # Lightning's handler of SIGTERM makes a collective call, and so does its check for one.
@@ -193,9 +302,11 @@ def adapt(trainer: Any, prepare: Callable[[Callable[[], None]], None], around: A
 
     def prepare_loader(loader: Any, **options: Any) -> Any:
         sampler = getattr(loader, "sampler", None)
-        size = dist.get_world_size() if dist.is_initialized() else job.size
-        if getattr(sampler, "num_replicas", 0) == size and not trainer.predicting:
-            fit_to_size(loader, job.starting_size)  # the script has made it after a loss
+        if options["mode"] == "train":
+            trainer.note_training_loader(loader)
+        sizes = dist.get_world_size() if dist.is_initialized() else job.size, job.starting_size
+        if getattr(sampler, "num_replicas", 0) in sizes and not trainer.predicting:
+            fit_to_size(loader, job.ranks)  # the script has cut it for the tasks that it found
         return usual_loader(loader, **options)
 
     def should_validate(fetcher: Any) -> Any:
@@ -299,6 +410,7 @@ class StockLoop:
             shadowed(self._trainer.precision_plugin, _after_closure=after_closure),
             contextlib.ExitStack() as watched,
         ):
+            watched.enter_context(run.in_charge())
             for each in self._trainer.callbacks:
                 if isinstance(each, WeightAveraging):
                     swap = functools.partial(self._swap, each)
@@ -391,10 +503,14 @@ class StockLoop:
     def _checkpointing(self) -> list[Any]:
         return [each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint)]
 
-    def state(self) -> dict[str, Any]:
-        """Return a checkpoint without its weights, and what a checkpoint leaves out."""
+    def state(self, progress: Any) -> dict[str, Any]:
+        """Return a checkpoint without its weights, and what a checkpoint leaves out.
+
+        In the middle of a step, `progress` is that of its start.
+        """
         trainer, validation = self._trainer, self._epoch.val_loop
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        checkpoint["loops"]["fit_loop"], logged = progress or self.progress()
         if _LIVE_WEIGHTS not in checkpoint:
             del checkpoint["state_dict"]
         return {
@@ -404,7 +520,7 @@ class StockLoop:
                 for each in self._checkpointing()
             ],
             "versions": [logger.version for logger in numbered_loggers(trainer)],
-            "logged": self._logged(),
+            "logged": logged,
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "should_stop": trainer.should_stop,
             "is_restarting": self._fit.restarting,
@@ -414,14 +530,22 @@ class StockLoop:
 
     def approach(self, state: dict[str, Any]) -> None:
         """Load the state, but stand before the start of its epoch, so that those hooks run."""
+        set_versions(self._trainer, state["versions"])
+        self._restore(state)
+        self._set_progress(state)
+        self._load_as_in(state["loaded"][0], self._fit, self._fit._last_train_dl_reload_epoch)
+        for tracker in self._fit.epoch_progress.total, self._fit.epoch_progress.current:
+            tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
+
+    def _restore(self, state: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         connector = trainer._checkpoint_connector
-        set_versions(trainer, state["versions"])
         for callback, attributes in zip(self._checkpointing(), state["checkpointing"], strict=True):
             vars(callback).update(attributes)
         optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
         weights = _LIVE_WEIGHTS if "state_dict" in state["checkpoint"] else "state_dict"
-        whole = state["checkpoint"] | {weights: module.state_dict(), "optimizer_states": optimizers}
+        whole = copy.deepcopy(state["checkpoint"])  # as a callback may keep a part, and change it
+        whole |= {weights: module.state_dict(), "optimizer_states": optimizers}
         with shadowed(connector, _loaded_checkpoint=whole):
             module.on_load_checkpoint(whole)
             connector.restore_datamodule()
@@ -429,20 +553,17 @@ class StockLoop:
             connector.restore_precision_plugin_state()
             connector.restore_lr_schedulers()
         trainer._logger_connector._callback_metrics.update(state["metrics"])
-        self._set_progress(state)
-        self._load_as_in(state["loaded"][0], self._fit)
-        for tracker in self._fit.epoch_progress.total, self._fit.epoch_progress.current:
-            tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
 
     def arrive(self, state: dict[str, Any]) -> None:
-        """Move on to the members' batch."""
+        """Move on to the members' batch, and undo what the hooks on the way have changed."""
         trainer, validation = self._trainer, self._epoch.val_loop
+        self._restore(state)
         self._set_progress(state)
         self._fit._restarting, trainer.should_stop = state["is_restarting"], state["should_stop"]
         # Making a loader involves collective calls, so all tasks must do it at the same time.
         if state["has_validation_data"]:
             stage, trainer.validating = trainer.state.stage, True
-            self._load_as_in(state["loaded"][1], validation)
+            self._load_as_in(state["loaded"][1], validation, validation._last_val_dl_reload_epoch)
             trainer.state.stage = stage
         else:
             validation._combined_loader = None
@@ -485,12 +606,14 @@ class StockLoop:
                 )
             set_sums(results, key, apply_to_collection(sums, torch.Tensor, torch.Tensor.to, device))
 
-    def _load_as_in(self, epoch: int, loop: Any) -> None:
+    def _load_as_in(self, epoch: int, loop: Any, own_epoch: float) -> None:
         """Make the loop's loaders as in the epoch in which the members last made theirs."""
-        if self._trainer.reload_dataloaders_every_n_epochs:
+        trainer = self._trainer
+        has_state = trainer.datamodule and trainer.datamodule.state_dict()
+        if trainer.reload_dataloaders_every_n_epochs or epoch != own_epoch or has_state:
             loop._combined_loader = None
         if loop._combined_loader is None:
-            with shadowed(self._fit.epoch_progress.current, completed=epoch):
+            with shadowed(self._fit.epoch_progress.current, completed=epoch, processed=epoch):
                 loop.setup_data()
 
     def _set_progress(self, state: dict[str, Any]) -> None:

@@ -4,8 +4,10 @@ A step's transaction stays open from its first batch to its last, while the stoc
 hooks in between. If a task is lost, the survivors make all the step's batches again, with no hooks.
 """
 
+import contextlib
 import functools
 import os
+import pickle
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -16,7 +18,10 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from groupcomm.errors import ConfigError
 from groupcomm.interruptions import is_interruption
-from groupcomm.lightning import logs, metrics, private
+from groupcomm.lightning import logs, private, resuming
+from groupcomm.lightning.batch_hooks import BatchStartHooks
+from groupcomm.lightning.loggers import PendingRows
+from groupcomm.lightning.metrics import TrainingMetrics
 from groupcomm.log import log
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
@@ -44,7 +49,8 @@ class FitRun(private.Fetcher):
             )
         self.stock = private.StockLoop(trainer)
         self._logs = logs.SharedLogs(module, private.results_of(trainer.fit_loop.epoch_loop))
-        self._metrics = list(metrics.metrics_in(module).values())
+        self._metrics, self._hooks = TrainingMetrics(module), BatchStartHooks(trainer)
+        self.rows = PendingRows(trainer)
         self._sources: list[Indexed] = []
         self._numbers = range(0)  # of the current step's batches
         self._number = 0  # of the batch that the stock loop is at
@@ -55,6 +61,7 @@ class FitRun(private.Fetcher):
         self._transaction: _Transaction | None = None
         self._mean_loss: torch.Tensor | None = None
         self._arrival: dict[str, Any] = {}
+        self._members: list[Any] = []  # in the latest attempt
         self._step_start: tuple[int, float, Any] = -1, 0.0, None  # its number, time and progress
         self.before_step: Callable[[], None] = lambda: None
         device = trainer.strategy.root_device
@@ -69,6 +76,16 @@ class FitRun(private.Fetcher):
             backend=trainer.strategy.backend if device.type != "cpu" else None,
             has_scaler=bool(getattr(trainer.precision_plugin, "scaler", None)),
         )
+
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """Watch the module's metrics and the loggers."""
+        with (
+            self._metrics.in_charge(),
+            self.rows.in_charge(),
+            private.around_batch_end(self._metrics.watching_hooks),
+        ):
+            yield
 
     # Batches
 
@@ -95,7 +112,8 @@ class FitRun(private.Fetcher):
     def __next__(self) -> tuple[Any, int, int]:
         trainer = self._trainer
         if self._arrival:
-            self.stock.arrive(self._arrival)
+            with self._job.alone():
+                self.stock.arrive(self._arrival)
             self._arrival = {}
         self._number = number = self.stock.next_batch()
         if number >= trainer.num_training_batches:
@@ -106,7 +124,9 @@ class FitRun(private.Fetcher):
             self._step_start = trainer.global_step, time.time(), self.stock.progress()
             self.loop.before_step(trainer.global_step)
             self.before_step()
+            self._hooks.begin_step()
             self._numbers = self._step_from(number)
+        self._hooks.note_start(number)
         self._own = next(place for place in self._share(self._numbers) if place.batch == number)
         return self._load_for_hooks(), number, 0
 
@@ -166,8 +186,9 @@ class FitRun(private.Fetcher):
         given = yield None
         reached = self._number
         for step in self.loop.attempts(places, spread=False):
-            undo = metrics.undoing(self._metrics)
+            self._metrics.begin_attempt()
             with step.transaction:
+                self._check_metrics_of_hooks(step)
                 step.begin()
                 results = {}
                 for place in self._share(self._numbers):
@@ -183,13 +204,23 @@ class FitRun(private.Fetcher):
                         given = [] if is_given else given
                     step.end_batch(place)
                     shown = shown or (result if place.batch == reached else None)
-                own = {p: _sendable(*results[p]) for p in step.share}
+                reports = iter([self._metrics.report()])
+                own = {p: (*_sendable(*results[p]), next(reports, None)) for p in step.share}
                 agreed = self.loop.agree(step, own)
             if not (step.transaction.stands and step.share):
-                undo()  # these batches come again, or were stand-ins
+                self._metrics.undo()  # these batches come again, or were stand-ins
         self._note(agreed)
         yield shown
         return None
+
+    def _check_metrics_of_hooks(self, step: FrameworkStep) -> None:
+        path, members = self._metrics.updated_in_hook, self._job.incarnations()
+        if path and (step.rank is None or members != self._members):
+            self.loop.save_and_stop(
+                f"on_train_batch_end updates the metric {path}, and sees only one batch of each "
+                "task that is left, so the metric would be wrong: update it in training_step",
+            )
+        self._members = members
 
     def _compute(self, step: FrameworkStep, place: Place, given: list[Any]) -> tuple[Any, Any]:
         def load_again() -> Iterator[Any]:
@@ -198,23 +229,29 @@ class FitRun(private.Fetcher):
 
         with step.working_on(place):
             batch = given[0] if given else self.stock.transfer(self._load(place))
-            note_loss = step.observe(place, batch, load_again)
-            in_step = shadowed(self._job, step=step)
-            with step.batch(place), in_step, self._logs.recording() as entries:
-                result = self.stock.forward_and_backward(batch, place.batch)
+            hooks = (
+                contextlib.nullcontext() if given else self._hooks.applied_to(batch, place.batch)
+            )
+            rank = self._job.rank if step.rank is None else step.rank
+            with shadowed(self._job, step=step, rank=rank), hooks:
+                note_loss = step.observe(place, batch, load_again)
+                with step.batch(place), self._logs.recording() as entries:
+                    result = self.stock.forward_and_backward(batch, place.batch)
         note_loss(result.loss)
         self._last_result = result
         return result, (result.loss, entries)
 
     def _note(self, agreed: dict[Place, Any]) -> None:
         ranks = self.loop.ranks
+        self._metrics.note(report for *_, report in agreed.values() if report)
+        self.rows.forget()
         batches = (
             [agreed[Place(number, rank)] for rank in range(ranks)] for number in self._numbers
         )
         self._logs.replace(
-            e for batch in batches for e in logs.over_ranks(each for _, each in batch)
+            e for batch in batches for e in logs.over_ranks(each for _, each, _ in batch)
         )
-        losses = [loss for loss, _ in list(agreed.values())[-ranks:] if loss is not None]
+        losses = [loss for loss, *_ in list(agreed.values())[-ranks:] if loss is not None]
         mean = functools.reduce(torch.add, losses) / ranks if losses else None
         self._mean_loss = None if mean is None else mean.to(self._trainer.strategy.root_device)
 
@@ -222,30 +259,35 @@ class FitRun(private.Fetcher):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a newcomer needs beside the model and the optimizers."""
+        if not self.loop.has_begun:
+            return {}
         with self._job.alone():
-            return self.stock.state() if self.loop.has_begun else {}
+            state = self.stock.state(self._step_start[2] if self.loop.saving.is_in_step else None)
+        return state | {"copies": pickle.dumps(self._metrics.copies)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a member's `state_dict`, as at the start of its epoch."""
         if state:
-            self._arrival = state
+            self._arrival, self._metrics.copies = state, pickle.loads(state["copies"])
             with self._job.alone():
                 self.stock.approach(state)
+
+    def meet_newcomers(self) -> None:
+        """A step starts with no collective call."""
 
     def save_for_preemption(self) -> None:
         """Write the checkpoint that `ckpt_path="last"` finds."""
         trainer, callback = self._trainer, self._trainer.checkpoint_callback
         if self._arrival:
             self.stock.arrive(self._arrival)
-        last = getattr(callback, "last_model_path", "") or f"{self._folder()}/last.ckpt"
+        last = (
+            getattr(callback, "last_model_path", "") or f"{resuming.find_folder(trainer)}/last.ckpt"
+        )
         if Path(last).is_symlink():  # to a checkpoint that must stay as it is
             Path(last).unlink()
         trainer.save_checkpoint(last)
-        log.warning(f"the tasks retire at step {trainer.global_step}, which is saved in {last}")
-
-    def _folder(self) -> Any:
-        callback = self._trainer.checkpoint_callback
-        return getattr(callback, "dirpath", None) or self._trainer.default_root_dir
+        resuming.leave_pointer(trainer, last)
+        log.warning(f"step {trainer.global_step} is saved in {last}")
 
     def count_steps(self) -> int:
         """Return the number of steps that are done."""
@@ -265,7 +307,7 @@ class FitRun(private.Fetcher):
         """Write `last-rescue-N.ckpt`, which `ckpt_path="last"` takes if it is the newest."""
         callback, folder, step = (
             self._trainer.checkpoint_callback,
-            self._folder(),
+            resuming.find_folder(self._trainer),
             self.count_steps(),
         )
         stem = getattr(callback, "CHECKPOINT_NAME_LAST", "last")
@@ -281,6 +323,7 @@ class FitRun(private.Fetcher):
                 if os.path.exists(unfinished):  # what a majority has saved since then is newer
                     os.utime(unfinished, (began, began))
                 files.mv(unfinished, path)
+                resuming.leave_pointer(self._trainer, path)
         finally:
             if files.exists(unfinished):
                 files.rm(unfinished)

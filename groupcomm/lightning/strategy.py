@@ -17,10 +17,9 @@ from torch import Tensor
 from groupcomm.config.names import listing
 from groupcomm.errors import ArgumentError, ConfigError, DriverUnavailable, MembershipChanged
 from groupcomm.integration import is_job_under_way, read_job_store
-from groupcomm.log import log, warn_once
+from groupcomm.log import log
 from groupcomm.torch.devices import choose_device, local_index
 from groupcomm.torch.frameworks.job import the_job
-from groupcomm.torch.training.exact.platform import describe_for_checkpoint, warn_of_platform
 
 _REDUCTIONS: dict[str, Any] = {
     "sum": torch.sum,
@@ -28,9 +27,6 @@ _REDUCTIONS: dict[str, Any] = {
     "min": torch.amin,
     "product": torch.prod,
 }
-# In a rescue, the epoch's sums: its closing hooks may need them, with no batch left to log any.
-LOGGED = "groupcomm_logged_1"
-_PLATFORM = "groupcomm_platform_1"  # of an exact run
 _broadcasts = [0]  # of this process, before its first training
 
 
@@ -45,7 +41,7 @@ class _Environment(LightningEnvironment):
 
 
 class HealingStrategy(ParallelStrategy):
-    """Trains data-parallel as tasks come and go. `world_size` stays that of the job's start."""
+    """Trains data-parallel as tasks come and go. `world_size` is the number of virtual ranks."""
 
     strategy_name = "groupcomm"
     _is_preparing_data = False
@@ -54,19 +50,22 @@ class HealingStrategy(ParallelStrategy):
         super().__init__(cluster_environment=_Environment(), **parts)
         self.backend, self.num_nodes, self.has_gathered = backend, 1, False
         self.logged: list[Any] = []  # from the checkpoint that was loaded last
+        self.evaluated = 1  # the batches that have fallen to this task in the current evaluation
+        self.has_merged_metrics = False  # in that
         self.has_only_stand_ins = False  # so far, in the current evaluation
         self.evaluators: set[str] = set()  # whose own sums hold a part of the current evaluation
 
     @property
     def is_distributed(self) -> bool:
         """Whether Lightning is to put a DistributedSampler into the loaders."""
-        return self.world_size > 1
+        module, job = self.lightning_module, the_job()
+        return job.ranks > 1 or bool(module and job.size > 1 and module.trainer.predicting)
 
     @property
     def root_device(self) -> torch.device:
         """This task's device, by its number on the host."""
         devices = self.parallel_devices or [torch.device("cpu")]
-        if devices[0].type == "cpu" or not self.is_distributed:
+        if devices[0].type == "cpu" or the_job().starting_size == 1:
             return devices[0]
         is_one_each = len(devices) == 1
         return _own_device(
@@ -75,8 +74,8 @@ class HealingStrategy(ParallelStrategy):
 
     @property
     def world_size(self) -> int:
-        """The number of tasks with which the job started."""
-        return the_job().starting_size
+        """The number of virtual ranks."""
+        return the_job().ranks
 
     @property
     def global_rank(self) -> int:
@@ -109,11 +108,11 @@ class HealingStrategy(ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """Split predictions among the present tasks, and other data among the starting ranks."""
+        """Split predictions among the present tasks, and other data among the virtual ranks."""
         job = the_job()
         if self.lightning_module and self.lightning_module.trainer.predicting and job.is_caught_up:
             return {"num_replicas": job.size, "rank": job.rank}
-        return {"num_replicas": job.starting_size, "rank": min(job.rank, job.starting_size - 1)}
+        return {"num_replicas": job.ranks, "rank": min(job.rank, job.ranks - 1)}
 
     def setup_environment(self) -> None:
         """Seed the generators again, as DDP does before the model's and the data's set-up."""
@@ -140,30 +139,39 @@ class HealingStrategy(ParallelStrategy):
             value = _through_driver(f"groupcomm/broadcast/{_broadcasts[0]}", value)
         return pickle.loads(value)
 
-    def gather_tensors(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
-        """Return each task's tensor, whose shapes may differ."""
+    def _gather(self, tensor: Tensor, group: Any, *, is_own: bool) -> list[tuple[Tensor, int]]:
+        """Return each task's tensor and weight. One that `is_own` may hold a task's own sums."""
         if group not in (None, dist.group.WORLD):
             raise ArgumentError("groupcomm's Trainer gathers over all tasks, and takes no group")
         job, self.has_gathered = the_job(), True
-        told = job.gather((tensor.detach().cpu(), self.has_only_stand_ins))
-        parts = [part for part, is_void in told if not is_void] or [told[0][0]]
-        if job.is_synchronized and (lost := self.evaluators - set(job.members())):
-            warn_once(
+        weight = self.evaluated * (not self.has_only_stand_ins)
+        told = job.gather((tensor.detach().cpu(), weight))
+        if is_own and job.is_synchronized and (lost := self.evaluators - set(job.members())):
+            raise MembershipChanged(
                 f"{listing(sorted(lost))} was lost after its batches, so what the module has "
-                "summed by itself lacks them in this evaluation, unlike self.log and torchmetrics"
+                "summed by itself would lack them in this evaluation. What validation_step gives "
+                "to self.log or to torchmetrics outlives a loss",
+                tuple(lost),
             )
-        return [part.to(tensor.device) for part in parts]
+        parts = [(part, weight) for part, weight in told if weight] or [(told[0][0], 1)]
+        return [(part.to(tensor.device), weight) for part, weight in parts]
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Combine the tasks' tensors, in place."""
+        """Combine the tasks' tensors, in place. After an evaluation, a mean is one over batches."""
         if not isinstance(tensor, Tensor):
             return tensor
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         if name not in (*_REDUCTIONS, "mean", "avg"):
             raise ArgumentError(f"there is no reduction named {reduce_op!r}")
-        parts = torch.stack(self.gather_tensors(tensor, group))
-        total = _REDUCTIONS[name](parts, 0) if name in _REDUCTIONS else parts.sum(0) / len(parts)
-        return tensor.detach().copy_(total)
+        told = self._gather(tensor, group, is_own=not self.has_merged_metrics)
+        parts, weights = zip(*told, strict=True)
+        if name in _REDUCTIONS:
+            return tensor.detach().copy_(_REDUCTIONS[name](torch.stack(parts), 0))
+        if len(set(weights)) > 1 and tensor.is_floating_point():
+            return tensor.detach().copy_(
+                torch.stack([p * w for p, w in told]).sum(0) / sum(weights)
+            )
+        return tensor.detach().copy_(torch.stack(parts).sum(0) / len(parts))
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Return whether all of the tasks say so, or any."""
@@ -174,27 +182,16 @@ class HealingStrategy(ParallelStrategy):
         """Stack the tasks' tensors. Those of unequal lengths are joined, as if of one task."""
         if sync_grads and the_job().step:
             return super().all_gather(tensor, group, sync_grads)
-        parts = self.gather_tensors(tensor, group)
+        parts = [part for part, _ in self._gather(tensor, group, is_own=True)]
         is_even = len({part.shape for part in parts}) == 1
         return torch.stack(parts) if is_even else torch.cat(parts)[None]
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         """Save on the main task or, if that is lost meanwhile, on its successor."""
         save = self.checkpoint_io.save_checkpoint
-        if platform := describe_for_checkpoint(self.root_device):
-            checkpoint[_PLATFORM] = platform
         the_job().broadcast_from_main(
             lambda: save(checkpoint, filepath, storage_options=storage_options)
         )
-
-    def load_checkpoint(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        """Load as the stock class does, and keep the logged values of a rescue checkpoint."""
-        checkpoint = super().load_checkpoint(*arguments, **keywords)
-        self.logged = checkpoint.get(LOGGED, [])
-        then, now = checkpoint.get(_PLATFORM), describe_for_checkpoint(self.root_device)
-        if (warning := warn_of_platform(then, now)) and the_job().is_main:
-            log.warning(warning)
-        return checkpoint
 
     def on_predict_start(self) -> None:
         """Note who shares the predictions."""

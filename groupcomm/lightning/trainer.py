@@ -1,5 +1,6 @@
 """`Trainer`: what a script uses in place of `lightning.Trainer`."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -11,39 +12,67 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from groupcomm.errors import ConfigError
-from groupcomm.lightning import evaluation, private
+from groupcomm.lightning import evaluation, packages, private, resuming
 from groupcomm.lightning.metrics import gather_states, metrics_in
 from groupcomm.lightning.run import FitRun
 from groupcomm.lightning.strategy import HealingStrategy
+from groupcomm.patching import Mixin, announce
 from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.frameworks.record import RunRecord
 from groupcomm.torch.frameworks.shadowing import shadowed
 
 _trainers: "weakref.WeakSet[Trainer]" = weakref.WeakSet()
 
 
-class Trainer(private.StockTrainer):  # type: ignore[misc]
+class Trainer(private.StockTrainer, metaclass=Mixin):  # type: ignore[misc]
     """A Trainer whose run goes on as tasks come and go, to the same weights but for rounding.
 
     It takes the stock class's arguments. To give them to a subclass of that, inherit from both:
     `class MyTrainer(Trainer, OtherTrainer)`.
     """
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        """Give a script that is written with `pytorch_lightning` the twin of this class."""
+        chosen = packages.choose_class(cls, keywords)
+        return super().__new__(cls) if chosen is cls else chosen(*arguments, **keywords)
+
+    def __init__(self, **keywords: Any) -> None:
+        self._keywords = dict(keywords)
         backend, parts = _read_strategy(keywords.pop("strategy", "auto"))
         if keywords.get("sync_batchnorm"):
             raise ConfigError("groupcomm's Trainer cannot repeat a step alike with sync_batchnorm")
-        job = the_job()
-        job.on_new_rank = _follow_rank
+        the_job().on_new_rank.add(_follow_rank)
         _follow_rank(is_promoted=False)
-        super().__init__(*arguments, strategy=HealingStrategy(backend, **parts), **keywords)
-        if keywords.get("devices", "auto") not in ("auto", -1, "-1"):
-            _check_size(self.num_devices, self.num_nodes, job.starting_size)
+        super().__init__(strategy=HealingStrategy(backend, **parts), **keywords)
         private.share_processors(int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_devices))
         private.adapt(self, _until_nobody_is_lost, functools.partial(evaluation.sharing, self))
         self._is_newly_main = False
+        self._fit_run: FitRun | None = None
+        self._resume: resuming.Resume | None = None
+        self.given_accumulation, self._batch_size = self.accumulate_grad_batches, 0
         connector = self._data_connector
         connector.prepare_data = self.strategy.preparing_data()(connector.prepare_data)
+        private.add_to_checkpoints(self, resuming.RECORD, self._make_record)
         _trainers.add(self)
+        announce("Lightning's")
+
+    def _make_record(self) -> str:
+        sizes = self._batch_size, self.given_accumulation
+        return RunRecord.of_run(sizes, self.strategy.root_device).model_dump_json()
+
+    def note_training_loader(self, loader: Any) -> None:
+        """See a loader before it is cut for the ranks. Of several, the last one counts."""
+        self._batch_size = getattr(loader, "batch_size", None) or 0
+        if resume := self._resume:
+            self._resume = None
+            resume.fit_to(self._batch_size)
+
+    def _fit_impl(self, model: Any, train: Any, val: Any, data: Any, asked: Any, *rest: Any) -> Any:
+        the_job().learn_ranks()
+        source = resuming.choose_checkpoint(self, asked)
+        result = super()._fit_impl(model, train, val, data, source, *rest)
+        resuming.remove_pointer(self)
+        return result
 
     @property
     def log_dir(self) -> Any:
@@ -51,7 +80,7 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
         with shadowed(self.strategy, broadcast=lambda own: own):
             return super().log_dir
 
-    def _run(self, *arguments: Any, **keywords: Any) -> Any:
+    def _run(self, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
         if any(isinstance(each, BatchSizeFinder | LearningRateFinder) for each in self.callbacks):
             raise ConfigError(
                 "groupcomm's Trainer cannot search for a batch size or a learning rate: "
@@ -59,25 +88,42 @@ class Trainer(private.StockTrainer):  # type: ignore[misc]
             )
         own = [logger.version for logger in private.numbered_loggers(self)]
         private.set_versions(self, self.strategy.broadcast(own))
-        with private.without_stock_fetcher():
-            return super()._run(*arguments, **keywords)
+        with contextlib.ExitStack() as stack:
+            if ckpt_path and self.state.fn == "fit":
+                load = self._load_early(ckpt_path, weights_only)
+                stack.enter_context(shadowed(self.strategy, load_checkpoint=load))
+            if self._keywords.get("devices", "auto") not in ("auto", -1, "-1") and not self._resume:
+                _check_size(self.num_devices, self.num_nodes)
+            stack.enter_context(private.without_stock_fetcher())
+            return super()._run(model, ckpt_path, weights_only)
+
+    def _load_early(self, path: Any, weights_only: bool | None) -> Callable[..., Any]:
+        """The script's set-up must see the checkpoint's ranks. Return what hands it over, once."""
+        usual = self.strategy.load_checkpoint
+        loaded = [checkpoint := private.read_checkpoint(self, path, weights_only)]
+        self.strategy.logged = checkpoint.get(private.LOGGED, [])
+        self._resume = resuming.Resume(self, checkpoint, path)
+        if the_job().is_main:
+            private.purge_boards(self, checkpoint)
+            private.continue_logs(self)
+        return lambda *rest, **keywords: loaded.pop() if loaded else usual(*rest, **keywords)
 
     def _run_stage(self) -> Any:
         for metric in metrics_in(self.lightning_module).values():
             metric.dist_sync_fn = metric.dist_sync_fn or gather_states
         if not self.training:
             return super()._run_stage()
+        if self._resume or not the_job().is_caught_up:
+            self.fit_loop.setup_data()  # which settles the ranks, and before members wait for it
         run = FitRun(self)
         run.before_step = self._show_progress
-        if not the_job().is_caught_up:
-            self.fit_loop.setup_data()  # before the members have to wait for it
         run.loop.start()
         try:
-            with run.stock.run_by(run):
+            with run.stock.run_by(run), shadowed(self, _fit_run=run):
                 super()._run_stage()
-            return run.loop.end()
+                return run.loop.end()
         except BaseException as error:
-            run.loop.save_after(error)
+            run.loop.saving.save_after(error)
             raise
         finally:
             run.loop.release()
@@ -98,6 +144,8 @@ def _follow_rank(is_promoted: bool) -> None:
         trainer._is_newly_main = True
         if trainer.lightning_module:
             private.continue_logs(trainer)
+        if trainer._fit_run:
+            trainer._fit_run.rows.write_missing()
 
 
 def _until_nobody_is_lost(action: Callable[[], None]) -> None:
@@ -124,9 +172,33 @@ def _read_strategy(strategy: Any) -> tuple[str | None, dict[str, Any]]:
     )
 
 
-def _check_size(devices: int, nodes: int, tasks: int) -> None:
-    if tasks != devices * nodes and (nodes > 1 or tasks % devices):
+def _check_size(devices: int, nodes: int) -> None:
+    job = the_job()
+    sizes = job.starting_size, job.ranks
+    if job.is_caught_up and all(n != devices * nodes and (nodes > 1 or n % devices) for n in sizes):
         raise ConfigError(
             f"devices={devices} and num_nodes={nodes} need {devices * nodes} tasks, and this job "
-            f"has {tasks}: start it with `groupcomm run -n {devices}`"
+            f"has {sizes[0]}: start it with `groupcomm run -n {devices}`, or give that "
+            f"--virtual-ranks {devices * nodes}"
         )
+
+
+def _switching_package(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(private.StockTrainer, name))
+    def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        model = arguments[0] if arguments else keywords.get("model")
+        if twin := packages.find_twin(type(trainer), model):
+            given = trainer._keywords
+            _trainers.discard(trainer)
+            vars(trainer).clear()
+            trainer.__class__ = twin
+            trainer.__init__(**given)
+            return getattr(trainer, name)(*arguments, **keywords)
+        return getattr(super(Trainer, trainer), name)(*arguments, **keywords)
+
+    return call
+
+
+functools.update_wrapper(Trainer.__init__, private.StockTrainer.__init__)  # for LightningCLI
+for _name in "fit", "validate", "test", "predict":
+    setattr(Trainer, _name, _switching_package(_name))

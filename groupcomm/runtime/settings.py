@@ -26,6 +26,7 @@ PREEMPTION_CODE = "GROUPCOMM_PREEMPTION_CODE"
 RESTART_ID = "GROUPCOMM_RESTART_ID"
 STANDBYS = "GROUPCOMM_STANDBYS"
 EXACT = "GROUPCOMM_EXACT"
+VIRTUAL_RANKS = "GROUPCOMM_VIRTUAL_RANKS"
 SHARED_THREADS = "GROUPCOMM_SHARED_THREADS"  # what a launcher has set OMP_NUM_THREADS to by itself
 # Asks a task that hangs with the GIL for its stacks. Other programs ignore it by default.
 STACKS_SIGNAL = signal.SIGURG
@@ -33,7 +34,7 @@ _VARIABLES = (
     *("DRIVER", "TASK", "RANK", "MIN_TASKS", "REPLACEMENT", "RESTART_ID", "PREEMPTION_CODE"),
     *("SECRET", "SECRET_FILE", "ADMIN_SECRET", "ADMIN_SECRET_FILE", "TLS", "STANDBYS"),
     *("TRANSPORT", "HOST", "REGION", "ADVERTISE", "INTERFACE", "PORTS", "ALGORITHM", "SLICE_BYTES"),
-    *("STEP_TIMEOUT", "EXACT", "SHARED_THREADS"),
+    *("STEP_TIMEOUT", "EXACT", "SHARED_THREADS", "VIRTUAL_RANKS"),
 )
 _YES = ("1", "true", "yes", "on")
 has_joined = threading.Event()  # this process has been a member of some group

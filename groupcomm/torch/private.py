@@ -9,12 +9,14 @@ import functools
 import importlib
 import operator
 import os
+import pickle
 import signal
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -374,6 +376,11 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of parameters, to read or to change."""
+    return module._parameters
+
+
 def is_persistent(module: nn.Module, key: str) -> bool:
     """Return whether a module's buffer is in its `state_dict`."""
     return key not in module._non_persistent_buffers_set
@@ -504,6 +511,43 @@ def strip_fsdp_module(module: Any) -> None:
             ):
                 del owner._parameters[name]
             vars(managed).clear()
+
+
+def forget_fsdp(module: nn.Module, is_stale: Callable[[str], bool]) -> None:
+    """Undo what `fully_shard` has done to a module, but to its parameters, so that it can again.
+
+    `is_stale` picks further hooks to remove, by the name of the Python module that defines them.
+    """
+    own, states = vars(module), importlib.import_module("torch.distributed._composable_state")
+    if type(module).__bases__[0].__name__ == "FSDPModule":
+        module.__class__ = type(module).__bases__[1]
+    states._module_state_mapping.pop(module, None)
+    for name in [name for name in own if name.startswith("__composable_api_")]:
+        del own[name]
+    for kind in (
+        "forward_pre",
+        "forward",
+        "state_dict_pre",
+        "load_state_dict_pre",
+        "load_state_dict_post",
+    ):
+        for key, hook in list((hooks := own[f"_{kind}_hooks"]).items()):
+            origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if origin.startswith("torch.distributed.fsdp") or is_stale(origin):
+                del hooks[key]
+
+
+def save_in_parts(state: Any, file: IO[bytes], fetch: Callable[[int], torch.Tensor | None]) -> None:
+    """As `torch.save`, but `fetch` may give the values for the storage at an address."""
+    writer: Any = torch._C.PyTorchFileWriter(file)
+
+    def write_record(name: str, data: Any, nbytes: int) -> None:
+        values = fetch(data.data_ptr()) if isinstance(data, torch.UntypedStorage) else None
+        writer.write_record(name, data if values is None else values.untyped_storage(), nbytes)
+
+    records = types.SimpleNamespace(write_record=write_record)
+    torch.serialization._save(state, records, pickle, 2, False)  # type: ignore[no-untyped-call]
+    writer.write_end_of_file()
 
 
 def before_fsdp_reduces(

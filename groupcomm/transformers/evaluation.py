@@ -4,6 +4,7 @@ So every task computes the metrics that one process would, whoever is lost on th
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Iterator
@@ -16,11 +17,15 @@ from groupcomm.errors import ConfigError
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
-from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
+from groupcomm.torch.frameworks.sources import Indexed, Place
+from groupcomm.torch.frameworks.stream import Stream
+from groupcomm.torch.training.generation import Generation
 from groupcomm.torch.training.seeds import derive_seed, drawing_from, get_draws, seed_generators
 from groupcomm.transformers import private
 from groupcomm.transformers.loaders import unprepared
 from groupcomm.transformers.processes import believing_in
+from groupcomm.transformers.sharded_run import ShardedRun
+from groupcomm.transformers.trl import TrlMetrics
 
 
 class SharedEvaluationLoader:
@@ -28,7 +33,7 @@ class SharedEvaluationLoader:
 
     end_of_dataloader, remainder = False, -1
 
-    def __init__(self, trainer: Any, loader: Any, *options: Any) -> None:
+    def __init__(self, trainer: Any, loader: Any, shards: ShardedRun | None, *options: Any) -> None:
         self._trainer, self._job, self._options = trainer, the_job(), options
         self._step, self._preprocess = (
             trainer.prediction_step,
@@ -37,6 +42,7 @@ class SharedEvaluationLoader:
         self._whole = whole = unprepared(loader)
         self._seed = derive_seed(trainer.args.seed, "evaluation")
         self._result: Any = None
+        self._shards, self._metrics = shards, TrlMetrics(trainer, "eval")
         self._source: Indexed | Stream = Stream(whole, 1, self._seed)
         if orders.is_indexed(whole):
             orders.fit_to_size(whole, 1)
@@ -65,28 +71,41 @@ class SharedEvaluationLoader:
             yield
 
     def __iter__(self) -> Iterator[Any]:
-        done, device = 0, self._trainer.args.device
+        done, device, source, reports = 0, self._trainer.args.device, self._source, []
         while not self.end_of_dataloader:
             self._job.in_evaluation()
             size = self._job.size if self._job.is_synchronized else 1
-            places = self._source.places(range(done, done + size + 1))
+            numbers = range(done, done + size + 1)
+            places = source.agree(numbers) if isinstance(source, Stream) else source.places(numbers)
             results = self._compute(places[:size])
             self.end_of_dataloader = not places
             for place in places[:size]:
-                count, inputs, self._result = send_to_device(results.pop(place.batch), device)
+                result, metrics = results.pop(place.batch)
+                count, inputs, self._result = send_to_device(result, device)
+                reports.append(metrics)
                 self.end_of_dataloader = place == places[-1]
                 self.remainder = count if count < self._trainer.args.eval_batch_size else -1
                 yield {"examples": torch.empty(count)} if inputs is None else inputs
             done += size
+        ranks = self._job.ranks
+        self._metrics.add(reports[first : first + ranks] for first in range(0, len(reports), ranks))
 
     def _compute(self, places: list[Place]) -> dict[int, Any]:
         job, results = self._job, dict[int, Any]()
         while left := [place for place in places if place.batch not in results]:
-            rank, size = (job.rank, job.size) if job.is_synchronized else (0, 1)
-            own = {p.batch: self._predict(p, size) for p in left[rank : rank + 1]}
-            for part in job.gather(list(own.items())):
-                results.update(part)
+            if self._shards:
+                parts = self._shards.together(functools.partial(self._predict_in_step, left))
+            else:
+                rank, size = (job.rank, job.size) if job.is_synchronized else (0, 1)
+                parts = job.gather([(p.batch, self._predict(p, size)) for p in left[rank:][:1]])
+            results.update(itertools.chain.from_iterable(parts))
         return results
+
+    def _predict_in_step(self, left: list[Place], generation: Generation) -> list[Any]:
+        """A sharded model's passes need all tasks, so one with no batch repeats another's."""
+        place = left[min(generation.rank, len(left) - 1)]
+        result = self._predict(place, generation.size)
+        return [(place.batch, result)] * (generation.rank < len(left))
 
     def _predict(self, place: Place, size: int) -> Any:
         trainer, (loss_only, ignore_keys) = self._trainer, self._options
@@ -96,10 +115,10 @@ class SharedEvaluationLoader:
         if not (count := find_batch_size(inputs)):
             raise ConfigError("a batch of the evaluation has no tensor that tells its size")
         seed_generators(derive_seed(self._seed, place.batch))
-        with self._job.alone():
+        with self._job.alone(), self._metrics.recording() as metrics:
             model = trainer.model_wrapped
             loss, logits, labels = self._step(model, inputs, loss_only, ignore_keys=ignore_keys)
         if self._preprocess and logits is not None:
             logits = self._preprocess(logits, labels)
         wanted = dict(inputs) if "inputs" in trainer.args.include_for_metrics else None
-        return send_to_device((count, wanted, (loss, logits, labels)), "cpu")
+        return send_to_device((count, wanted, (loss, logits, labels)), "cpu"), tuple(metrics)

@@ -1,9 +1,15 @@
-"""Finds the whole loader behind one that Accelerate has cut for a rank."""
+"""Makes a trainer's loaders alike on all tasks: whole, though Accelerate cuts them, and seeded."""
 
 import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from groupcomm.torch.frameworks import orders
+from groupcomm.torch.training.seeds import derive_seed
+from groupcomm.transformers import private
 
 _WHOLE = "_groupcomm_whole"
 
@@ -19,6 +25,27 @@ def remember_loaders(accelerator: Any) -> None:
         return prepared
 
     accelerator.prepare_data_loader = prepare
+
+
+@functools.cache
+def seed_streams() -> None:
+    """Have `datasets` shuffle a stream with no seed alike on all tasks, and after a resume."""
+    if not (streams := sys.modules.get("datasets.iterable_dataset")):
+        return
+    calls = itertools.count()
+
+    def seeded(usual: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(usual)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            given = inspect.signature(usual).bind(*arguments, **keywords)
+            if given.arguments.get("seed") is None and given.arguments.get("generator") is None:
+                given.arguments["seed"] = derive_seed("stream", next(calls))
+            return usual(*given.args, **given.kwargs)
+
+        return call
+
+    streams.IterableDataset.shuffle = seeded(streams.IterableDataset.shuffle)
+    private.wrap_interleaving(seeded)
 
 
 def unprepared(loader: Any) -> Any:

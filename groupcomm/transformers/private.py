@@ -1,70 +1,106 @@
-"""All that `Trainer` needs of the private parts of transformers and Accelerate."""
+"""All that `Trainer` needs of the private parts of transformers, Accelerate and TRL."""
 
 import contextlib
 import copy
 import functools
-import re
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers.trainer
 import transformers.trainer_utils
+from packaging.version import Version
 
-from groupcomm.log import log
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
-from groupcomm.torch.training.exact.platform import describe_for_checkpoint, warn_of_platform
+from groupcomm.transformers import checkpoints
 from groupcomm.transformers.processes import believing_in
+from groupcomm.transformers.sharding import has_weights
 
 if TYPE_CHECKING:
     from groupcomm.transformers.run import TrainingRun
+    from groupcomm.transformers.sharded_run import ShardedRun
 
-_stock: Any = transformers.Trainer
-_PLATFORM_FILE = "groupcomm_platform_1.txt"  # of an exact run
-_STATE_FILE = "trainer_state.json"  # a checkpoint's last
-_COUNTERS = (
-    *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos"),
-    *("_initial_global_step", "_initial_num_input_tokens_seen"),
-)
+_stock: Any = transformers.trainer.Trainer
+_SCHEDULER_FILE = "scheduler.pt"
+_COUNTERS = "_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens"
+_OF_ONE_CALL = "_initial_global_step", "_initial_num_input_tokens_seen", "_total_loss_scalar"
+# Earlier releases do not step the optimizer after a stream's last, short step.
+STEPS_AFTER_SHORT_STEP = Version(transformers.__version__) >= Version("5.27")
 
 
 class PrivateHooks(_stock):  # type: ignore[misc]
     """Overrides of the stock loop's private methods, which hand over to the `TrainingRun`."""
 
-    _training_run: "TrainingRun"
+    _training_run: "TrainingRun | None" = None
+    control: Any
+
+    @property
+    def _shards(self) -> "ShardedRun | None":
+        """The run whose sharded model this trainer has, if it has one."""
+        sharded = self._training_run and self._training_run.sharded
+        return sharded if sharded and sharded.model is self.model else None
+
+    def _move_model_to_device(self, *arguments: Any) -> None:
+        if not self.args.fsdp:  # or else only its shards go there
+            super()._move_model_to_device(*arguments)
 
     def _init_training_state(self, max_steps: int, *rest: Any) -> tuple[int, int]:
         # A newcomer learns its place in the data with the state, which needs the optimizer first.
         position: tuple[int, int] = super()._init_training_state(max_steps, *rest)
         run, (*_, checkpoint, _trial) = self._training_run, rest
+        assert run
         with believing_in(1):  # so that the model gets no DDP wrapper
             self._prepared = super()._prepare_for_training(max_steps, run.loader, checkpoint)
-        if checkpoint and (file := Path(checkpoint, _PLATFORM_FILE)).exists():
-            now = describe_for_checkpoint(self.args.device)
-            if (warning := warn_of_platform(file.read_text(), now)) and the_job().is_main:
-                log.warning(warning)
-        return run.start(position)
+        return run.start(position, checkpoint)
 
     def _prepare_for_training(self, *_: Any) -> Any:
         return self.__dict__.pop("_prepared")
 
     def _run_epoch(self, **arguments: Any) -> None:
-        epoch, first = arguments["epoch"], arguments["epochs_trained"]
+        run, epoch, first = self._training_run, arguments["epoch"], arguments["epochs_trained"]
+        assert run
         skipped = arguments["steps_trained_in_current_epoch"] if epoch == first else 0
-        arguments["train_dataloader"] = self._training_run.begin_epoch(epoch, skipped)
+        arguments["train_dataloader"] = run.begin_epoch(epoch, skipped)
+        if unfinished := run.take_unfinished_work():
+            vars(self.control).update(unfinished)
+            same = (arguments[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval"))
+            self._maybe_log_save_evaluate(self._tr_loss, None, *same, arguments["start_time"])
+            if self.control.should_training_stop:
+                return
         # Only a resumed run may start in the middle of an epoch.
         arguments["resume_from_checkpoint"] = "memory" if skipped else None
         super()._run_epoch(**arguments)
 
     def _load_from_checkpoint(self, folder: Any, model: Any = None) -> None:
-        with _loading_renamed_weights(self, self.model if model is None else model, folder):
-            super()._load_from_checkpoint(folder, model)
+        if has_weights(self.model):
+            with _loading_renamed_weights(self, self.model if model is None else model, folder):
+                super()._load_from_checkpoint(folder, model)
+
+    def _load_optimizer_and_scheduler(self, folder: Any) -> None:
+        if not self.args.fsdp:
+            super()._load_optimizer_and_scheduler(folder)
+        elif (file := Path(folder, _SCHEDULER_FILE)).exists():
+            self.lr_scheduler.load_state_dict(torch.load(file, weights_only=True))
+
+    def _save_optimizer_and_scheduler(self, folder: str) -> None:
+        if self._shards:  # whose optimizer all tasks have written together
+            torch.save(self.lr_scheduler.state_dict(), Path(folder, _SCHEDULER_FILE))
+        else:
+            super()._save_optimizer_and_scheduler(folder)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        run = self._shards
+        super()._save(output_dir, state_dict=state_dict or (run and run.whole_weights))
 
     def _load_best_model(self) -> None:
-        with _loading_renamed_weights(self, self.model, self.state.best_model_checkpoint):
-            super()._load_best_model()
+        def load() -> None:
+            with _loading_renamed_weights(self, self.model, self.state.best_model_checkpoint):
+                super(PrivateHooks, self)._load_best_model()
+
+        return run.load_whole_weights(load) if (run := self._shards) else load()
 
     def _load_rng_state(self, _: Any) -> None:
         """Draws depend on the step and the batch, so there is nothing to load."""
@@ -75,7 +111,7 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         self._agree_on_control()
 
     def _evaluate(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._training_run.loop.is_newcomer:
+        if self._training_run and self._training_run.loop.is_newcomer:
             return {}  # the members have made the evaluation at the start
         metrics = super()._evaluate(*arguments, **keywords)
         self._agree_on_control()
@@ -86,24 +122,31 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         self.control.__dict__.update(the_job().gather(vars(self.control))[0])
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.is_in_train:
-            self._training_run.loop.before_checkpoint()
+        run, job = self._training_run, the_job()
+        if run and self.is_in_train:
+            run.loop.before_checkpoint()
         self.store_flos()
-        best = the_job().broadcast_from_main(lambda: self._write_checkpoint(model, trial))
-        self.state.best_model_checkpoint = best
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
 
-    def _write_checkpoint(self, model: Any, trial: Any) -> Any:
-        with believing_in(1):
-            super()._save_checkpoint(model, trial)
-        if platform := describe_for_checkpoint(self.args.device):
-            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-            (folder / _PLATFORM_FILE).write_text(platform)
-        return self.state.best_model_checkpoint
+        def write() -> Any:
+            folder.mkdir(parents=True, exist_ok=True)
+            if run:
+                (folder / checkpoints.RECORD_FILE).write_text(run.record().model_dump_json())
+            with believing_in(1):
+                super(PrivateHooks, self)._save_checkpoint(model, trial)
+            return self.state.best_model_checkpoint
+
+        if self._shards:
+            optimizer = None if self.args.save_only_model else folder / checkpoints.OPTIMIZER_FILE
+            self.state.best_model_checkpoint = self._shards.save_whole(write, optimizer)
+        else:
+            self.state.best_model_checkpoint = job.broadcast_from_main(write)
 
     def _track_num_input_tokens(self, _: Any) -> None:
         """`tokens_in` counts them, for each batch that a step has committed."""
 
     def _finalize_training(self, trial: Any, samples: int, _: float) -> Any:
+        assert self._training_run
         the_job().gather(None)  # so that a loss in the last callbacks is known
         return super()._finalize_training(trial, samples, self._training_run.start_time)
 
@@ -165,28 +208,84 @@ def save_checkpoint_in(trainer: Any, folder: Path) -> Path:
         trainer._save_checkpoint(trainer.model_wrapped, None)
     path = folder / f"checkpoint-{state.global_step}"
     state.best_model_checkpoint = trainer.state.best_model_checkpoint
-    state.save_to_json(str(path / _STATE_FILE))
+    state.save_to_json(str(path / checkpoints.STATE_FILE))
     return path
 
 
 def find_rescues_too() -> None:
     """Have `get_last_checkpoint`, and so `resume_from_checkpoint=True`, consider `rescue-N`."""
-    transformers.trainer_utils._re_checkpoint = re.compile(r"^(?:checkpoint|rescue)-(\d+)$")
-
-
-def prefer_rescue(asked: Any, output_dir: str) -> Any:
-    """Return what to resume from. A host that vanishes as it saves leaves half a checkpoint."""
-    find: Any = transformers.trainer_utils.get_last_checkpoint
-    if found := find(output_dir) if asked is True else asked:
-        rescue = Path(found).parent / Path(found).name.replace("checkpoint-", "rescue-")
-        if not Path(found, _STATE_FILE).exists() and (rescue / _STATE_FILE).exists():
-            return str(rescue)
-    return asked
+    transformers.trainer_utils._re_checkpoint = checkpoints.NAME
 
 
 def counters_of(trainer: Any) -> dict[str, Any]:
-    """Return the loop's running sums, which it sets up only after the state has come."""
-    return {name: getattr(trainer, name) for name in _COUNTERS if hasattr(trainer, name)}
+    """Return the loop's running sums, and TRL's."""
+    names = (*_COUNTERS, *_OF_ONE_CALL, "_tr_loss")
+    counters = {name: getattr(trainer, name) for name in names if hasattr(trainer, name)}
+    return {"counters": counters, "metrics": dict((metrics_of(trainer) or {}).get("train", {}))}
+
+
+def set_counters(trainer: Any, state: dict[str, Any], *, is_same_call: bool) -> None:
+    """Undo `counters_of`, once the loop has set its sums up."""
+    for name, value in state.get("counters", {}).items():
+        if name == "_tr_loss":
+            trainer._tr_loss.fill_(value)
+        elif is_same_call or name not in _OF_ONE_CALL:
+            setattr(trainer, name, value)
+    if not is_same_call:  # whose mean loss is that of its own steps
+        trainer._total_loss_scalar -= trainer._tr_loss.item()
+    if tables := metrics_of(trainer):
+        tables["train"].clear()
+        tables["train"].update(state.get("metrics", {}))
+
+
+def metrics_of(trainer: Any) -> dict[str, Any] | None:
+    """Return TRL's lists of each metric's values since the last log, for "train" and "eval"."""
+    is_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    tables = getattr(trainer, "_metrics", None)
+    return tables if is_trl and isinstance(tables, dict) and "train" in tables else None
+
+
+def counting_tokens_from_zero(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Have TRL report one batch's tokens, and leave its total alone."""
+    return shadowed(trainer, _total_train_tokens=0)
+
+
+def add_tokens(trainer: Any, count: int) -> int:
+    """Add to TRL's total of tokens, and return that."""
+    trainer._total_train_tokens = total = getattr(trainer, "_total_train_tokens", 0) + count
+    return int(total)
+
+
+def completions_of(trainer: Any) -> dict[str, Any]:
+    """Return the completions that TRL's GRPO and RLOO have generated for a rank's next batches."""
+    return {name: vars(trainer)[name] for name in ["_buffered_inputs"] if name in vars(trainer)}
+
+
+def wrap_interleaving(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the function with which `datasets.interleave_datasets` mixes streams."""
+    own = vars(importlib.import_module("datasets.combine"))
+    own["_interleave_iterable_datasets"] = wrap(own["_interleave_iterable_datasets"])
+
+
+def skipping_no_batches() -> contextlib.AbstractContextManager[None]:
+    """The run goes to its place in the data itself."""
+    return shadowed(transformers.trainer, skip_first_batches=lambda loader, _: loader)
+
+
+def with_norm(trainer: Any, norm: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
+    """Have the loop clip nothing, and log this norm."""
+    return shadowed(trainer, _clip_grad_norm=lambda _: None, _get_grad_norm=lambda *_, **__: norm())
+
+
+def purge_board(callback: Any, step: int) -> None:
+    """Have TensorBoard drop what an earlier attempt has logged from this step on."""
+    usual = callback._SummaryWriter
+
+    def make_once(**options: Any) -> Any:
+        callback._SummaryWriter = usual
+        return usual(purge_step=step, **options)
+
+    callback._SummaryWriter = make_once
 
 
 def restart_reporting(callback: Any) -> None:

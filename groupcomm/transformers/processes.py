@@ -13,6 +13,7 @@ import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from transformers import TrainingArguments
+from transformers.training_args import ParallelMode
 
 from groupcomm.torch.devices import choose_device
 from groupcomm.torch.frameworks.job import the_job
@@ -92,5 +93,9 @@ def install() -> None:
             setattr(state, name, _live(name, now))
     # The local index names a GPU and never changes, so the tests for index 0 must not use it.
     PartialState.is_local_main_process = property(lambda _: the_job().local_rank == 0)
+    mode = vars(TrainingArguments)["parallel_mode"].fget  # a sharded run may be down to one task
+    TrainingArguments.parallel_mode = property(  # type: ignore[assignment,method-assign]
+        lambda args: ParallelMode.DISTRIBUTED if args.fsdp else mode(args)
+    )
     TrainingArguments.should_log = property(_should_log)  # type: ignore[assignment,method-assign]
-    TrainingArguments.world_size = property(lambda _: the_job().starting_size)  # type: ignore[assignment,method-assign]
+    TrainingArguments.world_size = property(lambda _: the_job().ranks)  # type: ignore[assignment,method-assign]

@@ -5,32 +5,47 @@ real ones runs as one transaction.
 """
 
 import contextlib
-import dataclasses
+import copy
 import functools
+import itertools
+import math
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
-from transformers.trainer_callback import ExportableState
 
 from groupcomm.errors import ConfigError
 from groupcomm.torch.frameworks import orders
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.loop import Loop
+from groupcomm.torch.frameworks.record import RunRecord
 from groupcomm.torch.frameworks.shadowing import shadowed
-from groupcomm.torch.frameworks.sources import Indexed, Place, Stream
+from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
+from groupcomm.torch.frameworks.stream import Stream
 from groupcomm.torch.rescue import rescuing_name, sole_writer
 from groupcomm.torch.training.seeds import derive_seed
-from groupcomm.transformers import private
+from groupcomm.transformers import checkpoints, private
+from groupcomm.transformers.attributes import RankAttributes
 from groupcomm.transformers.loaders import set_epoch, unprepared
+from groupcomm.transformers.loop_state import LoopState
 from groupcomm.transformers.processes import believing_in
+from groupcomm.transformers.sharded_run import ShardedRun
+from groupcomm.transformers.trl import TrlMetrics
 
-_OWN_FIELDS = "is_local_process_zero", "is_world_process_zero"
+_COUNTED = {"counters", "metrics"}
+
+
+class _BatchResult(NamedTuple):
+    loss: float
+    flos: float
+    tokens: int
+    metrics: Any
+    attributes: bytes
 
 
 class TrainingRun:
@@ -40,7 +55,7 @@ class TrainingRun:
     loader: Any
     _source: Indexed | Stream
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, record: RunRecord | None) -> None:
         self._trainer, self._job = trainer, the_job()
         self._get_loader, self._get_samples = (
             trainer.get_train_dataloader,
@@ -48,36 +63,56 @@ class TrainingRun:
         )
         self._training_step, self._count_flos = trainer.training_step, trainer.floating_point_ops
         self._position = 0, 0  # the epoch, and the batches that each virtual rank has had in it
-        self._counters: dict[str, Any] = {}
+        self._numbers = range(0)  # of the batches that the present step has asked for
         self._places: list[Place] = []
         self._markers: list[dict[str, Any]] = []
         self._ignores_skip = trainer.args.ignore_data_skip
-        self.start_time = time.time()
+        self._state, self._attributes = LoopState(trainer), RankAttributes(trainer)
+        self._metrics = TrlMetrics(trainer, "train")
+        # From a checkpoint or from a member, until the stock loop has set itself up.
+        self._arriving: dict[str, Any] = record.loop if record else {}
+        self._unfinished: dict[str, bool] = self._arriving.get("unfinished", {})
+        self.sharded: ShardedRun | None = None
+        self.start_time, self._stack = time.time(), contextlib.ExitStack()
 
     @contextlib.contextmanager
     def in_charge(self) -> Iterator[None]:
         """Stand between the stock loop and the trainer's methods."""
         hooks = {
             "get_train_dataloader": self._make_loader,
-            "get_resumed_dataloader": self._resume_in_epoch,
+            "get_resumed_dataloader": lambda loader, _: loader,
             "get_batch_samples": self._begin_step,
             "training_step": self._run_step,
             "floating_point_ops": lambda _: 0,
         }
-        with shadowed(self._trainer, **hooks), private.logging_without_gather(self._trainer):
+        with (
+            shadowed(self._trainer, **hooks),
+            shadowed(self._trainer.accelerator, is_groupcomms=True),  # so --patch lets it train
+            private.logging_without_gather(self._trainer),
+            private.skipping_no_batches(),
+            self._stack,
+        ):
             try:
                 yield
+                self._require_loop()
                 self.loop.end()
             except BaseException as error:
                 if hasattr(self, "loop"):
-                    self.loop.save_after(error)
+                    self.loop.saving.save_after(error)
                 raise
             finally:
                 if hasattr(self, "loop"):
                     self.loop.release()
 
+    def _require_loop(self) -> None:
+        if not hasattr(self, "loop"):
+            raise ConfigError(
+                f"{type(self._trainer).__name__} has a training loop of its own, which groupcomm "
+                "cannot take over: use the stock class, with `groupcomm run --max-restarts N`"
+            )
+
     def _make_loader(self) -> Any:
-        size = self._job.starting_size
+        size = self._job.ranks
         with believing_in(size):
             loader = self._get_loader()
         orders.fit_to_size(loader, size)
@@ -85,21 +120,32 @@ class TrainingRun:
             self.loader = loader
         return loader
 
-    def start(self, position: tuple[int, int]) -> tuple[int, int]:
+    def start(self, position: tuple[int, int], checkpoint: str | None) -> tuple[int, int]:
         """Join the other tasks. Return the place in the data at which this task starts."""
-        trainer, args, self._position = self._trainer, self._trainer.args, position
+        trainer, args, ranks = self._trainer, self._trainer.args, self._job.ranks
         whole, config = unprepared(self.loader), args.accelerator_config
         if orders.is_indexed(self.loader):
-            orders.check_any_task_can_load(self.loader, self._job.starting_size)
-        elif config.split_batches or (whole is self.loader and self._job.starting_size > 1):
+            orders.check_any_task_can_load(self.loader, ranks)
+        elif config.split_batches or (whole is self.loader and ranks > 1):
             raise ConfigError(
                 "no other task could take over this one's part of the stream: give the trainer "
                 "the whole stream as train_dataset, and do not set split_batches"
             )
+        elif "epoch" in self._arriving and not self._ignores_skip:
+            examples = ranks * checkpoints.sizes_of(args)[0]
+            position = self._arriving["epoch"], self._arriving["examples"] // examples
+        self._position, optimizer = position, trainer.optimizer.optimizer
+        if checkpoint:
+            self._state.resume_callbacks()
+        self._state.follow_boards(self._arriving)
+        modules, reference = {"model": trainer.model}, getattr(trainer, "ref_model", None)
+        if reference is not None and (args.fsdp or getattr(args, "sync_ref_model", False)):
+            modules["ref_model"] = reference.requires_grad_(False)
+        self.sharded = ShardedRun(trainer, modules, checkpoint) if args.fsdp else None
         self.loop = Loop(
             self._job,
             self,
-            {"model": trainer.model, "optimizer": trainer.optimizer.optimizer},
+            modules | {"optimizer": optimizer},
             batches=args.gradient_accumulation_steps,
             examples=len(whole.dataset) if orders.is_indexed(whole) else 0,
             seed=args.seed,
@@ -107,94 +153,150 @@ class TrainingRun:
             backend=args.ddp_backend if args.device.type != "cpu" else None,
             has_scaler=bool(trainer.accelerator.scaler),
             timeout=args.ddp_timeout if args.ddp_timeout != type(args).ddp_timeout else None,
+            sharding=self.sharded.shards if self.sharded else None,
         )
         self.loop.start()
+        if self.sharded:
+            self._stack.enter_context(self.sharded.in_charge(self.loop))
         return self._position
 
     # Epochs and steps
 
     def begin_epoch(self, epoch: int, skipped: int) -> tuple[()]:
         """Return what the stock loop is to take for the epoch's loader."""
-        vars(self._trainer).update(self._counters)
-        self._position, self._counters = (epoch, skipped), {}
-        self._trainer.args.ignore_data_skip &= not skipped
         loader, loop = self.loader, self.loop
+        if self._arriving:
+            private.set_counters(self._trainer, self._arriving, is_same_call=loop.is_newcomer)
+        if loop.is_newcomer:  # again, as its callbacks have since seen the epoch's start
+            self._state.load(self._arriving)
+        self._position, self._arriving = (epoch, skipped), {}
+        self._trainer.args.ignore_data_skip &= not skipped
         seed = derive_seed(loop.seed, epoch)
         if orders.is_indexed(loader):
             (order,) = loop.orders([loader], epoch, lambda number: set_epoch(loader, number))
             self._source = Indexed(unprepared(loader), order, loop.ranks, seed)
         else:
             set_epoch(unprepared(loader).dataset, epoch)
-            self._source = Stream(unprepared(loader), loop.ranks, seed)
+            reads = not (loop.is_newcomer and skipped)
+            self._source = Stream(unprepared(loader), loop.ranks, seed, reads=reads)
+            if skipped:
+                self._source.read(range(skipped, skipped))  # outside any limit on a step
         return ()
 
-    def _resume_in_epoch(self, loader: Any, _: int) -> Any:
-        self._trainer.args.ignore_data_skip = self._ignores_skip
-        return loader
+    def take_unfinished_work(self) -> dict[str, bool]:
+        """Return the flags of an evaluation that the checkpoint was written in, once."""
+        flags, self._unfinished = self._unfinished, {}
+        return flags
 
     def _begin_step(self, _: Any, count: int, __: Any) -> tuple[list[Any], None]:
-        first = self._position[1]
-        with self.loop.loading():
-            self._places = self._source.places(range(first, first + count))
-        if not self._places:
+        self._require_loop()
+        self._trainer.args.ignore_data_skip, first = self._ignores_skip, self._position[1]
+        self._numbers, source = range(first, first + count), self._source
+        if isinstance(source, Stream):
+            with self.loop.loading():
+                source.read(self._numbers)
+        elif not source.places(self._numbers):
             return [], None
         self.loop.before_step(self._trainer.state.global_step)
-        self._markers = [{} for _ in range(first, self._places[-1].batch + 1)]
+        self.meet_newcomers()
+        if not self._places:
+            return [], None
+        last = self._places[-1].batch + 1
+        self._markers = [{} for _ in range(first, last)]
+        if isinstance(source, Stream) and not private.STEPS_AFTER_SHORT_STEP:
+            self._markers = [{} for _ in range(count)]
         return list(self._markers), None
+
+    def meet_newcomers(self) -> None:
+        """Find the step's places, which for a stream takes all tasks."""
+        source, numbers = self._source, self._numbers
+        found = source.agree(numbers) if isinstance(source, Stream) else source.places(numbers)
+        if found and self.loop.has_fixed_size:  # so each rank needs a batch, as a stream may lack
+            found = places_in(range(numbers.start, found[-1].batch + 1), self.loop.ranks)
+        self._places = found
 
     def _plan(self, share: list[Place]) -> Iterator[Place]:
         yield from share
         first, count = self._places[-1].batch + 1, self._trainer.args.gradient_accumulation_steps
+        assert isinstance(self._source, Indexed)
         while places := self._source.places(range(first, first + count)):
-            yield from self.loop.share(places, spread=True, as_usual=True)
+            yield from self.loop.share(places, spread=self._may_spread, as_usual=True)
             first += count
 
+    @property
+    def _may_spread(self) -> bool:
+        return not self._attributes.are_used
+
     def _run_step(self, model: Any, marker: Any, *rest: Any, **keywords: Any) -> torch.Tensor:
-        trainer = self._trainer
+        self._require_loop()
         if not any(marker is each for each in self._markers):
             return self._training_step(model, marker, *rest, **keywords)  # type: ignore[no-any-return]
-        total = 0.0
-        if marker is self._markers[-1]:
-            for step in self.loop.attempts(self._places, spread=True):
-                with step.transaction:
-                    results = self.loop.agree(step, self._compute(step, model))
-            self.loop.guard_optimizers()
-            for loss, flos, tokens in results.values():
-                total += loss
-                trainer.current_flos += flos
-                trainer.state.num_input_tokens_seen += tokens
-            self._position = self._position[0], self._places[-1].batch + 1
-        return torch.tensor(total / self.loop.ranks, device=trainer.args.device)
+        total = self._commit_step(model) if marker is self._markers[-1] else 0.0
+        return torch.tensor(total / self.loop.ranks, device=self._trainer.args.device)
 
-    def _compute(self, step: FrameworkStep, model: Any) -> dict[Place, tuple[float, float, int]]:
-        trainer, accelerator = self._trainer, self._trainer.accelerator
+    def _commit_step(self, model: Any) -> float:
+        """Return the sum of the batches' losses."""
+        trainer, state, end = self._trainer, self._trainer.state, self._places[-1].batch + 1
+        trainer.current_gradient_accumulation_steps = end - self._position[1]
+        self._attributes.begin_step()
+        tokens = state.num_input_tokens_seen  # which GRPO counts in its step
+        for step in self.loop.attempts(self._places, spread=self._may_spread):
+            with step.transaction:
+                agreed = self.loop.agree(step, self._compute(step, model))
+                if self.sharded:
+                    self.sharded.update(step)
+            if not step.transaction.stands:
+                state.num_input_tokens_seen = tokens
+                self._attributes.begin_attempt()
+        if not self.sharded:
+            self.loop.guard_optimizers()
+        results = {place: _BatchResult(*each) for place, each in agreed.items()}
+        self._attributes.commit((place.rank, each.attributes) for place, each in results.items())
+        alike = itertools.groupby(results, lambda place: place.batch)
+        self._metrics.add([results[place].metrics for place in places] for _, places in alike)
+        trainer.current_flos += sum(each.flos for each in results.values())
+        state.num_input_tokens_seen += sum(each.tokens for each in results.values())
+        self._position = self._position[0], end
+        return sum(each.loss for each in results.values())
+
+    def _compute(self, step: FrameworkStep, model: Any) -> dict[Place, Any]:
+        trainer, own = self._trainer, list(dict.fromkeys(step.turns))
         step.begin()
-        inputs, note_loss, own = {}, {}, step.share or step.shadowed
+        inputs, note_loss, results = {}, {}, dict[Place, Any]()
         for place in own:
             with step.working_on(place):
                 inputs[place] = self._source.take(place, self._plan(own))
                 again = getattr(self._source, "load_again", None)
                 again = again and functools.partial(again, place)
                 note_loss[place] = step.observe(place, inputs[place], again)
-        items, results = self._count_items(step, inputs), {}
+        items = self._count_items(step, inputs)
         step.restart_stopwatch()
-        for_metrics = accelerator.gather_for_metrics
-
-        def gather_for_metrics(*arguments: Any, **keywords: Any) -> Any:
-            with step.for_metrics() as is_shared, believing_in(self.loop.ranks if is_shared else 1):
-                return for_metrics(*arguments, **keywords)
-
-        with shadowed(accelerator, gather_for_metrics=gather_for_metrics):
-            for place in own:
-                with step.working_on(place):
-                    batch = send_to_device(inputs.pop(place), trainer.args.device)
-                    counts = float(self._count_flos(batch)), private.tokens_in(trainer, batch)
-                    with believing_in(self.loop.ranks), step.batch(place):
-                        loss = self._training_step(model, batch, items[place.rank])
-                step.end_batch(place)
+        for place in step.turns:
+            with step.working_on(place):
+                is_needed_again = step.turns.count(place) > 1
+                loaded = copy.deepcopy(inputs[place]) if is_needed_again else inputs.pop(place)
+                batch = send_to_device(loaded, trainer.args.device)
+                counts = float(self._count_flos(batch)), private.tokens_in(trainer, batch)
+                self._attributes.enter(place.rank)
+                with self._in_batch(step, place), self._metrics.recording() as metrics:
+                    loss = self._training_step(model, batch, items[place.rank])
+                left = self._attributes.leave(place.rank)
+            step.end_batch(place)
+            if place not in results:
                 note_loss[place](loss)
-                results[place] = loss, counts
-        return {place: (results[place][0].item(), *results[place][1]) for place in step.share}
+                results[place] = loss, *counts, tuple(metrics), left
+        return {place: (results[place][0].item(), *results[place][1:]) for place in step.share}
+
+    @contextlib.contextmanager
+    def _in_batch(self, step: FrameworkStep, place: Place) -> Iterator[None]:
+        backward = {"backward": step.sharded_backward} if self.sharded else {}
+        with (
+            believing_in(self.loop.ranks),
+            shadowed(self._job, rank=self._job.rank if step.rank is None else step.rank),
+            shadowed(self._trainer.accelerator, **backward),
+            step.batch(place),
+        ):
+            yield
 
     def _count_items(self, step: FrameworkStep, inputs: dict[Place, Any]) -> dict[int, Any]:
         """Return what each virtual rank divides its loss by, which is a number of labels."""
@@ -211,44 +313,46 @@ class TrainingRun:
 
         return {rank: total(rank) for rank in {place.rank for place in inputs}}
 
-    # What a newcomer gets
-
-    def _stateful(self) -> list[Any]:
-        trainer = self._trainer
-        return [each for each in (trainer.lr_scheduler, trainer.accelerator.scaler) if each]
-
-    def _exportable(self) -> list[Any]:
-        callbacks = self._trainer.callback_handler.callbacks
-        return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+    # What a newcomer and a checkpoint get
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a newcomer needs beside the model and the optimizer."""
-        fields = dataclasses.asdict(self._trainer.state)
-        return {
-            "state": {name: value for name, value in fields.items() if name not in _OWN_FIELDS},
-            "parts": [part.state_dict() for part in self._stateful()],
-            "callbacks": [each.state().get("attributes", {}) for each in self._exportable()],
-            "counters": private.counters_of(self._trainer) | self._counters,
-            "position": self._position,
-            "seconds": time.time() - self.start_time,
-        }
+        own = {"position": self._position, "seconds": time.time() - self.start_time}
+        counters = {key: self._arriving[key] for key in self._arriving.keys() & _COUNTED}
+        ranks = {"attributes": self._attributes.state_dict()}
+        return self._state.for_newcomer() | counters | own | ranks
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over a member's `state_dict`."""
-        vars(self._trainer.state).update(state["state"])
-        for part, saved in zip(self._stateful(), state["parts"], strict=True):
-            part.load_state_dict(saved)
-        for callback, attributes in zip(self._exportable(), state["callbacks"], strict=True):
-            vars(callback).update(attributes)
+        """Take over a member's `state_dict`, unless this task has been in the loop itself."""
+        if self.loop.has_begun:
+            return
+        self._state.load(state)
+        self._attributes.load_state_dict(state["attributes"])
         self._position, self.start_time = state["position"], time.time() - state["seconds"]
-        self._counters = state["counters"] if self.loop.is_newcomer else {}
+        self._arriving = state if self.loop.is_newcomer else self._arriving
+
+    def record(self) -> RunRecord:
+        """Return what a resume needs beside the trainer's own files."""
+        trainer, sizes = self._trainer, checkpoints.sizes_of(self._trainer.args)
+        flags = {
+            name: getattr(trainer.control, name) for name in ("should_evaluate", "should_save")
+        }
+        return RunRecord.of_run(
+            sizes,
+            trainer.args.device,
+            epoch=self._position[0],
+            examples=math.prod((self._position[1], self._job.ranks, sizes[0])),
+            unfinished=flags if trainer.control.should_evaluate else {},
+            **self._state.for_resume(),
+        )
 
     def save_for_preemption(self) -> None:
-        """Write the trainer's own kind of checkpoint, and tell the callbacks."""
+        """Write the trainer's own kind of checkpoint, and tell the main task's callbacks."""
         trainer = self._trainer
         private.save_checkpoint(trainer)
-        with believing_in(1):
-            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        if self._job.is_main:
+            with self._job.alone(), believing_in(1):
+                trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
     def count_steps(self) -> int:
         """Return the number of steps that are done."""

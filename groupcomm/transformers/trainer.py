@@ -8,21 +8,22 @@ from typing import Any
 import transformers
 
 from groupcomm.errors import ConfigError
+from groupcomm.patching import Mixin, announce
 from groupcomm.torch.frameworks.job import the_job
-from groupcomm.transformers import private
+from groupcomm.torch.frameworks.shadowing import shadowed
+from groupcomm.transformers import checkpoints, private, sharding
 from groupcomm.transformers.evaluation import SharedEvaluationLoader
 from groupcomm.transformers.loaders import remember_loaders
 from groupcomm.transformers.run import TrainingRun
 
 _SHARDED = (
-    "groupcomm's Trainer keeps the whole model on every task, so it cannot use {}. To shard a "
-    "model, use groupcomm.torch.Training, or the stock Trainer under "
-    "`groupcomm run --max-restarts N`"
+    "groupcomm's Trainer cannot use {}. To shard a model, give TrainingArguments fsdp=True, or "
+    "use the stock Trainer under `groupcomm run --max-restarts N`"
 )
 _trainers: "weakref.WeakSet[Trainer]" = weakref.WeakSet()
 
 
-class Trainer(private.PrivateHooks):
+class Trainer(private.PrivateHooks, metaclass=Mixin):
     """A Trainer whose run goes on as tasks come and go, to the same weights but for rounding.
 
     It takes the stock class's arguments. To give them to a subclass of that, inherit from both:
@@ -34,16 +35,31 @@ class Trainer(private.PrivateHooks):
     def create_accelerator_and_postprocess(self) -> None:
         """Refuse what cannot heal, before anything is set up for it."""
         _check_settings(self.args, self.model)
-        super().create_accelerator_and_postprocess()
+        args = self.args
+        with shadowed(args, fsdp_plugin_args=None):
+            super().create_accelerator_and_postprocess()
+        if args.fsdp:  # groupcomm shards the model itself, in the same way on every device
+            sharding.check_settings(args)
+            if args.fsdp_plugin_args.get("activation_checkpointing"):
+                args.activation_checkpointing = True
+            self.accelerator.device_placement = False
         remember_loaders(self.accelerator)
         _trainers.add(self)
-        the_job().on_new_rank = _follow_rank
+        the_job().on_new_rank.add(_follow_rank)
+        announce("transformers.Trainer")
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Train as the stock class does. A newcomer that comes too late exits in here."""
-        self._training_run = run = TrainingRun(self)
+        if self._shards and not self.model_init:
+            raise ConfigError(
+                "groupcomm's Trainer trains a sharded model only once: save it, and give a new "
+                "trainer the model that from_pretrained loads"
+            )
+        the_job().learn_ranks()
+        source = checkpoints.find_checkpoint(resume_from_checkpoint, self.args.output_dir)
+        record = checkpoints.follow_checkpoint(source, self.args) if source else None
+        self._training_run = run = TrainingRun(self, record)
         with run.in_charge():
-            source = private.prefer_rescue(resume_from_checkpoint, self.args.output_dir)
             return super().train(source, *arguments, **keywords)
 
     def evaluation_loop(
@@ -58,13 +74,16 @@ class Trainer(private.PrivateHooks):
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
         options = prediction_loss_only, ignore_keys
-        shared = SharedEvaluationLoader(self, dataloader, *options)
+        shared = SharedEvaluationLoader(self, dataloader, self._shards, *options)
+        if self.args.fsdp and not self._shards and sharding.has_weights(self.model):
+            self.model.to(self.args.device)
         with shared.in_charge():
             return super().evaluation_loop(shared, description, *options, metric_key_prefix)
 
     def save_model(self, *arguments: Any, **keywords: Any) -> None:
         """Save on the main task or, if that is lost meanwhile, on its successor."""
-        the_job().run_on_main(functools.partial(super().save_model, *arguments, **keywords))
+        save = functools.partial(super().save_model, *arguments, **keywords)
+        self._shards.save_whole(save) if self._shards else the_job().run_on_main(save)
 
     def is_local_process_zero(self) -> bool:
         """Return whether this is the first of the present tasks on its host."""
@@ -102,7 +121,7 @@ def _check_settings(args: Any, model: Any) -> None:
         return os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() == "true"
 
     sharded = {
-        "FSDP": args.fsdp or is_on("FSDP"),
+        "Accelerate's own FSDP": is_on("FSDP") and not args.fsdp,
         "DeepSpeed": args.deepspeed or is_on("DEEPSPEED"),
         "Megatron-LM": is_on("MEGATRON_LM"),
         "a parallelism_config": args.parallelism_config or is_on("PARALLELISM_CONFIG"),

@@ -1,33 +1,36 @@
 """Keeps a newcomer's state safe from the hooks that it runs on its way to the members' step."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.state.undo import Keep, UndoPoint
-from groupcomm.torch.training.state import RunState
+from groupcomm.torch.training.replica import Replica
 
 
-class Arrival:
-    """The members have run those hooks already, so the state that came has their effect in it."""
+def remember_arrival(replica: Replica) -> Callable[[], None]:
+    """Return what undoes those hooks, whose effect is in the state that came from the members."""
+    if replica.mirrors:
+        return functools.partial(replica.restore, replica.mirrors.committed, keeps_snapshot=True)
+    state = replica.built()[0]
+    model, attributes = state.parts["model"], state.attributes.collect()
+    listed: list[tuple[dict[Any, Any], list[Any]]] = []
+    for optimizer in state.optimizers.values():
+        listed.append((optimizer.state, list(optimizer.state)))
+        listed += [(each, list(each.keys() - {"params"})) for each in optimizer.param_groups]
+    values = [[entries[key] for key in keys] for entries, keys in listed]
+    weights = [tensor.detach() for tensor in model.parameters()]
+    live = Snapshot.take([values, weights])
+    saved = UndoPoint(live, lambda *_: Keep.COPY_TO_HOST).snapshot
+    buffers = {path: each.clone() for path, each in state.buffers().items()}
 
-    def __init__(self, state: RunState) -> None:
-        model, self._attributes = state.parts["model"], state.attributes
-        self._saved_attributes = state.attributes.collect()
-        self._keys: list[tuple[dict[Any, Any], list[Any]]] = []
-        for optimizer in state.optimizers.values():
-            self._keys.append((optimizer.state, list(optimizer.state)))
-            self._keys += [
-                (each, list(each.keys() - {"params"})) for each in optimizer.param_groups
-            ]
-        values = [[entries[key] for key in keys] for entries, keys in self._keys]
-        weights = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
-        self._live = Snapshot.take([values, weights])
-        self._saved = UndoPoint(self._live, lambda *_: Keep.COPY_TO_HOST).snapshot
+    def restore() -> None:
+        state.attributes.apply(attributes)
+        for piece, copy in zip(live.pieces, saved.pieces, strict=True):
+            piece.copy_(copy)
+        state.set_buffers(buffers)  # a hook may have replaced some, as pruning does its masks
+        for (entries, keys), own in zip(listed, live.assemble()[0], strict=True):
+            entries.update(zip(keys, own, strict=True))
 
-    def restore(self) -> None:
-        """Undo what has changed since, in the memory that the tensors had."""
-        self._attributes.apply(self._saved_attributes)
-        for piece, saved in zip(self._live.pieces, self._saved.pieces, strict=True):
-            piece.copy_(saved)
-        for (entries, keys), values in zip(self._keys, self._live.assemble()[0], strict=True):
-            entries.update(zip(keys, values, strict=True))
+    return restore

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from groupcomm.errors import GroupCommError, GroupShutdown
-from groupcomm.integration import is_job_under_way
+from groupcomm.integration import is_job_under_way, read_job_store
 from groupcomm.log import WarningSchedule, log
 from groupcomm.runtime.schedulers import read_local_rank, read_placement
-from groupcomm.runtime.settings import read_count
+from groupcomm.runtime.settings import VIRTUAL_RANKS, read_count
 from groupcomm.torch import devices
 from groupcomm.torch.backend.placeholder import Placeholder, skip_barriers
 from groupcomm.torch.backend.process_group import ProcessGroup, skip_barriers_alone
@@ -24,6 +24,7 @@ from groupcomm.torch.training.joining import join_job
 
 T = TypeVar("T")
 _LONGEST_PAUSE_SECONDS = 0.1
+_RANKS_KEY, _STORE_SECONDS = "groupcomm/virtual_ranks", 3.0
 
 
 class TrainerJob:
@@ -36,9 +37,10 @@ class TrainerJob:
     def __init__(self) -> None:
         self.starting_size = read_placement().tasks or read_count("GROUPCOMM_MIN_TASKS") or 1
         self.rank, self.size = max(1, self.starting_size - 1), self.starting_size
+        self.ranks = read_count(VIRTUAL_RANKS) or self.starting_size  # until a resume tells better
         self.local_rank = self.node_rank = 1
         self.runs = 0  # of training, so far
-        self.on_new_rank: Callable[[bool], None] = lambda is_promoted: None
+        self.on_new_rank: set[Callable[[bool], None]] = set()  # told whether it has become main
         self.in_evaluation: Callable[[], None] = lambda: None  # is called before each batch
         self.world: ProcessGroup | None = None
         self.is_caught_up = False
@@ -47,6 +49,7 @@ class TrainerJob:
         self._main_runs = 0, 0  # the job's last call, and how many `run_on_main` have followed it
         if not dist.is_initialized() and is_job_under_way():
             self._install_placeholder()
+            self.learn_ranks()
             return
         try:
             self.join()
@@ -56,6 +59,18 @@ class TrainerJob:
     def _install_placeholder(self) -> None:
         self._placeholder = Placeholder(self.starting_size - 1, self.starting_size)  # type: ignore[call-arg]
         self._placeholder.install()
+
+    def learn_ranks(self) -> None:
+        """On a newcomer, take on the members' number of virtual ranks."""
+        if not self.is_caught_up:
+            self.ranks = int(read_job_store(_RANKS_KEY) or self.ranks)
+
+    def publish_ranks(self) -> None:
+        """Leave the number of virtual ranks with the driver, for newcomers' scripts."""
+        if self.world and self.is_caught_up and self.is_main and self.world.handle.has_driver:
+            with contextlib.suppress(GroupCommError):  # a newcomer with another number is refused
+                value = str(self.ranks).encode()
+                self.world.handle.use_store("set", _RANKS_KEY, value, timeout=_STORE_SECONDS)
 
     def join(self) -> None:
         """Become a member. A newcomer waits in here until the others are between two steps."""
@@ -67,6 +82,7 @@ class TrainerJob:
         self.world = world = join_job()
         if world.handle.is_founder:
             self.mark_synchronized()
+            self.publish_ranks()
         else:
             self.mark_behind()
 
@@ -112,8 +128,8 @@ class TrainerJob:
         hosts = [member.contact.host for member in view.members]
         self.local_rank = hosts[: self.rank].count(hosts[self.rank])
         self.node_rank = list(dict.fromkeys(hosts)).index(hosts[self.rank])
-        if before != (self.rank, self.local_rank, self.size):
-            self.on_new_rank(self.is_main and not was_main)
+        for follow in self.on_new_rank if before != (self.rank, self.local_rank, self.size) else ():
+            follow(self.is_main and not was_main)
 
     def gather(self, own: T) -> list[T]:
         """Return each member's value, in the order of their ranks."""
@@ -128,6 +144,17 @@ class TrainerJob:
     def members(self) -> tuple[str, ...]:
         """Return the names of the tasks that took part in the last `gather`."""
         return self.world.group.members if self.world and self.is_synchronized else ("",)
+
+    def incarnations(self) -> list[tuple[str, int]]:
+        """As `members`, but a replacement differs from the task whose name it has."""
+        members = self.world.handle.view.members if self.world else ()
+        return [(member.name, member.incarnation) for member in members]
+
+    @property
+    def incarnation(self) -> tuple[str, int]:
+        """This task's entry among those."""
+        assert self.world
+        return next(each for each in self.incarnations() if each[0] == self.world.group.task)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

@@ -43,7 +43,7 @@ def sharder_of(loader: Any) -> Any:
 
 
 def fit_to_size(loader: Any, size: int) -> None:
-    """Make a `DistributedSampler` cut for the starting size, whatever size it was made at."""
+    """Make a `DistributedSampler` cut for so many ranks, whatever size it was made at."""
     sampler = sharder_of(loader) if is_indexed(loader) else None
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas != size:
         same = sampler.shuffle, sampler.seed, sampler.drop_last

@@ -1,21 +1,20 @@
 """Loads the batches that fall to this task, whichever virtual ranks they belong to."""
 
-import copy
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from groupcomm.torch.frameworks.orders import Order
 from groupcomm.torch.training import batches
-from groupcomm.torch.training.seeds import derive_seed, drawing_from, get_draws, seed_generators
+from groupcomm.torch.training.seeds import derive_seed
 
 _OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "prefetch_factor"),
 )
+_persistent: "weakref.WeakKeyDictionary[Any, batches.BatchLoader]" = weakref.WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -31,22 +30,31 @@ def places_in(numbers: range, ranks: int) -> list[Place]:
 
 
 class _Collation:
-    def __init__(self, loader: Any, indices: dict[Place, Any]) -> None:
+    def __init__(self, loader: Any) -> None:
         self.dataset, self._collate_fn = loader.dataset, loader.collate_fn
-        self._indices, self._is_batched = indices, loader.batch_sampler is not None
+        self._is_batched = loader.batch_sampler is not None
 
-    def __call__(self, batch: int, rank: int) -> Any:
-        indices = self._indices[Place(batch, rank)]
+    def __call__(self, indices: Any) -> Any:
         if self._is_batched:
             return batches.collate(self.dataset, indices, self._collate_fn)
         return self._collate_fn(self.dataset[indices])
 
 
-def load(loader: Any, indices: dict[Place, Any], seed: int, times: int = 1) -> Iterator[Any]:
-    """Return the batches of these indices, as the loader would make them. Workers read ahead."""
-    turns = [batches.Turn(*place, is_stand_in=False) for place in indices] * times
-    options = {name: getattr(loader, name) for name in _OPTIONS}
-    return batches.load(_Collation(loader, indices), turns, seed, torch.device("cpu"), options)
+def load(
+    loader: Any, wanted: Iterable[tuple[Place, Any]], seed: int, *, is_aside: bool = False
+) -> Iterator[Any]:
+    """Return the batches of these indices, as the loader would make them. Workers read ahead.
+
+    Loading that `is_aside` leaves persistent workers to what they are doing.
+    """
+    persists = loader.persistent_workers and not is_aside
+    if not (own := _persistent.get(loader) if persists else None):
+        options = {name: getattr(loader, name) for name in _OPTIONS}
+        own = batches.BatchLoader(
+            _Collation(loader), options | {"persistent_workers": persists}, {}
+        )
+        _persistent.update({loader: own} if persists else {})
+    return own.load((derive_seed(seed, "loading", *place), (each,)) for place, each in wanted)
 
 
 class Indexed:
@@ -69,52 +77,16 @@ class Indexed:
     def load_again(self, place: Place) -> Iterator[Any]:
         """Return one batch several times, which leaves the other ones' loading as it is."""
         times = batches.RELOADS + self._loader.num_workers
-        return load(self._loader, {place: self.indices(place)}, self._seed, times)
+        return load(self._loader, [(place, self.indices(place))] * times, self._seed, is_aside=True)
 
     def take(self, place: Place, plan: Iterable[Place]) -> Any:
         """Return one batch. `plan` has it and all that will be asked for, if no task is lost."""
         if not self._coming or self._coming[0] != place:
             self._coming = deque(itertools.dropwhile(place.__ne__, plan)) or deque([place])
-            indices = {each: self.indices(each) for each in self._coming}
+            indices = [(each, self.indices(each)) for each in self._coming]
             self._batches = load(self._loader, indices, self._seed)
         self._coming.popleft()
         return next(self._batches)
-
-
-class Stream:
-    """One epoch of a loader that can only be read in order. Every task reads all of it."""
-
-    def __init__(self, loader: Iterable[Any], ranks: int, seed: int) -> None:
-        self._loader, self._ranks, self._seed = loader, ranks, seed
-        self._batches: Iterator[Any] | None = None
-        self._held: dict[Place, Any] = {}
-        self._count = 0
-
-    def places(self, numbers: range) -> list[Place]:
-        """Read up to the end of these numbers, and return the places that have a batch."""
-        wanted = places_in(numbers, self._ranks)
-        self._held = {place: self._held[place] for place in wanted if place in self._held}
-        with drawing_from(get_draws()):
-            while self._count < numbers.stop * self._ranks:
-                seed_generators(derive_seed(self._seed, self._count))
-                self._batches = iter(self._loader) if self._batches is None else self._batches
-                place = Place(*divmod(self._count, self._ranks))
-                try:
-                    batch = next(self._batches)
-                except StopIteration:
-                    break
-                self._count += 1
-                if place.batch in numbers:
-                    self._held[place] = batch
-        return [place for place in wanted if place in self._held]
-
-    def indices(self, place: Place) -> list[int]:
-        """A stream's examples have none."""
-        return []
-
-    def take(self, place: Place, plan: Iterable[Place]) -> Any:
-        """Return a batch of the latest `places`. It is a copy, as a step may run twice."""
-        return copy.deepcopy(self._held[place])
 
 
 def deal(places: Sequence[Place], task: int, tasks: int, *, spread: bool) -> list[Place]:

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from groupcomm.errors import ConfigError
-from groupcomm.log import warn_once
-from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place
+from groupcomm.torch.training.clipping import clip_by_norm
 from groupcomm.torch.training.dealing import Dealing, Usual
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.health.summaries import describe, find_difference
@@ -15,16 +16,13 @@ from groupcomm.torch.training.rollback import Rollback
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.transaction import Transaction
 
-_COLLECTIVE = "the training step calls {} itself, which needs a task for each of the {} first ranks"
-
 
 class FrameworkStep:
     """One attempt, whose work goes inside `with step.transaction`.
 
-    Its gradient is the sum over all batches, divided by the number of `ranks`.
+    Its gradient is the sum over all batches, divided by the number of `ranks`. This task computes
+    its `turns`, which are its `share` and then any stand-ins.
     """
-
-    _warns = True
 
     def __init__(
         self, run: Run, places: list[Place], usual: Usual, ranks: int, *, has_hooks: bool
@@ -36,15 +34,26 @@ class FrameworkStep:
         self._places, self._ranks, self._unit = places, ranks, len(places) / ranks
         self.checks = checks = self.transaction.checks
         self.share = [places[number] for number in checks.share_of(run.group.task)]
-        # A newcomer computes this batch as a stand-in, to compare.
-        self.shadowed = places[:1] * checks.is_newcomer
+        # A newcomer computes a member's batch too, to compare.
+        self.turns, self._turn = self.share or places[:1] * checks.is_newcomer, 0
+        self._passes = run.replica.built()[1].passes
+        if self._passes:
+            self._passes.track_fsdp_calls()
+            self.turns = self.turns + self._list_stand_ins()
         self._first = places[0].batch
         is_even = checks.dealing == Dealing(run.progress.layout.tasks)
-        self._is_as_started = is_even and run.active().size == ranks and len(places) % ranks == 0
+        self._has_own_rank = is_even and run.active().size == ranks and len(places) % ranks == 0
+
+    def _list_stand_ins(self) -> list[Place]:
+        """All tasks of a sharded model make equally many passes."""
+        longest = max(len(self.checks.share_of(task)) for task in self.checks.dealing.workers)
+        failed = {failure.batch for failure in self.checks.trial.failures}
+        sound = [place for number, place in enumerate(self._places) if number not in failed]
+        return (self.turns or sound or self._places)[-1:] * (longest - len(self.turns))
 
     def begin(self) -> None:
         """Start on this task's share of the batches."""
-        self.transaction.begin_batches(self._unit, self._stages)
+        self.transaction.begin_batches(self._unit, None if self._passes else self._stages)
         # Lightning makes its last batch inside `optimizer.step`.
         self._run.replica.built()[1].in_loop = False
 
@@ -79,33 +88,41 @@ class FrameworkStep:
         self._before_own_collective("all_gather")
         return self.gather(own)
 
-    @contextlib.contextmanager
-    def for_metrics(self) -> Iterator[bool]:
-        """Surround a gather that the gradient does not need. Gives whether others can answer."""
-        with shadowed(self, _warns=False):
-            yield self._is_as_started
+    @property
+    def rank(self) -> int | None:
+        """The virtual rank that this task has to itself, if each task has one."""
+        return self._run.active().rank if self._has_own_rank else None
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether the present turn counts nowhere."""
+        return self._turn >= len(self.share)
 
     @contextlib.contextmanager
     def batch(self, place: Place) -> Iterator[None]:
-        """Surround the passes of one batch. On a task with no share, it is a stand-in."""
-        run, generation = self._run, self._run.active()
+        """Surround the passes of one turn."""
+        run, generation, is_stand_in = self._run, self._run.active(), self.is_stand_in
         state, accumulation = run.replica.built()
         # Under DDP, only rank 0's batches change the buffers, such as batch norm's.
         is_source = generation.rank == self.transaction.first_rank
-        undo = Rollback(state, only_buffers=True) if is_source and place.rank else None
+        undo = Rollback(state, True) if is_source and (place.rank or is_stand_in) else None
         if undo:
             undo.save()
         if place.rank and run.settings.exact and run.replica.rollback:
             run.replica.rollback.restore()  # or it would see what this task's others have written
-        number, is_observed = self._places.index(place), place == self._observed
-        accumulation.begin_batch(number, is_stand_in=not self.share, is_observed=is_observed)
+        number = self._places.index(place)
+        is_observed = place == self._observed and not (is_stand_in and self._turn)
+        accumulation.begin_batch(number, is_stand_in=is_stand_in, is_observed=is_observed)
         self.transaction.seed("batch", place.batch - self._first, place.rank)
-        is_last = [place] == self.share[-1:]
+        is_last = self._turn == len(self.share) - 1
         generation.make_default()
         generation.world.skips_call = self._before_own_collective
         try:
-            backward = accumulation.plain_backward(bool(self.share), is_last=is_last)
-            with backward, state.attributes.passes():
+            with (
+                accumulation.plain_backward(not is_stand_in, is_last=is_last),
+                state.attributes.passes(),
+                self._passes.batch() if self._passes else contextlib.nullcontext(),
+            ):
                 yield
         finally:
             generation.world.skips_call = None
@@ -114,33 +131,48 @@ class FrameworkStep:
             undo.restore()
         self.checks.note_passes(number)
 
+    def sharded_backward(self, loss: Tensor) -> None:
+        """Inside `batch`, take the place of `loss.backward()` for a sharded model."""
+        self._run.replica.built()[1].sharded_backward(loss)
+
     def end_batch(self, place: Place) -> None:
-        """Follows each batch, outside `working_on`, as it may wait for the other tasks."""
-        self._run.replica.built()[1].end_batch(self._stages[self._places.index(place)])
+        """Follows each turn, outside `working_on`, as it may wait for the other tasks."""
+        stage = self._turn if self._passes else self._stages[self._places.index(place)]
+        self._run.replica.built()[1].end_batch(stage)
+        self._turn += 1
 
     def _before_own_collective(self, name: str) -> bool:
-        if self._run.replica.built()[1].is_summing:
+        """The call may feed the loss, so the step waits until each rank has a task."""
+        run = self._run
+        if run.replica.built()[1].is_summing:
             return False
-        self._run.needs_even_shares |= self._warns
-        problem = _COLLECTIVE.format(name, self._ranks)
-        if not self._is_as_started:
+        run.fixed_size = self._ranks
+        if len(self._places) % self._ranks:
             raise ConfigError(
-                f"{problem}, each with as many batches, and the job has "
-                f"{self._run.active().size} tasks now: drop the call, "
-                "or start the job with `groupcomm run --max-restarts N`"
+                f"the training step calls {name} itself, which needs a batch for each of the "
+                f"{self._ranks} ranks, and the stream has ended before that"
             )
-        if self._warns:
-            warn_once(f"{problem}: the job will fail when a task leaves or joins")
+        if not self._has_own_rank:
+            run.active().give_up(f"the training step calls {name}, and not every rank has a task")
         return False
 
     def end(self, news: Any) -> list[Any]:
         """Agree on the gradients, and return each task's `news`."""
         # A repeat may have begun before Lightning has called `optimizer.step`, or inside that call.
         self._run.replica.built()[1].forget_optimizer_steps()
-        if not self.share:
+        if not (self.share or self._passes):
             for parameter in self._run.replica.built()[0].parameters():
                 parameter.grad = None
         return list(self.transaction.agree_on_gradients(news).values())
+
+    def update_shards(self, max_norm: float, update: Callable[[Tensor], object]) -> None:
+        """Clip a sharded model's gradients, and give their norm to what steps the optimizer."""
+        run = self._run
+        self.checks.guard_optimizers(self.transaction.abandon)
+        parameters = run.replica.built()[0].parameters()
+        norm = clip_by_norm(parameters, max_norm, run.active(), is_exact=run.settings.exact)
+        run.replica.intercept_shards()
+        update(norm)
 
 
 def _check_repeatable(loads: Iterable[Any]) -> None:

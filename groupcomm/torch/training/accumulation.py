@@ -262,9 +262,21 @@ class Accumulation:
 
     def plain_backward(self, weight: float, *, is_last: bool) -> AbstractContextManager[None]:
         """Let a framework make one batch's backward passes itself."""
-        self._weight += weight
+        self._weight, self._calls = self._weight + weight, 0
         self._kinds.add(True)
         return self._in_pass(is_last and not self._looks_closely)
+
+    def sharded_backward(self, loss: Tensor) -> None:
+        """Inside `plain_backward`, make a backward pass of a sharded model."""
+        assert self.passes
+        is_real = not self._is_stand_in or self._is_compared
+        if self._ordered:
+            self._ordered.begin_pass(self._calls)
+        self._calls += 1
+        run = (loss * (is_real * self._divisor)).backward
+        self.passes.backward(
+            run, muted=not is_real, keeps_graph=False, counts=not self._is_stand_in
+        )
 
     @contextlib.contextmanager
     def _in_pass(self, is_last: bool) -> Iterator[None]:
@@ -282,7 +294,8 @@ class Accumulation:
     @property
     def is_summing(self) -> bool:
         """Whether the collective that is being called is one of those that sum the gradients."""
-        return bool(self._sums and self._sums.is_calling)
+        is_in_fsdp = self.passes and self.passes.is_in_fsdp
+        return bool(is_in_fsdp or (self._sums and self._sums.is_calling))
 
     def _mark_gradients(self) -> tuple[int, list[int]]:
         gradients = [parameter.grad for parameter in (*self._plain, *self._sharded)]

@@ -18,6 +18,7 @@ from groupcomm.torch.training.seeds import derive_seed, seed_generators
 from groupcomm.values.leaves import Array
 
 RELOADS = 16  # of a batch, to find out whether it is random by design
+Request = tuple[int, tuple[Any, ...]]  # a batch's seed, and the arguments that load it
 _SET_BY_TRAINING = {"batch_size", "sampler", "batch_sampler", "drop_last", "generator", "in_order"}
 
 
@@ -122,14 +123,12 @@ def _order(seed: int, epoch: int, length: int) -> Array:
 
 
 class _Seeded(Dataset[Any]):
-    def __init__(
-        self, load: Callable[[int, int], Any], seed: int, generators: Mapping[str, Any]
-    ) -> None:
-        self._load, self._seed, self._generators = load, seed, generators
+    def __init__(self, load: Callable[..., Any], generators: Mapping[str, Any]) -> None:
+        self._load, self._generators = load, generators
 
-    def __getitem__(self, turn: Turn) -> Any:
-        seed_generators(derive_seed(self._seed, "loading", turn.step, turn.batch), self._generators)
-        return self._load(turn.step, turn.batch)
+    def __getitem__(self, request: Request) -> Any:
+        seed_generators(request[0], self._generators)
+        return self._load(*request[1])
 
     def start_worker(self, usual: Callable[[int], None] | None, worker: int) -> None:
         """A `worker_init_fn` sets its worker's copy of the dataset up, and must not find this."""
@@ -142,6 +141,36 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+class BatchLoader:
+    """Loads one list of requests after another. Persistent workers serve all of them."""
+
+    def __init__(
+        self, source: Callable[..., Any], options: dict[str, Any], generators: Mapping[str, Any]
+    ) -> None:
+        seeded, self._requests = _Seeded(source, generators), _Requests()
+        start = functools.partial(seeded.start_worker, options.get("worker_init_fn"))
+        own = {"batch_size": None, "collate_fn": _unchanged, "worker_init_fn": start}
+        # With a generator of its own, the loader draws nothing from the global one.
+        self._generator = torch.Generator()
+        options = options | own | {"sampler": self._requests, "generator": self._generator}
+        self._loader = DataLoader(seeded, **options)
+
+    def load(self, requests: Iterable[Request]) -> Iterator[Any]:
+        """New workers are seeded by their first batch, so no two epochs or tasks draw alike."""
+        requests = iter(requests)
+        first = list(itertools.islice(requests, 1))
+        self._generator.manual_seed(derive_seed("workers", *(seed for seed, _ in first)))
+        self._requests.left = itertools.chain(first, requests)
+        return iter(self._loader)
+
+
+class _Requests:
+    left: Iterator[Request]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.left
+
+
 def load(
     source: Callable[[int, int], Any],
     turns: Iterable[Turn],
@@ -151,13 +180,8 @@ def load(
     generators: Mapping[str, Any] | None = None,
 ) -> Iterator[Any]:
     """Return the turns' batches, on the device. Workers, if there are any, read ahead."""
-    options = options | {"batch_size": None, "collate_fn": _unchanged, "sampler": turns}
-    seeded = _Seeded(source, seed, generators or {})
-    options["worker_init_fn"] = functools.partial(
-        seeded.start_worker, options.get("worker_init_fn")
-    )
-    # With a generator of its own, the loader draws nothing from the global one.
-    batches = iter(DataLoader(seeded, generator=torch.Generator(), **options))
+    requests = ((derive_seed(seed, "loading", *turn[:2]), turn[:2]) for turn in turns)
+    batches = BatchLoader(source, options, generators or {}).load(requests)
     if device.type == "cpu":
         return batches
     return (_to_device(batch, device, bool(options.get("pin_memory"))) for batch in batches)

@@ -152,6 +152,7 @@ class RunCoordinator:
         run.stop = max(each.stop for each in standings.values())
         if any(task in standings for task in run.progress.layout.tasks):
             self._earlier_losses = losses
+        run.fixed_size = max(each.fewest for each in standings.values())
         self._note_proofs(standings)
         run.hosts = {task: each.host for task, each in standings.items()}
         return standings
@@ -174,6 +175,7 @@ class RunCoordinator:
         generation = run.generation
         is_current = generation is not None and generation.number == run.progress.generation
         paused = time.monotonic() - self._pause[0] if self._pause else 0.0
+        is_full = 0 < run.fixed_size <= run.group.size
         return Standing(
             run.progress,
             intent=str(intent),
@@ -196,13 +198,14 @@ class RunCoordinator:
             backlog=int(self._saver.backlog) if self._saver else 0,
             folder=self._saver.token if self._saver else "",
             is_retiring=handle.is_retiring,
-            sees_newcomers=self.admits and handle.has_pending_admission,
+            sees_newcomers=self.admits and not is_full and handle.has_pending_admission,
             has_driver=handle.has_driver,
             has_fixed_ranks=handle.is_restarted_on_loss,
-            is_overdue=paused >= handle.settings.policy.timeout,
+            is_overdue=paused >= handle.settings.policy.timeout * self.admits,
             host=(self._machine, f"{self._network} {handle.settings.host_label}"),
             settings=self._settings,
             platform=run.platform,
+            fewest=run.fixed_size,
         )
 
     def _fate_of_layout(self) -> Fate:
@@ -368,16 +371,23 @@ class RunCoordinator:
         return f"The run has saved step {step} in {self._saver.folder.storage.label}, and stops"
 
     def _wait_for_more_tasks(self, standings: Standings, is_overdue: bool) -> None:
-        run = self._run
+        run, is_new = self._run, self._pause is None
         began, warnings = self._pause = self._pause or (time.monotonic(), WarningSchedule())
         waited = time.monotonic() - began
         problem = (
             f"Training has waited {waited:.0f} s at step {run.progress.step} for "
             f"{run.settings.fewest} tasks, and has only {listing(standings)}"
         )
+        if run.fixed_size:
+            problem = (
+                f"the step makes collective calls itself, so it needs a task for each of its "
+                f"{run.fixed_size} virtual ranks. The job has only {listing(standings)}, and has "
+                f"waited {waited:.0f} s for more, as `groupcomm run --respawn` would start them"
+            )
         if is_overdue:
-            raise CollectiveTimeout(problem)
-        if warnings.is_due(waited) and run.is_main:
+            saved = f". The run has saved step {run.progress.saved}" * bool(run.progress.saved)
+            raise CollectiveTimeout(problem + saved)
+        if (warnings.is_due(waited) or (is_new and run.fixed_size)) and run.is_main:
             log.warning(problem)
         time.sleep(_PAUSE_SECONDS)
 

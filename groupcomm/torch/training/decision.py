@@ -377,9 +377,8 @@ def _maintain(
     retiring = [task for task, each in standings.items() if each.is_retiring]
     is_ending = plan.intent is Intent.STEP and _ends_the_job(standings, retiring)
     # One notice is often the first of many, and the last tasks may have no room for the shards.
-    is_urgent = (
-        is_ending or len(standings) < settings.fewest or (bool(retiring) and progress.is_sharded)
-    )
+    is_urgent = is_ending or _are_too_few(standings, settings)
+    is_urgent |= bool(retiring) and progress.is_sharded
     faulty = [] if plan.stop else _list_faulty(standings, progress)
     is_last = is_ending or plan.intent is Intent.END or bool(plan.stop)
     is_last |= set(faulty).issuperset(candidates)
@@ -412,6 +411,10 @@ def _maintain(
     if faulty:
         return Dismiss(faulty)
     return RetireAll(_may_change_members(standings, plan)) if is_ending and not plan.stop else None
+
+
+def _are_too_few(standings: Standings, settings: TrainingSettings) -> bool:
+    return len(standings) < max(settings.fewest, *(each.fewest for each in standings.values()))
 
 
 def _list_faulty(standings: Standings, progress: RunProgress) -> list[str]:
@@ -497,7 +500,7 @@ def _go_on(standings: Standings, me: str, plan: _Plan, settings: TrainingSetting
     training = newest_progress(standings).layout.tasks
     if action := _bring_newcomers_on(standings, me):
         return action
-    if plan.intent is Intent.STEP and len(standings) < settings.fewest:
+    if plan.intent is Intent.STEP and _are_too_few(standings, settings):
         return Pause(any(each.is_overdue for each in standings.values()))
     if plan.intent is Intent.END:
         return LeaveLoop(has_caught_up=True)

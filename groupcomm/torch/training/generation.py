@@ -8,7 +8,7 @@ mesh, whose backend may be another, such as NCCL.
 import os
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -127,6 +127,11 @@ class Generation:
             return DEPARTURE
         return self._gave_up
 
+    def give_up(self, reason: str) -> NoReturn:
+        """Raise as a loss in one of these groups would."""
+        self._gave_up = reason
+        raise MembershipChanged(reason)
+
     def defer_confirmation(self) -> None:
         """Promise to call `confirm`, so that no collective until then waits for the device."""
         self._is_deferring = True
@@ -193,8 +198,7 @@ class Generation:
     def _join(self, role: str, ranks: list[int]) -> ProcessGroup:
         def check() -> None:
             if self.is_broken():
-                self._gave_up = "a task was lost while the process groups were being made"
-                raise MembershipChanged(self._gave_up)
+                self.give_up("a task was lost while the process groups were being made")
 
         name = self._name(role, ranks)
         try:

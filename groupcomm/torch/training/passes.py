@@ -50,7 +50,7 @@ class Passes:
         self.imitations = 0  # of backward passes, so far
         self._backward_passes = 0  # in this batch, with the imitations
         self._sums: OrderedSums | None = None
-        self.is_in_fsdp = False  # which only an exact run keeps track of
+        self.is_in_fsdp = False
         self.route = 0  # a hash of the sharded modules that have run, in order
         self.types: set[torch.dtype] = set()  # that the passes have computed in
         for number, module in enumerate(self._sharded):
@@ -69,12 +69,16 @@ class Passes:
     ) -> None:
         """Start a step, given the parameters that are not sharded, and an exact run's `sums`."""
         if sums and not self._sums:
-            for module in self._sharded:
-                private.around_fsdp_calls(module, self._in_fsdp)
+            self.track_fsdp_calls()
         self._sums = sums
         self._steps, self._looks_closely = self._steps + 1, looks_closely
         self.are_gradients_finite = True  # as far as it has looked
         self.used, self.route, self._plain_parameters = set(), 0, plain_parameters
+
+    def track_fsdp_calls(self) -> None:
+        """Keep `is_in_fsdp` up to date from now on."""
+        for module in self._sharded:
+            private.around_fsdp_calls(module, self._in_fsdp)
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:

@@ -127,7 +127,10 @@ class Replica:
     def initialize(self) -> None:
         """Give the state its first values."""
         seed_generators(self._seed)
-        self.built()[0].initialize(self._init)
+        if self.in_framework and self._init:  # which fills each shard itself
+            self._init(self.built()[0])
+        else:
+            self.built()[0].initialize(self._init)
 
     def drop_sharded_model(self) -> None:
         """Free the memory of a model whose mesh is gone."""
@@ -236,7 +239,10 @@ class Replica:
             model = state.parts["model"]
             weights = {key for key, _ in model.named_parameters(remove_duplicate=False)}
             others = {f"state.model.{key}" for key in model.state_dict().keys() - weights}
-            return Entries({"model": model, **state.optimizers}), others
+            if not state.is_sharded:
+                return Entries({"model": model, **state.optimizers}), others
+            own = {"state.framework", "state.draws", "attributes", "buffers", "modes", "built"}
+            return state, others | own | {"step"}
         caches = state.attributes.list_uncompared()
         paths = {f"{part}.{path}" for part in ("state", "attributes") for path in caches}
         return state, paths | {"buffers", "modes", "built", "step"}

@@ -82,7 +82,7 @@ class Run:
         self.late_changes, self.balancer = LateChanges(), Balancer(0)
         self.stream: StreamBatches | None = None
         self.is_in_loop = False
-        self.needs_even_shares = False  # as where each batch makes a collective call
+        self.fixed_size = 0  # the tasks that a step needs, if its batches make collective calls
         self.may_balance = True
         self.proof = Proof.GIVEN
         self.proven: tuple[str, ...] = ()  # the members whose proof is given
@@ -127,9 +127,9 @@ class Run:
     def deal(self, *, as_usual: bool = False) -> Dealing:
         """Return who gets the next step's batches, or with `as_usual` those of a later one."""
         tasks = self.progress.layout.tasks
-        is_even = self.needs_even_shares or self.settings.exact  # whose tasks go in step
+        is_even = self.fixed_size or self.settings.exact  # whose tasks go in step
         counts = self.balancer.counts if self.may_balance and not is_even else ()
-        if as_usual or self.needs_even_shares:
+        if as_usual or self.fixed_size:
             return Dealing(tasks, counts=counts)
         trial = self.progress.trial.of_step(self.progress.step)
         return choose_dealing(tasks, self.newcomers, trial.count_failures(), trial.attempts, counts)

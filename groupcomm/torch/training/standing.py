@@ -131,6 +131,7 @@ class Standing(NamedTuple):
     host: Host
     settings: str
     platform: str = ""  # of an exact run
+    fewest: int = 0  # tasks that its step needs, beyond what the settings say
 
     @property
     def can_compare(self) -> bool:

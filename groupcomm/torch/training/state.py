@@ -18,6 +18,7 @@ from groupcomm.torch.devices import host_memory
 from groupcomm.torch.state import sharding
 from groupcomm.torch.state.entries import Entries, state_of
 from groupcomm.torch.state.files import Collected
+from groupcomm.torch.state.pruning import prune_alike
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
@@ -264,6 +265,8 @@ class RunState(Entries):
     def _apply(self, saved: Collected) -> None:
         self._is_filled, self._template = True, None
         self._first_settings = saved.get("built", self._first_settings)
+        for name, module in self.modules.items() if not self.is_sharded else ():
+            prune_alike(module, saved["state"].get(name, ()))
         if "buffers" in saved:  # `Elastic`'s checkpoints have none
             states = ((name, saved["state"].get(name, {})) for name in self.modules)
             listed = {f"{name}.{key}": value for name, own in states for key, value in own.items()}

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 import transformers
 
+from groupcomm import Retired
 from groupcomm.torch.frameworks.job import the_job
-from tests.cluster import Cluster, die, freeze, hear, tell, until
+from tests.cluster import Cluster, caught, die, freeze, hear, tell, until
 from tests.training_jobs import end_the_job, named, start_impatient_drivers
 
 TASKS = 3
@@ -53,6 +54,14 @@ def notice():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def preempt(cluster, job, point, step, tasks=TASKS, **settings):
+    """Run a job until all its tasks have retired after a notice, and end it."""
+    faults = {f"w{rank}": [(point, step, notice)] for rank in range(tasks)}
+    for worker in start(cluster, job(faults=faults, **settings), tasks):
+        assert isinstance(caught(worker.result), Retired)
+    end_the_job(cluster)
+
+
 def killed(point, step):
     return [(point, step, die)]
 
@@ -70,14 +79,14 @@ def spawn(cluster, script, number, tasks=TASKS, **variables):
     return cluster.spawn(f"w{number}", run, environment, join=named)
 
 
-def start(cluster, script, tasks=TASKS):
+def start(cluster, script, tasks=TASKS, **variables):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": spare.getsockname()[1]}
-    return [spawn(cluster, script, number, tasks, **store) for number in range(tasks)]
+    return [spawn(cluster, script, number, tasks, **store, **variables) for number in range(tasks)]
 
 
-def run(cluster, script, without=(), tasks=TASKS):
-    workers = start(cluster, script, tasks)
+def run(cluster, script, without=(), tasks=TASKS, **variables):
+    workers = start(cluster, script, tasks, **variables)
     return [worker.result() for rank, worker in enumerate(workers) if rank not in without]
 
 
@@ -89,13 +98,13 @@ def add_newcomer(cluster, script, host, number):
     return newcomer
 
 
-def apart(script, tasks=TASKS, folder=None):
+def apart(script, tasks=TASKS, folder=None, **variables):
     """Rank 0's result, from a job of its own."""
     with (
         tempfile.TemporaryDirectory() as own,
         contextlib.closing(Cluster(Path(folder or own))) as job,
     ):
-        return run(job, script, tasks=tasks)[0]
+        return run(job, script, tasks=tasks, **variables)[0]
 
 
 def lose_the_majority(cluster, job, point, step, rescue, **settings):

@@ -21,7 +21,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from groupcomm import ConfigError, Retired
-from groupcomm.torch.frameworks import loop
+from groupcomm.torch.frameworks import saving
 from groupcomm.torch.frameworks.job import the_job
 from tests import slow
 from tests.cluster import caught, hear, tell, until
@@ -277,7 +277,7 @@ class WithTwoLoaders(Module):
 
 class WithGathersInSteps(Module):
     def training_step(self, batch, number):
-        self.counter(1), self.counter.compute(), self.trainer.log_dir
+        self.counter(1), self.trainer.log_dir
         return super().training_step(batch, number)
 
     def setup(self, stage):
@@ -436,7 +436,7 @@ def test_what_cannot_heal_is_refused_at_the_start(cluster):
         manual.automatic_optimization = False
         stream.train_dataloader = lambda: iter(jobs.texts(4))
         errors = [caught(Trainer, strategy=name) for name in ("fsdp", "deepspeed_stage_2")]
-        errors += [caught(Trainer, devices=2)]
+        errors += [caught(Trainer(devices=2).fit, Module({}))]
         errors += [caught(Trainer(callbacks=[LearningRateFinder()]).fit, Module({}))]
         return errors + [caught(Trainer(max_steps=1).fit, each) for each in (manual, stream, own)]
 
@@ -455,7 +455,7 @@ def test_what_cannot_heal_is_refused_at_the_start(cluster):
 
 def test_a_notice_ends_an_evaluation_and_saves(cluster):
     def notice():
-        loop._EVALUATION_SECONDS = 0
+        saving._EVALUATION_SECONDS = 0
         jobs.notice()
         until(lambda: the_job().world.handle.are_all_retiring)
 

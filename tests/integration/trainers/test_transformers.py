@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from groupcomm import ConfigError, Retired
-from groupcomm.torch.frameworks import loop
+from groupcomm import Retired
+from groupcomm.torch.frameworks import saving
 from groupcomm.torch.frameworks.job import the_job
 from tests import ROOT, exact_jobs, slow
 from tests.cluster import caught, command, hear, tell, until
@@ -31,6 +31,9 @@ class Events(transformers.TrainerCallback):
 
     def on_step_begin(self, args, state, control, **_):
         self.step = state.global_step
+
+    def on_pre_optimizer_step(self, args, state, control, **_):
+        strike(self.faults, "update", state.global_step)
 
     def on_step_end(self, args, state, control, **_):
         self.ends.append(state.global_step)
@@ -91,7 +94,7 @@ def script(module=OURS, faults=(), change=None, resume=None, **settings):
     history = trainer.state.log_history
     return {
         "weights": as_arrays(safetensors.torch.load_file(file)),
-        "own": as_arrays(trainer.model.state_dict()),
+        "own": None if arguments.fsdp else as_arrays(trainer.model.state_dict()),
         "ends": events.ends,
         "losses": [entry["loss"] for entry in history if "loss" in entry],
         "evaluations": [
@@ -218,8 +221,9 @@ def with_seq2seq(Trainer, _):
             super().__init__(args=args, **parts)
 
         def training_step(self, model, inputs, count):
-            self.accelerator.gather_for_metrics(inputs["input_ids"].sum())
-            return super().training_step(model, inputs | {"labels": inputs["input_ids"]}, count)
+            self.calls = getattr(self, "calls", 0) + 1  # which is each rank's own
+            labels = inputs["input_ids"].roll(self.calls, 1)
+            return super().training_step(model, inputs | {"labels": labels}, count)
 
     return Own
 
@@ -289,20 +293,6 @@ def test_random_draws_do_not_depend_on_the_tasks(cluster):
     )
 
 
-def test_a_step_that_needs_its_ranks_fails_when_they_change(cluster):
-    def with_gather(Trainer, _):
-        class Own(Trainer):
-            def compute_loss(self, *arguments, **keywords):
-                self.accelerator.gather(torch.ones(1))
-                return super().compute_loss(*arguments, **keywords)
-
-        return Own
-
-    *workers, _ = jobs.start(cluster, job(change=with_gather, faults={"w2": killed("end", 2)}))
-    error = caught(workers[0].result)
-    assert isinstance(error, ConfigError) and "needs a task for each of the 3" in str(error)
-
-
 def test_a_streams_short_last_step_may_gather_metrics_and_predictions_may_be_flat(cluster):
     def work():
         from groupcomm.transformers import Trainer
@@ -325,13 +315,6 @@ def test_a_streams_short_last_step_may_gather_metrics_and_predictions_may_be_fla
     assert jobs.run(cluster, work) == [(2, 16 * 8)] * 3
 
 
-def test_sharded_settings_are_refused_at_the_start(cluster):
-    (worker,) = jobs.start(cluster, job(fsdp=True), tasks=1)
-    error = caught(worker.result)
-    assert isinstance(error, ConfigError)
-    assert all(word in str(error) for word in ("FSDP", "Training", "--max-restarts"))
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_pretrained_model_follows_its_loss_curve_while_all_first_workers_are_replaced(tmp_path):
@@ -348,7 +331,7 @@ def test_a_pretrained_model_follows_its_loss_curve_while_all_first_workers_are_r
 
 def test_a_notice_ends_an_evaluation_and_saves(cluster):
     def notice():
-        loop._EVALUATION_SECONDS = 0
+        saving._EVALUATION_SECONDS = 0
         jobs.notice()
         until(lambda: the_job().world.handle.are_all_retiring)
 

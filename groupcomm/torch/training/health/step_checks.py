@@ -111,8 +111,12 @@ class StepChecks:
         if self._current is None or isinstance(error, GroupCommError) or is_interruption(error):
             return False
         error.add_note(f"groupcomm: {self._me} has raised this in {self._name(self._current)}")
-        skips = run.settings.on_bad_batch == "skip"
-        if run.group.size == 1 and not (skips or run.progress.lacks_snapshot):
+        skips, replica = run.settings.on_bad_batch == "skip", run.replica
+        # A framework has no spares, so a sharded model's task that has failed makes stand-ins.
+        must_stand_in = replica.in_framework and replica.mirrors
+        if must_stand_in and self._me in self.trial.failed_tasks and not self.share_of(self._me):
+            return False
+        if run.group.size == 1 and not (skips or run.progress.lacks_snapshot or must_stand_in):
             return False
         traceback.clear_frames(error.__traceback__)  # which may hold the memory that has run out
         run.own_error, cause = error, f"{error!r:.300}"

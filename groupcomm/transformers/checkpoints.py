@@ -1,0 +1,85 @@
+"""Finds the checkpoint to resume, and keeps the run's record beside the trainer's own files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from groupcomm.errors import ConfigError
+from groupcomm.log import log
+from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.frameworks.record import RunRecord, take_ranks
+
+RECORD_FILE, OPTIMIZER_FILE = "groupcomm_run.json", "optimizer.pt"
+STATE_FILE = "trainer_state.json"  # a checkpoint's last
+NAME = re.compile(r"^(?:checkpoint|rescue)-(\d+)$")
+
+
+def find_checkpoint(asked: Any, output_dir: str) -> str | None:
+    """Return what to resume from. A host that vanishes as it saves leaves half a checkpoint."""
+    job = the_job()
+    if not asked or not job.is_caught_up:  # a newcomer gets the state from the members
+        return None
+    if asked is True or (str(asked).lower() == "true" and not Path(asked).exists()):
+        if not (found := _find_newest(Path(output_dir))) and job.is_main:
+            log.warning(f"there is no checkpoint in {output_dir} yet, so the run starts afresh")
+        return found
+    path = Path(asked)
+    if NAME.match(path.name) and path.is_dir() and not (path / STATE_FILE).exists():
+        if not (found := _find_newest(path.parent)):
+            raise ConfigError(f"{path} was never finished, and there is no other checkpoint")
+        log.warning(f"{path} was never finished, so the run resumes from {found}")
+        return found
+    return str(asked)
+
+
+def _find_newest(folder: Path) -> str | None:
+    whole = (file.parent for file in folder.glob(f"*/{STATE_FILE}"))
+    steps = {str(path): int(found[1]) for path in sorted(whole) if (found := NAME.match(path.name))}
+    return max(steps, key=steps.__getitem__, default=None)
+
+
+def sizes_of(args: Any) -> tuple[int, int]:
+    """Return a rank's batch size, and its batches in a step."""
+    is_split = args.accelerator_config.split_batches  # so the size is that of all ranks together
+    size = args.train_batch_size // (the_job().ranks if is_split else 1)
+    return size, args.gradient_accumulation_steps
+
+
+def follow_checkpoint(folder: str, args: Any) -> RunRecord | None:
+    """Take on the checkpoint's number of virtual ranks, and return its record if it has one."""
+    path, record = Path(folder), None
+    if (file := path / RECORD_FILE).exists():
+        record = RunRecord.read(file.read_bytes(), file)
+        record.warn_of_platform(args.device)
+    elif (path / STATE_FILE).exists() and (ranks := _count_stock_ranks(path)):
+        size = transformers.TrainerState.load_from_json(str(path / STATE_FILE)).train_batch_size
+        record = RunRecord(virtual_ranks=ranks, batch_size=size or 0, accumulation=0)
+    if record and args.accelerator_config.split_batches:
+        take_ranks(record.virtual_ranks)
+    elif record:
+        sizes, may_differ = sizes_of(args), args.ignore_data_skip
+        take_ranks(record.choose_ranks(sizes, the_job().ranks, may_differ=may_differ))
+    elif path.is_dir():
+        take_ranks(None)
+    return record
+
+
+def _count_stock_ranks(folder: Path) -> int:
+    """Each rank saves its generators. A lone `rng_state_0.pth` is from a main task of many."""
+    count = len(list(folder.glob("rng_state_*.pth")))
+    return 1 if (folder / "rng_state.pth").exists() else count * (count > 1)
+
+
+def map_optimizer(folder: str | None) -> Any:
+    """Return a checkpoint's optimizer state, of which only the parts that are used get read."""
+    if folder and (file := Path(folder, OPTIMIZER_FILE)).exists():
+        return torch.load(file, "cpu", weights_only=True, mmap=True)
+    if folder and any(Path(folder).glob("optimizer*")):
+        raise ConfigError(
+            f"{folder} has its optimizer in the form of Accelerate's FSDP, which groupcomm does "
+            "not read: start a new run from its weights"
+        )
+    return None
