@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loops import evaluation_loop, fit_loop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
@@ -503,6 +503,17 @@ class StockLoop:
     def _checkpointing(self) -> list[Any]:
         return [each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint)]
 
+    def _list_tickets(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Return the weights that pruning resets to, each with the module's present one."""
+        pairs = []
+        for each in (c for c in self._trainer.callbacks if isinstance(c, ModelPruning)):
+            for layer in (each._original_layers or {}).values():
+                for number, name in layer["names"]:
+                    module = each._parameters_to_prune[number][0]
+                    now = getattr(module, f"{name}_orig", getattr(module, name))
+                    pairs += [(getattr(layer["data"], name), now)] * (now is not None)
+        return pairs
+
     def state(self, progress: Any) -> dict[str, Any]:
         """Return a checkpoint without its weights, and what a checkpoint leaves out.
 
@@ -518,6 +529,10 @@ class StockLoop:
             "checkpointing": [
                 {name: vars(each)[name] for name in _OF_CHECKPOINTING if name in vars(each)}
                 for each in self._checkpointing()
+            ],
+            "tickets": [
+                None if own.data_ptr() == now.data_ptr() else own.detach()
+                for own, now in self._list_tickets()
             ],
             "versions": [logger.version for logger in numbered_loggers(trainer)],
             "logged": logged,
@@ -558,6 +573,9 @@ class StockLoop:
         """Move on to the members' batch, and undo what the hooks on the way have changed."""
         trainer, validation = self._trainer, self._epoch.val_loop
         self._restore(state)
+        # On the CPU, a reset makes the two share their memory from then on.
+        for (own, now), sent in zip(self._list_tickets(), state["tickets"], strict=True):
+            own.data = now.data if sent is None else sent.to(own.device)
         self._set_progress(state)
         self._fit._restarting, trainer.should_stop = state["is_restarting"], state["should_stop"]
         # Making a loader involves collective calls, so all tasks must do it at the same time.

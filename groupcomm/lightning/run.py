@@ -7,7 +7,6 @@ hooks in between. If a task is lost, the survivors make all the step's batches a
 import contextlib
 import functools
 import os
-import pickle
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -263,12 +262,12 @@ class FitRun(private.Fetcher):
             return {}
         with self._job.alone():
             state = self.stock.state(self._step_start[2] if self.loop.saving.is_in_step else None)
-        return state | {"copies": pickle.dumps(self._metrics.copies)}
+        return state | {"copies": list(self._metrics.copies.items())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a member's `state_dict`, as at the start of its epoch."""
         if state:
-            self._arrival, self._metrics.copies = state, pickle.loads(state["copies"])
+            self._arrival, self._metrics.copies = state, dict(state["copies"])
             with self._job.alone():
                 self.stock.approach(state)
 

@@ -199,6 +199,7 @@ def _switching_package(name: str) -> Callable[..., Any]:
     return call
 
 
-functools.update_wrapper(Trainer.__init__, private.StockTrainer.__init__)  # for LightningCLI
+for _method in Trainer.__new__, Trainer.__init__:  # whose signature LightningCLI reads
+    functools.update_wrapper(_method, private.StockTrainer.__init__, ["__doc__"])
 for _name in "fit", "validate", "test", "predict":
     setattr(Trainer, _name, _switching_package(_name))

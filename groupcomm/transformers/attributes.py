@@ -4,7 +4,6 @@ Under the stock class each rank has a trainer of its own. Here one trainer compu
 several ranks, and computes some twice.
 """
 
-import pickle
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,8 +25,8 @@ class RankAttributes:
 
     @property
     def are_used(self) -> bool:
-        """Whether a rank's batches must follow each other on one task."""
-        return any(self.of_ranks.values())
+        """Whether a rank's batches must follow each other on one task, or that is not yet known."""
+        return not self.of_ranks or any(self.of_ranks.values())
 
     def _read(self) -> dict[str, Any]:
         own = vars(self._trainer).items()
@@ -44,15 +43,20 @@ class RankAttributes:
 
     def begin_attempt(self) -> None:
         """Forget what an earlier attempt has set."""
+        self._set({})
         self._pending = {}
-        vars(self._trainer).update(self._start)
 
     def enter(self, rank: int) -> None:
         """Give the trainer a rank's values, before one of its batches."""
-        known = self._pending.get(rank, self.of_ranks.get(rank, {}))
-        vars(self._trainer).update(self._start | _on(known, self._trainer.args.device))
+        self._set(self._pending.get(rank, self.of_ranks.get(rank, {})))
 
-    def leave(self, rank: int) -> bytes:
+    def _set(self, values: dict[str, Any]) -> None:
+        own = vars(self._trainer)
+        for name in {name for each in self._pending.values() for name in each} - self._start.keys():
+            own.pop(name, None)  # another rank's batch has made it
+        own.update(self._start | _on(values, self._trainer.args.device))
+
+    def leave(self, rank: int) -> dict[str, Any]:
         """Return what the batch has left, for `commit`."""
         known, start = self._pending.get(rank, self.of_ranks.get(rank, {})), self._start
         self._pending[rank] = own = {
@@ -60,21 +64,17 @@ class RankAttributes:
             for name, value in self._read().items()
             if name in known or name not in start or not _is_same(value, start[name])
         }
-        return pickle.dumps(_on(own, "cpu")) if own else b""
+        return _on(own, "cpu")
 
-    def commit(self, batches: Iterable[tuple[int, bytes]]) -> None:
+    def commit(self, batches: Iterable[tuple[int, dict[str, Any]]]) -> None:
         """Take over what the step's batches have left, given in order and with their ranks."""
-        self.of_ranks |= {rank: pickle.loads(left) for rank, left in dict(batches).items() if left}
+        self.of_ranks |= dict(batches)
         self._pending = {}
         self.enter(0)
 
-    def state_dict(self) -> bytes:
-        """Return what a newcomer needs."""
-        return pickle.dumps(self.of_ranks)
-
-    def load_state_dict(self, state: bytes) -> None:
-        """Undo `state_dict`."""
-        self.of_ranks, self._start = pickle.loads(state), {}
+    def take_over(self, of_ranks: dict[int, dict[str, Any]]) -> None:
+        """On a newcomer, start from a member's values."""
+        self.of_ranks, self._start = of_ranks, {}
         self.enter(0)
 
 

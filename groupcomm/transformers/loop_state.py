@@ -1,8 +1,8 @@
 """The state that a trainer keeps beside its model and its optimizer, for newcomers and resumes."""
 
+import copy
 import json
 import os
-import pickle
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ class LoopState:
     """Lasts for one call of `train`."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._history = trainer, (0, pickle.dumps([]))
+        self._trainer, self._history = trainer, (0, "[]")
 
     def _list_stateful(self) -> list[Any]:
         trainer = self._trainer
@@ -62,17 +62,20 @@ class LoopState:
         """Return all of it. A sharded run asks in every step, so the long history is cached."""
         state, exportable = self._trainer.state, self._list_callbacks(ExportableState)
         if self._history[0] != len(state.log_history):
-            self._history = len(state.log_history), pickle.dumps(state.log_history)
+            self._history = len(state.log_history), json.dumps(state.log_history, default=float)
         fields = {name: value for name, value in vars(state).items() if name not in _OWN_FIELDS}
         callbacks = [each.state().get("attributes", {}) for each in exportable]
         parts = [part.state_dict() for part in self._list_stateful()]
-        rest = pickle.dumps((fields, callbacks, parts))
-        return {"history": self._history[1], "rest": rest, **self.for_resume()}
+        return {
+            "history": self._history[1],
+            "rest": (fields, callbacks, parts),
+            **self.for_resume(),
+        }
 
     def load(self, state: dict[str, Any]) -> None:
         """Undo `for_newcomer`, but for the counters."""
-        fields, callbacks, parts = pickle.loads(state["rest"])
-        vars(self._trainer.state).update(fields, log_history=pickle.loads(state["history"]))
+        fields, callbacks, parts = copy.deepcopy(state["rest"])
+        vars(self._trainer.state).update(fields, log_history=json.loads(state["history"]))
         for part, saved in zip(self._list_stateful(), parts, strict=True):
             part.load_state_dict(saved)
         for callback, own in zip(self._list_callbacks(ExportableState), callbacks, strict=True):

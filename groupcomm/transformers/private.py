@@ -16,8 +16,8 @@ from packaging.version import Version
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.transformers import checkpoints
+from groupcomm.transformers.loading import has_weights
 from groupcomm.transformers.processes import believing_in
-from groupcomm.transformers.sharding import has_weights
 
 if TYPE_CHECKING:
     from groupcomm.transformers.run import TrainingRun

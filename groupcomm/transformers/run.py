@@ -45,7 +45,7 @@ class _BatchResult(NamedTuple):
     flos: float
     tokens: int
     metrics: Any
-    attributes: bytes
+    attributes: dict[str, Any]
 
 
 class TrainingRun:
@@ -220,12 +220,8 @@ class TrainingRun:
         first, count = self._places[-1].batch + 1, self._trainer.args.gradient_accumulation_steps
         assert isinstance(self._source, Indexed)
         while places := self._source.places(range(first, first + count)):
-            yield from self.loop.share(places, spread=self._may_spread, as_usual=True)
+            yield from self.loop.share(places, spread=True, as_usual=True)
             first += count
-
-    @property
-    def _may_spread(self) -> bool:
-        return not self._attributes.are_used
 
     def _run_step(self, model: Any, marker: Any, *rest: Any, **keywords: Any) -> torch.Tensor:
         self._require_loop()
@@ -239,8 +235,9 @@ class TrainingRun:
         trainer, state, end = self._trainer, self._trainer.state, self._places[-1].batch + 1
         trainer.current_gradient_accumulation_steps = end - self._position[1]
         self._attributes.begin_step()
+        self.loop.keeps_ranks_whole = self._attributes.are_used
         tokens = state.num_input_tokens_seen  # which GRPO counts in its step
-        for step in self.loop.attempts(self._places, spread=self._may_spread):
+        for step in self.loop.attempts(self._places, spread=True):
             with step.transaction:
                 agreed = self.loop.agree(step, self._compute(step, model))
                 if self.sharded:
@@ -319,7 +316,7 @@ class TrainingRun:
         """Return all that a newcomer needs beside the model and the optimizer."""
         own = {"position": self._position, "seconds": time.time() - self.start_time}
         counters = {key: self._arriving[key] for key in self._arriving.keys() & _COUNTED}
-        ranks = {"attributes": self._attributes.state_dict()}
+        ranks = {"attributes": self._attributes.of_ranks}
         return self._state.for_newcomer() | counters | own | ranks
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -327,7 +324,7 @@ class TrainingRun:
         if self.loop.has_begun:
             return
         self._state.load(state)
-        self._attributes.load_state_dict(state["attributes"])
+        self._attributes.take_over(state["attributes"])
         self._position, self.start_time = state["position"], time.time() - state["seconds"]
         self._arriving = state if self.loop.is_newcomer else self._arriving
 

@@ -1,14 +1,11 @@
 """Shards a trainer's model with FSDP2, in place, and again for each new set of tasks."""
 
 import contextlib
-import functools
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
@@ -16,13 +13,13 @@ from torch.distributed.tensor import DTensor
 
 from groupcomm.errors import ConfigError, StateLost
 from groupcomm.torch import private
-from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.state import sharding
 from groupcomm.torch.state.entries import load_into
 from groupcomm.torch.state.snapshot import TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
 from groupcomm.torch.training import passes
 from groupcomm.torch.training.generation import Generation
+from groupcomm.transformers import loading
 
 # Each of their updates reads only one element of a parameter and of its state.
 _ELEMENTWISE = "SGD", "Adam", "AdamW", "Adamax", "Adadelta", "NAdam", "RAdam", "RMSprop"
@@ -41,36 +38,6 @@ def check_settings(args: Any) -> None:
         raise ConfigError(f"groupcomm's Trainer cannot shard a model with {problem}")
 
 
-def load_on_main_only() -> None:
-    """With `cpu_ram_efficient_loading`, have `from_pretrained` give other tasks no weights."""
-    usual = vars(transformers.PreTrainedModel)["from_pretrained"].__func__
-
-    @functools.wraps(usual)
-    def from_pretrained(kind: type, *arguments: Any, **keywords: Any) -> Any:
-        is_asked = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true"
-        if not is_asked or the_job().is_main or the_job().runs:
-            return usual(kind, *arguments, **keywords)
-        model = usual(kind, *arguments, **keywords | {"device_map": "meta"})
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            module.register_forward_pre_hook(_refuse_forward)
-        return model
-
-    transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment,method-assign,arg-type]
-
-
-def _refuse_forward(module: nn.Module, _: Any) -> None:
-    raise ConfigError(
-        f"with cpu_ram_efficient_loading, this task has no weights for the {type(module).__name__}."
-        " Only the trainer's model and its ref_model get them, in train(): load any other model "
-        "before you make TrainingArguments, evaluate with eval_on_start, or turn the setting off"
-    )
-
-
-def has_weights(model: nn.Module) -> bool:
-    """Return False on a task that has loaded none."""
-    return not any(parameter.is_meta for parameter in model.parameters())
-
-
 class ShardedModel:
     """The `modules` and the optimizer stay the same objects. Only parameters are replaced."""
 
@@ -84,7 +51,7 @@ class ShardedModel:
             )
         self._modules, self._optimizer, self._config = modules, optimizer, config
         self._saved = saved or optimizer.state_dict()  # whole, and mapped from a checkpoint's file
-        self._whole: list[Tensor] = private.list_parameters(modules.values())
+        self._whole = private.list_parameters(modules.values())
         numbers = {id(parameter): number for number, parameter in enumerate(self._whole)}
         self._forms = [(each.shape, each.dtype, each.requires_grad) for each in self._whole]
         self._tables = {
@@ -92,7 +59,7 @@ class ShardedModel:
             for module in private.walk_modules(modules.values())
         }
         self._groups = [[numbers[id(p)] for p in g["params"]] for g in optimizer.param_groups]
-        self._has_weights = all(map(has_weights, modules.values()))
+        self._has_weights = all(map(loading.has_weights, modules.values()))
 
     def build(self, mesh: DeviceMesh) -> None:
         """Give the modules and the optimizer empty shards on this mesh."""
@@ -101,7 +68,7 @@ class ShardedModel:
             for shape, dtype, requires_grad in self._forms
         ]
         for module, table in self._tables.items():
-            private.forget_fsdp(module, (__name__, passes.__name__).__contains__)
+            private.forget_fsdp(module, (loading.__name__, passes.__name__).__contains__)
             (own := private.parameters_of(module)).clear()
             own.update({name: None if n is None else empty[n] for name, n in table.items()})
         reshards = str(self._config.get("reshard_after_forward", True)).lower()
@@ -213,7 +180,7 @@ class ShardedModel:
             waiting[room.data_ptr() if is_writer else len(waiting)] = tensor
             return room
 
-        def fetch(address: int) -> Tensor | None:
+        def fetch(address: int) -> Any:
             if address not in waiting:
                 return None
             assert address == next(iter(waiting)), "the other tasks send in this order"

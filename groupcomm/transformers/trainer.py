@@ -11,7 +11,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.patching import Mixin, announce
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.shadowing import shadowed
-from groupcomm.transformers import checkpoints, private, sharding
+from groupcomm.transformers import checkpoints, loading, private, sharding
 from groupcomm.transformers.evaluation import SharedEvaluationLoader
 from groupcomm.transformers.loaders import remember_loaders
 from groupcomm.transformers.run import TrainingRun
@@ -75,7 +75,7 @@ class Trainer(private.PrivateHooks, metaclass=Mixin):
             prediction_loss_only = self.args.prediction_loss_only
         options = prediction_loss_only, ignore_keys
         shared = SharedEvaluationLoader(self, dataloader, self._shards, *options)
-        if self.args.fsdp and not self._shards and sharding.has_weights(self.model):
+        if self.args.fsdp and not self._shards and loading.has_weights(self.model):
             self.model.to(self.args.device)
         with shared.in_charge():
             return super().evaluation_loop(shared, description, *options, metric_key_prefix)

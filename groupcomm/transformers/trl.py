@@ -1,7 +1,7 @@
 """Gives TRL's trainers that gather only for their metrics the stock values, with no collective.
 
-Their gathers return the one batch's tensor. Each metric is a ratio of two gathered sums, or a mean,
-so its value over all ranks follows from what each rank has gathered and reported.
+Their gathers return the one batch's tensor. Each metric is a ratio of two gathered sums, a mean or
+an extreme, so its value over all ranks follows from what each rank has gathered and reported.
 """
 
 import contextlib
@@ -76,6 +76,8 @@ class TrlMetrics:
                 values = [each.values[name] for each in batches if name in each.values]
                 if name == _TOKENS:
                     table[name] = [private.add_tokens(self._trainer, int(sum(values)))]
+                elif name.startswith(("min_", "max_")):
+                    table[name].append((min if name.startswith("min") else max)(values))
                 else:
                     table[name].append(_combine(values, [each.terms for each in batches]))
 

@@ -1,6 +1,7 @@
 """Keeps a framework's training loop alike on all tasks, as they come and go between its steps."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -23,7 +24,7 @@ from groupcomm.torch.frameworks.job import TrainerJob
 from groupcomm.torch.frameworks.orders import depends_only_on_epoch, draw_epoch
 from groupcomm.torch.frameworks.saving import Framework, FrameworkSaving
 from groupcomm.torch.frameworks.shadowing import shadowed
-from groupcomm.torch.frameworks.sources import Place, deal
+from groupcomm.torch.frameworks.sources import Place, deal, deal_whole_ranks
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.private import buffers_of
 from groupcomm.torch.training.coordination import RunCoordinator
@@ -107,6 +108,7 @@ class Loop:
         self._places: list[Place] = []
         self._latest: FrameworkStep | None = None
         self._is_preparing = False
+        self.keeps_ranks_whole = False  # each on one task, as where its batches keep a counter
         self._run.list_examples = lambda _, batch: framework.list_examples(self._places[batch])
         self.is_newcomer = self.has_begun = False  # each changes at this task's first step
 
@@ -215,9 +217,13 @@ class Loop:
         return orders
 
     def _usual(self, places: list[Place], spread: bool) -> Usual:
-        self._run.may_balance = spread = spread and not self._has_running_buffers
+        spread = spread and not (self._has_running_buffers or self.keeps_ranks_whole)
+        self._run.may_balance = spread
+        share = (
+            deal_whole_ranks if self.keeps_ranks_whole else functools.partial(deal, spread=spread)
+        )
         numbers = {place: number for number, place in enumerate(places)}
-        return lambda _, *worker: [numbers[each] for each in deal(places, *worker, spread=spread)]
+        return lambda _, *worker: [numbers[each] for each in share(places, *worker)]
 
     def share(self, places: list[Place], *, spread: bool, as_usual: bool = False) -> list[Place]:
         """Return those of a step's batches that fall to this task, as the tasks are now.

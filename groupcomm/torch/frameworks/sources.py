@@ -99,3 +99,8 @@ def deal(places: Sequence[Place], task: int, tasks: int, *, spread: bool) -> lis
     # The main task, which also logs, is the last to get more.
     orphans = [place for place in places if place.rank >= tasks][tasks - 1 - task :: tasks]
     return sorted([*(place for place in places if place.rank == task), *orphans])
+
+
+def deal_whole_ranks(places: Sequence[Place], task: int, tasks: int) -> list[Place]:
+    """Return a task's share, where a rank's batches must follow each other on one task."""
+    return [place for place in places if place.rank % tasks == task]

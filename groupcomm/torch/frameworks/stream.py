@@ -6,11 +6,10 @@ task's. Those are sent their batches.
 """
 
 import copy
-import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from groupcomm.errors import StateLost
+from groupcomm.errors import StateDiverged
 from groupcomm.log import log
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.sources import Place, places_in
@@ -58,14 +57,18 @@ class Stream:
             if all(are_alike):
                 break
             self._reads, is_source = bool(are_alike[job.rank]), job.rank == readers[0]
-            if sent := next(filter(None, job.gather(is_source and pickle.dumps(self._held))), None):
-                self._held = self._held if self._reads else pickle.loads(sent)
+            own = [(*p, _plain(b)) for p, b in self._held.items()] if is_source else None
+            if (
+                sent := next((each for each in job.gather(own) if each is not None), None)
+            ) is not None:
+                if not self._reads:
+                    self._held = {Place(number, rank): batch for number, rank, batch in sent}
                 break
         self._agreed = numbers, right
         return [place for place in places_in(numbers, self._ranks) if place in self._held]
 
     def _describe(self) -> Summary:
-        return describe(list(self._held.values()))
+        return describe(list(map(_plain, self._held.values())))
 
     def _read_again(self) -> None:
         if the_job().is_main:
@@ -74,7 +77,7 @@ class Stream:
         if self._agreed:
             self.read(self._agreed[0])
             if find_difference(self._describe(), self._agreed[1]):
-                raise StateLost(
+                raise StateDiverged(
                     "the task that read the stream is lost, and no other task's stream gives the "
                     "same examples, so some would be repeated and others missed: seed the stream's "
                     "own generator, or draw from those of torch, NumPy or Python"
@@ -87,3 +90,8 @@ class Stream:
     def take(self, place: Place, plan: Iterable[Place]) -> Any:
         """Return a copy of a batch, as a step may run twice. One past the end repeats the first."""
         return copy.deepcopy(self._held[place if place in self._held else min(self._held)])
+
+
+def _plain(batch: Any) -> Any:
+    """A tokenizer's result is a mapping, but no dict."""
+    return dict(batch) if isinstance(batch, Mapping) else batch

@@ -19,7 +19,7 @@ def prune_alike(module: nn.Module, keys: Iterable[str]) -> None:
                 continue
             if f"{prefix}{name}_orig" in places and f"{prefix}{name}_mask" in places:
                 prune.identity(each, name)  # type: ignore[no-untyped-call]
-            elif f"{prefix}{stem}" in places and prune.is_pruned(each):  # type: ignore[no-untyped-call]
+            elif f"{prefix}{stem}" in places and prune.is_pruned(each):
                 prune.remove(each, stem)  # type: ignore[no-untyped-call]
         # Pruning moves a parameter to the end, and tasks number their gradients by that order.
         known = [name for name in own if prefix + name in places]

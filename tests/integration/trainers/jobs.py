@@ -122,3 +122,10 @@ def as_arrays(state):
 
 def assert_same_weights(found, expected, tolerance=1e-6):
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+def list_steps(folder, name):
+    """The steps of a curve's points, as TensorBoard would draw them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [point.step for point in EventAccumulator(str(folder)).Reload().Scalars(name)]

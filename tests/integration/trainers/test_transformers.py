@@ -367,3 +367,24 @@ def test_weights_that_are_saved_under_other_names_are_loaded(cluster):
     ((whole, resumed, first, best),) = jobs.run(cluster, work, tasks=1)
     assert_same_weights(resumed, whole, 0)
     assert_same_weights(best, first, 0)
+
+
+@pytest.mark.parametrize("point", ["end", slow("eval")])
+def test_a_preemption_keeps_the_patience_and_every_logged_point(cluster, point):
+    def notice():
+        saving._EVALUATION_SECONDS = 0
+        jobs.notice()
+        until(lambda: the_job().world.handle.are_all_retiring)
+
+    settings = VARIANTS["early stopping"] | {"logging_steps": 3, "report_to": "tensorboard"}
+    step = 4 if point == "eval" else 5
+    faults = {f"w{rank}": [(point, step, notice)] for rank in range(jobs.TASKS)}
+    for worker in jobs.start(cluster, job(faults=faults, **settings)):
+        assert isinstance(caught(worker.result), Retired)
+    end_the_job(cluster)
+    check(jobs.run(cluster, job(resume=True, **settings), tasks=1), stock(**settings), 1e-5)
+    (board,) = (cluster.folder / "run/runs").iterdir()
+    assert [jobs.list_steps(board, f"{kind}/loss") for kind in ("train", "eval")] == [
+        [3, 6],
+        [2, 4, 6],
+    ]
