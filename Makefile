@@ -80,6 +80,7 @@ chaos: $(VENV)/.dev  ## 2,000 kills, joins and freezes, with restarts and with t
 	$(BIN)/python -m benchmarks.exact_digests
 	$(BIN)/python -m benchmarks.exact_trainers
 	$(BIN)/python -m benchmarks.random_programs
+	$(BIN)/python -m benchmarks.random_programs --trainers --count 200
 
 fuzz: $(VENV)/.dev  ## Ten minutes of coverage-guided fuzzing for each decoder
 	$(INSTALL) atheris

@@ -283,7 +283,7 @@ def draw(seed):
     )
 
 
-def _run(program, folder):
+def run_tasks(program, folder, variables=None):
     """Return what each task has ended with: its weights, its error, or None if it has died."""
     cluster, environment = Cluster(None), {"GROUPCOMM_PREEMPTION_CODE": "0", "OMP_NUM_THREADS": "1"}
     try:
@@ -292,7 +292,7 @@ def _run(program, folder):
         def work(task):
             return program.run(task, folder)
 
-        arguments = {"join": named, "environment": environment}
+        arguments = {"join": named, "environment": environment | (variables or {})}
         founders = cluster.start(program.tasks, work, **arguments)
         workers, outcomes = {f"w{rank}": each for rank, each in enumerate(founders)}, {}
         hosts = [task for (task, _), fault in program.faults.items() if fault == "newcomer"]
@@ -320,9 +320,9 @@ def check(seed, folder):
     program = draw(seed)
     mended = replace(program, mistake="", faults={})
     alone = {name: value for name, value in program.options.items() if name != "shard_size"}
-    (right,) = _run(replace(mended, tasks=1, options=alone), None).values()
+    (right,) = run_tasks(replace(mended, tasks=1, options=alone), None).values()
     assert isinstance(right, np.ndarray), (program, right)
-    outcomes = _run(program, folder)
+    outcomes = run_tasks(program, folder)
     victims = {task for (task, _), fault in program.faults.items() if fault in _LEAVING}
     errors = {
         task: " ".join([repr(each), *each.__notes__[:-1]])
@@ -340,7 +340,7 @@ def check(seed, folder):
     has_finished = bool(weights)
     if not has_finished:
         assert any(word in text for word in words for text in errors.values()), (program, outcomes)
-        weights = _run(replace(mended, tasks=2), folder).values()
+        weights = run_tasks(replace(mended, tasks=2), folder).values()
     for each in weights:
         assert isinstance(each, np.ndarray), (program, each)
         np.testing.assert_allclose(each, right, rtol=0, atol=1e-9, err_msg=f"{seed}: {program}")

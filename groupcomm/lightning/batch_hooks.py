@@ -27,7 +27,10 @@ class BatchStartHooks:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         owners = [*trainer.callbacks, self._module]
-        self._owners = [each for each in owners if _uses_batch(each, each is self._module)]
+        self._owners = [each for each in owners if _mentions(each, _HOOK, range(1))]
+        self.is_batch_used_at_end = any(
+            _mentions(o, "on_train_batch_end", range(2)) for o in owners
+        )
         self._before: dict[int, list[dict[str, Any]]] = {}  # by the numbers of the step's batches
 
     def begin_step(self) -> None:
@@ -83,16 +86,16 @@ def _copy_attributes(owner: Any) -> dict[str, Any]:
     return {name: _copy(value) for name, value in own if name not in _OF_EVERY_MODULE}
 
 
-def _uses_batch(owner: Any, is_module: bool) -> bool:
-    """Return whether the script's own hook so much as mentions its argument for the batch."""
-    hook = inspect.unwrap(getattr(owner, _HOOK))
+def _mentions(owner: Any, name: str, places: range) -> bool:
+    """Return whether the script's own hook so much as reads one of these arguments."""
+    hook = inspect.unwrap(getattr(owner, name))
     if (getattr(hook, "__module__", None) or "").partition(".")[0] in _FRAMEWORKS:
         return False
     if not (code := getattr(hook, "__code__", None)):
         return True
-    place = (not is_module) * 2 + inspect.ismethod(getattr(owner, _HOOK))
-    name = code.co_varnames[min(place, code.co_argcount)]  # or else that of `*arguments`
+    first = 2 * (not hasattr(owner, "training_step")) + inspect.ismethod(getattr(owner, name))
+    # Past the named ones comes `*arguments`.
+    wanted = {code.co_varnames[min(first + place, code.co_argcount)] for place in places}
     loads = (each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname)
-    return name in code.co_cellvars or any(
-        name in (each if isinstance(each, tuple) else [each]) for each in loads
-    )
+    read = {name for each in loads for name in (each if isinstance(each, tuple) else [each])}
+    return not wanted.isdisjoint({*read, *code.co_cellvars})

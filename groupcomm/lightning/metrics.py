@@ -86,6 +86,15 @@ class TrainingMetrics:
         updated = (path for path, each in self._metrics.items() if each.update_count > counts[path])
         self.updated_in_hook = next(updated, self.updated_in_hook)
 
+    def list_parts(self) -> list[States]:
+        """Return all tasks' states, which a resumed run takes for those of lost tasks."""
+        unsaved = {
+            p for p, metric in self._metrics.items() if not private.is_saved_by_module(metric)
+        }
+        return [
+            {p: each for p, each in own.items() if p in unsaved} for own in self.copies.values()
+        ]
+
     def _note_reset(self, metric: Metric) -> None:
         for own in self.copies.values() if not the_job().step else ():  # where `forward` resets
             own.pop(self._paths.get(id(metric), ""), None)

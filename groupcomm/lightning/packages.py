@@ -24,10 +24,16 @@ def _trainer_for(kind: type, package: str | None) -> Any:
 
 
 def choose_class(kind: type, keywords: dict[str, Any]) -> Any:
-    """Return the class that suits these arguments or, if they do not tell, the imports."""
+    """Return the class that suits these arguments or, if they do not tell, the script's modules."""
     values = [v for each in keywords.values() for v in (each if type(each) is list else [each])]
-    guess = "pytorch_lightning" if "pytorch_lightning" in sys.modules else None
+    used = [package for package in _OURS if _has_modules(package)]
+    guess = used[0] if len(used) == 1 else None
     return _trainer_for(kind, next(filter(None, map(_package_of, values)), guess))
+
+
+def _has_modules(package: str) -> bool:
+    base = getattr(sys.modules.get(package), "LightningModule", None)
+    return bool(base and base.__subclasses__())
 
 
 def find_twin(kind: type, model: Any) -> Any:

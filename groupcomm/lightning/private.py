@@ -33,9 +33,10 @@ from groupcomm.errors import ConfigError
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.orders import fit_to_size
 from groupcomm.torch.frameworks.shadowing import shadowed
+from groupcomm.torch.state.pruning import prune_alike
 
 StockTrainer: Any = Trainer
-# In a rescue, the epoch's sums: its closing hooks may need them, with no batch left to log any.
+# The epoch's sums, in a rescue or after a preemption: its closing hooks may need them.
 LOGGED = "groupcomm_logged_1"
 _SUMS = "value", "cumulated_batch_size", "_forward_cache", "has_reset", "_update_count"
 _OPTIONS = (
@@ -256,27 +257,32 @@ def around_batch_end(around: Callable[[], Any]) -> Iterator[None]:
         yield
 
 
-def add_to_checkpoints(trainer: Any, key: str, make: Callable[[], Any]) -> None:
-    """Have each checkpoint that can be resumed hold one more value."""
+def add_to_checkpoints(trainer: Any, make: Callable[[], dict[str, Any]]) -> None:
+    """Have each checkpoint that can be resumed hold some more entries."""
     usual = trainer._checkpoint_connector.dump_checkpoint
 
     def dump(*arguments: Any, **keywords: Any) -> Any:
         checkpoint = usual(*arguments, **keywords)
-        return checkpoint | {key: make()} if "optimizer_states" in checkpoint else checkpoint
+        return checkpoint | make() if "optimizer_states" in checkpoint else checkpoint
 
     trainer._checkpoint_connector.dump_checkpoint = dump
+
+
+def read_batch_size(trainer: Any) -> int:
+    """Return that of the first training loader, or 0 if it is not known."""
+    first = next(iter(getattr(trainer.fit_loop._combined_loader, "flattened", ())), None)
+    return getattr(first, "batch_size", None) or 0
+
+
+def is_saved_by_module(metric: Any) -> bool:
+    """Return whether the metric's states are a part of the `state_dict`."""
+    return any(metric._persistent.values())
 
 
 def read_checkpoint(trainer: Any, path: Any, weights_only: bool | None) -> dict[str, Any]:
     """Load a checkpoint as Lightning would, but for its migrations."""
     with pl_legacy_patch():
         return dict(trainer.strategy.load_checkpoint(path, weights_only=weights_only))
-
-
-def has_last_checkpoint(trainer: Any) -> bool:
-    """Return whether Lightning's own search for `ckpt_path="last"` would find one."""
-    own = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
-    return any(callback._find_last_checkpoints(trainer) for callback in own)
 
 
 def is_in_epoch(checkpoint: dict[str, Any]) -> bool:
@@ -397,9 +403,11 @@ class StockLoop:
             usual_hooks(module, optimizer)  # in which the script may clip or drop the gradient
             run.loop.check_gradient(optimizer)
 
-        def save(usual: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        def save(callback: Any, usual: Callable[..., None], trainer: Any, filepath: str) -> None:
             run.loop.before_checkpoint()
-            usual(*arguments, **keywords)
+            usual(trainer, filepath)
+            if not callback.save_weights_only:
+                run.note_checkpoint(filepath)
 
         usual_hooks = self._trainer.precision_plugin._after_closure
         skipped = {"_run_sanity_check": lambda: None} if run.loop.is_newcomer else {}
@@ -416,7 +424,7 @@ class StockLoop:
                     swap = functools.partial(self._swap, each)
                     watched.enter_context(shadowed(each, _swap_models=swap))
                 elif isinstance(each, ModelCheckpoint):
-                    saving = functools.partial(save, each._save_checkpoint)
+                    saving = functools.partial(save, each, each._save_checkpoint)
                     watched.enter_context(shadowed(each, _save_checkpoint=saving))
             yield
 
@@ -427,6 +435,20 @@ class StockLoop:
     def progress(self) -> Any:
         """Return the loops' counters, as a checkpoint has them, and the epoch's sums."""
         return self._fit.state_dict(), self._logged()
+
+    def align_logged_step(self) -> None:
+        """Lightning's guess after a resume can be one too high, which shifts all later points."""
+        self._epoch._batches_that_stepped = self._trainer.global_step
+
+    def is_in_epoch(self) -> bool:
+        """Return whether the epoch has batches left."""
+        return not self._epoch.batch_progress.is_last_batch
+
+    def saving_sums(self) -> contextlib.AbstractContextManager[None]:
+        """Have checkpoints hold what `self.log` has added up in this epoch."""
+        connector = self._trainer._checkpoint_connector
+        usual = connector.dump_checkpoint
+        return shadowed(connector, dump_checkpoint=lambda *a: usual(*a) | {LOGGED: self._logged()})
 
     def save_alone(self, path: str, progress: Any) -> None:
         """Write a checkpoint and tell nobody. It resumes from `progress`, if that is given."""
@@ -514,6 +536,30 @@ class StockLoop:
                     pairs += [(getattr(layer["data"], name), now)] * (now is not None)
         return pairs
 
+    def _save_tickets(self) -> list[Any]:
+        """On the CPU, a reset makes the two share their memory from then on."""
+        pairs = self._list_tickets()
+        return [None if own.data_ptr() == now.data_ptr() else own.detach() for own, now in pairs]
+
+    def _load_tickets(self, saved: list[Any]) -> None:
+        for (own, now), values in zip(self._list_tickets(), saved, strict=False):
+            own.data = now.data if values is None else values.to(own.device)
+
+    def list_pruning(self) -> Any:
+        """Return the masks and the unmasked weights, which `ModelPruning` saves as one."""
+        if not any(isinstance(each, ModelPruning) for each in self._trainer.callbacks):
+            return None
+        state = self._trainer.lightning_module.state_dict()
+        own = {key: each for key, each in state.items() if key.endswith(("_orig", "_mask"))}
+        return list(state), own, self._save_tickets()
+
+    def prune_again(self, saved: Any) -> None:
+        """Undo `list_pruning`."""
+        if saved:
+            prune_alike(self._trainer.lightning_module, saved[0])
+            self._trainer.lightning_module.load_state_dict(saved[1], strict=False)
+            self._load_tickets(saved[2])
+
     def state(self, progress: Any) -> dict[str, Any]:
         """Return a checkpoint without its weights, and what a checkpoint leaves out.
 
@@ -521,6 +567,7 @@ class StockLoop:
         """
         trainer, validation = self._trainer, self._epoch.val_loop
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        checkpoint = {k: part for k, part in checkpoint.items() if not k.startswith("groupcomm_")}
         checkpoint["loops"]["fit_loop"], logged = progress or self.progress()
         if _LIVE_WEIGHTS not in checkpoint:
             del checkpoint["state_dict"]
@@ -530,14 +577,12 @@ class StockLoop:
                 {name: vars(each)[name] for name in _OF_CHECKPOINTING if name in vars(each)}
                 for each in self._checkpointing()
             ],
-            "tickets": [
-                None if own.data_ptr() == now.data_ptr() else own.detach()
-                for own, now in self._list_tickets()
-            ],
+            "tickets": self._save_tickets(),
             "versions": [logger.version for logger in numbered_loggers(trainer)],
             "logged": logged,
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "should_stop": trainer.should_stop,
+            "accumulation": trainer.accumulate_grad_batches,
             "is_restarting": self._fit.restarting,
             "loaded": (self._fit._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch),
             "has_validation_data": validation._combined_loader is not None,
@@ -573,9 +618,8 @@ class StockLoop:
         """Move on to the members' batch, and undo what the hooks on the way have changed."""
         trainer, validation = self._trainer, self._epoch.val_loop
         self._restore(state)
-        # On the CPU, a reset makes the two share their memory from then on.
-        for (own, now), sent in zip(self._list_tickets(), state["tickets"], strict=True):
-            own.data = now.data if sent is None else sent.to(own.device)
+        trainer.accumulate_grad_batches = state["accumulation"]
+        self._load_tickets(state["tickets"])
         self._set_progress(state)
         self._fit._restarting, trainer.should_stop = state["is_restarting"], state["should_stop"]
         # Making a loader involves collective calls, so all tasks must do it at the same time.

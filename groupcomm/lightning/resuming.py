@@ -1,11 +1,12 @@
 """Finds the checkpoint that a preemption has left, and goes on with that run's ranks and logs.
 
 By default, Lightning gives each run a new folder, in which `ckpt_path="last"` finds nothing. So a
-run that must end early leaves a pointer in its root folder, and one that finishes removes it.
+run keeps a pointer to its latest checkpoint in its root folder, until it has finished.
 """
 
 import json
 import os
+import zlib
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -15,8 +16,7 @@ from groupcomm.lightning import private
 from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.record import RunRecord, given_ranks, take_ranks
 
-RECORD = "groupcomm_run"  # the key in a checkpoint
-_POINTER = "groupcomm_last_1.json"
+RECORD, CHANGES = "groupcomm_run", "groupcomm_changes_1"  # keys in a checkpoint
 
 
 def find_folder(trainer: Any) -> Any:
@@ -24,42 +24,43 @@ def find_folder(trainer: Any) -> Any:
     return getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
 
 
-def _find_pointer(trainer: Any) -> tuple[Any, str]:
-    return get_filesystem(trainer.default_root_dir), f"{trainer.default_root_dir}/{_POINTER}"
+class Pointer:
+    """Belongs to one call of `fit`, in a script that may share its folder with others."""
 
+    def __init__(self, trainer: Any, model: Any, asked: Any) -> None:
+        self._trainer, self._asked, self.is_asked_for = trainer, asked, asked == "last"
+        loggers = [(each.save_dir, each.name) for each in trainer.loggers]
+        own = type(model).__name__, the_job().runs, loggers, find_folder(trainer)
+        key = zlib.crc32(repr(own).encode())
+        self._path = f"{trainer.default_root_dir}/groupcomm_last_1_{key:08x}.json"
+        self._files = get_filesystem(self._path)
 
-def leave_pointer(trainer: Any, checkpoint: str) -> None:
-    """Note where the run has saved, and which folders its loggers have."""
-    files, path = _find_pointer(trainer)
-    versions = [logger.version for logger in private.numbered_loggers(trainer)]
-    files.makedirs(trainer.default_root_dir, exist_ok=True)
-    files.write_text(f"{path}.new", json.dumps({"checkpoint": checkpoint, "versions": versions}))
-    files.mv(f"{path}.new", path)
+    def choose_checkpoint(self) -> Any:
+        """Return what to resume from. A newcomer gets the state from the members instead."""
+        if not (the_job().is_caught_up and self._asked):
+            return None
+        left = (
+            json.loads(self._files.read_text(self._path)) if self._files.exists(self._path) else {}
+        )
+        if not ((saved := left.get("checkpoint")) and get_filesystem(saved).exists(saved)):
+            return self._asked
+        if not (self.is_asked_for or os.path.abspath(self._asked) == os.path.abspath(saved)):
+            return self._asked
+        private.continue_versions(self._trainer, left["versions"])
+        return saved
 
+    def leave(self, checkpoint: str) -> None:
+        """Note where the run has saved, and which folders its loggers have."""
+        versions = [logger.version for logger in private.numbered_loggers(self._trainer)]
+        self._files.makedirs(self._trainer.default_root_dir, exist_ok=True)
+        text = json.dumps({"checkpoint": checkpoint, "versions": versions})
+        self._files.write_text(f"{self._path}.new", text)
+        self._files.mv(f"{self._path}.new", self._path)
 
-def remove_pointer(trainer: Any) -> None:
-    """Remove the pointer if it is this run's, which has finished."""
-    files, path = _find_pointer(trainer)
-    if the_job().is_main and files.exists(path):
-        saved, own = json.loads(files.read_text(path))["checkpoint"], find_folder(trainer)
-        if saved.startswith(f"{own}/") or saved == trainer.ckpt_path:
-            files.rm(path)
-
-
-def choose_checkpoint(trainer: Any, asked: Any) -> Any:
-    """Return what `fit` is to resume from. A newcomer gets the state from the members instead."""
-    if not the_job().is_caught_up:
-        return None
-    files, path = _find_pointer(trainer)
-    left = json.loads(files.read_text(path)) if asked and files.exists(path) else {}
-    saved, own = left.get("checkpoint"), getattr(trainer.checkpoint_callback, "dirpath", None)
-    if not (saved and get_filesystem(saved).exists(saved)):
-        return asked
-    is_same_run = asked == "last" and (own is None or saved.startswith(f"{own}/"))
-    if not (is_same_run or os.path.abspath(asked) == os.path.abspath(saved)):
-        return asked
-    private.continue_versions(trainer, left["versions"])
-    return saved if is_same_run and not private.has_last_checkpoint(trainer) else asked
+    def remove(self) -> None:
+        """The run has finished."""
+        if the_job().is_main and self._files.exists(self._path):
+            self._files.rm(self._path)
 
 
 class Resume:
@@ -68,6 +69,7 @@ class Resume:
     def __init__(self, trainer: Any, checkpoint: dict[str, Any], source: Any) -> None:
         job, self._trainer, self._record = the_job(), trainer, None
         self._ranks, self._is_in_epoch = job.ranks, private.is_in_epoch(checkpoint)
+        self.changes = checkpoint.get(CHANGES, {})
         if RECORD not in checkpoint:
             take_ranks(None if self._is_in_epoch or job.ranks > 1 else job.ranks)
             return

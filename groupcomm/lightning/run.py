@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
 from groupcomm.errors import ConfigError
 from groupcomm.interruptions import is_interruption
@@ -49,7 +51,7 @@ class FitRun(private.Fetcher):
         self.stock = private.StockLoop(trainer)
         self._logs = logs.SharedLogs(module, private.results_of(trainer.fit_loop.epoch_loop))
         self._metrics, self._hooks = TrainingMetrics(module), BatchStartHooks(trainer)
-        self.rows = PendingRows(trainer)
+        self.rows, self._was_trainable = PendingRows(trainer), self._list_trainable()
         self._sources: list[Indexed] = []
         self._numbers = range(0)  # of the current step's batches
         self._number = 0  # of the batch that the stock loop is at
@@ -60,6 +62,8 @@ class FitRun(private.Fetcher):
         self._transaction: _Transaction | None = None
         self._mean_loss: torch.Tensor | None = None
         self._arrival: dict[str, Any] = {}
+        self._logged_in_hook = ""
+        self._accumulations: dict[Any, int] = {}  # of a checkpoint, by its setting and its epoch
         self._members: list[Any] = []  # in the latest attempt
         self._step_start: tuple[int, float, Any] = -1, 0.0, None  # its number, time and progress
         self.before_step: Callable[[], None] = lambda: None
@@ -82,8 +86,21 @@ class FitRun(private.Fetcher):
         with (
             self._metrics.in_charge(),
             self.rows.in_charge(),
-            private.around_batch_end(self._metrics.watching_hooks),
+            private.around_batch_end(self._watching_batch_end),
         ):
+            yield
+
+    @contextlib.contextmanager
+    def _watching_batch_end(self) -> Iterator[None]:
+        """Note any metric over all ranks that those hooks make of their batch."""
+        module, usual = self._trainer.lightning_module, self._trainer.lightning_module.log
+
+        def log(name: str, *arguments: Any, **keywords: Any) -> None:
+            self._logged_in_hook = name if keywords.get("sync_dist") else self._logged_in_hook
+            usual(name, *arguments, **keywords)
+
+        watches = {"log": log} if self._hooks.is_batch_used_at_end else {}
+        with self._metrics.watching_hooks(), shadowed(module, **watches):
             yield
 
     # Batches
@@ -100,7 +117,9 @@ class FitRun(private.Fetcher):
             Indexed(*pair, loop.ranks, derive_seed(loop.seed, epoch, index))
             for index, pair in drawn
         ]
-        self._numbers = range(0)
+        self._numbers, trainer = range(0), self._trainer
+        if resumed := self._accumulations.pop((trainer.given_accumulation, epoch), None):
+            trainer.accumulate_grad_batches = resumed
 
     def end_epoch(self) -> None:
         """Give up a step that the epoch has ended in."""
@@ -115,11 +134,12 @@ class FitRun(private.Fetcher):
                 self.stock.arrive(self._arrival)
             self._arrival = {}
         self._number = number = self.stock.next_batch()
-        if number >= trainer.num_training_batches:
+        if number >= self._length:
             raise StopIteration
-        self.done = number + 1 >= trainer.num_training_batches
+        self.done = number + 1 >= self._length
         if number not in self._numbers:
             self.end_epoch()
+            self.stock.align_logged_step()
             self._step_start = trainer.global_step, time.time(), self.stock.progress()
             self.loop.before_step(trainer.global_step)
             self.before_step()
@@ -128,6 +148,11 @@ class FitRun(private.Fetcher):
         self._hooks.note_start(number)
         self._own = next(place for place in self._share(self._numbers) if place.batch == number)
         return self._load_for_hooks(), number, 0
+
+    @property
+    def _length(self) -> int:
+        """A callback may raise the limit beyond the data, as StochasticWeightAveraging does."""
+        return int(min(self._trainer.num_training_batches, max(s.length for s in self._sources)))
 
     def _load_for_hooks(self) -> Any:
         """If the batch raises, the hooks get the one before, and the step loads it again."""
@@ -142,7 +167,7 @@ class FitRun(private.Fetcher):
 
     def _step_from(self, number: int) -> range:
         count = self._trainer.accumulate_grad_batches
-        return range(number, min((number // count + 1) * count, self._trainer.num_training_batches))
+        return range(number, min((number // count + 1) * count, self._length))
 
     def _share(self, numbers: range) -> list[Place]:
         """A task with no batches computes stand-ins, as its hooks need one."""
@@ -213,11 +238,14 @@ class FitRun(private.Fetcher):
         return None
 
     def _check_metrics_of_hooks(self, step: FrameworkStep) -> None:
-        path, members = self._metrics.updated_in_hook, self._job.incarnations()
+        path, members = (
+            self._metrics.updated_in_hook or self._logged_in_hook,
+            self._job.incarnations(),
+        )
         if path and (step.rank is None or members != self._members):
             self.loop.save_and_stop(
-                f"on_train_batch_end updates the metric {path}, and sees only one batch of each "
-                "task that is left, so the metric would be wrong: update it in training_step",
+                f"on_train_batch_end computes the metric {path}, and sees only one batch of each "
+                "task that is left, so the metric would be wrong: move it to training_step",
             )
         self._members = members
 
@@ -271,6 +299,39 @@ class FitRun(private.Fetcher):
             with self._job.alone():
                 self.stock.approach(state)
 
+    def list_changes(self) -> dict[str, Any]:
+        """Return what hooks and steps have done that Lightning's checkpoints leave out."""
+        trainer, first = self._trainer, self._was_trainable
+        now = self._list_trainable().items()
+        return {
+            "trainable": {name: flag for name, flag in now if flag != first.get(name, flag)},
+            "accumulation": (
+                trainer.given_accumulation,
+                trainer.current_epoch,
+                trainer.accumulate_grad_batches,
+            ),
+            "pruning": self.stock.list_pruning(),
+            "attributes": self.loop.attributes.collect(),
+            "monitored": apply_to_collection(dict(trainer.callback_metrics), Tensor, Tensor.cpu),
+            "metrics": self._metrics.list_parts() if self.stock.is_in_epoch() else [],
+        }
+
+    def redo_changes(self, changes: dict[str, Any]) -> None:
+        """After a resume, undo `list_changes`. Lightning does not start the epoch's hooks again."""
+        trainer = self._trainer
+        if not changes:
+            return
+        self.stock.prune_again(changes["pruning"])
+        for name, parameter in trainer.lightning_module.named_parameters():
+            parameter.requires_grad_(changes["trainable"].get(name, parameter.requires_grad))
+        self._accumulations = {tuple(changes["accumulation"][:2]): changes["accumulation"][2]}
+        self.loop.attributes.apply(changes["attributes"])
+        trainer.callback_metrics.update(changes["monitored"])
+        self._metrics.copies = dict(enumerate(changes["metrics"]))
+
+    def _list_trainable(self) -> dict[str, bool]:
+        return {n: p.requires_grad for n, p in self._trainer.lightning_module.named_parameters()}
+
     def meet_newcomers(self) -> None:
         """A step starts with no collective call."""
 
@@ -284,8 +345,9 @@ class FitRun(private.Fetcher):
         )
         if Path(last).is_symlink():  # to a checkpoint that must stay as it is
             Path(last).unlink()
-        trainer.save_checkpoint(last)
-        resuming.leave_pointer(trainer, last)
+        with self.stock.saving_sums():
+            trainer.save_checkpoint(last)
+        trainer.pointer.leave(last)
         log.warning(f"step {trainer.global_step} is saved in {last}")
 
     def count_steps(self) -> int:
@@ -301,6 +363,11 @@ class FitRun(private.Fetcher):
         """Return the indices of a batch's examples, in each of the loaders in turn."""
         found = (source.indices(place) for source in self._sources)
         return [i for each in found for i in (each if isinstance(each, list | tuple) else [each])]
+
+    def note_checkpoint(self, path: Any) -> None:
+        """`ModelCheckpoint` has saved one that can be resumed."""
+        if self._job.is_main and self._trainer.pointer.is_asked_for:
+            self._trainer.pointer.leave(str(path))
 
     def write_rescue(self, *, is_final: bool) -> str | None:
         """Write `last-rescue-N.ckpt`, which `ckpt_path="last"` takes if it is the newest."""
@@ -322,7 +389,7 @@ class FitRun(private.Fetcher):
                 if os.path.exists(unfinished):  # what a majority has saved since then is newer
                     os.utime(unfinished, (began, began))
                 files.mv(unfinished, path)
-                resuming.leave_pointer(self._trainer, path)
+                self._trainer.pointer.leave(path)
         finally:
             if files.exists(unfinished):
                 files.rm(unfinished)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
@@ -18,7 +19,7 @@ from groupcomm.lightning.run import FitRun
 from groupcomm.lightning.strategy import HealingStrategy
 from groupcomm.patching import Mixin, announce
 from groupcomm.torch.frameworks.job import the_job
-from groupcomm.torch.frameworks.record import RunRecord
+from groupcomm.torch.frameworks.record import RunRecord, given_ranks
 from groupcomm.torch.frameworks.shadowing import shadowed
 
 _trainers: "weakref.WeakSet[Trainer]" = weakref.WeakSet()
@@ -41,37 +42,41 @@ class Trainer(private.StockTrainer, metaclass=Mixin):  # type: ignore[misc]
         backend, parts = _read_strategy(keywords.pop("strategy", "auto"))
         if keywords.get("sync_batchnorm"):
             raise ConfigError("groupcomm's Trainer cannot repeat a step alike with sync_batchnorm")
+        devices, present = keywords.get("devices"), torch.accelerator.device_count()
+        if given_ranks() and str(devices).isdigit() and 0 < present < int(str(devices)):
+            keywords["devices"] = present  # the script names the machine that it was written for
         the_job().on_new_rank.add(_follow_rank)
         _follow_rank(is_promoted=False)
         super().__init__(strategy=HealingStrategy(backend, **parts), **keywords)
         private.share_processors(int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_devices))
         private.adapt(self, _until_nobody_is_lost, functools.partial(evaluation.sharing, self))
-        self._is_newly_main = False
+        self._is_newly_main, self._first_callbacks = False, list(self.callbacks)
         self._fit_run: FitRun | None = None
         self._resume: resuming.Resume | None = None
-        self.given_accumulation, self._batch_size = self.accumulate_grad_batches, 0
+        self.given_accumulation = self.accumulate_grad_batches
         connector = self._data_connector
         connector.prepare_data = self.strategy.preparing_data()(connector.prepare_data)
-        private.add_to_checkpoints(self, resuming.RECORD, self._make_record)
+        private.add_to_checkpoints(self, self._make_record)
         _trainers.add(self)
         announce("Lightning's")
 
-    def _make_record(self) -> str:
-        sizes = self._batch_size, self.given_accumulation
-        return RunRecord.of_run(sizes, self.strategy.root_device).model_dump_json()
+    def _make_record(self) -> dict[str, Any]:
+        sizes = private.read_batch_size(self), self.given_accumulation
+        record = RunRecord.of_run(sizes, self.strategy.root_device).model_dump_json()
+        run = self._fit_run
+        return {resuming.RECORD: record} | ({resuming.CHANGES: run.list_changes()} if run else {})
 
     def note_training_loader(self, loader: Any) -> None:
-        """See a loader before it is cut for the ranks. Of several, the last one counts."""
-        self._batch_size = getattr(loader, "batch_size", None) or 0
+        """See a loader before it is cut for the ranks. Of several, the first one counts."""
         if resume := self._resume:
             self._resume = None
-            resume.fit_to(self._batch_size)
+            resume.fit_to(getattr(loader, "batch_size", None) or 0)
 
     def _fit_impl(self, model: Any, train: Any, val: Any, data: Any, asked: Any, *rest: Any) -> Any:
         the_job().learn_ranks()
-        source = resuming.choose_checkpoint(self, asked)
-        result = super()._fit_impl(model, train, val, data, source, *rest)
-        resuming.remove_pointer(self)
+        self.pointer = resuming.Pointer(self, model, asked)
+        result = super()._fit_impl(model, train, val, data, self.pointer.choose_checkpoint(), *rest)
+        self.pointer.remove()
         return result
 
     @property
@@ -92,7 +97,8 @@ class Trainer(private.StockTrainer, metaclass=Mixin):  # type: ignore[misc]
             if ckpt_path and self.state.fn == "fit":
                 load = self._load_early(ckpt_path, weights_only)
                 stack.enter_context(shadowed(self.strategy, load_checkpoint=load))
-            if self._keywords.get("devices", "auto") not in ("auto", -1, "-1") and not self._resume:
+            is_named = self._keywords.get("devices", "auto") not in ("auto", -1, "-1")
+            if is_named and not (self._resume or given_ranks()):
                 _check_size(self.num_devices, self.num_nodes)
             stack.enter_context(private.without_stock_fetcher())
             return super()._run(model, ckpt_path, weights_only)
@@ -113,11 +119,13 @@ class Trainer(private.StockTrainer, metaclass=Mixin):  # type: ignore[misc]
             metric.dist_sync_fn = metric.dist_sync_fn or gather_states
         if not self.training:
             return super()._run_stage()
+        changes = self._resume.changes if self._resume else {}
         if self._resume or not the_job().is_caught_up:
             self.fit_loop.setup_data()  # which settles the ranks, and before members wait for it
         run = FitRun(self)
         run.before_step = self._show_progress
         run.loop.start()
+        run.redo_changes(changes)
         try:
             with run.stock.run_by(run), shadowed(self, _fit_run=run):
                 super()._run_stage()
@@ -173,12 +181,11 @@ def _read_strategy(strategy: Any) -> tuple[str | None, dict[str, Any]]:
 
 
 def _check_size(devices: int, nodes: int) -> None:
-    job = the_job()
-    sizes = job.starting_size, job.ranks
-    if job.is_caught_up and all(n != devices * nodes and (nodes > 1 or n % devices) for n in sizes):
+    tasks = the_job().starting_size
+    if the_job().is_caught_up and tasks != devices * nodes and (nodes > 1 or tasks % devices):
         raise ConfigError(
             f"devices={devices} and num_nodes={nodes} need {devices * nodes} tasks, and this job "
-            f"has {sizes[0]}: start it with `groupcomm run -n {devices}`, or give that "
+            f"has {tasks}: start it with `groupcomm run -n {devices}`, or give that "
             f"--virtual-ranks {devices * nodes}"
         )
 
@@ -189,6 +196,11 @@ def _switching_package(name: str) -> Callable[..., Any]:
         model = arguments[0] if arguments else keywords.get("model")
         if twin := packages.find_twin(type(trainer), model):
             given = trainer._keywords
+            if trainer.callbacks != trainer._first_callbacks:
+                raise ConfigError(
+                    "the model is of Lightning's other package than this trainer, whose callbacks "
+                    f"have been changed: import Trainer from {twin.__module__.rpartition('.')[0]}"
+                )
             _trainers.discard(trainer)
             vars(trainer).clear()
             trainer.__class__ = twin

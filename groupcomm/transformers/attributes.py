@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from accelerate.utils import send_to_device
+from torch import Tensor
 
 from groupcomm.transformers import private
 
 _SIMPLE = bool, int, float, str, type(None)
+_MOST_ENTRIES = 256
 
 
 class RankAttributes:
@@ -29,20 +31,32 @@ class RankAttributes:
         return not self.of_ranks or any(self.of_ranks.values())
 
     def _read(self) -> dict[str, Any]:
-        own = vars(self._trainer).items()
-        simple = {name: value for name, value in own if type(value) in _SIMPLE}
-        return simple | private.completions_of(self._trainer)
+        """An entry of a dict has the dict's name, a dot and its key."""
+        found = dict[str, Any]()
+        for name, value in private.list_own_attributes(self._trainer):
+            if _is_number(value):
+                found[name] = _copy(value)
+            elif isinstance(value, dict) and len(value) <= _MOST_ENTRIES:
+                entries = ((k, v) for k, v in value.items() if isinstance(k, str) and _is_number(v))
+                found |= {f"{name}.{key}": _copy(each) for key, each in entries}
+        return found | private.completions_of(self._trainer)
+
+    def _locate(self, path: str) -> tuple[dict[str, Any], str]:
+        name, _, key = path.partition(".")
+        own = vars(self._trainer)
+        return (own.setdefault(name, {}), key) if key else (own, name)
 
     def begin_step(self) -> None:
         """A value that was set between the steps, as by a callback, holds for all ranks."""
         self._start = self._read()
         for name, value in list(self.of_ranks.get(0, {}).items()):
-            if type(value) in _SIMPLE and self._start.get(name) != value:
+            if _is_number(value) and not _is_same(value, self._start.get(name)):
                 for own in self.of_ranks.values():
                     own.pop(name, None)
 
     def begin_attempt(self) -> None:
         """Forget what an earlier attempt has set."""
+        self._pending[-1] = self._list_changes({})  # of a batch that was cut short
         self._set({})
         self._pending = {}
 
@@ -51,20 +65,28 @@ class RankAttributes:
         self._set(self._pending.get(rank, self.of_ranks.get(rank, {})))
 
     def _set(self, values: dict[str, Any]) -> None:
-        own = vars(self._trainer)
-        for name in {name for each in self._pending.values() for name in each} - self._start.keys():
-            own.pop(name, None)  # another rank's batch has made it
-        own.update(self._start | _on(values, self._trainer.args.device))
+        tables = *self._pending.values(), *self.of_ranks.values()
+        wanted = self._start | _on(values, self._trainer.args.device)
+        for path in {path for each in tables for path in each}:
+            table, key = self._locate(path)
+            if path in wanted:
+                table[key] = _copy(wanted[path])
+            else:  # another rank's batch has made it
+                table.pop(key, None)
 
     def leave(self, rank: int) -> dict[str, Any]:
         """Return what the batch has left, for `commit`."""
-        known, start = self._pending.get(rank, self.of_ranks.get(rank, {})), self._start
-        self._pending[rank] = own = {
+        own = self._list_changes(self._pending.get(rank, self.of_ranks.get(rank, {})))
+        self._pending[rank] = own
+        return _on(own, "cpu")
+
+    def _list_changes(self, known: dict[str, Any]) -> dict[str, Any]:
+        start = self._start
+        return {
             name: value
             for name, value in self._read().items()
             if name in known or name not in start or not _is_same(value, start[name])
         }
-        return _on(own, "cpu")
 
     def commit(self, batches: Iterable[tuple[int, dict[str, Any]]]) -> None:
         """Take over what the step's batches have left, given in order and with their ranks."""
@@ -73,13 +95,24 @@ class RankAttributes:
         self.enter(0)
 
     def take_over(self, of_ranks: dict[int, dict[str, Any]]) -> None:
-        """On a newcomer, start from a member's values."""
+        """Start from a member's values, or from a checkpoint's."""
         self.of_ranks, self._start = of_ranks, {}
         self.enter(0)
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) in _SIMPLE and one == other)
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.equal(other.to(one.device))
+    return one is other or (type(one) in _SIMPLE and type(other) in _SIMPLE and one == other)
+
+
+def _is_number(value: Any) -> bool:
+    """Text and None count too."""
+    return type(value) in _SIMPLE or (type(value) is Tensor and not value.ndim)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def _on(values: dict[str, Any], device: Any) -> dict[str, Any]:

@@ -1,6 +1,12 @@
 """Finds the checkpoint to resume, and keeps the run's record beside the trainer's own files."""
 
+import contextlib
+import itertools
+import pickletools
 import re
+import shutil
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +19,7 @@ from groupcomm.torch.frameworks.job import the_job
 from groupcomm.torch.frameworks.record import RunRecord, take_ranks
 
 RECORD_FILE, OPTIMIZER_FILE = "groupcomm_run.json", "optimizer.pt"
+RANKS_FILE = "groupcomm_ranks_1.pt"  # what a subclass keeps for each rank
 STATE_FILE = "trainer_state.json"  # a checkpoint's last
 NAME = re.compile(r"^(?:checkpoint|rescue)-(\d+)$")
 
@@ -41,6 +48,19 @@ def _find_newest(folder: Path) -> str | None:
     return max(steps, key=steps.__getitem__, default=None)
 
 
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[None]:
+    """Surround the writing of a checkpoint. A whole one of that name is a rescue till then."""
+    aside = folder.with_name(folder.name.replace("checkpoint", "rescue"))
+    if is_whole := (folder / STATE_FILE).exists():
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.rename(aside)
+    folder.mkdir(parents=True, exist_ok=True)
+    yield
+    if is_whole:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
 def sizes_of(args: Any) -> tuple[int, int]:
     """Return a rank's batch size, and its batches in a step."""
     is_split = args.accelerator_config.split_batches  # so the size is that of all ranks together
@@ -56,7 +76,9 @@ def follow_checkpoint(folder: str, args: Any) -> RunRecord | None:
         record.warn_of_platform(args.device)
     elif (path / STATE_FILE).exists() and (ranks := _count_stock_ranks(path)):
         size = transformers.TrainerState.load_from_json(str(path / STATE_FILE)).train_batch_size
-        record = RunRecord(virtual_ranks=ranks, batch_size=size or 0, accumulation=0)
+        record = RunRecord(
+            virtual_ranks=ranks, batch_size=size or 0, accumulation=_read_accumulation(path)
+        )
     if record and args.accelerator_config.split_batches:
         take_ranks(record.virtual_ranks)
     elif record:
@@ -71,6 +93,18 @@ def _count_stock_ranks(folder: Path) -> int:
     """Each rank saves its generators. A lone `rng_state_0.pth` is from a main task of many."""
     count = len(list(folder.glob("rng_state_*.pth")))
     return 1 if (folder / "rng_state.pth").exists() else count * (count > 1)
+
+
+def _read_accumulation(folder: Path) -> int:
+    """Find it among the pickled arguments without loading them, or else return 0."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile):
+        with zipfile.ZipFile(folder / "training_args.bin") as archive:
+            data = archive.read(next(n for n in archive.namelist() if n.endswith("data.pkl")))
+        values = (value for op, value, _ in pickletools.genops(data) if "PUT" not in op.name)
+        for name, value in itertools.pairwise(values):
+            if name == "gradient_accumulation_steps" and isinstance(value, int):
+                return value
+    return 0
 
 
 def map_optimizer(folder: str | None) -> Any:

@@ -44,15 +44,18 @@ class SharedEvaluationLoader:
         self._result: Any = None
         self._shards, self._metrics = shards, TrlMetrics(trainer, "eval")
         self._source: Indexed | Stream = Stream(whole, 1, self._seed)
+        # GRPO compares the completions of a prompt, which may lie in the batches of several ranks.
+        self._joins = self._job.ranks if private.completions_of(trainer) else 0
         if orders.is_indexed(whole):
             orders.fit_to_size(whole, 1)
             with drawing_from(get_draws()):
                 seed_generators(self._seed)
                 order = orders.Order(whole, get_draws())
+            order.join_batches(self._joins or 1)
             self._source = Indexed(whole, order, 1, self._seed)
 
     def __len__(self) -> int:
-        return len(self._whole)
+        return -(-len(self._whole) // (self._joins or 1))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._whole, name)
@@ -87,7 +90,7 @@ class SharedEvaluationLoader:
                 self.remainder = count if count < self._trainer.args.eval_batch_size else -1
                 yield {"examples": torch.empty(count)} if inputs is None else inputs
             done += size
-        ranks = self._job.ranks
+        ranks = 1 if self._joins else self._job.ranks
         self._metrics.add(reports[first : first + ranks] for first in range(0, len(reports), ranks))
 
     def _compute(self, places: list[Place]) -> dict[int, Any]:
@@ -112,10 +115,11 @@ class SharedEvaluationLoader:
         later = (Place(number, 0) for number in range(place.batch, sys.maxsize, size))
         plan = itertools.takewhile(lambda each: each.batch < len(self), later)
         inputs = send_to_device(self._source.take(place, plan), trainer.args.device)
-        if not (count := find_batch_size(inputs)):
+        if not (count := len(inputs) if self._joins else find_batch_size(inputs)):
             raise ConfigError("a batch of the evaluation has no tensor that tells its size")
         seed_generators(derive_seed(self._seed, place.batch))
-        with self._job.alone(), self._metrics.recording() as metrics:
+        as_only_rank = shadowed(self._job, **{"rank": 0} if self._joins else {})
+        with self._job.alone(), as_only_rank, self._metrics.recording() as metrics:
             model = trainer.model_wrapped
             loss, logits, labels = self._step(model, inputs, loss_only, ignore_keys=ignore_keys)
         if self._preprocess and logits is not None:

@@ -18,6 +18,7 @@ def load_on_main_only() -> None:
     """Patch transformers for the rest of the process. `TrainingArguments` sets the variable."""
     base: Any = transformers.PreTrainedModel
     usual, choose_kernels = vars(base)["from_pretrained"].__func__, base.set_use_kernels
+    resize = base.resize_token_embeddings
 
     @functools.wraps(usual)
     def from_pretrained(kind: type, *arguments: Any, **keywords: Any) -> Any:
@@ -37,6 +38,13 @@ def load_on_main_only() -> None:
         as_main = ({"": torch.device("cpu")} if each == _META else each for each in arguments)
         return choose_kernels(model, *as_main, **keywords)
 
+    @functools.wraps(resize)
+    def resize_embeddings(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if has_weights(model):
+            return resize(model, *arguments, **keywords)
+        return resize(model, *arguments[:2], **keywords | {"mean_resizing": False})
+
+    base.resize_token_embeddings = resize_embeddings
     base.from_pretrained, base.set_use_kernels = classmethod(from_pretrained), set_use_kernels
 
 

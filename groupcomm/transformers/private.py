@@ -64,15 +64,24 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         assert run
         skipped = arguments["steps_trained_in_current_epoch"] if epoch == first else 0
         arguments["train_dataloader"] = run.begin_epoch(epoch, skipped)
-        if unfinished := run.take_unfinished_work():
-            vars(self.control).update(unfinished)
-            same = (arguments[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval"))
-            self._maybe_log_save_evaluate(self._tr_loss, None, *same, arguments["start_time"])
-            if self.control.should_training_stop:
-                return
+        self._finish_evaluation(arguments["trial"], arguments["ignore_keys_for_eval"])
+        # The stock loop would make one more step from a checkpoint of the last.
+        self.control.should_training_stop |= self.state.global_step >= self.state.max_steps
+        if self.control.should_training_stop:
+            return
         # Only a resumed run may start in the middle of an epoch.
         arguments["resume_from_checkpoint"] = "memory" if skipped else None
         super()._run_epoch(**arguments)
+
+    def _finish_evaluation(self, trial: Any, ignore_keys: Any) -> None:
+        """Make the evaluation that the resumed checkpoint was written in."""
+        assert self._training_run
+        if unfinished := self._training_run.take_unfinished_work():
+            vars(self.control).update(unfinished)
+            place = self.model_wrapped, trial, int(self.state.epoch), ignore_keys
+            self._maybe_log_save_evaluate(
+                self._tr_loss, None, *place, self._training_run.start_time
+            )
 
     def _load_from_checkpoint(self, folder: Any, model: Any = None) -> None:
         if has_weights(self.model):
@@ -129,24 +138,27 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
 
         def write() -> Any:
-            folder.mkdir(parents=True, exist_ok=True)
             if run:
-                (folder / checkpoints.RECORD_FILE).write_text(run.record().model_dump_json())
+                run.add_to_checkpoint(folder)
             with believing_in(1):
                 super(PrivateHooks, self)._save_checkpoint(model, trial)
             return self.state.best_model_checkpoint
 
+        def write_alone() -> Any:
+            with checkpoints.replacing(folder):
+                return write()
+
         if self._shards:
-            optimizer = None if self.args.save_only_model else folder / checkpoints.OPTIMIZER_FILE
-            self.state.best_model_checkpoint = self._shards.save_whole(write, optimizer)
+            self.state.best_model_checkpoint = self._shards.save_whole(write, folder)
         else:
-            self.state.best_model_checkpoint = job.broadcast_from_main(write)
+            self.state.best_model_checkpoint = job.broadcast_from_main(write_alone)
 
     def _track_num_input_tokens(self, _: Any) -> None:
         """`tokens_in` counts them, for each batch that a step has committed."""
 
     def _finalize_training(self, trial: Any, samples: int, _: float) -> Any:
         assert self._training_run
+        self._finish_evaluation(trial, None)
         the_job().gather(None)  # so that a loss in the last callbacks is known
         return super()._finalize_training(trial, samples, self._training_run.start_time)
 
@@ -245,15 +257,25 @@ def metrics_of(trainer: Any) -> dict[str, Any] | None:
     return tables if is_trl and isinstance(tables, dict) and "train" in tables else None
 
 
-def counting_tokens_from_zero(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """Have TRL report one batch's tokens, and leave its total alone."""
-    return shadowed(trainer, _total_train_tokens=0)
+@contextlib.contextmanager
+def counting_tokens(trainer: Any) -> Iterator[list[int]]:
+    """Leave TRL's total of tokens alone. If it has one, the list gets what the block has added."""
+    added: list[int] = []
+    names = ["_total_train_tokens"] * hasattr(trainer, "_total_train_tokens")
+    with shadowed(trainer, **dict.fromkeys(names, 0)):
+        yield added
+        added += [getattr(trainer, name) for name in names]
 
 
 def add_tokens(trainer: Any, count: int) -> int:
     """Add to TRL's total of tokens, and return that."""
-    trainer._total_train_tokens = total = getattr(trainer, "_total_train_tokens", 0) + count
+    trainer._total_train_tokens = total = trainer._total_train_tokens + count
     return int(total)
+
+
+def list_own_attributes(trainer: Any) -> list[tuple[str, Any]]:
+    """Return the trainer's attributes, but for the loop's running loss."""
+    return [(name, value) for name, value in vars(trainer).items() if name != "_tr_loss"]
 
 
 def completions_of(trainer: Any) -> dict[str, Any]:

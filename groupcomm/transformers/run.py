@@ -137,6 +137,9 @@ class TrainingRun:
         self._position, optimizer = position, trainer.optimizer.optimizer
         if checkpoint:
             self._state.resume_callbacks()
+        if checkpoint and (file := Path(checkpoint, checkpoints.RANKS_FILE)).exists():
+            saved = torch.load(file, weights_only=True)
+            self._attributes.take_over(saved if len(saved) == ranks else {})
         self._state.follow_boards(self._arriving)
         modules, reference = {"model": trainer.model}, getattr(trainer, "ref_model", None)
         if reference is not None and (args.fsdp or getattr(args, "sync_ref_model", False)):
@@ -328,13 +331,13 @@ class TrainingRun:
         self._position, self.start_time = state["position"], time.time() - state["seconds"]
         self._arriving = state if self.loop.is_newcomer else self._arriving
 
-    def record(self) -> RunRecord:
-        """Return what a resume needs beside the trainer's own files."""
+    def add_to_checkpoint(self, folder: Path) -> None:
+        """Write what a resume needs beside the trainer's own files."""
         trainer, sizes = self._trainer, checkpoints.sizes_of(self._trainer.args)
         flags = {
             name: getattr(trainer.control, name) for name in ("should_evaluate", "should_save")
         }
-        return RunRecord.of_run(
+        record = RunRecord.of_run(
             sizes,
             trainer.args.device,
             epoch=self._position[0],
@@ -342,6 +345,9 @@ class TrainingRun:
             unfinished=flags if trainer.control.should_evaluate else {},
             **self._state.for_resume(),
         )
+        (folder / checkpoints.RECORD_FILE).write_text(record.model_dump_json())
+        if any(self._attributes.of_ranks.values()) and not trainer.args.save_only_model:
+            torch.save(self._attributes.of_ranks, folder / checkpoints.RANKS_FILE)
 
     def save_for_preemption(self) -> None:
         """Write the trainer's own kind of checkpoint, and tell the main task's callbacks."""

@@ -65,18 +65,21 @@ class ShardedRun:
 
         return self._loop.together(work)
 
-    def save_whole(self, write: Callable[[], T], optimizer: Path | None = None) -> T | None:
+    def save_whole(self, write: Callable[[], T], checkpoint: Path | None = None) -> T | None:
         """Return what `write` gives on the main task, which has `whole_weights` meanwhile."""
 
         def save(generation: Generation) -> T | None:
-            if optimizer:
-                self.shards.save_optimizer(generation, optimizer)
-            weights = self.shards.gather_weights(generation)
-            if generation.rank:
-                return None
-            make_default(generation.job)  # whose barriers a task that is alone skips
-            with the_job().alone(), shadowed(self, whole_weights=weights):
-                return write()
+            with contextlib.ExitStack() as stack:
+                if checkpoint and generation.rank == 0:
+                    stack.enter_context(checkpoints.replacing(checkpoint))
+                if checkpoint and not self._trainer.args.save_only_model:
+                    self.shards.save_optimizer(generation, checkpoint / checkpoints.OPTIMIZER_FILE)
+                weights = self.shards.gather_weights(generation)
+                if generation.rank:
+                    return None
+                make_default(generation.job)  # whose barriers a task that is alone skips
+                with the_job().alone(), shadowed(self, whole_weights=weights):
+                    return write()
 
         if self.whole_weights is not None:  # a checkpoint's own call of `save_model`
             return write()

@@ -31,6 +31,7 @@ def check_settings(args: Any) -> None:
     refused = {
         "fp16, whose overflows each shard would judge alone: use bf16": args.fp16,
         "cpu_offload": config.get("cpu_offload"),
+        "precompute_ref_log_probs": getattr(args, "precompute_ref_log_probs", False),
         "xla": config.get("xla"),
         "fp16_full_eval or bf16_full_eval": args.fp16_full_eval or args.bf16_full_eval,
     }
@@ -189,7 +190,6 @@ class ShardedModel:
         is_writer = generation.rank == 0
         state = map_tensors(self._optimizer.state_dict(), reserve)
         if is_writer:
-            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 private.save_in_parts(state, file, fetch)
         for tensor in waiting.values():
@@ -219,8 +219,10 @@ def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def _cut(value: Any, shape: torch.Size, generation: Generation) -> Any:
     """Return this task's shard of a tensor that has a parameter's shape, or else the value."""
-    if not (isinstance(value, Tensor) and value.shape == shape and shape.numel()):
+    if isinstance(value, DTensor) or not isinstance(value, Tensor):
         return value
+    if value.shape != shape or not shape.numel():
+        return value.clone()  # or it would be a view of the checkpoint's file
     piece = _rows(value, generation.mesh).to(generation.device, copy=True)
     return sharding.distribute(generation.mesh, piece, TensorSpec("", (*shape,), value.dtype, 0))
 

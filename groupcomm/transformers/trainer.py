@@ -76,7 +76,8 @@ class Trainer(private.PrivateHooks, metaclass=Mixin):
         options = prediction_loss_only, ignore_keys
         shared = SharedEvaluationLoader(self, dataloader, self._shards, *options)
         if self.args.fsdp and not self._shards and loading.has_weights(self.model):
-            self.model.to(self.args.device)
+            for module in self.model, getattr(self, "ref_model", None) or self.model:
+                module.to(self.args.device)  # whole, as only `train` shards them
         with shared.in_charge():
             return super().evaluation_loop(shared, description, *options, metric_key_prefix)
 

@@ -27,6 +27,7 @@ from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Place, deal, deal_whole_ranks
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.private import buffers_of
+from groupcomm.torch.training.attributes import Attributes
 from groupcomm.torch.training.coordination import RunCoordinator
 from groupcomm.torch.training.dealing import Usual
 from groupcomm.torch.training.exact import platform
@@ -138,6 +139,11 @@ class Loop:
             self._coordinator.prepare(intent)
         make_default(self._run.job)
         self.job.update_rank()
+
+    @property
+    def attributes(self) -> Attributes:
+        """The plain attributes of the modules."""
+        return self._run.replica.built()[0].attributes
 
     @property
     def has_fixed_size(self) -> bool:

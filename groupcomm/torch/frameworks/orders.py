@@ -96,6 +96,13 @@ class Order:
                 self.draws_after = get_draws()
         return self._known[rank]
 
+    def join_batches(self, count: int) -> None:
+        """Make one batch of so many, in the order of a single rank."""
+        if count > 1:
+            own, starts = self.of(0), range(0, self.length, count)
+            self._known[0] = [[i for each in own[at : at + count] for i in each] for at in starts]
+            self.length = len(starts)
+
 
 def draw_epoch(loaders: Sequence[Any], draws: Draws) -> list[Order]:
     """Return the orders that the loaders would draw from these states."""

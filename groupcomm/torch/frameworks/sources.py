@@ -62,6 +62,7 @@ class Indexed:
 
     def __init__(self, loader: Any, order: Order, ranks: int, seed: int) -> None:
         self._loader, self._order, self._ranks, self._seed = loader, order, ranks, seed
+        self.length = order.length
         self._coming: deque[Place] = deque()
         self._batches: Iterator[Any] = iter(())
 

@@ -351,7 +351,9 @@ class Transaction:
         if cost:
             run.await_device()
             cost.spent += time.monotonic() - began
-            cost.note_snapshot(run.progress.step, speaks=self.is_main)
+            cost.note_snapshot(
+                run.progress.step, speaks=self.is_main and not run.replica.in_framework
+            )
 
     def _commit(self, main: str) -> None:
         run = self._run

@@ -129,6 +129,18 @@ def test_a_kill_and_a_newcomer_leave_no_trace(cluster, name):
     assert survivor.result()[1] == seen
 
 
+@pytest.mark.slow
+def test_the_extra_epoch_of_stochastic_weight_averaging_has_each_batch_once(cluster):
+    class WithNorm(Network):
+        def __init__(self, faults):
+            super().__init__(faults)
+            self.backbone = torch.nn.BatchNorm1d(4)
+
+    averaging = functools.partial(callbacks.StochasticWeightAveraging, 0.01, 2, device=None)
+    weights, _ = jobs.apart(job(kind=WithNorm, make_callbacks=lambda: [averaging()]), 1)
+    assert weights["backbone.running_mean"] == pytest.approx(INPUTS.mean(0).numpy(), abs=1e-6)
+
+
 def test_a_metric_of_training_keeps_the_part_of_each_lost_task(cluster):
     faults = {"w0": killed("forward", 2), "w1": [("end", 5, jobs.admit), *killed("epoch", 8)]}
     _, host, survivor = jobs.start(cluster, own := job(kind=WithMetrics, faults=faults))
@@ -137,11 +149,33 @@ def test_a_metric_of_training_keeps_the_part_of_each_lost_task(cluster):
     assert survivor.result()[1] == [right] * 4 and newcomer.result()[1] == [right] * 3
 
 
+class WithSchedule(WithMetrics):
+    def on_train_epoch_start(self):
+        self.scale = 1 / (1 + self.current_epoch)
+        self.backbone.requires_grad_(self.current_epoch != 1)
+
+    def training_step(self, batch):
+        return super().training_step(batch) * self.scale
+
+
+def test_a_resume_in_an_epoch_has_what_its_hooks_had_set_and_its_metrics(cluster):
+    weights, seen = jobs.apart(job(kind=WithSchedule))
+    jobs.preempt(cluster, job, "forward", 5, kind=WithSchedule, resume="last")
+    ((found, later),) = jobs.run(cluster, job(kind=WithSchedule, resume="last"), tasks=1)
+    assert_same_weights(found, weights)
+    assert later == [pytest.approx(each, abs=1e-6) for each in seen[1:]]
+
+
 class UpdatesInHook(WithMetrics):
     training_step = Network.training_step
 
     def on_train_batch_end(self, outputs, batch, number):
         self.mean.update(batch[0]), self.all.update(batch[0][:, 0])
+
+
+class LogsInHook(Network):
+    def on_train_batch_end(self, outputs, batch, number):
+        self.log("mean", batch[0].mean(), sync_dist=True)
 
 
 class SumsByItself(Network):
@@ -170,6 +204,9 @@ def test_a_metric_that_a_loss_would_make_wrong_saves_and_stops(cluster):
     )
     assert list(cluster.folder.rglob("last-rescue-2.ckpt"))
     jobs.end_the_job(cluster)
+    _, survivor = jobs.start(cluster, job(kind=LogsInHook, faults={"w0": killed("forward", 2)}), 2)
+    assert isinstance(caught(survivor.result), ConfigError)
+    jobs.end_the_job(cluster)
     _, survivor = jobs.start(
         cluster, job(kind=SumsByItself, faults={"w0": killed("summing", 6)}), 2
     )
@@ -182,14 +219,27 @@ def test_a_mean_over_the_tasks_counts_each_batch_alike(cluster):
     assert mean == pytest.approx(INPUTS.mean().item(), abs=1e-6)
 
 
-def test_tensorboard_has_one_whole_curve_after_a_kill_and_a_preemption(cluster):
-    faults = {f"w{rank}": [("forward", 9, jobs.notice)] for rank in (1, 2)}
+@pytest.mark.parametrize("step", [7, slow(9)])
+def test_tensorboard_has_one_whole_curve_after_a_kill_and_a_preemption(cluster, step):
+    faults = {f"w{rank}": [("forward", step, jobs.notice)] for rank in (1, 2)}
     for worker in jobs.start(cluster, job(faults=faults | {"w0": killed("end", 3)}, resume="last")):
         caught(worker.result)
     jobs.end_the_job(cluster)
     jobs.run(cluster, job(resume="last"), tasks=1)
     (version,) = (cluster.folder / "lightning_logs").iterdir()
     assert jobs.list_steps(version, "loss") == list(range(16))
+
+
+@pytest.mark.slow
+def test_last_finds_the_checkpoint_of_a_job_that_has_vanished_and_no_other_jobs(cluster):
+    faults = {"w0": killed("forward", 14)}
+    caught(jobs.start(cluster, job(kind=EditsInPlace, faults=faults, resume="last"), 1)[0].result)
+    jobs.end_the_job(cluster)
+    other = lightning.pytorch.loggers.CSVLogger(".", "other")
+    for settings, epochs in ({"logger": other}, 4), ({}, 3):
+        ((_, seen),) = jobs.run(cluster, job(kind=EditsInPlace, resume="last", **settings), tasks=1)
+        assert seen == [*range(12)] * epochs
+        jobs.end_the_job(cluster)
 
 
 @pytest.mark.slow

@@ -52,6 +52,9 @@ def test_a_stock_checkpoint_tells_its_ranks_or_the_resume_says_what_it_assumes(c
     resumed = own.job(resume="run/checkpoint-3", change=lambda *_: tell_warnings())
     assert_same_weights(jobs.run(cluster, resumed, tasks=1)[0]["weights"], own.stock()["weights"])
     end_the_job(cluster)
+    by_hand = own.job(resume="run/checkpoint-3", gradient_accumulation_steps=6)
+    assert jobs.run(cluster, by_hand, tasks=1)[0]["ends"] == [4, 5, 6, 7, 8]
+    end_the_job(cluster)
     for file in cluster.folder.glob("run/checkpoint-3/rng_state_*"):
         file.unlink()
     assert "assumes 1" in jobs.start(cluster, resumed, 1)[0].event()

@@ -58,6 +58,11 @@ def test_the_run_is_the_stock_classes(cluster, faults):
 OTHERS = {
     "lora": {"change": with_lora, "max_grad_norm": 0.01},
     "bf16": {"bf16": True},
+    "best adapter": {
+        "change": with_lora,
+        "load_best_model_at_end": True,
+        "greater_is_better": True,
+    },
     "stream": VARIANTS["stream"],
     "early stopping": VARIANTS["early stopping"],
 }
@@ -112,7 +117,9 @@ def test_only_one_task_loads_the_weights_and_none_has_the_whole_optimizer(cluste
     def work(**settings):
         Trainer = importlib.import_module(OURS).Trainer
         arguments = transformers.TrainingArguments(use_cpu=True, max_steps=2, **ADAM, **settings)
+        transformers.set_seed(0)
         model = transformers.AutoModelForCausalLM.from_pretrained("llama")
+        model.resize_token_embeddings(42)
         has_weights, rows = not model.lm_head.weight.is_meta, jobs.texts(32)
         refusal = None if has_weights else caught(model, rows[0]["input_ids"][None])
         trainer = Trainer(model, arguments, train_dataset=rows)

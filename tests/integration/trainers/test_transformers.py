@@ -222,7 +222,9 @@ def with_seq2seq(Trainer, _):
 
         def training_step(self, model, inputs, count):
             self.calls = getattr(self, "calls", 0) + 1  # which is each rank's own
-            labels = inputs["input_ids"].roll(self.calls, 1)
+            self.sums = getattr(self, "sums", None) or {"tokens": torch.tensor(0)}
+            self.sums["tokens"] += inputs["input_ids"].sum()
+            labels = inputs["input_ids"].roll(self.calls + int(self.sums["tokens"]), 1)
             return super().training_step(model, inputs | {"labels": labels}, count)
 
     return Own
@@ -388,3 +390,31 @@ def test_a_preemption_keeps_the_patience_and_every_logged_point(cluster, point):
         [3, 6],
         [2, 4, 6],
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more", [{"max_steps": 6}, {"eval_strategy": "epoch", "save_strategy": "epoch"}]
+)
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_preemption_in_the_last_evaluation_and_a_further_run_add_no_step(cluster, more, fsdp):
+    def notice():
+        saving._EVALUATION_SECONDS = 0
+        jobs.notice()
+        until(lambda: the_job().world.handle.are_all_retiring)
+
+    settings = more | {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-4}
+    settings |= {"lr_scheduler_type": "constant"}
+    faults = {f"w{n}": [("eval", more.get("max_steps", STEPS), notice)] for n in range(jobs.TASKS)}
+    errors = [
+        caught(each.result)
+        for each in jobs.start(
+            cluster, job(faults=faults, fsdp=fsdp, per_device_eval_batch_size=1, **settings)
+        )
+    ]
+    assert all(isinstance(error, Retired) for error in errors)
+    for _ in range(2):
+        end_the_job(cluster)
+        (result,) = jobs.run(cluster, job(resume=True, fsdp=fsdp, **settings), tasks=1)
+        assert_same_weights(result["weights"], stock(**settings)["weights"], 1e-5)
+        assert (result["ends"], result["evaluations"]) == ([], stock(**settings)["evaluations"])

@@ -14,7 +14,7 @@ NAMES = {"sft": "SFT", "dpo": "DPO", "reward": "Reward", "grpo": "GRPO"}
 TIMES = "runtime", "second", "time", "flos"
 
 
-def script(kind, is_stock=False, faults=(), **settings):
+def script(kind, is_stock=False, faults=(), resume=None, **settings):
     bases = [] if is_stock else [importlib.import_module("groupcomm.transformers").Trainer]
     datasets, trl = map(importlib.import_module, ("datasets", "trl"))
     Trainer = type("Own", (*bases, getattr(trl, f"{NAMES[kind]}Trainer")), {})
@@ -30,15 +30,19 @@ def script(kind, is_stock=False, faults=(), **settings):
     sizes = {"max_steps": 6, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     options = {"optim": "sgd", "learning_rate": 0.3, "logging_steps": 2, "use_cpu": True}
     options |= {"bf16": False, "per_device_eval_batch_size": 2, "report_to": "none", **sizes}
-    arguments = getattr(trl, f"{NAMES[kind]}Config")("run", **options | settings)
+    arguments = getattr(trl, f"{NAMES[kind]}Config")(**{"output_dir": "run"} | options | settings)
     data = datasets.Dataset.from_list(trl_jobs.rows(kind))
-    parts = {"reward_funcs": reward} if kind == "grpo" else {"eval_dataset": data.select(range(12))}
+    parts = {"eval_dataset": data.select(range(12))} | (
+        {"reward_funcs": reward} if kind == "grpo" else {}
+    )
     trainer = Trainer(
         model="llama", args=arguments, train_dataset=data, callbacks=[Strike()], **parts
     )
-    trainer.train()
-    if kind != "grpo":
-        trainer.evaluate()
+    trainer.train(resume)
+    tokens = trainer.state.num_input_tokens_seen
+    trainer.evaluate()
+    if kind == "grpo":
+        assert trainer.state.log_history[-3]["num_tokens"] == tokens > 0
     history = [
         {name: value for name, value in row.items() if not any(word in name for word in TIMES)}
         for row in trainer.state.log_history
@@ -88,3 +92,16 @@ def test_grpo_waits_for_a_replacement_and_ends_with_the_undisturbed_weights(
         found, rows = worker.result()
         assert_same_weights(found, weights, 1e-6)
         assert rows == [pytest.approx(row, abs=1e-5, nan_ok=True) for row in history]
+    jobs.end_the_job(cluster)
+    resumable = functools.partial(functools.partial, calm, output_dir="spot", resume=True)
+    jobs.preempt(cluster, resumable, "reward", 2, tasks=2)
+    assert_same_weights(jobs.run(cluster, resumable(), tasks=2)[0][0], weights, 1e-6)
+
+
+def test_a_metric_is_combined_by_the_terms_that_explain_it(cluster):
+    def work():
+        combine = importlib.import_module("groupcomm.transformers.trl")._combine
+        terms = [[4.5, 0, 3], [2.0, 1, 1]]  # each rank's entropy, correct tokens and tokens
+        return combine([1.5, 2.0], terms), combine([0, 1], terms)
+
+    assert jobs.run(cluster, work, tasks=1) == [(6.5 / 4, 1 / 4)]

@@ -2,10 +2,16 @@
 
 import pytest
 
-from tests import random_programs, slow
+from tests import random_programs, random_trainers, slow
 
 
 @pytest.mark.parametrize("seed", [*range(24), *map(slow, range(24, 36))])
 def test_it_is_right_or_loud(seed, tmp_path):
     is_correct = not random_programs.draw(seed).mistake
     assert random_programs.check(seed, tmp_path / "saved") == "finished" or not is_correct
+
+
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 24))])
+def test_a_script_for_a_trainer_is_right(seed, tmp_path):
+    outcome = random_trainers.check(seed, tmp_path)
+    assert outcome == "finished" or random_trainers.draw(seed).preempted_at
