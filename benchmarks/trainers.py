@@ -26,7 +26,7 @@ def llama(width, layers):
     return transformers.LlamaForCausalLM(config), [{"input_ids": r, "labels": r} for r in rows]
 
 
-def with_transformers(Trainer, model, rows, tick, _):
+def with_transformers(Trainer, model, rows, tick, _, shards=False):
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             tick()
@@ -37,6 +37,7 @@ def with_transformers(Trainer, model, rows, tick, _):
         per_device_train_batch_size=BATCH,
         save_strategy="no",
         ddp_find_unused_parameters=False,
+        fsdp=shards and Trainer is not transformers.Trainer,  # the stock class cannot, on the CPU
     )
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()])
     trainer.remove_callback(transformers.ProgressCallback)
@@ -74,11 +75,16 @@ def step_times(module, train, size, tasks):
 
 
 def rows():
-    frameworks = {"transformers": with_transformers, "lightning": with_lightning}
+    frameworks = {
+        "transformers": with_transformers,
+        "lightning": with_lightning,
+        "transformers, ours with FSDP2": functools.partial(with_transformers, shards=True),
+    }
     for (name, train), (label, size), tasks in itertools.product(
         frameworks.items(), MODELS.items(), (2, 4)
     ):
-        times = {f"groupcomm.{name}": [], name: []}
+        package = name.partition(",")[0]
+        times = {f"groupcomm.{package}": [], package: []}
         for _, (module, found) in itertools.product(range(TURNS), times.items()):
             found += apart(functools.partial(step_times, module, train, size, tasks), tasks)
         ours, stock = (
