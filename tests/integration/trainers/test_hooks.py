@@ -11,7 +11,7 @@ from lightning.pytorch import callbacks
 from torch.utils.data import DataLoader, TensorDataset
 
 from groupcomm import ConfigError, MembershipChanged
-from tests import slow
+from tests import ROOT, slow
 from tests.cluster import caught
 from tests.integration.trainers import jobs
 from tests.integration.trainers.jobs import as_arrays, assert_same_weights, killed
@@ -158,10 +158,16 @@ class WithSchedule(WithMetrics):
         return super().training_step(batch) * self.scale
 
 
-def test_a_resume_in_an_epoch_has_what_its_hooks_had_set_and_its_metrics(cluster):
+@pytest.mark.parametrize(
+    "saved",
+    [slow("last"), ROOT / "tests/fixtures/lightning-preempted-1.ckpt"],
+    ids=["new", "stored"],
+)
+def test_a_resume_in_an_epoch_has_what_its_hooks_had_set_and_its_metrics(cluster, saved):
     weights, seen = jobs.apart(job(kind=WithSchedule))
-    jobs.preempt(cluster, job, "forward", 5, kind=WithSchedule, resume="last")
-    ((found, later),) = jobs.run(cluster, job(kind=WithSchedule, resume="last"), tasks=1)
+    if saved == "last":
+        jobs.preempt(cluster, job, "forward", 5, kind=WithSchedule)
+    ((found, later),) = jobs.run(cluster, job(kind=WithSchedule, resume=saved), tasks=1)
     assert_same_weights(found, weights)
     assert later == [pytest.approx(each, abs=1e-6) for each in seen[1:]]
 

@@ -2,13 +2,14 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 import torch
 import torch.distributed.nn
 
 from groupcomm import CollectiveTimeout, ConfigError
-from tests import slow
+from tests import ROOT, slow
 from tests.cluster import caught, tell_warnings
 from tests.integration.trainers import jobs
 from tests.integration.trainers import test_lightning as lightning_tests
@@ -65,6 +66,7 @@ def test_a_script_may_make_up_for_fewer_tasks_but_not_change_the_global_batch(cl
     jobs.preempt(cluster, own.job, "forward", 4)
     record = cluster.folder / "run/checkpoint-5/groupcomm_run.json"
     assert json.loads(record.read_text())["virtual_ranks"] == 3
+    shutil.copy(ROOT / "tests/fixtures/trainer-record-1.json", record)
 
     def attempts():
         errors = [caught(own.script, resume=True, gradient_accumulation_steps=5)]
