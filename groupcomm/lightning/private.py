@@ -169,6 +169,11 @@ def numbered_loggers(trainer: Any) -> list[Any]:
     return [each for each in trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
 
 
+def list_given_versions(trainer: Any) -> list[Any]:
+    """Return those loggers' versions, without having any choose one."""
+    return [logger._version for logger in numbered_loggers(trainer)]
+
+
 def set_versions(trainer: Any, versions: list[Any]) -> None:
     """Point those loggers to the main task's folders, and have them keep no rows in memory."""
     for logger, version in zip(numbered_loggers(trainer), versions, strict=True):
@@ -283,6 +288,12 @@ def read_checkpoint(trainer: Any, path: Any, weights_only: bool | None) -> dict[
     """Load a checkpoint as Lightning would, but for its migrations."""
     with pl_legacy_patch():
         return dict(trainer.strategy.load_checkpoint(path, weights_only=weights_only))
+
+
+def list_last_checkpoints(trainer: Any) -> list[str]:
+    """Return what Lightning's own search for `ckpt_path="last"` would choose from."""
+    own = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
+    return [path for callback in own for path in callback._find_last_checkpoints(trainer)]
 
 
 def is_in_epoch(checkpoint: dict[str, Any]) -> bool:
@@ -409,9 +420,17 @@ class StockLoop:
             if not callback.save_weights_only:
                 run.note_checkpoint(filepath)
 
-        usual_hooks = self._trainer.precision_plugin._after_closure
+        def start_run() -> None:
+            usual_start()  # with `on_train_start`, whose work the resumed run may have moved past
+            run.redo_changes()
+
+        usual_hooks, usual_start = (
+            self._trainer.precision_plugin._after_closure,
+            self._fit.on_run_start,
+        )
         skipped = {"_run_sanity_check": lambda: None} if run.loop.is_newcomer else {}
         with (
+            shadowed(self._fit, on_run_start=start_run),
             shadowed(self._epoch, run=run_epoch),
             shadowed(self._optimization, _make_closure=make_closure),
             shadowed(self._trainer, **skipped),

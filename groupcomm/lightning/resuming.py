@@ -30,6 +30,7 @@ class Pointer:
     def __init__(self, trainer: Any, model: Any, asked: Any) -> None:
         self._trainer, self._asked, self.is_asked_for = trainer, asked, asked == "last"
         loggers = [(each.save_dir, each.name) for each in trainer.loggers]
+        loggers += trainer.given_versions
         own = type(model).__name__, the_job().runs, loggers, find_folder(trainer)
         key = zlib.crc32(repr(own).encode())
         self._path = f"{trainer.default_root_dir}/groupcomm_last_1_{key:08x}.json"
@@ -47,7 +48,8 @@ class Pointer:
         if not (self.is_asked_for or os.path.abspath(self._asked) == os.path.abspath(saved)):
             return self._asked
         private.continue_versions(self._trainer, left["versions"])
-        return saved
+        others = private.list_last_checkpoints(self._trainer) if self.is_asked_for else []
+        return max([saved, *others], key=lambda path: get_filesystem(path).modified(path))
 
     def leave(self, checkpoint: str) -> None:
         """Note where the run has saved, and which folders its loggers have."""

@@ -62,7 +62,8 @@ class FitRun(private.Fetcher):
         self._transaction: _Transaction | None = None
         self._mean_loss: torch.Tensor | None = None
         self._arrival: dict[str, Any] = {}
-        self._logged_in_hook = ""
+        self._logged_in_hook, self._toggled = "", set[str]()
+        self.changes: dict[str, Any] = {}  # of the checkpoint that the run resumes
         self._accumulations: dict[Any, int] = {}  # of a checkpoint, by its setting and its epoch
         self._members: list[Any] = []  # in the latest attempt
         self._step_start: tuple[int, float, Any] = -1, 0.0, None  # its number, time and progress
@@ -118,6 +119,7 @@ class FitRun(private.Fetcher):
             for index, pair in drawn
         ]
         self._numbers, trainer = range(0), self._trainer
+        self._note_trainable()
         if resumed := self._accumulations.pop((trainer.given_accumulation, epoch), None):
             trainer.accumulate_grad_batches = resumed
 
@@ -301,10 +303,9 @@ class FitRun(private.Fetcher):
 
     def list_changes(self) -> dict[str, Any]:
         """Return what hooks and steps have done that Lightning's checkpoints leave out."""
-        trainer, first = self._trainer, self._was_trainable
-        now = self._list_trainable().items()
+        trainer = self._trainer
         return {
-            "trainable": {name: flag for name, flag in now if flag != first.get(name, flag)},
+            "trainable": self._note_trainable(),
             "accumulation": (
                 trainer.given_accumulation,
                 trainer.current_epoch,
@@ -316,9 +317,16 @@ class FitRun(private.Fetcher):
             "metrics": self._metrics.list_parts() if self.stock.is_in_epoch() else [],
         }
 
-    def redo_changes(self, changes: dict[str, Any]) -> None:
+    def _note_trainable(self) -> dict[str, bool]:
+        """Return the flags of the parameters that the run has ever frozen or unfrozen."""
+        first, now = self._was_trainable, self._list_trainable()
+        self._toggled |= {name for name, flag in now.items() if flag != first.get(name, flag)}
+        return {name: flag for name, flag in now.items() if name in self._toggled}
+
+    def redo_changes(self) -> None:
         """After a resume, undo `list_changes`. Lightning does not start the epoch's hooks again."""
-        trainer = self._trainer
+        trainer, changes, self.changes = self._trainer, self.changes, {}
+        self._note_trainable()
         if not changes:
             return
         self.stock.prune_again(changes["pruning"])

@@ -53,6 +53,7 @@ class Trainer(private.StockTrainer, metaclass=Mixin):  # type: ignore[misc]
         self._is_newly_main, self._first_callbacks = False, list(self.callbacks)
         self._fit_run: FitRun | None = None
         self._resume: resuming.Resume | None = None
+        self.given_versions = private.list_given_versions(self)
         self.given_accumulation = self.accumulate_grad_batches
         connector = self._data_connector
         connector.prepare_data = self.strategy.preparing_data()(connector.prepare_data)
@@ -125,7 +126,7 @@ class Trainer(private.StockTrainer, metaclass=Mixin):  # type: ignore[misc]
         run = FitRun(self)
         run.before_step = self._show_progress
         run.loop.start()
-        run.redo_changes(changes)
+        run.changes = changes
         try:
             with run.stock.run_by(run), shadowed(self, _fit_run=run):
                 super()._run_stage()

@@ -13,7 +13,7 @@ from torch import Tensor
 from groupcomm.transformers import private
 
 _SIMPLE = bool, int, float, str, type(None)
-_MOST_ENTRIES = 256
+_MOST_ENTRIES, _TABLE = 256, "<a dict>"
 
 
 class RankAttributes:
@@ -36,15 +36,9 @@ class RankAttributes:
         for name, value in private.list_own_attributes(self._trainer):
             if _is_number(value):
                 found[name] = _copy(value)
-            elif isinstance(value, dict) and len(value) <= _MOST_ENTRIES:
-                entries = ((k, v) for k, v in value.items() if isinstance(k, str) and _is_number(v))
-                found |= {f"{name}.{key}": _copy(each) for key, each in entries}
+            elif _is_table(value):
+                found |= {name: _TABLE} | {f"{name}.{key}": _copy(v) for key, v in value.items()}
         return found | private.completions_of(self._trainer)
-
-    def _locate(self, path: str) -> tuple[dict[str, Any], str]:
-        name, _, key = path.partition(".")
-        own = vars(self._trainer)
-        return (own.setdefault(name, {}), key) if key else (own, name)
 
     def begin_step(self) -> None:
         """A value that was set between the steps, as by a callback, holds for all ranks."""
@@ -67,12 +61,18 @@ class RankAttributes:
     def _set(self, values: dict[str, Any]) -> None:
         tables = *self._pending.values(), *self.of_ranks.values()
         wanted = self._start | _on(values, self._trainer.args.device)
-        for path in {path for each in tables for path in each}:
-            table, key = self._locate(path)
-            if path in wanted:
-                table[key] = _copy(wanted[path])
-            else:  # another rank's batch has made it
+        own = vars(self._trainer)
+        for path in sorted({path for each in tables for path in each}):  # a dict before its entries
+            name, _, key = path.partition(".")
+            table, key = (own.get(name), key) if key else (own, name)
+            if not isinstance(table, dict):
+                continue
+            if path not in wanted:  # another rank's batch has made it
                 table.pop(key, None)
+            elif not _is_same(wanted[path], _TABLE):
+                table[key] = _copy(wanted[path])
+            elif not isinstance(table.get(key), dict):
+                table[key] = {}
 
     def leave(self, rank: int) -> dict[str, Any]:
         """Return what the batch has left, for `commit`."""
@@ -90,13 +90,17 @@ class RankAttributes:
 
     def commit(self, batches: Iterable[tuple[int, dict[str, Any]]]) -> None:
         """Take over what the step's batches have left, given in order and with their ranks."""
-        self.of_ranks |= dict(batches)
+        left = self.of_ranks | dict(batches)
+        paths = {path for own in left.values() for path in own} & self._start.keys()
+        # A rank that has not changed a value must not get rank 0's in the next step.
+        unchanged = _on({path: self._start[path] for path in sorted(paths)}, "cpu")
+        self.of_ranks = {rank: unchanged | own for rank, own in left.items()}
         self._pending = {}
         self.enter(0)
 
     def take_over(self, of_ranks: dict[int, dict[str, Any]]) -> None:
         """Start from a member's values, or from a checkpoint's."""
-        self.of_ranks, self._start = of_ranks, {}
+        self.of_ranks, self._start = of_ranks, self._read()
         self.enter(0)
 
 
@@ -107,8 +111,15 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    """Text and None count too."""
-    return type(value) in _SIMPLE or (type(value) is Tensor and not value.ndim)
+    """Text and None count too. A tensor that an optimizer may hold does not."""
+    if type(value) is Tensor:
+        return not (value.ndim or (value.requires_grad and value.is_leaf))
+    return type(value) in _SIMPLE
+
+
+def _is_table(value: Any) -> bool:
+    is_small = isinstance(value, dict) and len(value) <= _MOST_ENTRIES
+    return is_small and all(k and isinstance(k, str) and _is_number(v) for k, v in value.items())
 
 
 def _copy(value: Any) -> Any:

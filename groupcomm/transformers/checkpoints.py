@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import pickletools
 import re
 import shutil
@@ -34,7 +35,7 @@ def find_checkpoint(asked: Any, output_dir: str) -> str | None:
             log.warning(f"there is no checkpoint in {output_dir} yet, so the run starts afresh")
         return found
     path = Path(asked)
-    if NAME.match(path.name) and path.is_dir() and not (path / STATE_FILE).exists():
+    if NAME.match(path.name) and path.is_dir() and not _is_whole(path):
         if not (found := _find_newest(path.parent)):
             raise ConfigError(f"{path} was never finished, and there is no other checkpoint")
         log.warning(f"{path} was never finished, so the run resumes from {found}")
@@ -42,8 +43,15 @@ def find_checkpoint(asked: Any, output_dir: str) -> str | None:
     return str(asked)
 
 
+def _is_whole(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / STATE_FILE).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+
+
 def _find_newest(folder: Path) -> str | None:
-    whole = (file.parent for file in folder.glob(f"*/{STATE_FILE}"))
+    whole = filter(_is_whole, folder.glob("*-*"))
     steps = {str(path): int(found[1]) for path in sorted(whole) if (found := NAME.match(path.name))}
     return max(steps, key=steps.__getitem__, default=None)
 
@@ -52,7 +60,7 @@ def _find_newest(folder: Path) -> str | None:
 def replacing(folder: Path) -> Iterator[None]:
     """Surround the writing of a checkpoint. A whole one of that name is a rescue till then."""
     aside = folder.with_name(folder.name.replace("checkpoint", "rescue"))
-    if is_whole := (folder / STATE_FILE).exists():
+    if is_whole := _is_whole(folder):
         shutil.rmtree(aside, ignore_errors=True)
         folder.rename(aside)
     folder.mkdir(parents=True, exist_ok=True)

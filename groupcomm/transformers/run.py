@@ -319,8 +319,13 @@ class TrainingRun:
         """Return all that a newcomer needs beside the model and the optimizer."""
         own = {"position": self._position, "seconds": time.time() - self.start_time}
         counters = {key: self._arriving[key] for key in self._arriving.keys() & _COUNTED}
-        ranks = {"attributes": self._attributes.of_ranks}
+        ranks = {"attributes": self._list_attributes()}
         return self._state.for_newcomer() | counters | own | ranks
+
+    def _list_attributes(self) -> dict[int, dict[str, Any]]:
+        if hasattr(self, "loop") and not self.loop.saving.is_in_step:
+            self._attributes.begin_step()  # as the script may have reset some since the last
+        return self._attributes.of_ranks
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a member's `state_dict`, unless this task has been in the loop itself."""
@@ -346,7 +351,7 @@ class TrainingRun:
             **self._state.for_resume(),
         )
         (folder / checkpoints.RECORD_FILE).write_text(record.model_dump_json())
-        if any(self._attributes.of_ranks.values()) and not trainer.args.save_only_model:
+        if any(self._list_attributes().values()) and not trainer.args.save_only_model:
             torch.save(self._attributes.of_ranks, folder / checkpoints.RANKS_FILE)
 
     def save_for_preemption(self) -> None:

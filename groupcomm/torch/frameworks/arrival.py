@@ -24,8 +24,11 @@ def remember_arrival(replica: Replica) -> Callable[[], None]:
     live = Snapshot.take([values, weights])
     saved = UndoPoint(live, lambda *_: Keep.COPY_TO_HOST).snapshot
     buffers = {path: each.clone() for path, each in state.buffers().items()}
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
 
     def restore() -> None:
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
         state.attributes.apply(attributes)
         for piece, copy in zip(live.pieces, saved.pieces, strict=True):
             piece.copy_(copy)

@@ -385,8 +385,8 @@ class RunCoordinator:
                 f"waited {waited:.0f} s for more, as `groupcomm run --respawn` would start them"
             )
         if is_overdue:
-            saved = f". The run has saved step {run.progress.saved}" * bool(run.progress.saved)
-            raise CollectiveTimeout(problem + saved)
+            saved = f". The run has saved step {run.progress.saved}"
+            raise CollectiveTimeout(problem + saved * bool(run.fixed_size and run.progress.saved))
         if (warnings.is_due(waited) or (is_new and run.fixed_size)) and run.is_main:
             log.warning(problem)
         time.sleep(_PAUSE_SECONDS)

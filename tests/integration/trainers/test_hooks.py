@@ -93,6 +93,15 @@ class Curriculum(Network):
         return DataLoader(TensorDataset(INPUTS, INPUTS * (1 + self.current_epoch)), 2)
 
 
+class Thaws(Network):
+    def on_train_start(self):
+        self.backbone.requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.backbone.requires_grad_(True)
+
+
 class WithMetrics(Network):
     def __init__(self, faults):
         super().__init__(faults)
@@ -114,6 +123,7 @@ PROGRAMS = {
     "mixup": {"make_callbacks": lambda: [Mixup()], "accumulate_grad_batches": 2},
     "edits in place": {"kind": EditsInPlace},
     "curriculum": {"kind": Curriculum},
+    "thaws": {"kind": Thaws},
 }
 
 
@@ -127,6 +137,13 @@ def test_a_kill_and_a_newcomer_leave_no_trace(cluster, name):
     newcomer = jobs.add_newcomer(cluster, own, survivor, 0)
     assert_same_weights(newcomer.result()[0], weights)
     assert survivor.result()[1] == seen
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_what_was_unfrozen_after_the_start(cluster):
+    jobs.preempt(cluster, job, "forward", 9, kind=Thaws)
+    ((found, _),) = jobs.run(cluster, job(kind=Thaws, resume="last"), tasks=1)
+    assert_same_weights(found, jobs.apart(job(kind=Thaws))[0])
 
 
 @pytest.mark.slow
@@ -150,6 +167,9 @@ def test_a_metric_of_training_keeps_the_part_of_each_lost_task(cluster):
 
 
 class WithSchedule(WithMetrics):
+    def on_train_start(self):
+        self.scale = 0.0
+
     def on_train_epoch_start(self):
         self.scale = 1 / (1 + self.current_epoch)
         self.backbone.requires_grad_(self.current_epoch != 1)

@@ -198,6 +198,7 @@ def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, poin
     half_written = cluster.folder / f"run/checkpoint-{step}"
     if point == "end":
         half_written.mkdir()
+        (half_written / "trainer_state.json").write_text('{"epoch": ')
     resumed = jobs.apart(
         job(resume=str(half_written) if point == "end" else True), folder=cluster.folder
     )
@@ -219,12 +220,14 @@ def with_seq2seq(Trainer, _):
             vars(args).update(generation_config=None, predict_with_generate=False)
             vars(args).update(generation_max_length=None, generation_num_beams=None)
             super().__init__(args=args, **parts)
+            self.sums, self.rare = None, 0
 
         def training_step(self, model, inputs, count):
             self.calls = getattr(self, "calls", 0) + 1  # which is each rank's own
-            self.sums = getattr(self, "sums", None) or {"tokens": torch.tensor(0)}
+            self.sums = {"tokens": torch.tensor(0)} if self.sums is None else self.sums
+            self.rare += int(inputs["input_ids"][0, 0] == 5)
             self.sums["tokens"] += inputs["input_ids"].sum()
-            labels = inputs["input_ids"].roll(self.calls + int(self.sums["tokens"]), 1)
+            labels = inputs["input_ids"].roll(self.calls + self.rare + int(self.sums["tokens"]), 1)
             return super().training_step(model, inputs | {"labels": labels}, count)
 
     return Own
