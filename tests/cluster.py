@@ -1,5 +1,6 @@
 """Real tasks in real processes, and events that a test and its tasks pass to each other."""
 
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -158,7 +159,7 @@ class Worker:
 class Cluster:
     def __init__(self, folder, preload_torch=True):
         self.folder, self._server = folder, _with_torch if preload_torch else _plain
-        self.environment, self.drivers = {}, {}
+        self.environment, self.drivers, self.resources = {}, {}, contextlib.ExitStack()
         self.workers, self.driver, self.daemon, self.address = [], None, None, None
 
     def embed_driver(self, **settings):
@@ -237,6 +238,7 @@ class Cluster:
             self.kill_daemon()
         for place in list(self.drivers):
             self.kill_driver(place)
+        self.resources.close()
 
 
 def command(*arguments, timeout=PATIENCE, **keywords):

@@ -376,7 +376,7 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def parameters_of(module: nn.Module) -> dict[str, Any]:
+def parameters_of(module: nn.Module) -> Any:
     """Return the module's own table of parameters, to read or to change."""
     return module._parameters
 

@@ -13,6 +13,8 @@ def prune_alike(module: nn.Module, keys: Iterable[str]) -> None:
     places = {key: place for place, key in enumerate(keys)}
     for prefix, each in module.named_modules():
         own, prefix = private.parameters_of(each), f"{prefix}." * bool(prefix)
+        if not isinstance(own, dict):  # a scripted module's cannot change
+            continue
         for name in list(own):
             stem = name.removesuffix("_orig")
             if f"{prefix}{name}" in places:

@@ -80,8 +80,11 @@ def spawn(cluster, script, number, tasks=TASKS, **variables):
 
 
 def start(cluster, script, tasks=TASKS, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": spare.getsockname()[1]}
+    # Bound and not listening, it keeps the port from other tests, and leaves it to torch's store.
+    spare = cluster.resources.enter_context(socket.socket())
+    spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    spare.bind(("127.0.0.1", 0))
+    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": spare.getsockname()[1]}
     return [spawn(cluster, script, number, tasks, **store, **variables) for number in range(tasks)]
 
 
