@@ -296,6 +296,14 @@ def list_last_checkpoints(trainer: Any) -> list[str]:
     return [path for callback in own for path in callback._find_last_checkpoints(trainer)]
 
 
+def name_as_unpruned(checkpoint: dict[str, Any]) -> None:
+    """The fine-tuning callbacks look their parameters up before the masks are back."""
+    for state in checkpoint.get("callbacks", {}).values():
+        for groups in state.get("internal_optimizer_metadata", {}).values():
+            for group in groups:
+                group["params"] = [name.removesuffix("_orig") for name in group["params"]]
+
+
 def is_in_epoch(checkpoint: dict[str, Any]) -> bool:
     """Return whether the checkpoint's epoch has had some of its batches, and not all."""
     progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")

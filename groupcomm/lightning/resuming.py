@@ -72,6 +72,8 @@ class Resume:
         job, self._trainer, self._record = the_job(), trainer, None
         self._ranks, self._is_in_epoch = job.ranks, private.is_in_epoch(checkpoint)
         self.changes = checkpoint.get(CHANGES, {})
+        if self.changes.get("pruning"):
+            private.name_as_unpruned(checkpoint)
         if RECORD not in checkpoint:
             take_ranks(None if self._is_in_epoch or job.ranks > 1 else job.ranks)
             return

@@ -330,7 +330,7 @@ class FitRun(private.Fetcher):
         if not changes:
             return
         self.stock.prune_again(changes["pruning"])
-        for name, parameter in trainer.lightning_module.named_parameters():
+        for name, parameter in self._name_parameters().items():
             parameter.requires_grad_(changes["trainable"].get(name, parameter.requires_grad))
         self._accumulations = {tuple(changes["accumulation"][:2]): changes["accumulation"][2]}
         self.loop.attributes.apply(changes["attributes"])
@@ -338,7 +338,12 @@ class FitRun(private.Fetcher):
         self._metrics.copies = dict(enumerate(changes["metrics"]))
 
     def _list_trainable(self) -> dict[str, bool]:
-        return {n: p.requires_grad for n, p in self._trainer.lightning_module.named_parameters()}
+        return {name: each.requires_grad for name, each in self._name_parameters().items()}
+
+    def _name_parameters(self) -> dict[str, Tensor]:
+        """Each keeps its name when it is pruned."""
+        named = self._trainer.lightning_module.named_parameters()
+        return {name.removesuffix("_orig"): parameter for name, parameter in named}
 
     def meet_newcomers(self) -> None:
         """A step starts with no collective call."""
