@@ -32,9 +32,8 @@ def processes(
     """Return the function with which a launcher starts each of `count` local tasks."""
     defaults = {"PYTHONUNBUFFERED": "1"}
     variables = dict(variables or {})
-    if EXACT in variables or read_switch(
-        EXACT
-    ):  # a script's own set-up must give the same bits too
+    if EXACT in variables or read_switch(EXACT):
+        # A script's own set-up must give the same bits too.
         defaults |= {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
     elif "OMP_NUM_THREADS" not in os.environ:
         share = str(max(1, int(usable_cpus() / count)))

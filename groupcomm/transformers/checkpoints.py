@@ -51,9 +51,9 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _find_newest(folder: Path) -> str | None:
-    whole = filter(_is_whole, folder.glob("*-*"))
-    steps = {str(path): int(found[1]) for path in sorted(whole) if (found := NAME.match(path.name))}
-    return max(steps, key=steps.__getitem__, default=None)
+    steps = {path: int(found[1]) for path in folder.glob("*-*") if (found := NAME.match(path.name))}
+    newest_first = sorted(steps, key=lambda path: (-steps[path], path))
+    return next((str(path) for path in newest_first if _is_whole(path)), None)
 
 
 @contextlib.contextmanager

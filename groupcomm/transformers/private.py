@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _stock: Any = transformers.trainer.Trainer
 _SCHEDULER_FILE = "scheduler.pt"
-_COUNTERS = "_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens"
+_COUNTERS = "_globalstep_last_logged", "current_flos", "_total_train_tokens"
 _OF_ONE_CALL = "_initial_global_step", "_initial_num_input_tokens_seen", "_total_loss_scalar"
 # Earlier releases do not step the optimizer after a stream's last, short step.
 STEPS_AFTER_SHORT_STEP = Version(transformers.__version__) >= Version("5.27.1")
