@@ -302,6 +302,12 @@ def around_ddp(
     _wrap(Join, "_notify_procs_to_terminate", own_calls)
 
 
+def usage_counts(ddp: Any) -> torch.Tensor:
+    """Return how many ranks used each parameter, which DDP sums in place to find unused ones."""
+    counts = ddp.reducer._get_local_used_map()
+    return torch.zeros(0) if counts is None else counts
+
+
 def divides_by_all(ddp: Any) -> bool:
     """Return False if `join()` is to average over only the ranks that still have inputs."""
     config = ddp._join_config

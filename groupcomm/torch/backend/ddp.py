@@ -40,6 +40,8 @@ def install() -> None:
 
 
 def _add_averager(ddp: Any) -> None:
+    # torch leaves these uninitialized, and a rank that joins before its first step sends them.
+    private.usage_counts(ddp).zero_()
     averager = _averagers[ddp.reducer] = _Averager(ddp)
     private.register_comm_hook(ddp, averager, _Averager.take)
 
@@ -60,6 +62,7 @@ def _among_replicas(usual: Callable[..., Any], *arguments: Any, **keywords: Any)
 def _shadow_step(usual: Callable[..., Any], ddp: Any) -> None:
     averager = _averagers[ddp.reducer]
     averager.has_inputs = False
+    private.usage_counts(ddp).clamp_(max=1)  # joined ranks send the last sum, which would overflow
     try:
         _among_replicas(usual, ddp)
     finally:

@@ -315,3 +315,24 @@ def test_the_driver_that_rank_0_starts_outlives_it(cluster, tmp_path):
         return dist.get_world_size()
 
     assert cluster.run(3, task, without=[0], join=alone) == [2, 2]
+
+
+def test_joined_ranks_do_not_garble_which_parameters_were_used(cluster):
+    class Two(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+
+        def forward(self, inputs):
+            return self.used(inputs)
+
+    def task(_):
+        torch.use_deterministic_algorithms(True)  # which fills uninitialized memory
+        wrapped = DistributedDataParallel(model := Two(), find_unused_parameters=True)
+        with wrapped.join():
+            for _ in range(40 if dist.get_rank() == 0 else 0):
+                wrapped(torch.ones(1)).backward()
+        counts = wrapped.reducer._get_local_used_map()
+        return model.unused.weight.grad is None, counts.tolist()
+
+    assert cluster.run(3, task, join=world)[0] == (True, [3, 3, 0, 0])

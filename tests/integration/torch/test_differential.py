@@ -139,6 +139,9 @@ class Program:
         torch.manual_seed(draw.randrange(99) + me)
         model = Branches(normalised=draw.random() < 0.5).double()
         wrapped = DistributedDataParallel(model, **options)
+        if unused and dist.get_backend() == "gloo":
+            # torch leaves this uninitialized, and a rank with no inputs sends it.
+            wrapped.reducer._get_local_used_map().zero_()
         if hook == "late" and not (uneven or unused):
             wrapped(torch.ones(2, 3).double(), True)
         if hook == "power":
