@@ -478,6 +478,11 @@ def local_part(tensor: Any) -> torch.Tensor:
     return local
 
 
+def layout_of(tensor: Any) -> object:
+    """Return the object that has a DTensor's mesh, placements and shape."""
+    return tensor._spec
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Return a number that rises when the tensor is changed in place, unless through `.data`."""
     try:
@@ -492,6 +497,11 @@ def write_counts(tensors: list[torch.Tensor]) -> list[int]:
         return list(map(operator.attrgetter("_version"), tensors))
     except RuntimeError:
         return list(map(write_count, tensors))
+
+
+def gradients_write_counts(parameters: list[torch.nn.Parameter]) -> list[int | None]:
+    """Return the `write_count` of each one's gradient, or None where it has none."""
+    return [None if (grad := each.grad) is None else grad._version for each in parameters]
 
 
 def _fsdp_groups(module: Any) -> list[Any]:

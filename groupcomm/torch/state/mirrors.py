@@ -1,5 +1,6 @@
 """Keeps a sharded model's committed state in host memory: on its own task, and on a *mirror*."""
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -31,7 +32,6 @@ class Mirrors:
     """
 
     committed: Snapshot  # this task's own shard, with the skeleton and the whole pieces
-    _fingerprint: Fingerprint
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Mirrors:
         unsampled: tuple[str, ...],
     ) -> None:
         self._group, self._device, self.keepers = group, device, keepers
-        self._unsampled = unsampled
+        self._unsampled, self._fingerprint = unsampled, Fingerprint(())
         self.held: dict[int, Snapshot] = {}  # the sharded pieces of its own shard and of others'
         self._incoming: dict[int, Snapshot] = {}
         self._staging: Tensor | None = None
@@ -199,7 +199,7 @@ class Mirrors:
     def _take_fingerprint(self, part: Snapshot) -> Fingerprint:
         pairs = zip(part.specs, part.pieces, strict=True)
         sampled = (piece for spec, piece in pairs if not spec.path.startswith(self._unsampled))
-        return Fingerprint([*part.owners, *part.pieces], sampled)
+        return Fingerprint([*part.owners, *part.pieces], sampled, self._fingerprint)
 
 
 def _span_of(chunk: int) -> slice:
@@ -208,7 +208,12 @@ def _span_of(chunk: int) -> slice:
 
 def digest_specs(live: Snapshot) -> int:
     """Return a hash of the sharded tensors' names, types and shapes, which all tasks must share."""
-    return zlib.crc32(repr(live.sharded_part().specs).encode())
+    return _digest(tuple(live.sharded_part().specs))
+
+
+@functools.lru_cache(maxsize=1)
+def _digest(specs: tuple[TensorSpec, ...]) -> int:
+    return zlib.crc32(repr(specs).encode())
 
 
 def checksum(live: Snapshot) -> int:

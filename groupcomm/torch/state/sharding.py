@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from groupcomm.errors import ConfigError
 from groupcomm.torch import private
-from groupcomm.torch.state.snapshot import LocalPart, Shard, TensorSpec
+from groupcomm.torch.state.snapshot import Shard, TensorSpec
 
 SUBCLASS_CURE = (
     "Training cannot cut it anew when tasks come or go. Use a plain tensor and an optimizer with "
@@ -37,21 +37,34 @@ def own_shard(mesh: DeviceMesh) -> Shard:
     return Shard(mesh.get_local_rank("shard"), mesh.size(mesh.ndim - 1))
 
 
-def split(mesh: DeviceMesh, tensor: Tensor, path: str) -> LocalPart | None:
-    """Return this task's part of a DTensor on the mesh, or None for any other tensor."""
-    if not isinstance(tensor, DTensor):
-        return None
-    *outer, inner = tensor.placements
-    path, kinds = path.removeprefix("state."), (distributed.Shard, distributed.Replicate)
-    is_plain = all(each.is_replicate() for each in outer) and type(inner) in kinds
-    if not (is_plain and (tensor.device_mesh is mesh or tensor.device_mesh == mesh)):
-        raise ConfigError(
-            f"{path} is placed as {tensor.placements} on {tensor.device_mesh}, but Training can "
-            "move only what is cut along the last dimension of the mesh that `build` was given, "
-            "as fully_shard(module, mesh=mesh) does it"
-        )
-    axis = inner.dim if isinstance(inner, distributed.Shard) else None
-    return LocalPart(_plain_values(local(tensor), path), tuple(tensor.shape), axis)
+class Splitter:
+    """A snapshot's `Split`, for the DTensors on one mesh. It works each one's spec out once."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh, self._specs = mesh, dict[str, tuple[object, TensorSpec]]()
+
+    def __call__(self, tensor: Tensor, path: str) -> tuple[TensorSpec, Tensor] | None:
+        if not isinstance(tensor, DTensor):
+            return None
+        values, layout = _plain_values(private.local_part(tensor), path), private.layout_of(tensor)
+        known = self._specs.get(path)
+        if not (known and known[0] is layout and known[1].dtype == values.dtype):
+            axis = self._find_axis(tensor, path.removeprefix("state."))
+            spec = TensorSpec(path, tuple(tensor.shape), values.dtype, axis, True)
+            known = self._specs[path] = layout, spec
+        return known[1], values.detach() if values.requires_grad else values
+
+    def _find_axis(self, tensor: DTensor, path: str) -> int | None:
+        *outer, inner = tensor.placements
+        kinds = distributed.Shard, distributed.Replicate
+        is_plain = all(each.is_replicate() for each in outer) and type(inner) in kinds
+        if not (is_plain and tensor.device_mesh == self._mesh):
+            raise ConfigError(
+                f"{path} is placed as {tensor.placements} on {tensor.device_mesh}, but Training "
+                "can move only what is cut along the last dimension of the mesh that `build` was "
+                "given, as fully_shard(module, mesh=mesh) does it"
+            )
+        return inner.dim if isinstance(inner, distributed.Shard) else None
 
 
 def distribute(mesh: DeviceMesh, piece: Tensor, spec: TensorSpec) -> DTensor:
@@ -69,5 +82,6 @@ def _plain_values(part: Tensor, path: str) -> Tensor:
     names = part.__tensor_flatten__()[0] if hasattr(part, "__tensor_flatten__") else ()
     inner: list[Tensor] = [each for name in names if (each := getattr(part, name)).dim()]
     if [(each.shape, each.dtype) for each in inner] != [(part.shape, part.dtype)]:
+        path = path.removeprefix("state.")
         raise ConfigError(f"{path} is a sharded {type(part).__name__}: {SUBCLASS_CURE}")
     return _plain_values(inner[0], path)

@@ -118,7 +118,8 @@ class Prepared(TensorProxy):
 
 _LEFT_OUT = Slot()  # stands for a tensor that the snapshot lacks
 LeftOut = dict[str, Tensor]  # by path
-Split = Callable[[Tensor, str], LocalPart | None]  # takes a DTensor apart, and passes over the rest
+# Returns a DTensor's spec and piece, and None for any other tensor.
+Split = Callable[[Tensor, str], tuple[TensorSpec, Tensor] | None]
 
 
 @dataclass(frozen=True)
@@ -320,19 +321,20 @@ class _PieceFinder:
         if isinstance(tensor, LocalPart):
             spec = TensorSpec(path, tensor.shape, tensor.values.dtype, tensor.axis, True)
             return self._add(Slot(), spec, tensor.values, owner)
+        is_plain, owner = type(tensor) in (Tensor, nn.Parameter), tensor if owner is None else owner
+        if not is_plain and (piece := self._split(tensor, path)):
+            self._found.append(_Found(slot := Slot(), *piece, tensor))
+            return slot
         slot = Slot(
             requires_grad=tensor.requires_grad, is_parameter=isinstance(tensor, nn.Parameter)
         )
-        owner = tensor if owner is None else owner
-        if type(tensor) in (Tensor, nn.Parameter):
+        if is_plain:
             if not _is_dense(tensor):
                 return _clone(tensor)
             shape, order = tuple(tensor.shape), _memory_order(tensor)
             slot.attributes = dict(vars(tensor)) or None
             spec = TensorSpec(path, shape, tensor.dtype, None, False, not tensor.is_cpu, order)
             return self._add(slot, spec, tensor, owner)
-        if part := self._split(tensor, path):
-            return self.slot_for(part, path, tensor)
         if not hasattr(tensor, "__tensor_flatten__"):
             return _clone(tensor)
         names, context = tensor.__tensor_flatten__()

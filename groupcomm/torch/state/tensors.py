@@ -94,6 +94,8 @@ def leaves_of(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> dict[s
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return the tensor's bytes: a view if it is contiguous, and else a copy."""
+    if tensor.numel() > 1 and tensor.is_contiguous() and not tensor.requires_grad:
+        return tensor.view(-1).view(torch.uint8)
     flat = tensor.detach().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 

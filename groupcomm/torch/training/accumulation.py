@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from groupcomm.errors import ArgumentError, ConfigError
@@ -77,7 +76,7 @@ class Accumulation:
         del gradients  # the allocator keeps their memory for the real ones
 
     def _fit_buckets(self) -> GradientSums:
-        modules = self._state.submodules()
+        modules = self._state.submodules() if self._plain else ()
         tables = {id(m.weight) for m in modules if vars(m).get("sparse") is True}
         numbers = {id(parameter): number for number, parameter in enumerate(self._plain)}
         dense = [n for n, p in enumerate(self._plain) if p.requires_grad and id(p) not in tables]
@@ -91,11 +90,11 @@ class Accumulation:
             self._ordered = OrderedSums(self._plain, self._sharded, self._generation)
         return self._ordered
 
-    def begin_step(self, parameters: list[nn.Parameter]) -> None:
+    def begin_step(self) -> None:
         """Clear the gradients."""
-        self._plain = [p for p in parameters if not isinstance(p, DTensor)]
-        self._sharded = [p for p in parameters if isinstance(p, DTensor)]
-        for parameter in parameters:
+        contents = self._state.checked_contents()
+        self._plain, self._sharded = contents.plain, contents.sharded
+        for parameter in contents.parameters:
             parameter.grad = None
         self._hook()
         self.in_step, self.in_loop = True, False
@@ -297,11 +296,9 @@ class Accumulation:
         is_in_fsdp = self.passes and self.passes.is_in_fsdp
         return bool(is_in_fsdp or (self._sums and self._sums.is_calling))
 
-    def _mark_gradients(self) -> tuple[int, list[int]]:
-        gradients = [parameter.grad for parameter in (*self._plain, *self._sharded)]
-        places = [place for place, each in enumerate(gradients) if each is not None]
-        counts = private.write_counts([each for each in gradients if each is not None])
-        return self.passes.imitations if self.passes else 0, places + counts
+    def _mark_gradients(self) -> tuple[int, list[int | None]]:
+        counts = private.gradients_write_counts(self._plain + self._sharded)
+        return self.passes.imitations if self.passes else 0, counts
 
     def _check_gradients_are_untouched(self) -> None:
         (imitations, counts), self._marks = self._marks, self._mark_gradients()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from groupcomm.torch import private
@@ -24,6 +25,8 @@ class ModuleContents:
         self.modules = private.walk_modules(roots.values())
         self.parameters = private.list_parameters(roots.values())
         self.ids = set(map(id, self.parameters))
+        self.sharded: list[nn.Parameter] = [p for p in self.parameters if isinstance(p, DTensor)]
+        self.plain = [p for p in self.parameters if not isinstance(p, DTensor)]
         has_buffers = any(map(private.buffers_of, self.modules))
         self.buffers: dict[str, tuple[nn.Module, str, Tensor]] = {
             f"{path}.{key}": (module, key, buffer)
@@ -38,6 +41,10 @@ class ModuleContents:
         self._empty = [each for each in registries if not each]
         self._views = [each.values() for each in registries if each]
         self._values = list(itertools.chain.from_iterable(self._views))
+
+    def modes(self) -> list[bool]:
+        """Return whether each module is in training mode."""
+        return [module.training for module in self.modules]
 
     def is_current(self) -> bool:
         """Return whether no module, parameter or buffer has been added, removed or replaced."""

@@ -199,7 +199,8 @@ class Passes:
         for sharded, whole in parameters:
             self.types.add(whole.dtype)
             if whole.grad is not None and not self.is_muted:
-                self.used.update([id(sharded)] * self._counts)
+                if self._counts:
+                    self.used.add(id(sharded))
                 if self._looks_closely:
                     self.are_gradients_finite &= are_finite([whole.grad])
             elif whole.requires_grad and not self._sums:

@@ -124,8 +124,8 @@ class BetweenSteps:
 
     def has_changed(self) -> bool:
         """After `stop`, return whether any of them differs from what it was at the commit."""
-        now = list(itertools.chain(*list_large(self._state)))
-        pairs = zip(now, self._tensors, strict=False)
+        weights, moments = list_large(self._state)
+        pairs = zip(now := weights + moments, self._tensors, strict=False)
         is_same = are_same(now, self._tensors) or all(
             new is old or (address_of(new) or -1) == address_of(old) for new, old in pairs
         )
@@ -162,14 +162,15 @@ def _is_large(tensor: Tensor, path: str) -> bool:
 
 def list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
     """Return what a record leaves out, with the optimizers' tensors apart, and make no record."""
-    own: list[Any] = [*state.contents().parameters, *state.buffers().values()]
+    contents = state.contents()
+    own: list[Any] = [*contents.plain, *(buffer for *_, buffer in contents.buffers.values())]
     moments: list[Tensor] = []
     for part in state.parts.values():
         if isinstance(part, Optimizer):
             moments += list_moments(part)
         elif not isinstance(part, nn.Module):
             own += tensors_in(state_of(part)).values()
-    return list(filter(is_left_out, own)), moments
+    return [*contents.sharded, *filter(is_left_out, own)], moments
 
 
 def is_left_out(tensor: Tensor) -> bool:
@@ -180,7 +181,10 @@ def is_left_out(tensor: Tensor) -> bool:
 def list_moments(optimizer: Optimizer) -> list[Tensor]:
     """Return the tensors in an optimizer's state."""
     states = getattr(optimizer, "state", {}).values()
-    values = [v for each in states for v in (each.values() if type(each) is dict else [each])]
+    if set(map(type, states)) <= {dict}:
+        values = list(itertools.chain.from_iterable(map(dict.values, states)))
+    else:
+        values = list(states)
     if set(map(type, values)) <= {Tensor, DTensor}:
         return values
     return list(tensors_in(values).values())

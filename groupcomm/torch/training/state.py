@@ -1,6 +1,5 @@
 """What `build` returns, as state: its checks, its first values and the parts that it is made of."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -46,6 +45,7 @@ class RunState(Entries):
         self.under_way, self.mesh, self.device = True, mesh, device
         self._contents: ModuleContents | None = None
         self._template: Template | None = None
+        self._splitter = sharding.Splitter(mesh)
         self.optimizer_paths = self._paths(self.optimizers)
         self.moment_paths = tuple(f"{path}state." for path in self.optimizer_paths)
         self._reserved: dict[int, list[Tensor]] = {}  # by size
@@ -59,7 +59,7 @@ class RunState(Entries):
         self._shard = sharding.own_shard(mesh) if self.is_sharded else WHOLE
         self._unfilled = [path for path, tensor in tensors.items() if tensor.is_meta]
         for path, tensor in tensors.items():
-            sharding.split(mesh, tensor, path)
+            self._splitter(tensor, path)
         self.parameters()
         self._refuse_other_layouts(tensors)
         self._refuse_sharded_quantization()
@@ -125,6 +125,10 @@ class RunState(Entries):
         return self.contents().modules
 
     def parameters(self) -> list[nn.Parameter]:
+        return self.checked_contents().parameters
+
+    def checked_contents(self) -> ModuleContents:
+        """As `contents`, but raise if an optimizer has a parameter that those lack."""
         contents = self.contents()
         for name, optimizer in self.optimizers.items():
             if not all(
@@ -135,7 +139,7 @@ class RunState(Entries):
                     "so it would be neither averaged nor saved. Put it in a module, and make the "
                     "optimizer after fully_shard, which replaces the parameters"
                 )
-        return contents.parameters
+        return contents
 
     def buffers(self) -> dict[str, Tensor]:
         """Return every buffer, by its entry's name and its own."""
@@ -143,7 +147,7 @@ class RunState(Entries):
 
     def modes(self) -> list[bool]:
         """Return whether each module is in training mode."""
-        return [module.training for module in self.submodules()]
+        return self.contents().modes()
 
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
         """Make these the buffers. A forward pass may have replaced some, or filled a cache."""
@@ -182,20 +186,20 @@ class RunState(Entries):
         collected = super().collect(keeps_parameters=keeps_parameters)
         saved = {f"{n}.{key}" for n in self.modules for key in collected["state"][n]}
         unsaved = {path: b.detach() for path, b in self.buffers().items() if path not in saved}
-        return collected | {"buffers": unsaved, "built": self._first_settings} | self._list_flags()
+        flags = self._list_flags(self.contents())
+        return collected | {"buffers": unsaved, "built": self._first_settings} | flags
 
-    def _list_flags(self) -> Collected:
-        return {"modes": self.modes(), "attributes": self.attributes.collect()}
+    def _list_flags(self, contents: ModuleContents) -> Collected:
+        return {"modes": contents.modes(), "attributes": self.attributes.collect()}
 
     def snapshot(self) -> Snapshot:
         if not self.is_sharded:
             return super().snapshot()
-        split = functools.partial(sharding.split, self.mesh)
-        # Detaching a DTensor is slow, and its piece is detached in any case.
+        # Detaching a DTensor is slow, and its piece has no graph in any case.
         collected = self.collect(keeps_parameters=True)
         for entry in map(collected["state"].get, self.modules):
             entry.update({k: v.detach() for k, v in entry.items() if type(v) is nn.Parameter})
-        return Snapshot.take(collected, self._shard, split)
+        return Snapshot.take(collected, self._shard, self._splitter)
 
     def small_snapshot(self, is_large: Callable[[Tensor, str], bool]) -> Snapshot:
         """Leave out what is sharded, the optimizers' tensors, and whatever else `is_large`."""
@@ -209,7 +213,7 @@ class RunState(Entries):
         if not (self._template and self._template.fits(contents)):
             collected = self.collect(keeps_parameters=True)
             self._template = Template(self.parts, contents, collected, leaves_out)
-        return self._template.take(self._list_flags())
+        return self._template.take(self._list_flags(contents))
 
     def frozen_shards(self) -> set[int]:
         """Return the addresses of this task's pieces of the sharded parameters that are frozen."""

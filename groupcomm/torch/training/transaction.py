@@ -98,11 +98,11 @@ class Transaction:
         seed_generators(seed, self._run.replica.generators)
 
     def __enter__(self) -> Self:
-        state, accumulation = self._run.replica.built()
+        accumulation = self._run.replica.built()[1]
         self._run.replica.stop_intercepting()
         self._run.watchdog.begin_step()
         with self._run.leaving_on_error():
-            accumulation.begin_step(state.parameters())
+            accumulation.begin_step()
             self.seed("before")
         if self._run.replica.rollback:
             self._run.replica.rollback.intercept()

@@ -119,7 +119,7 @@ class SimulatedAccumulation:
     def enter(self, generation):
         self._generation = generation
 
-    def begin_step(self, _):
+    def begin_step(self):
         self.in_step, self._own, self._steps = True, [], 0
 
     def begin_loop(self, *_, **__):

@@ -56,14 +56,14 @@ class LateChanges:
         self._replay = replay
         # A sharded model's modules hold other parameters after a forward pass.
         self._contents = state.contents()
-        self._at_commit, self._fingerprint = self._mark(state)
-        self._state, self.modes = weakref.ref(state), state.modes()
+        self._at_commit, self._fingerprint = self._mark(state, self._contents)
+        self._state, self.modes = weakref.ref(state), self._contents.modes()
         self._first = self._first or self._at_commit
 
     def note_next_step(self, state: RunState | None) -> None:
         """Learn from the body that has ended, unless the state was replaced meanwhile."""
         if self._at_commit is not None and self._fingerprint and state and state is self._state():
-            marks, fingerprint = self._mark(state)
+            marks, fingerprint = self._mark(state, state.contents())
             changed = _differing(self._at_commit, marks)
             self._ever |= changed
             self._always = changed if self._always is None else self._always & changed
@@ -81,7 +81,7 @@ class LateChanges:
             return ""
         if self._always is None or not self._fingerprint or state is not self._state():
             return "its state"
-        now, fingerprint = self._mark(state)
+        now, fingerprint = self._mark(state, state.contents())
         if self._replay and (not (watch := self._replay.watch) or watch.may_have_changed()):
             return _TENSORS
         if self._changes_tensors or fingerprint.differs(self._fingerprint):
@@ -94,7 +94,7 @@ class LateChanges:
         busy = {path.partition(".")[0] for path in _differing(self._first, now)}
         return min(doubts | (schedulers - busy), default="")
 
-    def _mark(self, state: RunState) -> tuple[_Marks, Fingerprint]:
+    def _mark(self, state: RunState, contents: ModuleContents) -> tuple[_Marks, Fingerprint]:
         marks: _Marks = {"attributes": state.attributes.count_changes()}
         tensors: list[Tensor] = []
         moments: list[Tensor] = []
@@ -114,9 +114,10 @@ class LateChanges:
                 marks |= {
                     f"{name}.{key}": repr(_mark_value(value, tensors)) for key, value in items
                 }
-        tensors += (self._contents if state.is_sharded else state.contents()).parameters
         caches = state.attributes.caches
-        tensors += (buffer for path, buffer in state.buffers().items() if path not in caches)
+        watched = self._contents if state.is_sharded else contents
+        tensors += watched.plain if self._replay else watched.parameters
+        tensors += (buffer for path, (*_, buffer) in contents.buffers.items() if path not in caches)
         tensors = list(itertools.filterfalse(is_left_out, tensors)) if self._replay else tensors
         return marks, Fingerprint([*tensors, *moments], map(local, tensors), self._fingerprint)
 
