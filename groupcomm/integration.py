@@ -5,7 +5,7 @@ members, fixed ranks, admissions one at a time, and groups within the job.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -16,7 +16,25 @@ from groupcomm.collectives.safe_point import Terms, admission_request, transfer_
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.group import Group
 from groupcomm.native import IS_COMPILED, native
-from groupcomm.protocol.messages import LATE, Admission, Command, StepVitals, StoreRequest, View
+from groupcomm.protocol.messages import (
+    LATE,
+    Admission,
+    Command,
+    Departure,
+    StepVitals,
+    StoreRequest,
+    View,
+)
+from groupcomm.protocol.run_report import (
+    MOST_INCIDENTS,
+    MOST_POINTS,
+    Curve,
+    Incident,
+    IncidentKind,
+    Mark,
+    RunReport,
+    Totals,
+)
 from groupcomm.runtime import exits
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.futures import runs_callback
@@ -29,9 +47,18 @@ from groupcomm.transport.keys import Keys, read_secret
 from groupcomm.values.leaves import Array
 
 __all__ = [
+    "MOST_INCIDENTS",
+    "MOST_POINTS",
+    "Curve",
+    "Departure",
     "GroupHandle",
+    "Incident",
+    "IncidentKind",
+    "Mark",
     "Policy",
+    "RunReport",
     "StepVitals",
+    "Totals",
     "View",
     "copy_past_cache",
     "count_sums_not_finite",
@@ -70,6 +97,11 @@ class GroupHandle:
     def lost(self) -> tuple[str, ...]:
         """The tasks that have died or were evicted, in order."""
         return tuple(self._state.lost)
+
+    @property
+    def departures(self) -> Sequence[Departure]:
+        """All who have gone before this task's latest call, in order."""
+        return self._state.departures
 
     @property
     def has_met_change(self) -> bool:
@@ -167,6 +199,18 @@ class GroupHandle:
         """Send the driver what `read` gives, once a second and from the control thread."""
         self._membership.step_vitals = read
 
+    def report_run(
+        self, read: Callable[[str, Collection[str]], RunReport | None], waited: Callable[[], float]
+    ) -> None:
+        """As `report_steps`, and once more as it leaves. `read` gets this task and the members.
+
+        `waited` gives the seconds that the process has waited for another backend, in all.
+        """
+        state, membership, before = self._state, self._membership, waited()
+        earlier = membership.waited_elsewhere()
+        membership.run_report = lambda: read(state.task, state.newest.ranks)
+        membership.waited_elsewhere = lambda: earlier + waited() - before
+
     def set_timeout(self, seconds: float) -> None:
         """Change the timeout of later calls, and of the groups that this one then joins."""
         policy = replace(self.settings.policy, timeout=seconds)
@@ -251,7 +295,9 @@ class GroupHandle:
         drivers, rank = show_drivers(self.settings.drivers) or None, tasks.index(self.task)
         settings = read_settings(drivers, name, self.task, len(tasks), policy, self.settings.secret)
         parent = self._membership.follower
-        return GroupHandle(replace(settings, rank=rank, replacement=False, parent=parent), check)
+        return self._join_part(
+            replace(settings, rank=rank, replacement=False, parent=parent), check
+        )
 
     def join_transient(
         self, name: str, rank: int, size: int, check: Callable[[], None]
@@ -270,7 +316,12 @@ class GroupHandle:
             awaited=(),
             parent=self._membership.follower,
         )
-        return GroupHandle(settings, check)
+        return self._join_part(settings, check)
+
+    def _join_part(self, settings: Settings, check: Callable[[], None]) -> "GroupHandle":
+        part = GroupHandle(settings, check)
+        self._membership.parts.append(part._membership)
+        return part
 
     def join_again(self) -> "GroupHandle":
         """After an eviction, join the same group as a newcomer."""

@@ -9,9 +9,10 @@ import click
 
 from groupcomm.cli.common import command, driver_option
 from groupcomm.config.names import listing
+from groupcomm.config.progress import printable, show_cost, show_incident, show_progress
 from groupcomm.config.units import show_bytes, show_latency, show_rate, show_seconds
 
-_LISTED_LINKS = 16
+_LISTED_LINKS, _LISTED_INCIDENTS = 16, 10
 _HEADINGS: tuple[str, ...] = (
     *("RANK", "TASK", "STATE", "INCARNATION", "HOST"),
     *("CPUS", "MEMORY", "FREE DISK", "UPTIME", "WAITING", "LATENCY", ""),
@@ -25,10 +26,12 @@ _HEADINGS: tuple[str, ...] = (
 def status(driver: str, group: str | None, as_json: bool) -> None:
     """Show each group's version and tasks, who waits for whom, the straggler and the links."""
     answer = command(driver, "status", group or "")
-    groups = answer["groups"]
+    served = answer["served_by"]
+    groups = {name: each for name, each in answer["groups"].items() if name not in served}
     elsewhere = (
-        f"group {name}: another driver serves it, and this one stands by"
-        for name in answer.get("standing_by", ())
+        printable(f"group {name}: {by['driver'] or 'another driver'} serves it")
+        + ", and this driver stands by"
+        for name, by in served.items()
     )
     if as_json:
         click.echo(json.dumps(answer, indent=1))
@@ -47,13 +50,13 @@ def _table(name: str, group: dict[str, Any]) -> str:
         cells = (
             ranks.get(task, "-"),
             task,
-            details["state"],
+            "silent" if details["silent"] else "spare" if details["spare"] else details["state"],
             details["incarnation"],
             details["hostname"] or details["host"],
             *_figures(details),
             _remark(details),
         )
-        rows.append(tuple(_printable(str(cell)) for cell in cells))
+        rows.append(tuple(printable(str(cell)) for cell in cells))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if group["straggler"]:
@@ -65,13 +68,26 @@ def _table(name: str, group: dict[str, Any]) -> str:
         whom = listing(names) if len(names) == count else f"{count} more"
         whom += f" of {listing(names)}" * (len(names) > count)
         lines.append(f"the group waits at its {awaiting['at']} for {whom} to join")
+    if group["awaits_coordinator"]:
+        lines.append("the sites wait for a coordinator")
     if shortage := group.get("no_majority"):
         lines.append(f"the group waits: {shortage}")
-    lines += map(_printable, (*_last_round(group), *_network(group)))
+    lines += map(printable, (*_last_round(group), *_network(group)))
     heading = f"group {name}: version {group['version']}, {len(ranks)} members"
     heading += ", repairing" * group["repairing"] + ", measuring its links" * group["measuring"]
     heading += f", served by {group['driver']}" if "driver" in group else ""
-    return "\n".join([heading, *lines])
+    heading += f", {group['outcome']}" * (group["outcome"] not in ("", "unknown"))
+    return "\n".join([heading, *map(printable, _training(group["training"])), *lines])
+
+
+def _training(run: dict[str, Any] | None) -> Iterator[str]:
+    if not run:
+        return
+    yield f"training: {show_progress({**run, 'faults': 0})}; {show_cost(run)}"
+    for name in "checkpoint", "snapshot":
+        if mark := run[name]:
+            yield f"last {name}: step {mark['step']:,}, {show_seconds(mark['age'])} ago"
+    yield from map(show_incident, run["incidents"][-_LISTED_INCIDENTS:])
 
 
 def _figures(task: dict[str, Any]) -> list[str]:
@@ -123,8 +139,3 @@ def _remark(task: dict[str, Any]) -> str:
     if task["idle_since"]:
         return time.strftime("since %F %T", time.localtime(max(0, task["idle_since"])))
     return str(task["reason"])
-
-
-def _printable(text: str) -> str:
-    """Blank out control characters, so that a task's error text cannot control the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

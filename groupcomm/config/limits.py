@@ -4,6 +4,7 @@ MAX_TASKS = 16_384  # in one group, counting those that wait to join
 MAX_GROUPS = 4096  # in use or listed in the job
 MAX_CONTROL_BYTES = 4 << 20  # a message to the driver
 MAX_TEXT = 2000  # a reason, a host name or an address
+MAX_STACK = 8000  # characters
 MAX_DESCRIPTION_BYTES = 4 << 30  # a value, without its arrays' bytes
 MAX_VALUE_BYTES = 1 << 40
 MAX_UNFINISHED_HANDSHAKES = 512  # incoming, at each task

@@ -17,11 +17,23 @@ _NAME = re.compile(rf"\w[\w.@:/+-]{{0,{MAX_NAME_LENGTH - 1}}}")
 _LISTED = 8
 SUBGROUP_PREFIX = "torch."  # of the groups behind torch's `new_group`
 TRANSIENT_PREFIX = "torch.step."  # of groups that `Training` replaces after each loss
+_INTERNAL = re.compile(r"torch\.(?:step\.)?([0-9a-f]{16})\.")
 
 
 def transient_prefix(group_id: str) -> str:
     """Return how the names of one job's transient groups begin."""
     return f"{TRANSIENT_PREFIX}{group_id}."
+
+
+def subgroup_prefix(group_id: str) -> str:
+    """Return how the names of one job's subgroups begin."""
+    return f"{SUBGROUP_PREFIX}{group_id}."
+
+
+def owner_of(name: str) -> str | None:
+    """Return the id of the job's group if this is one of its subgroups or transient groups."""
+    found = _INTERNAL.match(name)
+    return found[1] if found else None
 
 
 def check_name(what: str, name: object) -> str:

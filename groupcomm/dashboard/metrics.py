@@ -18,6 +18,22 @@ _MEMBER_METRICS: dict[str, tuple[Any, str, str]] = {
     "uptime": (GaugeMetricFamily, "uptime_seconds", "The age of the task's process"),
     "call_latency": (GaugeMetricFamily, "call_latency_seconds", "The wait in a recent call"),
 }
+_TRAINING_METRICS: dict[str, tuple[Any, str, str]] = {
+    "step": (GaugeMetricFamily, "step", "The steps that are done"),
+    "steps": (GaugeMetricFamily, "steps", "The steps that the run is to make"),
+    "loss": (GaugeMetricFamily, "loss", "The last step's loss"),
+    "step_seconds": (GaugeMetricFamily, "step_seconds", "The median time of the last steps"),
+    "step_age": (GaugeMetricFamily, "step_age_seconds", "The time since the last new step"),
+    "seconds_left": (GaugeMetricFamily, "left_seconds", "The time left at the present pace"),
+    "useful_share": (GaugeMetricFamily, "useful_ratio", "The share of time not lost to incidents"),
+    "checkpoint.step": (GaugeMetricFamily, "checkpoint_step", "The last checkpoint's step"),
+    "checkpoint.age": (GaugeMetricFamily, "checkpoint_age_seconds", "The last checkpoint's age"),
+    "snapshot.step": (GaugeMetricFamily, "snapshot_step", "The last snapshot's step"),
+    "snapshot.age": (GaugeMetricFamily, "snapshot_age_seconds", "The last snapshot's age"),
+    "faults": (CounterMetricFamily, "faults", "The run's faults"),
+    "lost_seconds": (GaugeMetricFamily, "lost_seconds", "The time that incidents have cost"),
+    "lost_steps": (GaugeMetricFamily, "lost_steps", "The steps that were computed again"),
+}
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -37,6 +53,7 @@ class _StatusCollector(Collector):
         no_majority = _gauge("no_majority", "1 while the group waits for a majority")
         tasks = _gauge("tasks", "Tasks by state, with those that ended lately", "state")
         straggler = _gauge("task_straggler", "1 for the task that the others wait for", "task")
+        silent = _gauge("task_silent", "1 while the driver does not hear from the task", "task")
         families = {
             key: kind(f"groupcomm_task_{name}", meaning, labels=["group", "task"])
             for key, (kind, name, meaning) in _MEMBER_METRICS.items()
@@ -51,11 +68,32 @@ class _StatusCollector(Collector):
                 tasks.add_metric([name, state], states[state])
             for task in group["members"]:
                 straggler.add_metric([name, task], task == group["straggler"])
+                silent.add_metric([name, task], group["tasks"][task]["silent"])
                 for key, family in families.items():
                     family.add_metric([name, task], group["tasks"][task][key])
-        yield from (version, members, repairing, no_majority, tasks, straggler, *families.values())
+        yield from (version, members, repairing, no_majority, tasks, straggler, silent)
+        yield from families.values()
+        yield from self._collect_training()
         yield from self._collect_network()
         yield from self._collect_rounds()
+
+    def _collect_training(self) -> Iterator[Metric]:
+        runs = {name: group["training"] for name, group in self._groups.items()}
+        for path, (kind, name, meaning) in _TRAINING_METRICS.items():
+            family = kind(f"groupcomm_training_{name}", meaning, labels=["group"])
+            for group, value in runs.items():
+                for key in path.split("."):
+                    value = value and value[key]
+                if value is not None:
+                    family.add_metric([group], value)
+            yield family
+        last = _gauge("training_incident_step", "The step of the last incident of a kind", "kind")
+        for group, run in runs.items():
+            for kind, step in (
+                {i["kind"]: i["step"] for i in run["incidents"]}.items() if run else ()
+            ):
+                last.add_metric([group, kind], step)
+        yield last
 
     def _collect_rounds(self) -> Iterator[Metric]:
         """Of the latest round of each name."""
@@ -100,4 +138,5 @@ class _StatusCollector(Collector):
 
 def exposition(status: dict[str, Any]) -> bytes:
     """Return the driver's status in Prometheus's text format."""
-    return generate_latest(_StatusCollector(status["groups"]))
+    groups = {n: each for n, each in status["groups"].items() if n not in status["standing_by"]}
+    return generate_latest(_StatusCollector(groups))

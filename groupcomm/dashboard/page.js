@@ -1,20 +1,18 @@
-// Polls the status and shows it. Text from tasks is set as textContent, never as HTML.
+// Polls the status and shows it.
+import { $, bytes, clock, duration, fill, latency, rate, setText, some } from "./page.text.js";
+import { showStack, showTraining } from "./page.training.js";
 import { draw } from "./page.tree.js";
 
-const MOST_ROWS = 1000;
-const $ = (id) => document.getElementById(id);
+const MOST_ROWS = 1000, MOST_STACKS = 3;
 const NO_GROUP = { version: "–", members: [], tasks: {}, operators: {}, regions: [], links: [], rounds: [], timeline: [] };
-let latest = null, trend = [];
-
-function setText(element, text) {
-  if (element.textContent !== String(text)) element.textContent = text;
-}
-
-// Reuses the children, so that a quiet job costs the browser next to nothing.
-function fill(parent, tag, items, show = setText) {
-  while (parent.children.length > items.length) parent.lastChild.remove();
-  items.forEach((item, i) => show(parent.children[i] ?? parent.appendChild(document.createElement(tag)), item));
-}
+const ENDINGS = {
+  finished: "The job has finished.",
+  retired: "The job has stopped unfinished: its last tasks retired.",
+  died: "The job has died: its last tasks were lost or failed.",
+  unknown: "The job has ended at another driver.",
+};
+let latest = null, trend = [], shown = "", isPicked = false, wereLive = new Set();
+let hasClosed = false; // the server has said that `latest` is its last status
 
 function choose(select, names) {
   const chosen = select.value;
@@ -23,29 +21,22 @@ function choose(select, names) {
   return select.value;
 }
 
-function bytes(count) {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(count, 1)) / 10));
-  return `${Number((count / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+const isRounds = (group) => Object.values(group.tasks).some((task) => task.role);
+const state = (task) => (task.silent ? "silent" : task.spare ? "spare" : task.state);
+
+function outcome(group) {
+  const present = Object.values(group.tasks).filter((task) => task.connected);
+  // A launcher's driver ends with its tasks, before it is sure that they will not reconnect.
+  if (group.members.length) return hasClosed && !present.length ? "died" : "";
+  const end = group.timeline.findLast((entry) => entry.event === "group ended");
+  return present.length ? "" : group.outcome || (end ? end.outcome ?? (end.finished ? "finished" : "died") : "");
 }
 
-function duration(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([s]) => seconds >= 2 * s) ?? [1, "s"];
-  return `${Math.floor(seconds / size)} ${unit}`;
-}
-
-function scaled(number, base, units) {
-  const rounded = Number(number.toPrecision(3));
-  const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(rounded / base, 1)) / 3));
-  return `${Number((rounded / base / 1000 ** power).toPrecision(3))} ${units[power]}`;
-}
-
-const rate = (bytesPerSecond) => scaled(8 * bytesPerSecond, 1e3, ["kbit/s", "Mbit/s", "Gbit/s"]);
-const latency = (seconds) => scaled(seconds, 1e-6, ["µs", "ms", "s"]);
-const clock = (time) => new Date(time * 1000).toLocaleTimeString();
-const some = (names) => names.slice(0, 6).join(", ") + (names.length > 6 ? ` and ${names.length - 6} more` : "");
+const isLive = (group) => !outcome(group) && Object.values(group.tasks).some((task) => task.connected || task.silent);
 
 function mood(group, name) {
   const task = group.tasks[name];
+  if (task.silent || task.spare) return state(task);
   return name === group.straggler ? "straggler" : task.waiting_in !== null ? "blocked" : task.state;
 }
 
@@ -84,7 +75,9 @@ function awaited({ at, count, tasks }) {
 }
 
 function waits(group) {
-  const waiters = new Map(), slow = group.slow_link;
+  const waiters = new Map(), slow = group.slow_link, silent = group.members.filter((name) => group.tasks[name].silent);
+  if (outcome(group)) return [ENDINGS[outcome(group)]];
+  if (silent.length && silent.length === group.members.length) return ["All the tasks are silent: they are frozen, dead or out of the driver's reach."];
   for (const name of group.awaiting ? [] : group.members) {
     const task = group.tasks[name];
     if (task.waiting_in === null) continue;
@@ -92,8 +85,10 @@ function waits(group) {
     waiters.set(what, [...(waiters.get(what) ?? []), name]);
   }
   const lines = [...waiters].map(([what, names]) => `${some(names)} ${names.length > 1 ? "wait" : "waits"} ${what}`);
+  if (silent.length) lines.push(`${some(silent)} ${silent.length > 1 ? "are" : "is"} silent.`);
+  if (group.awaits_coordinator) lines.push("The sites wait for a coordinator.");
   if (group.awaiting) lines.push(awaited(group.awaiting));
-  if (group.straggler) lines.push(`${group.straggler} is the straggler: the others spend their time waiting for it.`);
+  if (group.straggler) lines.push(`${group.straggler} is the straggler: it is slower than the others.`);
   if (slow) lines.push(`The link between ${slow.tasks.join(" and ")} is slow: ${rate(slow.rate)}, where ${rate(slow.usual)} is usual.`);
   if (group.measuring) lines.push("The tasks are measuring their links.");
   if (group.no_majority) lines.push(`The group waits: ${group.no_majority}.`);
@@ -104,6 +99,7 @@ function waits(group) {
 function happening(entry) {
   const changes = [entry.joined && `${entry.joined} joined`, entry.left && `${entry.left} left`].filter(Boolean);
   const text = entry.event === "new version" ? `version ${entry.version}: ${changes.join("; ")}`
+    : entry.event === "group ended" && !entry.reason ? `the job ${entry.outcome ?? (entry.finished ? "finished" : "died")}`
     : entry.task ? `${entry.task} ${entry.event.replace("task ", "")}: ${entry.reason}`
     : [entry.event, entry.reason].filter(Boolean).join(": ");
   return `${clock(entry.time)} · ${text}`;
@@ -115,16 +111,17 @@ function showTasks(group) {
   fill($("tasks"), "tr", names.slice(0, MOST_ROWS), (row, name) => {
     const task = group.tasks[name], straggles = name === group.straggler;
     const way = task.connected ? task.relay && `reaches the driver through ${task.relay}` : "out of the driver's reach";
+    const since = task.idle_since && !task.silent ? `idle since ${clock(task.idle_since)}` : "";
     const figures = [
       task.cpus, `${bytes(task.memory_used)} of ${bytes(task.memory)}`, bytes(task.disk), duration(task.uptime),
       task.calls.toLocaleString(), `${Math.round(100 * task.waiting_share)}%`, task.calls ? latency(task.call_latency) : "–",
     ];
-    row.className = straggles ? "straggler" : task.state;
+    row.className = straggles && !task.silent ? "straggler" : state(task);
     fill(row, "td", [
-      ranks.get(name) ?? "–", name, task.idle_since ? `idle since ${clock(task.idle_since)}` : task.state,
+      ranks.get(name) ?? "–", name, state(task),
       task.hostname || task.host, ...figures.map((figure) => (task.has_reported || task.cpus ? figure : "–")),
-      task.reason || way || (straggles ? "straggler" : ""),
-    ]);
+      task.reason || way || (straggles ? "straggler" : since),
+    ], (cell, text) => fill(cell, "span", [text]));
   });
 }
 
@@ -152,51 +149,119 @@ function showRounds(group) {
   });
 }
 
-function show() {
-  const size = (name) => latest.groups[name].members.length;
-  const names = Object.keys(latest.groups).sort((a, b) => Math.sign(size(b)) - Math.sign(size(a)));
-  const name = choose($("group"), names), group = latest.groups[name] ?? NO_GROUP;
-  const members = group.members.map((task) => group.tasks[task]);
+function showStacks(group) {
+  const awaited = new Set(group.members.flatMap((name) => group.tasks[name].waiting_for));
+  const stuck = group.members.filter((name) => group.tasks[name].stack && (awaited.has(name) || !awaited.size));
+  fill($("stacks"), "details", stuck.slice(0, MOST_STACKS), (details, name) => showStack(details, `Where ${name} is`, group.tasks[name].stack));
+}
+
+function showFigures(group) {
+  const members = group.members.map((task) => group.tasks[task]), rounds = isRounds(group);
   const sent = members.reduce((sum, task) => sum + task.bytes_per_second, 0);
-  const calls = Math.max(0, ...members.map((task) => task.calls_per_second));
-  setText($("members"), members.length);
+  const timed = rounds ? members.filter((task) => task.role === "coordinator") : members;
+  const calls = Math.max(0, ...timed.map((task) => task.calls_per_second)), seconds = Math.max(0, ...timed.map((task) => task.call_latency));
+  setText($("members"), outcome(group) ? 0 : members.length);
   setText($("version"), group.version);
   setText($("calls"), Number(calls.toPrecision(3)).toLocaleString());
-  setText($("latency"), calls ? latency(Math.max(...members.map((task) => task.call_latency))) : "–");
+  setText($("latency"), (rounds ? seconds : calls) ? latency(seconds) : "–");
+  for (const noun of document.querySelectorAll(".noun")) setText(noun, rounds ? "round" : "call");
   setText($("bytes"), bytes(sent));
   setText($("straggler"), group.straggler ?? "none");
   $("straggler").className = group.straggler ? "straggler" : "";
-  trend = [...trend.slice(-59), sent];
+  $("straggler").classList.toggle("long", group.straggler?.length > 12);
   const top = Math.max(1, ...trend);
   $("trend").setAttribute("points", trend.map((value, i) => `${60 - trend.length + i},${20 - (20 * value) / top}`).join(" "));
+}
+
+// Leaves a group that has ended for one that runs, unless the user has picked it since that began.
+function chooseGroup(groups) {
+  const live = Object.keys(groups).filter((name) => isLive(groups[name]));
+  const newer = live.find((name) => !isPicked || !wereLive.has(name));
+  choose($("group"), Object.keys(groups));
+  if (newer && !live.includes($("group").value)) $("group").value = newer;
+  wereLive = new Set(live);
+  if ($("group").value !== shown) trend = [];
+  return (shown = $("group").value);
+}
+
+function linkTo({ driver, page }) {
+  if (!/^http:\/\//.test(page) || !URL.canParse(page)) return "";
+  const url = new URL(page), listed = driver.replace(/^\w+:/, "http:");
+  if (["0.0.0.0", "[::]"].includes(url.hostname) && URL.canParse(listed)) url.hostname = new URL(listed).hostname;
+  return url.origin;
+}
+
+function notify(text, mood = "failed", leader = null) {
+  const link = leader && linkTo(leader);
+  setText($("notice").firstChild, text + (leader && !link ? leader.driver : ""));
+  setText($("leader"), link ? leader.driver : "");
+  if (link) $("leader").href = link;
+  else $("leader").removeAttribute("href");
+  $("notice").className = mood;
+}
+
+function showNotice(group) {
+  const [leader] = Object.values(latest.served_by), ending = outcome(group);
+  if (leader && !isLive(group)) notify(`this driver stands by, and the job is served by ${leader.driver ? "" : "another"}`, "blocked", leader);
+  else if (hasClosed) notify(`the driver stopped at ${clock(latest.time)}${ending ? ", after the job had ended" : ""}`, ending ? "idle" : "failed");
+  else notify(group === NO_GROUP ? "this driver has no groups yet" : "", "idle");
+}
+
+function show() {
+  const groups = Object.fromEntries(Object.entries(latest.groups).filter(([name]) => !latest.standing_by.includes(name)));
+  const name = chooseGroup(groups), group = groups[name] ?? NO_GROUP, ending = outcome(group);
+  document.body.classList.toggle("training", Boolean(group.training));
+  document.body.classList.toggle("standby", group === NO_GROUP && latest.standing_by.length > 0);
+  Object.assign($("outcome"), { hidden: !ending, className: { finished: "running", died: "failed" }[ending] ?? "retiring" });
+  setText($("outcome"), ENDINGS[ending] ?? "");
+  showNotice(group);
+  showTraining(group.training, !ending && !hasClosed);
+  showFigures(group);
   const operator = choose($("operator"), [...Object.keys(group.operators), "all members"]);
   draw($("tree"), operator === "all members" ? membersTree(name || "no group", group) : operatorTree(group, group.operators[operator]));
   fill($("waits"), "li", waits(group));
   fill($("timeline"), "li", group.timeline.toReversed().map(happening));
+  showStacks(group);
   showTasks(group);
   showRounds(group);
   showLinks(group);
 }
 
+async function get(path, seconds) {
+  // A URL with a password in it cannot be fetched, so take only its path.
+  const url = new URL(path, location.origin + location.pathname);
+  const answer = await fetch(url, { signal: AbortSignal.timeout(1000 * seconds), headers: { "X-Requested-With": "page" } }).catch(() => null);
+  return { isRefused: answer?.status === 401, status: answer?.ok ? await answer.json().catch(() => null) : null };
+}
+
 async function refresh() {
   if (!document.hidden || !latest) {
-    // A URL with a password in it cannot be fetched, so take only its path.
-    const url = new URL("status.json", location.origin + location.pathname);
-    const answer = await fetch(url, { signal: AbortSignal.timeout(5000), headers: { "X-Requested-With": "page" } }).catch(() => null);
-    const status = answer?.ok && (await answer.json().catch(() => null));
-    if (status) {
-      latest = status;
+    const { isRefused, status } = await get("status.json", 5);
+    if (status && !(hasClosed && status.time < latest.time + 1)) {
+      [latest, hasClosed] = [status, false];
+      const group = latest.groups[shown] ?? NO_GROUP;
+      trend = [...trend.slice(-59), group.members.reduce((sum, task) => sum + group.tasks[task].bytes_per_second, 0)];
       show();
-      const idle = status.standing_by.length ? "this driver stands by, and another serves the job" : "this driver has no groups yet";
-      setText($("notice"), Object.keys(status.groups).length ? "" : idle);
-    } else {
-      const trouble = answer?.status === 401 ? "the driver refuses the password: reload the page" : "the driver does not answer";
-      setText($("notice"), trouble + (latest ? `; this is as of ${clock(latest.time)}` : ""));
+    } else if (isRefused || !hasClosed) {
+      const trouble = isRefused ? "the driver refuses the password: reload the page" : "the driver does not answer";
+      notify(trouble + (latest ? `; this is as of ${clock(latest.time)}` : ""));
     }
   }
   setTimeout(refresh, 1000);
 }
 
-$("group").onchange = () => ((trend = []), show());
+// The server answers this with its last status as it closes, even to a page that is not polling.
+async function awaitEnd() {
+  const began = Date.now(), { status } = await get("end", 60);
+  if (status) {
+    [latest, hasClosed] = [status, true];
+    show();
+  }
+  setTimeout(awaitEnd, began + 1000 - Date.now());
+}
+
+$("group").onchange = () => ((isPicked = true), show());
 $("operator").onchange = show;
+addEventListener("resize", () => latest && show());
 refresh();
+awaitEnd();

@@ -6,6 +6,7 @@ import json
 import socket
 import socketserver
 import threading
+import time
 from hmac import compare_digest
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -19,14 +20,16 @@ from groupcomm.driver.server import Driver
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.transport.addresses import Address, listening_address
 from groupcomm.transport.descriptors import close_on_fork
+from groupcomm.transport.messages.framing import readable
 
 MAX_CONNECTIONS = 64
 _TEXT = "text/plain"
+_HOLD_SECONDS, _LOOK_SECONDS, _FAREWELL_SECONDS = 25.0, 0.25, 1.0
 _FILES = {
     "/": ("page.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
-    "/page.tree.js": ("page.tree.js", "text/javascript"),
+    **{f"/page.{p}.js": (f"page.{p}.js", "text/javascript") for p in ("text", "training", "tree")},
 }
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -49,18 +52,24 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.password = keys.page_password if keys and not self.on_loopback else None
         self.address_family = address.family
         self._connections: dict[socket.socket, None] = {}
+        self.is_closing, self.awaiting_end = threading.Event(), set[threading.Event]()
         try:
             super().__init__(address, _Handler)
         except OSError as error:
             raise ConfigError(f"the page cannot listen on {address}: {error.strerror}") from error
         close_on_fork(self.socket)
         self.url = str(Address(address.host, self.server_address[1])).replace("tcp", "http", 1)
+        driver._advertise_page(self.url)
         threading.Thread(target=self.serve_forever, name="groupcomm-page", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.is_closing.set()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for answered in list(self.awaiting_end):
+            answered.wait(deadline - time.monotonic())
         self.shutdown()
         self.server_close()
 
@@ -91,6 +100,14 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
+        self._answered = answered = threading.Event()
+        try:
+            self._respond()
+        finally:
+            self.server.awaiting_end.discard(answered)
+            answered.set()
+
+    def _respond(self) -> None:
         try:
             status, kind, body = self._answer(self.path.partition("?")[0])
         except DriverUnavailable:
@@ -98,8 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
         # A challenge would hold the page's own request behind a prompt, as if nobody answered.
-        is_refused_poll = "Authorization" in self.headers and "X-Requested-With" in self.headers
-        if status == HTTPStatus.UNAUTHORIZED and not is_refused_poll:
+        if status == HTTPStatus.UNAUTHORIZED and "X-Requested-With" not in self.headers:
             headers["WWW-Authenticate"] = 'Basic realm="groupcomm"'
         for name, value in (_HEADERS | headers).items():
             self.send_header(name, value)
@@ -119,7 +135,9 @@ class _Handler(BaseHTTPRequestHandler):
             return HTTPStatus.UNAUTHORIZED, _TEXT, b"`groupcomm secret --page` gives the password\n"
         if self.server.on_loopback and not self._asked_for_loopback():
             return HTTPStatus.FORBIDDEN, _TEXT, b"ask for this page as localhost or 127.0.0.1\n"
-        if path in ("/status", "/status.json"):
+        if path == "/end" and not self._await_end():
+            return HTTPStatus.OK, "application/json", b"null"
+        if path in ("/status", "/status.json", "/end"):
             return HTTPStatus.OK, "application/json", json.dumps(driver.status()).encode()
         if path == "/metrics":
             return HTTPStatus.OK, f"{_TEXT}; version=0.0.4", exposition(driver.status())
@@ -127,6 +145,15 @@ class _Handler(BaseHTTPRequestHandler):
             return HTTPStatus.NOT_FOUND, _TEXT, b"there are /, /status.json, /metrics and /health\n"
         name, kind = _FILES[path]
         return HTTPStatus.OK, kind, resources.files(__package__).joinpath(name).read_bytes()
+
+    def _await_end(self) -> bool:
+        """Hold a page's request, so that it gets the last status if the server closes meanwhile."""
+        self.server.awaiting_end.add(self._answered)
+        deadline = time.monotonic() + _HOLD_SECONDS
+        while not self.server.is_closing.wait(_LOOK_SECONDS):
+            if time.monotonic() >= deadline or readable(self.connection, 0):  # so it has closed
+                return False
+        return True
 
     def _knows_the_password(self) -> bool:
         if self.server.password is None:

@@ -133,6 +133,11 @@ class Driver:
         status: dict[str, Any] = self._obey(Command("status"))
         return status
 
+    def _advertise_page(self, url: str) -> None:
+        with self._lock:
+            self._registry.advertise_page(url)
+        self._wakeup.ring()
+
     def _obey(self, command: Command) -> Any:
         """Run a command from this same program, which needs no secret."""
         with self._lock:

@@ -9,7 +9,7 @@ from typing import Any
 
 from groupcomm.driver.server import Driver
 from groupcomm.errors import ConfigError
-from groupcomm.launch.outcome import say
+from groupcomm.launch.terminal import say
 from groupcomm.protocol.messages import Command
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.keys import new_secret, read_secret

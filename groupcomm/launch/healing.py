@@ -15,10 +15,10 @@ from groupcomm.launch.outcome import (
     exit_code,
     has_retired,
     last_peers,
-    say,
     say_if_rank_0_was_lost,
     say_if_unfinished,
 )
+from groupcomm.launch.terminal import say
 from groupcomm.log import WarningSchedule
 from groupcomm.runtime.settings import STACKS_SIGNAL
 
@@ -131,7 +131,7 @@ class HealingLauncher(Launcher):
 
     def _status(self, tries: int = 1) -> dict[str, Any]:
         groups = self._driver.status(tries) or {}
-        own = {name: g for name, g in groups.items() if g["tasks"].keys() & self._names.keys()}
+        own = self._follow_own(groups)
         self._last_known |= own
         self._has_started |= any(group["version"] for group in own.values())
         return groups

@@ -13,9 +13,10 @@ from typing import Any
 from groupcomm.config.names import listing
 from groupcomm.driver.server import Driver
 from groupcomm.errors import DriverUnavailable
-from groupcomm.launch.outcome import Exits, Launched, say, say_if_unfinished
+from groupcomm.launch.outcome import Exits, Launched, say_if_unfinished, summarize_run
 from groupcomm.launch.process import TaskProcess
 from groupcomm.launch.registration import Registration
+from groupcomm.launch.terminal import draw_bar, say
 from groupcomm.protocol.driver.launches import REPORT_SECONDS, Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import PREEMPTION_CODE, RESTART_ID, read_count
@@ -73,13 +74,15 @@ class Launcher:
         self._exits: Exits = queue.SimpleQueue()
         self._running: dict[str, Launched] = {}
         self._signal = 0
-        self._next_look = 0.0
+        self._next_look, self._began = 0.0, time.monotonic()
+        self._run: dict[str, Any] | None = None  # the `training` of its tasks' group
 
     def run(self, *, pass_signals: bool = True) -> int:
         """Run the tasks to their end, and return the exit code."""
         code = 1
         with contextlib.ExitStack() as stack:
             stack.callback(lambda: self._driver.leave(done=not (code or self._signal)))
+            stack.callback(self._summarize)
             stack.callback(self._kill_all)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if pass_signals else ():
                 if signal.getsignal(number) != signal.SIG_IGN:
@@ -189,8 +192,24 @@ class Launcher:
         say_if_unfinished(groups, preempted=True)
 
     def _own_groups(self, tries: int = 1) -> dict[str, Any]:
-        groups = (self._driver.status(tries) or {}).items()
-        return {name: group for name, group in groups if group["tasks"].keys() & self._names.keys()}
+        return self._follow_own(self._driver.status(tries) or {})
+
+    def _follow_own(self, groups: dict[str, Any]) -> dict[str, Any]:
+        """Return the groups that have tasks of this launcher's, and show their run's progress."""
+        own = {name: g for name, g in groups.items() if g["tasks"].keys() & self._names.keys()}
+        # A group that has ended before this launcher began has an earlier job's run.
+        age = time.monotonic() - self._began
+        runs = [run for g in own.values() if (run := g["training"]) and run["report_age"] < age]
+        if runs:
+            self._run = min(runs, key=lambda run: run["report_age"])
+            draw_bar(self._run)
+        return own
+
+    def _summarize(self) -> None:
+        if self._run and self._signal:  # otherwise it has just read the status
+            self._own_groups()
+        draw_bar(None)
+        summarize_run(self._run)
 
     def _on_signal(self, number: int, _: object) -> None:
         self._signal = number

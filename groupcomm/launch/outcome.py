@@ -1,18 +1,17 @@
 """Works out a launcher's exit code and its last lines from the ways in which its tasks ended."""
 
-import contextlib
 import math
 import queue
-import sys
-import threading
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from groupcomm.config.names import SUBGROUP_PREFIX
+from groupcomm.config.progress import printable, show_cost, show_incident, show_progress
+from groupcomm.launch.terminal import say
 from groupcomm.protocol.messages import COORDINATOR
 
 _SAME_MOMENT_SECONDS = 1.0
-output_lock = threading.Lock()
+_LISTED_FAULTS = 5
 
 
 class Launched(Protocol):
@@ -36,12 +35,6 @@ class Launched(Protocol):
 Exits: TypeAlias = "queue.SimpleQueue[Launched | None]"
 
 
-def say(message: str) -> None:
-    """Write one of the launcher's own lines to stderr."""
-    with output_lock, contextlib.suppress(OSError):
-        print(f"groupcomm: {message}", file=sys.stderr, flush=True)
-
-
 def has_retired(groups: Mapping[str, Any]) -> bool:
     """Whether a group's last members retired, and so left its work unfinished."""
     return any(group["outcome"] == "retired" for group in groups.values())
@@ -52,6 +45,20 @@ def say_if_unfinished(groups: Mapping[str, Any], *, preempted: bool = False) -> 
     unstarted = preempted and not any(group["version"] for group in groups.values())
     if unstarted or has_retired(groups):
         say("the last tasks retired, so the work is unfinished: start the job again to resume it")
+
+
+def summarize_run(run: Mapping[str, Any] | None) -> None:
+    """Say how far a training run has come, and what its faults have cost."""
+    if not (run and (run["shows_progress"] or run["faults"])):
+        return
+    reached = show_progress({**run, "seconds_left": None, "faults": 0})
+    say(f"the run ends at {reached}: {show_cost(run)}")
+    faults = [each for each in run["incidents"] if each["is_fault"]]
+    costliest = sorted(faults, key=lambda each: each["seconds"])[-_LISTED_FAULTS:]
+    for each in sorted(costliest, key=lambda each: each["time"]):
+        say(f"  {printable(show_incident(each))}")
+    if (more := run["faults"] - len(costliest)) > 0:
+        say(f"  and {more} more")
 
 
 def say_if_rank_0_was_lost(groups: Mapping[str, Any], code: int, failed: str = "") -> None:

@@ -11,9 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from io import BufferedReader
 from typing import BinaryIO
 
+from groupcomm.config.progress import is_terminal
 from groupcomm.errors import ConfigError
-from groupcomm.launch.outcome import Exits, output_lock
-from groupcomm.runtime.settings import EXACT, SHARED_THREADS, read_switch
+from groupcomm.launch.outcome import Exits
+from groupcomm.launch.terminal import writing
+from groupcomm.runtime.settings import EXACT, LAUNCHER_BAR, SHARED_THREADS, read_switch
 from groupcomm.runtime.vitals import usable_cpus
 from groupcomm.transport.keys import ADMIN_SECRET, SECRET
 
@@ -32,6 +34,8 @@ def processes(
     """Return the function with which a launcher starts each of `count` local tasks."""
     defaults = {"PYTHONUNBUFFERED": "1"}
     variables = dict(variables or {})
+    if is_terminal():  # a task's own bar would end up in a pipe, or among the others' lines
+        defaults[LAUNCHER_BAR] = "1"
     if EXACT in variables or read_switch(EXACT):
         # A script's own set-up must give the same bits too.
         defaults |= {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
@@ -109,8 +113,7 @@ class TaskProcess:
         prefix = f"[{self.name}] ".encode()
         with source:
             while line := source.readline(_LONGEST_LINE):
-                # If nobody reads our output any more, the task must still not block on its own.
-                with output_lock, contextlib.suppress(OSError):
+                with writing():
                     sink.write(prefix + line.removesuffix(b"\n") + b"\n")
                     sink.flush()
 

@@ -88,7 +88,8 @@ class Registration:
         """Return the status of each lasting group, or None if the driver does not answer."""
         for _ in range(tries):
             try:
-                groups = self._command(Command("status"), _ASK_SECONDS)["groups"].items()
+                command = Command("status", lists_internal=True)
+                groups = self._command(command, _ASK_SECONDS)["groups"].items()
             except DriverUnavailable:
                 continue
             except (ConfigError, AuthenticationError):  # the secret may be a group's, or a site's

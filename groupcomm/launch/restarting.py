@@ -12,7 +12,8 @@ from typing import Any
 
 from groupcomm.errors import DriverUnavailable
 from groupcomm.launch.launcher import STATUS_TRIES, STOP_SECONDS, WAIT_SECONDS, Launcher
-from groupcomm.launch.outcome import Launched, has_retired, say, say_if_unfinished
+from groupcomm.launch.outcome import Launched, has_retired, say_if_unfinished
+from groupcomm.launch.terminal import say
 from groupcomm.protocol.driver.launches import Assignment
 from groupcomm.runtime.preemption import UNSTARTED_CODE
 from groupcomm.runtime.settings import RESTART_ID

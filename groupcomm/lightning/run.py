@@ -283,6 +283,9 @@ class FitRun(private.Fetcher):
         losses = [loss for loss, *_ in list(agreed.values())[-ranks:] if loss is not None]
         mean = functools.reduce(torch.add, losses) / ranks if losses else None
         self._mean_loss = None if mean is None else mean.to(self._trainer.strategy.root_device)
+        parts = [float(loss) for loss, *_ in agreed.values() if loss is not None]
+        total = sum(parts) / ranks if parts else None  # Lightning has divided each by their number
+        self.loop.note_step(total, self._trainer.estimated_stepping_batches)
 
     # What a newcomer gets
 
@@ -379,6 +382,7 @@ class FitRun(private.Fetcher):
 
     def note_checkpoint(self, path: Any) -> None:
         """`ModelCheckpoint` has saved one that can be resumed."""
+        self.loop.journal.note_checkpoint(self.count_steps())
         if self._job.is_main and self._trainer.pointer.is_asked_for:
             self._trainer.pointer.leave(str(path))
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 
+from groupcomm.protocol.run_report import IncidentKind, RunReport
+from groupcomm.protocol.task_state import Dismissal
 from groupcomm.protocol.topology import Rearrangement, Topology
 
 PROTOCOL = 3  # drivers refuse a `Hello` or a `Command` with any other
@@ -134,6 +136,8 @@ class Presence:
     parent: str = ""  # the group whose majority decides for this one too
     seal: bytes = field(default=b"", repr=False)  # the signature of its last verdict
     is_first: bool = False  # this driver is first on its list
+    leader: str = ""  # the address of the driver that it follows, if that is another
+    leaders_page: str = ""
 
 
 @dataclass(frozen=True)
@@ -193,6 +197,8 @@ class StepVitals:
     limit: float = 0.0  # on its wait for a task that is in a step
     timeout: float = 0.0  # on its wait for any task
     holders: tuple[str, ...] = ()  # of each part of the state, with spaces between the names
+    stack: str = ""  # of its training thread, once that has taken far longer than usual
+    is_spare: bool = False
 
 
 @dataclass(frozen=True)
@@ -422,6 +428,7 @@ class Command:
     site: str = ""  # the sender, if it uses a site's secret
     serial: int = 0  # that secret's serial or, for `revoke`, the current time as a serial
     protocol: int = PROTOCOL
+    lists_internal: bool = False  # for `status`: every group as it is, and no curves
 
 
 @dataclass(frozen=True)
@@ -460,6 +467,16 @@ class Departure:
     by_operator: bool = False
     incarnation: int = 0
     last_call: int = 0
+
+    def classify(self, *, is_newcomer: bool) -> IncidentKind | None:
+        """Return what this is to a training run, or None if the task has merely finished."""
+        if self.graceful:
+            return IncidentKind.RETIREMENT if self.dismissal == Dismissal.RETIRED else None
+        if self.dismissal == Dismissal.LEFT:
+            return IncidentKind.TURNED_AWAY if is_newcomer else IncidentKind.ERROR
+        if self.by_operator:
+            return IncidentKind.EVICTION
+        return IncidentKind.DEATH if self.failed else IncidentKind.HANG
 
 
 @dataclass(frozen=True)
@@ -580,6 +597,7 @@ class Service:
     term: Term = Term()
     shortage: str = ""
     heartbeat_timeout: float = 0.0
+    page: str = ""  # the URL of its page, if it serves one
 
 
 @dataclass(frozen=True)
@@ -648,7 +666,7 @@ class Dismissed:
 
 _Joining = Hello | Ack | Retire | Leave
 _Takeover = Memory | Accept | StoreEntry
-_Watching = Waiting | Vitals | RoundReport
+_Watching = Waiting | Vitals | RoundReport | RunReport
 ToDriver = _Joining | Report | _Watching | Ping | Command | Measured | Meet | _Takeover
 _Leading = Queued | Welcome | Fence | Verdict | Pending | Late | Dismissed | Revocations
 ToTask = _Leading | Ping | Answer | Probe | Meet | Service | Recall | Claim | Offer | StoreEntry

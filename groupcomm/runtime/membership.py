@@ -10,7 +10,7 @@ from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.runtime.delivery import Delivery
 from groupcomm.runtime.session import DriverSession
 from groupcomm.runtime.settings import Settings
-from groupcomm.runtime.vitals import Figures
+from groupcomm.runtime.vitals import Figures, add_up
 from groupcomm.transport.addresses import Address
 from groupcomm.transport.control.driver_relay import DriverRelay
 from groupcomm.transport.descriptors import Wakeup
@@ -35,6 +35,9 @@ class Membership(DriverSession):
         self._known: dict[str, m.Member] = {}
         self.on_tick: Callable[[], None] = lambda: None  # the control thread calls it each second
         self.on_departure: Callable[[], None] = lambda: None  # and this when any member is out
+        self.parts: list[Membership] = []  # in the job's subgroups and transient groups
+        self._of_ended_parts = Figures()
+        self.waited_elsewhere: Callable[[], float] = float  # for another backend, in all
         super().__init__(settings, patience)
         self.links = EpochLinks(
             self.commit_state, self.listener, self._routes, self.wakeup, self.heartbeat_timeout
@@ -64,17 +67,25 @@ class Membership(DriverSession):
             super().leave(error)
 
     def _count(self) -> Figures:
+        """Count the internal groups too, as the job's tasks make most of their calls in those."""
         self.on_tick()
         self.messenger.look_at_links()
+        totals = [self._count_own(), Figures(waited=self.waited_elsewhere()), self._of_ended_parts]
+        for part in self.parts[:]:
+            totals.append(found := part._count_own())
+            if part.commit_state.is_leaving:
+                self.parts.remove(part)
+                self._of_ended_parts = add_up([self._of_ended_parts, Figures(*found[:4])])
+        return add_up(totals)._replace(links=self.links.vitals())
+
+    def _count_own(self) -> Figures:
         commit_state, messenger = self.commit_state, self.messenger
         traffic = [*self.links.bytes_by_peer().values(), *messenger.bytes_by_peer().values()]
         sent, received = map(sum, zip((0, 0), *traffic, strict=True))
         assert commit_state.welcome
         calls = commit_state.returned - commit_state.welcome.settled
         waited, now = self.links.seconds_waited() + messenger.seconds_waited(), time.monotonic()
-        figures = Figures(
-            calls, sent, received, waited, commit_state.in_call, links=self.links.vitals()
-        )
+        figures = Figures(calls, sent, received, waited, commit_state.in_call)
         if wait := messenger.oldest_wait():
             figures = figures._replace(waited=waited + now - wait.since, busy=True)
             if now - wait.since >= NOTICE_SECONDS:

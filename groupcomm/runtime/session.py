@@ -22,6 +22,7 @@ from groupcomm.log import WarningSchedule, log
 from groupcomm.native import native
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
+from groupcomm.protocol.run_report import RunReport
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task.follower import Follower
 from groupcomm.protocol.task.list_follower import ListFollower
@@ -64,6 +65,7 @@ class DriverSession:
         self._join_warnings = WarningSchedule(2.0, 10.0)  # early, as the address may be wrong
         self._figures: Callable[[], Figures] = lambda: Figures(busy=True)  # until it is admitted
         self.step_vitals: Callable[[], m.StepVitals] = m.StepVitals
+        self.run_report: Callable[[], RunReport | None] = lambda: None
         self.commit_state: CommitState
         self.follower: Follower
         try:
@@ -125,10 +127,15 @@ class DriverSession:
         gauge, control.relays = Gauge(), self._find_relays
 
         def vitals() -> m.Vitals:
+            self._report_run()
             own = gauge.read(self._figures())
             return replace(own, last_call=state.returned, step=self.step_vitals())
 
         control.start(self.follower, self._hear, vitals)
+
+    def _report_run(self) -> None:
+        if report := self.run_report():
+            self.commit_state.post(report)
 
     def _check_site(self, site: str) -> None:
         """Refuse a misused site's secret here, with a clearer error than the driver's."""
@@ -269,6 +276,7 @@ class DriverSession:
                 return
             stays_until_dismissed = follower.stays_until_dismissed and state.welcome
             if state.connected or stays_until_dismissed:
+                self._report_run()
                 reason = error[:MAX_TEXT].encode(errors="replace").decode()
                 state.leave(reason, exiting=self.exiting)
             if stays_until_dismissed:

@@ -7,7 +7,7 @@ import shutil
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,15 @@ class Figures(NamedTuple):
     waiting_in: str = ""
     waiting_for: tuple[str, ...] = ()
     links: tuple[LinkVitals, ...] = ()
+
+
+def add_up(parts: Sequence[Figures]) -> Figures:
+    """Return the totals of one task's several groups, and its wait in any of them."""
+    totals = map(sum, zip(*(each[:4] for each in parts), strict=True))
+    waiter = next((each for each in parts if each.waiting_in), Figures())
+    calls, sent, received, waited = totals
+    is_busy = any(each.busy for each in parts)
+    return waiter._replace(calls=calls, sent=sent, received=received, waited=waited, busy=is_busy)
 
 
 def usable_cpus() -> float:

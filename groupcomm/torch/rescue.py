@@ -152,6 +152,26 @@ def waiting() -> contextlib.AbstractContextManager[None]:
     return _NOT_WAITING
 
 
+_backend_waits = [0.0, math.inf]  # the seconds of those that have ended, and this one's start
+
+
+@contextlib.contextmanager
+def waiting_for_backend() -> Iterator[None]:
+    """As `waiting`, for Gloo or a device, whose waits the job's own figures would lack."""
+    _backend_waits[1] = time.monotonic()
+    try:
+        with waiting():
+            yield
+    finally:
+        _backend_waits[:] = seconds_in_backend(), math.inf
+
+
+def seconds_in_backend() -> float:
+    """Return the time that has been spent in `waiting_for_backend`, up to now."""
+    total, since = _backend_waits
+    return total + max(0.0, time.monotonic() - since)
+
+
 def waiting_since() -> float | None:
     """Return when the training thread's present wait began, if it is in one."""
     return next((each.waiting_since for each in _current if each.waiting_since < math.inf), None)

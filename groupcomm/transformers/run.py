@@ -257,7 +257,9 @@ class TrainingRun:
         trainer.current_flos += sum(each.flos for each in results.values())
         state.num_input_tokens_seen += sum(each.tokens for each in results.values())
         self._position = self._position[0], end
-        return sum(each.loss for each in results.values())
+        total: float = sum(each.loss for each in results.values())
+        self.loop.note_step(total / self.loop.ranks, state.max_steps)
+        return total
 
     def _compute(self, step: FrameworkStep, model: Any) -> dict[Place, Any]:
         trainer, own = self._trainer, list(dict.fromkeys(step.turns))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from groupcomm.config.names import check_choice, check_name, listing, suggest
+from groupcomm.config.names import check_choice, check_name, listing, owner_of, suggest
 from groupcomm.errors import ConfigError, DriverUnavailable
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
@@ -58,13 +58,26 @@ class Commands:
             return m.Answer(error=str(error), is_temporary=isinstance(error, DriverUnavailable))
 
     def _status(self, command: m.Command, now: float) -> dict[str, Any]:
-        named = [self._known(command.group)] if command.group else self._groups.values()
-        groups = {each.name: describe_group(each, now, self._launches.tasks_with) for each in named}
-        for name, group in groups.items():
-            group["revoked"] = [each.site for each in self._revocations.of(name).revoked]
-        services = self._locate(command, now)["groups"].items()
-        standing_by = [name for name, each in services if each["role"] == m.Role.STANDBY]
-        return {"time": now, "groups": groups, "standing_by": standing_by}
+        def is_listed(name: str) -> bool:
+            return command.lists_internal or not owner_of(name)
+
+        parts: dict[str | None, list[GroupState]] = {}
+        for each in self._groups.values():
+            parts.setdefault(owner_of(each.name), []).append(each)
+        listed = (each for each in self._groups.values() if is_listed(each.name))
+        groups = {}
+        for each in [self._known(command.group)] if command.group else listed:
+            own = parts.get(each.membership.view.group_id, [])
+            group = groups[each.name] = describe_group(each, own, now, self._launches.tasks_with)
+            group["revoked"] = [site.site for site in self._revocations.of(each.name).revoked]
+            group["training"] = each.membership.training.describe(
+                now, with_curve=not command.lists_internal
+            )
+        names = (name for name in self._standby.names() if command.group in ("", name))
+        standing_by = [name for name in names if is_listed(name) and self._stands_by(name)]
+        leaders = zip(standing_by, map(self._standby.find_leader, standing_by), strict=True)
+        served_by = {name: {"driver": driver, "page": page} for name, (driver, page) in leaders}
+        return {"time": now, "groups": groups, "standing_by": standing_by, "served_by": served_by}
 
     def _locate(self, command: m.Command, now: float) -> dict[str, Any]:
         """Return this driver's role in each group, so that a client can choose among drivers."""

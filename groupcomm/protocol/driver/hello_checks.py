@@ -31,6 +31,7 @@ def check_hello(hello: m.Hello) -> None:
     texts: tuple[str, ...] = contact.host, contact.domain, contact.token, hello.resources.hostname
     texts += contact.machine, contact.region, contact.process, hello.relay
     texts += hello.attempt, hello.launched_as
+    texts += (hello.presence.leader, hello.presence.leaders_page) if hello.presence else ()
     if max(map(len, texts)) > MAX_TEXT or contact.port > 65535:
         raise ConfigError("its address is too long, or its port too high")
     if max(hello.min_tasks, hello.launched) > MAX_TASKS:

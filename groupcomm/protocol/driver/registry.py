@@ -108,6 +108,10 @@ class Registry:
         waits = self._claims or self._standby.needs_clock
         return bool(waits) or any(group.needs_clock for group in self.groups.values())
 
+    def advertise_page(self, url: str) -> None:
+        """Have the tasks tell the other drivers on their lists where this one's page is."""
+        self._standby.page = url
+
     def silent_members(self) -> list[Task]:
         """Return the members that may be alive, but have no connection."""
         tasks = (task for group in self.groups.values() for task in group.roster.members.values())

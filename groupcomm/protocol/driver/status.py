@@ -1,56 +1,66 @@
 """Describes a group as plain data, for `groupcomm status`, `topology` and the dashboard."""
 
-import statistics
 from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any
 
+from groupcomm.config.limits import MAX_STACK
 from groupcomm.config.names import natural_key
 from groupcomm.errors import ConfigError
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
 from groupcomm.protocol.driver.network.status import describe_links
+from groupcomm.protocol.driver.waits import (
+    find_straggler,
+    find_waits,
+    is_fresh,
+    lacks_coordinator,
+    time_rounds,
+)
 from groupcomm.protocol.task_state import TaskState
 from groupcomm.protocol.topology import Topology
 
 IDLE_SECONDS = 10.0
-_STALE_SECONDS = 2.5
-_STRAGGLER_GAP = 0.15
-_EQUALS_GAP = 0.1
+_SILENT_SECONDS = 4.0
 LISTED_LATE = 32
 
 # Given some tasks' names, returns the names of all the tasks in their jobs.
 Launched = Callable[[Collection[str]], set[str]]
 
 
-def describe_group(group: GroupState, now: float, launched: Launched) -> dict[str, Any]:
-    """Return the group's current status, with every task that the driver remembers."""
-    roster = group.roster
-    calls = {task.waiting.call for task in roster.members.values() if task.waiting}
-    late = {call: group.late_for(call)[:LISTED_LATE] for call in calls}
+def describe_group(
+    group: GroupState, parts: Collection[GroupState], now: float, launched: Launched
+) -> dict[str, Any]:
+    """Return the group's current status, with every task that the driver remembers.
+
+    `parts` are the internal groups of its tasks, whose waits count as this group's.
+    """
+    roster, membership = group.roster, group.membership
     idle_after = min(IDLE_SECONDS, group.spec.idle_timeout or IDLE_SECONDS)
-    tasks = {}
-    for name, task in (roster.former | roster.members | roster.queue).items():
-        tasks[name] = _describe_task(task, now, idle_after)
-        if task.waiting:
-            tasks[name]["waiting_in"] = task.waiting.signature[:200]
-            tasks[name]["waiting_for"] = late[task.waiting.call]
-    awaiting, repair = _describe_awaited(group, launched), group.membership.repair
-    group.membership.straggler, quorum = _straggler(group, now), group.membership.quorum
-    return _describe_view(group, group.membership.view) | {
-        "id": group.membership.view.group_id,
-        "repairing": repair is not None and not (awaiting or repair.is_measuring),
-        "measuring": group.membership.network.is_surveying,
+    everyone = roster.former | roster.members | roster.queue
+    tasks = {name: _describe_task(task, now, idle_after) for name, task in everyone.items()}
+    for name, (call, late) in find_waits(group, parts, now).items():
+        tasks[name] |= {"waiting_in": call[:200], "waiting_for": late[:LISTED_LATE]}
+    for name, seconds in time_rounds(group).items():
+        tasks[name]["call_latency"] = seconds
+    awaiting, repair = _describe_awaited(group, launched), membership.repair
+    membership.straggler, quorum = find_straggler(group, now), membership.quorum
+    is_repairing = repair is not None and roster.any_reachable()
+    return _describe_view(group, membership.view) | {
+        "id": membership.view.group_id,
+        "repairing": is_repairing and not (awaiting or (repair and repair.is_measuring)),
+        "measuring": membership.network.is_surveying,
         "awaiting": awaiting,
+        "awaits_coordinator": lacks_coordinator(group),
         "term": quorum.term.number if quorum else None,
         "no_majority": quorum.shortage if quorum else "",
-        **describe_links(group.membership),
-        "outcome": group.membership.outcome,
-        "lost_rank_0": group.membership.lost_rank_0,
-        "straggler": group.membership.straggler,
+        **describe_links(membership),
+        "outcome": membership.outcome,
+        "lost_rank_0": membership.lost_rank_0,
+        "straggler": membership.straggler,
         "tasks": tasks,
-        "rounds": [_describe_round(*each) for each in group.membership.rounds],
+        "rounds": [_describe_round(*each) for each in membership.rounds],
         "timeline": list(group.outbox.timeline),
     }
 
@@ -127,11 +137,15 @@ def _describe_member(member: m.Member) -> dict[str, Any]:
 
 
 def _describe_task(task: Task, now: float, idle_after: float) -> dict[str, Any]:
-    vitals, fresh = task.vitals, _is_fresh(task, now)
+    vitals, fresh = task.vitals, is_fresh(task, now)
     idle = task.state is TaskState.RUNNING and vitals.idle_seconds >= idle_after
+    is_overdue = 0 < task.reported_at < now - _SILENT_SECONDS
     return {
         "state": "idle" if idle else task.state,
         "idle_since": task.reported_at - vitals.idle_seconds if idle else None,
+        "silent": not task.dismissal and (is_overdue or not task.reachable),
+        "spare": vitals.step.is_spare and not task.dismissal,
+        "stack": vitals.step.stack[-MAX_STACK:] or None,
         "reason": task.reason,
         "by_operator": task.by_operator,
         "role": task.member.role,
@@ -158,32 +172,6 @@ def _describe_task(task: Task, now: float, idle_after: float) -> dict[str, Any]:
         "waiting_share": vitals.waiting_share * fresh,
         "call_latency": vitals.call_latency,
     }
-
-
-def _is_fresh(task: Task, now: float) -> bool:
-    return not task.dismissal and now - task.reported_at < _STALE_SECONDS
-
-
-def _straggler(group: GroupState, now: float) -> str | None:
-    """Return the member that the others wait for, which is the one that itself waits least.
-
-    A task that is too busy to report counts as not waiting at all. Among tasks that are about
-    equally slow, the one that was named before keeps the name.
-    """
-    shares = {
-        name: task.vitals.waiting_share * _is_fresh(task, now)
-        for name, task in group.roster.members.items()
-        if not task.dismissal and task.member.role != m.COORDINATOR
-    }
-    if len(shares) < 2:
-        return None
-    slowest = min(shares, key=shares.__getitem__)
-    if (named := group.membership.straggler) and shares.get(named, 2) < shares[
-        slowest
-    ] + _EQUALS_GAP:
-        slowest = named
-    least = shares.pop(slowest)
-    return slowest if statistics.median(shares.values()) - least >= _STRAGGLER_GAP else None
 
 
 def _describe_topology(topology: Topology) -> dict[str, Any]:

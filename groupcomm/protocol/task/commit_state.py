@@ -43,6 +43,7 @@ class CommitState(native.Position):  # type: ignore[misc]
         self.view = m.View("")  # as of the caller's position
         self.newest = self.view  # as of the last verdict heard
         self.lost: list[str] = []  # who has died or was evicted, in order
+        self.departures: list[m.Departure] = []  # as of the caller's position
         self.fenced = False
         self.dismissed: m.Dismissed | None = None
         self.pending = m.Pending()
@@ -173,5 +174,6 @@ class CommitState(native.Position):  # type: ignore[misc]
             if verdict.committed <= self.returned:
                 self._verdicts.popleft()
                 self.view = view
+                self.departures += verdict.left
                 self.attention = bool(self._verdicts or self.fenced or self.dismissed)
             return verdict

@@ -221,7 +221,7 @@ class ListFollower(Follower):
 
     def _presence(self, index: int) -> m.Presence:
         state, parent = self.state, self._parent
-        view = state.newest
+        view, follows_another = state.newest, state.welcome and index != self.current
         return m.Presence(
             self.term,
             view.members[view.ranks[state.task]].incarnation if state.welcome else 0,
@@ -232,6 +232,8 @@ class ListFollower(Follower):
             0 if state.welcome else self._heard,
             parent=parent.state.hello().group if parent else "",
             is_first=index == 0,
+            leader=self._names[self.current] if follows_another else "",
+            leaders_page=self._service(self.current).page if follows_another else "",
         )
 
     def _announce(self, index: int) -> None:

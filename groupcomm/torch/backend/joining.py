@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
 
-from groupcomm.config.names import SUBGROUP_PREFIX, listing
+from groupcomm.config.names import listing, subgroup_prefix
 from groupcomm.errors import ConfigError, MembershipChanged
 from groupcomm.integration import GroupHandle, Policy
 from groupcomm.launch.sidecar import Sidecar
@@ -224,7 +224,7 @@ def _join_subgroup(world: ProcessGroup, ranks: list[int], policy: Policy) -> Pro
     names = [view.names[rank] for rank in ranks]
     key = hashlib.blake2b(repr((view.group_id, view.version, names)).encode(), digest_size=6)
     _subgroups[key.hexdigest()] += 1
-    name = f"{SUBGROUP_PREFIX}{key.hexdigest()}.{_subgroups[key.hexdigest()]}"
+    name = f"{subgroup_prefix(view.group_id)}{key.hexdigest()}.{_subgroups[key.hexdigest()]}"
 
     def check_nobody_is_lost() -> None:
         staying = world.handle.newest_view.ranks

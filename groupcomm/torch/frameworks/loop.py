@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -100,6 +101,7 @@ class Loop:
         replica = Replica(build, fill, settings.seed % 2**32, device, None, is_exact)
         run = Run(settings, replica)
         self._run: Run = run
+        self.journal = run.journal
         self.saving = FrameworkSaving(run, job, framework, parts.values())
         # A newcomer's script is at its first run, and cannot be moved on to a later one.
         self._coordinator = RunCoordinator(run, None, self.saving.save, admits=job.runs == 1)
@@ -196,6 +198,8 @@ class Loop:
             self.is_newcomer, self._undo_hooks = False, None
             self.job.mark_synchronized()
             return
+        if not has_begun:
+            self.journal.go_on_from(number)
         saved = progress.saved if has_begun else number
         self._run.progress = progress._replace(step=number, saved=saved)
         self._close_to_newcomers_if_unsendable()
@@ -256,6 +260,11 @@ class Loop:
                 self.saving.remove_precaution()
                 return self.job.update_rank()
             self._prepare(Intent.REPEAT)
+
+    def note_step(self, loss: float | None, steps: float) -> None:
+        """Report the step that has just committed, and how many the run is to make in all."""
+        self.journal.steps = int(steps) if 0 < steps < sys.maxsize else 0
+        self.journal.commit(self._framework.count_steps() + 1, loss)
 
     def save_and_stop(self, message: str) -> NoReturn:
         """Give the attempt up, so that all tasks save and raise `ConfigError`."""

@@ -201,7 +201,7 @@ class AbortableGroup(private.ProcessGroupBase):
         return _Work(functools.partial(self._await, self.attempt(start)))
 
     def _await(self, work: Any) -> None:
-        with rescue.waiting():
+        with rescue.waiting_for_backend():
             while self._backend == "gloo" and not work.is_completed():
                 self.check()
                 with contextlib.suppress(RuntimeError):  # the last wait raises any real one

@@ -19,6 +19,7 @@ from groupcomm.errors import (
     StateDiverged,
     StateLost,
 )
+from groupcomm.integration import IncidentKind
 from groupcomm.log import WarningSchedule, log, warn_once
 from groupcomm.torch.backend.sidecars import network_name
 from groupcomm.torch.training import decision as actions
@@ -60,7 +61,7 @@ class RunCoordinator:
         self._is_abandoned = self._has_followers = False
         self._request: tuple[tuple[str, ...], bool] = (), False  # the arguments of `state_dict`
         self._gathered: Any = None
-        self._awaited_evaluations = 0
+        self._awaited_evaluations, self._earlier_wait = 0, 0.0
         self._failure_to_save, self._is_compared = "", False
         self.has_data: Callable[[int], object] = lambda step: True
 
@@ -71,6 +72,16 @@ class RunCoordinator:
         """
         if self._is_abandoned and intent is not Intent.STEP:
             raise StateLost("this task is a spare, and the tasks that had the state have finished")
+        run = self._run
+        run.journal.begin_preparing()
+        self._earlier_wait = run.watchdog.take_longest_wait()
+        try:
+            return self._prepare(intent)
+        finally:
+            run.journal.end_preparing()
+            run.watchdog.take_longest_wait()
+
+    def _prepare(self, intent: Intent) -> bool:
         run = self._run
         next_step = run.progress.step if intent is Intent.STEP else None
         is_read, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
@@ -143,6 +154,8 @@ class RunCoordinator:
         if 0 < self._awaited_evaluations <= len(self.evaluations):
             intent = Intent.START  # the result has come meanwhile, so it only has to catch up
         told = run.exchange(Topic.STANDING, self._standing(Intent.END if is_done else intent))
+        run.note_departures(self._earlier_wait)
+        run.watchdog.is_spare = not is_placed and bool(run.progress.layout.tasks)
         if len(told) < run.group.size:
             return None
         standings = {task: Standing.received(fields) for task, fields in told.items()}
@@ -268,6 +281,8 @@ class RunCoordinator:
             case actions.SaveAsAsked(then):
                 # It does not count as the step's checkpoint, as the program may change more.
                 if (problem := self._save_now(standings)) is not None:
+                    if not problem:
+                        run.journal.note_checkpoint(run.progress.step)
                     is_asker = standings[run.group.task].intent == Intent.SAVE
                     self._failure_to_save = problem if is_asker else ""
                     return self._carry_out(then, standings)
@@ -304,7 +319,11 @@ class RunCoordinator:
 
     def _admit(self) -> None:
         run, regions = self._run, self._run.handle.view.regions
+        before = set(run.handle.view.members)
         run.handle.admit("Training")
+        if joined := [each.name for each in run.handle.view.members if each not in before]:
+            size = f"the job has {run.group.size} tasks"
+            run.journal.note(IncidentKind.ARRIVAL, joined, size)
         if run.handle.view.regions != regions:
             run.close_generation()  # its groups keep the regions that they began with
 
@@ -327,7 +346,7 @@ class RunCoordinator:
             return
         run.progress = run.progress.with_snapshot()
         if replica.mirrors:
-            replica.commit_snapshot(live, run.progress.step)
+            run.commit_snapshot(live)
 
     def _save_now(self, standings: Standings) -> str | None:
         """Return what went wrong, or None if a loss has cut the checkpoint short."""
@@ -358,6 +377,8 @@ class RunCoordinator:
             outcome = LastSave.FAILED
             if run.is_main:
                 log.warning(problem)
+        if problem == "":
+            run.journal.note_checkpoint(step)
         run.progress = run.progress._replace(saved=step, last_save=outcome.value)
 
     def _describe_last_checkpoint(self) -> str:

@@ -67,6 +67,12 @@ class Balancer:
         """Each task's number of batches, or nothing while they are dealt evenly."""
         return () if 0 in self._counts and not self._steps % _PROBE_STEPS else self._counts
 
+    @property
+    def slowest(self) -> int | None:
+        """The place of the task that is the reason for uneven counts, if they are uneven."""
+        paces = [min(known, default=0.0) for known in self._paces] if self._counts else ()
+        return paces.index(max(paces)) if paces else None
+
     def note(self, paces: Sequence[float], batches: int) -> None:
         """Take in each task's seconds for a batch in one step, which are 0 if it had none."""
         self._steps += 1

@@ -145,7 +145,7 @@ class Generation:
         """Wait for the device, and raise unless what the groups have given can be trusted."""
         self._is_deferring = False
         if self.device.type != "cpu":
-            with rescue.waiting():
+            with rescue.waiting_for_backend():
                 self._watchdog.await_device()
         for group in self._foreign:
             group.check()

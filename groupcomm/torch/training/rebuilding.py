@@ -4,6 +4,7 @@ Until the last vote, every task keeps the state that it had. So a loss only mean
 """
 
 import itertools
+from typing import Any
 
 from groupcomm.errors import (
     ArgumentError,
@@ -64,17 +65,33 @@ class RebuildAttempt:
         with run.noting_loss() as trouble:  # none of the job's own calls may be in here
             if is_sharded and self._is_active:
                 own_checksum = self._mirror(received)
-        own = self._progress, own_checksum
+        own = self._progress, own_checksum, self._offer_journal()
         if (outcomes := run.vote(own, trouble=bool(trouble), tasks=layout.tasks)) is None:
             return
-        self._check_replicas_are_alike([each for _, each in outcomes.values()])
+        self._check_replicas_are_alike([each for _, each, _ in outcomes.values()])
         progress = RunProgress.received(outcomes[layout.tasks[0]][0])
         run.progress = progress._replace(generation=number, layout=layout, is_sharded=is_sharded)
         if len(layout.tasks) == 1 < len(self._standings[layout.tasks[0]].progress.layout.tasks):
             self._owe_checkpoint_if_in_doubt()
+        self._take_journal([journal for *_, journal in outcomes.values() if journal])
         self._commit(is_sharded)
         if self._has_lost_steps:
             run.save_and_stop(StateLost, _CANNOT_REPLAY)
+
+    def _offer_journal(self) -> tuple[Any, ...] | None:
+        """Only a task that has trained until now has the whole record."""
+        run, earlier = self._run, self._run.progress.layout.tasks
+        trained = (t for t in self._layout.tasks if t in earlier and self._standings[t].has_state)
+        members = (task for task in self._layout.tasks if not self._standings[task].is_behind)
+        source = next(itertools.chain(trained, members), None)
+        return run.journal.export() if source == run.group.task else None
+
+    def _take_journal(self, offered: list[Any]) -> None:
+        run = self._run
+        for each in offered:
+            run.journal.adopt(each)
+        run.journal.go_on_from(run.progress.step)
+        run.journal.tasks, run.journal.slow_task = self._layout.tasks, ""
 
     def _owe_checkpoint_if_in_doubt(self) -> None:
         """The last task may not be able to save as it leaves, if its program makes late changes."""
@@ -138,7 +155,7 @@ class RebuildAttempt:
         if self._mirrored:
             replica.mirrors, live = self._mirrored
             replica.replay.records = self._records
-            replica.commit_snapshot(live, self._run.progress.step)
+            run.commit_snapshot(live)
         elif is_sharded:
             replica.forget()
         replica.has_begun_resuming = False

@@ -18,12 +18,13 @@ from groupcomm.errors import (
     StateDiverged,
 )
 from groupcomm.group import Group
-from groupcomm.integration import GroupHandle
+from groupcomm.integration import GroupHandle, IncidentKind
 from groupcomm.interruptions import is_interruption
 from groupcomm.runtime.settings import read_seconds
 from groupcomm.torch import rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.devices import await_device
+from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.training.backends import DEPARTURE
 from groupcomm.torch.training.dealing import Balancer, Dealing, choose_dealing
 from groupcomm.torch.training.exact.platform import describe_platform, make_deterministic
@@ -33,6 +34,7 @@ from groupcomm.torch.training.health.late_changes import LateChanges
 from groupcomm.torch.training.health.lateness import StepWatchdog
 from groupcomm.torch.training.health.state_checks import StateChecks
 from groupcomm.torch.training.joining import forget_job, join_job, rejoin_job
+from groupcomm.torch.training.journal import Journal
 from groupcomm.torch.training.layout import Host
 from groupcomm.torch.training.mirroring import MirroringCost
 from groupcomm.torch.training.replica import Replica
@@ -68,7 +70,7 @@ class Run:
         self.is_behind = False  # a newcomer, whose program has yet to reach the members' step
         self.ended: BaseException | None = None
         self.stop: tuple[str, ...] = ()  # as in a `Standing`
-        self.mirroring_cost = MirroringCost()
+        self.mirroring_cost, self.journal = MirroringCost(), Journal()
         if step_timeout is None:
             step_timeout = read_seconds("GROUPCOMM_STEP_TIMEOUT")
         limit = None if step_timeout is None else check_seconds("step_timeout", step_timeout)
@@ -161,6 +163,11 @@ class Run:
         assert self.generation
         return self.generation
 
+    def commit_snapshot(self, live: Snapshot) -> None:
+        """Make what the mirrors have just got the state to go back to."""
+        self.replica.commit_snapshot(live, self.progress.step)
+        self.journal.note_snapshot(self.progress.step)
+
     def await_device(self) -> None:
         """Wait for the device's queued work, such as its copies to host memory."""
         await_device(self.device, self.handle.settings.policy.timeout)
@@ -189,6 +196,15 @@ class Run:
         own = weakref.ref(self)
         self.watchdog.holders = lambda: run._list_holders() if (run := own()) else None
         self.watchdog.watch(job.handle, saves_in_batches=self.rescues)
+        self._departures = len(job.handle.departures)
+        job.handle.report_run(self.journal.report_if_main, rescue.seconds_in_backend)
+
+    def note_departures(self, waited: float) -> None:
+        """Enter in the journal those who have gone since the last call."""
+        for gone in self.handle.departures[self._departures :]:
+            is_newcomer = bool(self.proven) and gone.task not in self.proven
+            self.journal.note_departure(gone, is_newcomer=is_newcomer, waited=waited)
+            self._departures += 1
 
     def _list_holders(self) -> tuple[str, ...] | None:
         """Return the tasks that have each part of the state, if this task may have any evicted."""
@@ -320,9 +336,11 @@ class Run:
         return None
 
     def _count_failure(self, reasons: dict[str, str]) -> None:
+        task = max(reasons, key=lambda task: reasons[task] not in ("", DEPARTURE), default="")
+        if reasons.keys() == {*self.progress.layout.tasks} and reasons:
+            self.journal.note(IncidentKind.REPEAT, [task], reasons[task], self.progress.step)
         self._failures = [*self._failures[1 - _FUTILE_ATTEMPTS :], self.group.version]
         if self._failures == [self.group.version] * _FUTILE_ATTEMPTS:
-            task = max(reasons, key=lambda task: reasons[task] not in ("", DEPARTURE))
             raise CollectiveFailed(
                 f"the {self.settings.backend} process groups failed {_FUTILE_ATTEMPTS} times in a "
                 f"row, though no task was lost. On {task}: {reasons[task]}",

@@ -12,6 +12,7 @@ from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch.training.clipping import clip_by_norm
 from groupcomm.torch.training.exact.collectives import refusing_collectives
 from groupcomm.torch.training.loading import Loader
+from groupcomm.torch.training.progress import ProgressDisplay
 from groupcomm.torch.training.run import Run
 from groupcomm.torch.training.transaction import Phase, Transaction
 
@@ -25,10 +26,12 @@ class Step:
     again from the same state.
     """
 
-    def __init__(self, run: Run, transaction: Transaction, loader: Loader) -> None:
+    def __init__(
+        self, run: Run, transaction: Transaction, loader: Loader, display: ProgressDisplay
+    ) -> None:
         self.number, self.is_stand_in = transaction.number, False
         self._run, self._transaction, self._loader = run, transaction, loader
-        self._is_observed = False
+        self._display, self._is_observed = display, False
         self._loop: Generator[Any, None, None] | None = None
 
     @property
@@ -118,7 +121,11 @@ class Step:
         if self._loop:
             with self._run.leaving_on_error():
                 self._loop.close()
-        return self._transaction.__exit__(kind, error, traceback)
+        self._display.erase()
+        is_handled = self._transaction.__exit__(kind, error, traceback)
+        if self._transaction.stands:
+            self._run.journal.commit(self.number + 1, self.loss)
+        return is_handled
 
     def _require(self, what: str, *phases: Phase) -> None:
         if self._transaction.phase not in phases:

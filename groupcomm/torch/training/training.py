@@ -28,6 +28,7 @@ from groupcomm.torch.training.folder import Folder
 from groupcomm.torch.training.generation import make_default
 from groupcomm.torch.training.loading import Loader, count_examples
 from groupcomm.torch.training.preparation import NewcomersNote, catch_up_on_stream, prepare_to_join
+from groupcomm.torch.training.progress import ProgressDisplay
 from groupcomm.torch.training.replica import Build, Replica
 from groupcomm.torch.training.run import Run, Topic
 from groupcomm.torch.training.saving import Saver
@@ -71,12 +72,14 @@ class Training:
         repeatable: bool = True,
         exact: bool = False,
         audit: float = 0.0,
+        progress: bool = True,
         **loader_options: Any,
     ) -> None:
         if not callable(build) or isinstance(build, torch.nn.Module):
             raise ArgumentError('build must be a function of the mesh that returns {"model": ...}')
-        if exact not in (True, False):
-            raise ArgumentError(f"exact must be True or False, not {exact!r:.200}")
+        for name, flag in ("exact", exact), ("progress", progress):
+            if flag not in (True, False):
+                raise ArgumentError(f"{name} must be True or False, not {flag!r:.200}")
         batches.check_loader_options(loader_options)
         rules = check_rules({} if buffers is None else buffers)
         device = choose_device(backend, device)
@@ -102,6 +105,8 @@ class Training:
             Replica(build, init, seed, device, rules, settings.exact),
         )
         self._run = run = Run(settings, replica, step_timeout)
+        run.journal.shows_progress = bool(progress)
+        self._display = ProgressDisplay(run.journal)
         self._loader = Loader(run, dataset, loader_options)
         if keep_checkpoints is not None:
             check_count("keep_checkpoints", keep_checkpoints)
@@ -153,12 +158,14 @@ class Training:
         if self._loop is not None:  # the program has kept an earlier loop's iterator
             self._forget_steps()
         coordinator.until, self._loop, run.is_in_loop = until, (token := object()), True
+        run.journal.steps = until
         if self._final:  # at whose exit a progress bar may still hold this iterator
             exits.register(self._at_exit)
         try:
             with run.leaving_on_error():
                 yield from self._go_on(until)
         finally:
+            self._display.erase()
             if self._loop is token:
                 coordinator.until, self._loop, run.is_in_loop = -1, None, False
                 if self._final and not self._final.unsaid:
@@ -331,7 +338,7 @@ class Training:
         run.active().make_default()
         run.step_start = run.progress
         try:
-            yield Step(run, transaction, self._loader)
+            yield Step(run, transaction, self._loader, self._display)
         except GeneratorExit:
             run.replica.stop_intercepting()
             if self._loop is token and not sys.is_finalizing():
@@ -346,3 +353,5 @@ class Training:
             raise ConfigError("the step was not run: put its work inside `with step:`")
         if transaction.stands and run.replica.state:
             run.replica.state.check_new_optimizer_states()
+        is_last = transaction.stands and transaction.number + 1 == run.journal.steps
+        self._display.show(is_main=transaction.is_main, is_last=is_last)

@@ -72,6 +72,7 @@ class Transaction:
     def __init__(self, run: Run, batches: int, usual: Usual, *, is_last: bool = False) -> None:
         if run.settings.exact:
             make_deterministic()
+        run.journal.begin_attempt()
         self.checks = StepChecks(run, batches, usual)
         self.number, self.phase = run.progress.step, Phase.NEW
         self.stands, self.is_main = False, run.is_main
@@ -202,6 +203,8 @@ class Transaction:
                 self.is_main = False  # the task's next exchange raises too, and it joins again
             finally:
                 run.watchdog.end_step(stands=self.stands)
+                if not self.stands:
+                    run.journal.waste_attempt()
         return True
 
     def _end(self, phase: Phase, error: BaseException | None) -> None:
@@ -277,8 +280,7 @@ class Transaction:
         with run.noting_loss() as trouble:
             if not error:
                 accumulation.passes.reshard()
-                if run.settings.snapshot_every > 1:
-                    loss = self.mean_loss.to("cpu", non_blocking=True)
+                loss = self.mean_loss = self.mean_loss.to("cpu", non_blocking=True)
                 if gradient is not None:
                     gradient = gradient.to("cpu", non_blocking=True)
                 is_sound = self._are_newcomers_sound(report)
@@ -306,7 +308,7 @@ class Transaction:
             run.close_generation()
             return
         self._commit(main=generation.layout.tasks[0])
-        if loss is not None and not self.is_replay:
+        if loss is not None and run.settings.snapshot_every > 1 and not self.is_replay:
             latest = self.number, repr(loss.item())
             earlier = run.progress.losses if run.settings.exact else run.progress.losses[:1]
             run.progress = run.progress._replace(losses=(*earlier, latest))
@@ -347,7 +349,7 @@ class Transaction:
     def _keep_snapshot(self, live: Snapshot, cost: MirroringCost | None) -> None:
         run, began = self._run, time.monotonic()
         run.progress = run.progress.with_snapshot()
-        run.replica.commit_snapshot(live, run.progress.step)
+        run.commit_snapshot(live)
         if cost:
             run.await_device()
             cost.spent += time.monotonic() - began

@@ -109,7 +109,12 @@ def _ask_list(
         unserved = [name for name, owner in owners.items() if name in answers[owner]["standing_by"]]
         if unserved:
             raise DriverUnavailable(f"the driver of group {unserved[0]!r} does not answer")
-        return {**next(iter(answers.values())), "groups": groups, "standing_by": []}
+        return {
+            **next(iter(answers.values())),
+            "groups": groups,
+            "standing_by": [],
+            "served_by": {},
+        }
     owner = _driver_for(command, drivers, located, owners)
     answer = ask_at(owner)
     for group in answer["groups"].values() if command.verb == "status" else ():

@@ -69,7 +69,8 @@ class Member:
     """Stands for a `ProcessGroup`, its `Group` and its `GroupHandle`."""
 
     settings = SimpleNamespace(host_label="", policy=SimpleNamespace(timeout=TIMEOUT))
-    view = SimpleNamespace(regions=(), group_id="job")
+    view = SimpleNamespace(regions=(), group_id="job", members=())
+    departures = ()
     step_with_state = None  # the last step before which it has said that it has the state
     has_missed_a_commit = False
     is_restarted_on_loss, exit_code, skips_call = False, 0, None
@@ -147,6 +148,9 @@ class Member:
         if operation == "set":
             self.job.store[key] = value
         return self.job.store.get(key)
+
+    def report_run(self, *_):
+        pass
 
     def begin_safe_points(self):
         return False

@@ -21,6 +21,7 @@ from groupcomm.protocol.driver.group.outbox import GroupOutbox
 from groupcomm.protocol.driver.group.recovery import NO_CALLS, Decision, Repair
 from groupcomm.protocol.driver.group.roster import Roster, Task
 from groupcomm.protocol.driver.group.start_gate import in_rank_order
+from groupcomm.protocol.driver.group.training import TrainingRecord
 from groupcomm.protocol.driver.network.link_rates import LinkRates
 from groupcomm.protocol.driver.network.monitor import Network
 from groupcomm.protocol.driver.network.regions import fit_regions
@@ -82,6 +83,7 @@ class GroupMembership:
         self.quorum: Quorum | None = None  # if its tasks have a list of drivers
         self.seals = Seals(name)
         self.rounds: deque[tuple[float, m.RoundReport]] = deque(maxlen=REMEMBERED_ROUNDS)
+        self.training = TrainingRecord()
         self.absent_since: dict[Task, float] = {}  # for absent members that block the group
         self._first_founder: m.Member | None = None
         # To undo an end that only closed connections caused: those tasks, and the last record.
@@ -147,6 +149,11 @@ class GroupMembership:
         self.outbox.log("debug", "task arrived", task=task.name, incarnation=incarnation)
         if hello.replacement and not self.roster.members:
             self._reject_if_ended(task)
+
+    def withdraw(self, task: Task) -> None:
+        """Take a newcomer out of the queue, as it asks another driver or has yet to choose one."""
+        self.roster.withdraw(task)
+        self._mark_changed()
 
     def retire(self, task: Task, reason: str = "it was asked to", level: str = "info") -> None:
         """Have a member leave at the next safe point. A task that still waits leaves at once."""
@@ -221,6 +228,7 @@ class GroupMembership:
         self.view = m.View(group_id, self.view.epoch, self.view.version, (), topologies)
         self.furthest_leave = m.Leave()
         self.outcome, self.lost_rank_0 = GroupOutcome.NONE, ""
+        self.training = TrainingRecord()
         self.issue_verdict(NO_CALLS, list(self.roster.queue.values()))
         self._first_founder = self.view.members[0]
 
@@ -416,7 +424,7 @@ class GroupMembership:
         self.view = m.View(self.view.group_id, self.view.epoch, self.view.version)
         self.pending = m.Pending()
         self._end_repair()
-        self.outbox.log("info", "group ended", finished=finished)
+        self.outbox.log("info", "group ended", finished=finished, outcome=self.outcome.value)
 
     def was_ended_by_mistake(self, hello: m.Hello) -> bool:
         """Whether this task's connection was only reset, and the group ended as if it had died."""

@@ -162,6 +162,10 @@ class Roster:
         self.queue[name] = self.by_session[session] = task
         return task
 
+    def withdraw(self, task: Task) -> None:
+        """Undo `enqueue`."""
+        self._forget(self.queue.pop(task.name))
+
     def admit(self, member: Member) -> Task:
         """Add the member with the highest rank. Unless it waits in the queue, it is silent."""
         task = self.queue.get(member.name)

@@ -19,6 +19,7 @@ from groupcomm.protocol.driver.group.rounds_rules import RoundsRules
 from groupcomm.protocol.driver.group.rules import GroupRules
 from groupcomm.protocol.driver.group.start_gate import shortfall
 from groupcomm.protocol.driver.network.link_rates import LinkRates
+from groupcomm.protocol.run_report import RunReport
 from groupcomm.protocol.task_state import Dismissal, LinkState, TaskState
 from groupcomm.protocol.topology import Edge
 
@@ -138,6 +139,9 @@ class GroupState:
                     self._waiter = task
                 self._retire_if_idle(task)
                 self.membership.network.watch(task, now)
+                self.membership.training.note_stack(task.member, message.step.stack)
+            case RunReport() if task.state is not TaskState.WAITING and not task.member.role:
+                self.membership.training.note_report(message, now)
             case m.RoundReport() if task.member.role == m.COORDINATOR:
                 self.membership.rounds.append((now - message.age, message))
             case m.Measured():

@@ -51,6 +51,7 @@ class Standby:
         self._actions: list[Action] = []
         self._id, self._highest = "", 0
         self._started: float | None = None
+        self.page = ""  # this driver's, to which the standbys' pages link
 
     @property
     def needs_clock(self) -> bool:
@@ -81,7 +82,14 @@ class Standby:
             role = m.Role.STANDBY
         elif takeover:
             role, term = m.Role.ENDED, takeover.quorum.term
-        return m.Service(role, term, shortage, self._heartbeat_timeout)
+        return m.Service(role, term, shortage, self._heartbeat_timeout, self.page)
+
+    def find_leader(self, name: str) -> tuple[str, str]:
+        """Return the address and the page of the driver that the group's members follow."""
+        members = self._tables[name].members.values()
+        trusted = (each.presence for each in members if not each.hello.serial)
+        newest = max(trusted, key=lambda p: (p.term, p.leaders_page), default=m.Presence())
+        return newest.leader, newest.leaders_page
 
     def has_members(self, name: str) -> bool:
         """Whether a group with standbys runs under this name, at this driver or at another."""
@@ -123,8 +131,7 @@ class Standby:
             return not (takeover and takeover.state.roster.members) or takeover.quorum.is_leading
         if group and known and not known.dismissal:  # it has joined elsewhere, or hopes to
             if known.state is TaskState.WAITING:
-                known.link = LinkState.SILENT  # so that it is told nothing
-                group.membership.dismiss(known, Dismissal.FORGOTTEN, "it asks another driver")
+                group.membership.withdraw(known)
             else:
                 group.disconnect(known, now, closed=True)
                 group.confirm_death(known)

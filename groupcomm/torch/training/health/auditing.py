@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from groupcomm.config.names import listing
 from groupcomm.errors import FailedAudit
+from groupcomm.integration import IncidentKind
 from groupcomm.log import log, warn_once
 from groupcomm.torch.training.health.audits import BatchDigest, find_dispute, list_places
 from groupcomm.torch.training.health.trials import Trial
@@ -53,6 +54,7 @@ class Audit:
         verdict = f"{problem}, and no other task can settle which is right. {_NOT_REPEATABLE}"
         trial = trial.after_dispute(dispute, list_places(workers, run.hosts), verdict)
         if trial.dispute:
+            run.journal.note(IncidentKind.AUDIT, sorted(tasks), problem, self._step)
             if run.is_main and not trial.verdict:
                 log.warning(f"{problem}, so the step is repeated, and another task computes it too")
             return trial
@@ -82,6 +84,7 @@ class Audit:
         steps = f"steps {first} to {last} are" if first < last else f"step {last} is"
         doubt = f"{steps if first <= last else 'no earlier step is'} in doubt, as {since}"
         message = f"{problem}, so its device is faulty and it leaves the run. Now {doubt}"
+        run.journal.note(IncidentKind.AUDIT, [task], message, self._step)
         if task == run.group.task:
             run.own_error = FailedAudit(message)
         sound = (each for each in run.progress.layout.tasks if each != task)

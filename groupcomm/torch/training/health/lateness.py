@@ -10,9 +10,11 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 
+from groupcomm.config.limits import MAX_STACK
 from groupcomm.integration import GroupHandle, StepVitals
 from groupcomm.log import log
 from groupcomm.runtime.settings import STACKS_SIGNAL
@@ -26,6 +28,7 @@ _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 2.0  # for an evicted task to go on by itself
 _NOTICE_SECONDS = 10.0  # from a notice to all tasks to a rescue, if they cannot save together
 _STANDARD_ERROR = 2
+_STACK_SECONDS, _TIMES_FOR_STACK, _STACK_FRAMES = 5.0, 3, 30
 
 
 class StepWatchdog:
@@ -39,6 +42,7 @@ class StepWatchdog:
         self.save_between_steps: Callable[[], Callable[[], bool] | None] = lambda: None
         self.bad_batch = ""  # names a batch that has hung another task, while this one is in it
         self.is_in_batches = self.is_deciding = self.has_waited_too_long = False
+        self.is_spare, self._longest_wait = False, 0.0
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         self._began: float | None = None
@@ -49,6 +53,7 @@ class StepWatchdog:
     def watch(self, job: GroupHandle, *, saves_in_batches: bool) -> None:
         """Start on a membership. With `saves_in_batches`, a rescue may run beside the passes."""
         self._job, self._saves_in_batches = job, saves_in_batches
+        self._training_thread = threading.get_ident()
         job.set_timeout(max(job.settings.policy.timeout, self.least_timeout))
         faulthandler.register(STACKS_SIGNAL, _STANDARD_ERROR)
         own = weakref.ref(self)
@@ -101,6 +106,11 @@ class StepWatchdog:
         self._began, self._in_step, self.has_waited_too_long = time.monotonic(), 0.0, False
         self.note_life()
 
+    def take_longest_wait(self) -> float:
+        """Return the longest wait for other tasks since the last call."""
+        longest, self._longest_wait = self._longest_wait, 0.0
+        return longest
+
     def note_life(self) -> None:
         """Note that the step has got further."""
         self._signs_of_life += 1
@@ -140,9 +150,18 @@ class StepWatchdog:
         waited = 0.0 if self._find_wait() is None else max(self._waited, 1e-3)
         in_step = 0.0 if self._began is None else max(self._in_step, 1e-3)
         if (holders := self.holders() if waited >= 1 else None) is None:
-            return StepVitals(waited, in_step)
+            stack = "" if waited else self._read_stack(max(in_step, self._stuck))
+            return StepVitals(waited, in_step, stack=stack, is_spare=self.is_spare)
         self.has_waited_too_long |= waited >= self.limit
         return StepVitals(waited, in_step, self.limit, self.timeout, holders)
+
+    def _read_stack(self, seconds: float) -> str:
+        """Return where the training thread is, if it has taken far longer than any earlier step."""
+        usual = max(_STACK_SECONDS, _TIMES_FOR_STACK * self._slowest)
+        frame = sys._current_frames().get(self._training_thread)
+        is_overdue = frame and seconds >= min(usual, self.limit)
+        text = "".join(traceback.format_stack(frame, _STACK_FRAMES)) if is_overdue else ""
+        return text[-MAX_STACK:].encode(errors="replace").decode()
 
     def _find_place(self) -> tuple[float | None, int, int]:
         return self._find_wait(), self._signs_of_life, self._job.calls_begun
@@ -151,7 +170,10 @@ class StepWatchdog:
         now, job, stuck = self._find_place(), self._job, self._stuck
         is_waiting = now[0] is not None
         self._waited = self._waited + seconds if is_waiting and now[0] == before[0] else 0.0
-        self._in_step += seconds
+        self._in_step, self._longest_wait = (
+            self._in_step + seconds,
+            max(self._longest_wait, self._waited),
+        )
         is_stuck = now == before and not is_waiting and self.holders() is not None
         self._stuck = stuck + seconds if is_stuck else 0.0
         limit = self.timeout if self._began is None else self.limit

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from groupcomm.config.names import listing
 from groupcomm.errors import StateDiverged
+from groupcomm.integration import IncidentKind
 from groupcomm.log import log
 from groupcomm.torch.training.health.comparison import Comparison, ComparisonMemory, Dispute
 from groupcomm.torch.training.standing import Intent, Proof, Standings
@@ -55,6 +56,7 @@ class StateChecks:
             return True
         self._mismatches, self._is_urgent = self._mismatches + 1, True
         problem = f"the weights or moments of {listing(sorted(odd))} differ from another replica's"
+        run.journal.note(IncidentKind.REPLICA, sorted(odd), problem, run.progress.step)
         if self._mismatches >= _MOST_MISMATCHES:
             run.save_and_stop(StateDiverged, f"{problem} in each attempt at a step. {_BY_DEVICE}")
         elif run.is_main:
@@ -118,12 +120,14 @@ class StateChecks:
             path = text.partition(" (")[0]
             problem = f"{listing(far)} and {dispute.source} differ in {text}"
             cause = _BY_DEVICE if run.replica.is_weight(path) else _BY_PROGRAM
+            repair = f", so {listing(far)} gets the majority's state" * dispute.has_majority
+            run.journal.note(IncidentKind.REPLICA, [*far], problem + repair, run.progress.step)
             if not dispute.has_majority:
                 run.stop_unsaved(StateDiverged, f"{problem}, and no majority is right. {cause}")
             if not self._culprits.isdisjoint([path, *far]):
                 run.save_and_stop(StateDiverged, f"{problem}, and not for the first time. {cause}")
             elif run.is_main:
-                log.warning(f"{problem}, so {listing(far)} gets the majority's state")
+                log.warning(problem + repair)
             self._culprits |= {path, *far}
             self._early_ones = _FIRST_STEPS
         if run.group.task not in proven and _turn_away(dispute, run):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError, DriverUnavailable, GroupCommError
+from groupcomm.integration import IncidentKind
 from groupcomm.interruptions import is_interruption
 from groupcomm.log import log
 from groupcomm.torch.training.dealing import Usual
@@ -206,9 +207,17 @@ class StepChecks:
     def _set_trial(self, trial: Trial) -> None:
         run, before, self.trial = self._run, self.trial, trial
         run.progress = run.progress._replace(trial=trial)
-        for batch in trial.skipped[len(before.skipped) :] if run.is_main else ():
-            causes = listing({each.cause for each in before.failures if each.batch == batch})
-            log.warning(f"the run skips {self._name(batch)}, which gives {causes or NOT_FINITE}")
+        skipped = trial.skipped[len(before.skipped) :]
+        failed = (each.batch for each in trial.failures if each not in before.failures)
+        for batch in sorted({*failed, *skipped, trial.bad_batch} - {-1}):
+            own = [each for each in (*before.failures, *trial.failures) if each.batch == batch]
+            causes = listing(dict.fromkeys(each.cause for each in own)) or NOT_FINITE
+            problem = trial.verdict if batch == trial.bad_batch else f"gives {causes}"
+            reason = f"micro-batch {batch} {problem}" + ", and is skipped" * (batch in skipped)
+            tasks = list(dict.fromkeys(each.task for each in own))
+            run.journal.note(IncidentKind.BAD_BATCH, tasks, reason, batch)
+            if batch in skipped and run.is_main:
+                log.warning(f"the run skips {self._name(batch)}, which gives {causes}")
 
     # An optimizer's step on a gradient that is not finite
 
@@ -295,6 +304,8 @@ class StepChecks:
             run.progress = run.progress._replace(trial=after)
         if self.dealing.workers == run.progress.layout.tasks and not trial.looks_closely:
             run.balancer.note(self._paces, len(self.batches))
+            slowest = run.balancer.slowest
+            run.journal.slow_task = "" if slowest is None else self.dealing.workers[slowest]
         was_troubled = trial.looks_closely or bool(trial.failures)
         run.state_checks.note_step(was_troubled=was_troubled, is_replay=is_replay)
         if run.proof is Proof.NEEDED:
