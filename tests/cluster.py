@@ -208,6 +208,11 @@ class Cluster:
             return self.driver.status()["groups"].get(group)
         return ask(parse_drivers(self.address), Command("status"), PATIENCE)["groups"].get(group)
 
+    def faults(self):
+        """The kind and the tasks of each fault that a training run has reported."""
+        incidents = self.status()["training"]["incidents"]
+        return [(each["kind"], *each["tasks"]) for each in incidents if each["is_fault"]]
+
     def await_state(self, task, state):
         until(lambda: (self.status() or {"tasks": {}})["tasks"].get(task, {}).get("state") == state)
 

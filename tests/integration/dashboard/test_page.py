@@ -1,8 +1,12 @@
 """The page in a real browser, in the states in which it could mislead or become unreadable."""
 
 import itertools
+import os
 import re
+import signal
 import socket
+import statistics
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -15,47 +19,8 @@ from groupcomm.protocol import messages as m
 from groupcomm.transport.addresses import parse_drivers
 from groupcomm.transport.control.commands import ask, read_answer
 from tests import browser
-from tests.cluster import PATIENCE, hear, tell, until
+from tests.cluster import COMMAND, PATIENCE, command, hear, tell, until
 from tests.survey import MadeUpNetwork
-
-pytestmark = pytest.mark.skipif(not browser.available(), reason="needs Chromium and its driver")
-
-
-class Page:
-    def __init__(self, chromium):
-        self.chromium, self.run = chromium, chromium.execute_script
-
-    def text(self, name):
-        return self.run(f"return document.getElementById('{name}').innerText")
-
-    def boxes(self, selector):
-        found = "[...document.querySelectorAll(arguments[0])]"
-        return self.run(f"return {found}.map(e => e.getBoundingClientRect().toJSON())", selector)
-
-    def emulate(self, width, scheme="light"):
-        screen = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
-        self.chromium.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-        features = [{"name": "prefers-color-scheme", "value": scheme}]
-        self.chromium.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser.open_page("about:blank") as opened:
-        yield opened
-
-
-@pytest.fixture
-def page(cluster, chromium):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        address = f"127.0.0.1:{spare.getsockname()[1]}"
-    page = Page(chromium)
-    page.flags = "--http", address
-    cluster.start_daemon(*page.flags, "--state", cluster.folder / "state")
-    page.emulate(1280)
-    until(lambda: socket.socket().connect_ex(("127.0.0.1", int(address[10:]))) == 0)
-    chromium.get(f"http://{address}")
-    return page
 
 
 def test_it_names_who_is_awaited_at_the_start_and_at_a_safe_point(cluster, page):
@@ -112,17 +77,25 @@ def test_it_tells_the_truth_across_restarts_of_the_driver(cluster, page):
     assert page.text("members") == "0" and not page.text("tasks") + page.text("timeline")
 
 
-def test_a_refused_password_is_called_that(cluster, chromium):
+def test_a_refused_password_is_called_that_and_stays_so(cluster, chromium, blank):
+    def count_polls():
+        entries = blank.run("return performance.getEntriesByType('resource')")
+        return sum(each["name"].endswith("status.json") for each in entries)
+
     cluster.embed_driver()
     with Dashboard(cluster.driver, "127.0.0.1:0") as server:
         server.password = "first"
         chromium.get(server.url.replace("//", "//user:first@"))
-        until(lambda: "no groups" in Page(chromium).text("notice"))
+        until(lambda: "no groups" in blank.text("notice"))
         server.password = "second"
-        until(lambda: "refuses the password" in Page(chromium).text("notice"))
+        until(lambda: "refuses the password" in blank.text("notice"))
+        polls = count_polls()  # the browser drops a refused password, and then asks with none
+        until(lambda: count_polls() >= polls + 2)
+        assert "refuses the password" in blank.text("notice")
+        blank.look("password")
 
 
-def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium):
+def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium, blank):
     def status():
         return read_answer(network.driver.run_command(m.Command("status"), network.now))
 
@@ -130,9 +103,11 @@ def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium
     network.join(range(4))
     relayed = (m.LinkVitals("w2", relay="w3"),)
     network.say(0, m.Vitals(calls=1, calls_per_second=1, call_latency=0.0015, links=relayed))
-    with Dashboard(SimpleNamespace(_keys=None, status=status), "127.0.0.1:0") as server:
+    with Dashboard(
+        SimpleNamespace(_keys=None, status=status, _advertise_page=str), "127.0.0.1:0"
+    ) as server:
         chromium.get(server.url)
-        page = Page(chromium)
+        page = blank
         until(lambda: "is slow: 40 Mbit/s, where 400 Mbit/s is usual" in page.text("waits"))
         assert page.text("links").splitlines()[0].endswith("region-1\t\N{EN DASH}\trelayed by w3")
         assert page.text("latency") == "1.5 ms"
@@ -150,24 +125,30 @@ def overlap(one, other):
     return all(one[low] < other[high] and other[low] < one[high] for low, high in sides)
 
 
-def test_labels_and_remarks_stay_readable_with_many_long_names(cluster, page):
-    def work(group):
-        if group.rank == 23:
-            raise ValueError("the loss is not a number")
-        hear()
+LONG_NAMES = [f"gke-training-pool-a100-7f3c9d21-x4kq-9c-w{number:02}" for number in range(25)]
 
-    for number in range(25):
+
+def test_long_names_can_be_told_apart_and_their_states_are_in_view(cluster, page):
+    def work(group):
+        if group.task == LONG_NAMES[24]:
+            raise ValueError("the loss is not a number")
+        hear() if group.task == LONG_NAMES[17] else group.barrier()
+
+    for number, name in enumerate(LONG_NAMES):
         region = {"GROUPCOMM_REGION": f"europe-west{number % 2}", "GROUPCOMM_TRANSPORT": "tcp"}
-        name = f"gke-training-pool-a100-7f3c9d21-x4kq.c.project.internal-3fa9c1-w{number}"
         cluster.spawn(name, work, region, min_tasks=25)
-    until(lambda: page.text("members") == "24")
-    for width in (1280, 640, 360):
-        page.emulate(width)
-        labels = page.boxes("#tree text")
+    until(lambda: page.text("members") == "24" and page.text("straggler") == LONG_NAMES[17])
+    for width in page.widths("long names"):
+        labels, (canvas,) = page.boxes("#tree text"), page.boxes("#canvas")
         assert len(labels) == 24 + 2 + 2 + 1 and min(label["height"] for label in labels) >= 12
         assert not any(itertools.starmap(overlap, itertools.combinations(labels, 2)))
+        assert max(label["right"] for label in labels) <= canvas["right"]
+        assert {text[-3:] for text in page.texts("#tree text")} >= {n[-3:] for n in LONG_NAMES[:24]}
+        assert sorted(page.texts("#tasks td:nth-child(2)")) == LONG_NAMES
+        assert max(cell["right"] for cell in page.boxes("#tasks td:nth-child(3)")) <= width
         assert min(cell["width"] for cell in page.boxes("#tasks td:last-child")) >= 150
-        assert page.run("return document.documentElement.scrollWidth") <= width
+        tile = page.run("return document.getElementById('straggler')")
+        assert tile.get_property("scrollWidth") <= tile.get_property("clientWidth")
 
 
 def luminance(colour):
@@ -177,15 +158,15 @@ def luminance(colour):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_each_states_colour_has_enough_contrast(cluster, chromium, scheme):
+def test_each_states_colour_has_enough_contrast(cluster, chromium, blank, scheme):
     script = """const probe = document.body.appendChild(document.createElement("b"));
         probe.className = arguments[0], probe.style.color = `var(--${arguments[1]})`;
         return getComputedStyle(probe).color"""
-    states = "running idle waiting finished retiring blocked straggler failed evicted"
+    states = "running idle waiting finished retiring blocked straggler failed evicted silent spare"
     cluster.embed_driver()
     with Dashboard(cluster.driver, "127.0.0.1:0") as server:
         chromium.get(server.url)
-        Page(chromium).emulate(1280, scheme)
+        blank.emulate(1280, scheme)
         for state, ground in itertools.product(states.split(), ("card", "ground")):
             pair = [luminance(chromium.execute_script(script, state, v)) for v in ("state", ground)]
             assert max(pair) / min(pair) >= 4.5, state
@@ -203,3 +184,125 @@ def test_it_shows_each_round_with_its_sites_times_and_reasons_as_text(cluster, p
     assert (name, missing.strip()) == ("1 train", "b: <b>no data")
     assert re.fullmatch(r"[\d.]+ \S?s", duration)
     assert re.fullmatch(r"1: a \([\d.]+ \S?s\)", contributors)
+
+
+def test_steady_rounds_have_their_own_latency_and_one_straggler_until_the_coordinator_dies(
+    cluster, page
+):
+    def coordinate(coordinator):
+        for number in itertools.count():
+            coordinator.round("train", number)
+            time.sleep(0.15)  # stands in for the coordinator's work, during which the sites idle
+
+    def serve(name, seconds):
+        def work(site):
+            site.run(lambda _: time.sleep(seconds) or 1)
+
+        cluster.spawn(name, work, join=rounds.serve)
+
+    lead = cluster.spawn("lead", coordinate, join=rounds.coordinate, min_tasks=4)
+    for name, seconds in ("a", 0), ("b", 0), ("slow", 0.2):
+        serve(name, seconds)
+    until(lambda: page.text("straggler") == "slow")
+    for number in range(5, 11):
+        group = until(lambda n=number: len((found := cluster.status())["rounds"]) >= n and found)
+        assert page.text("straggler") == group["straggler"] == "slow"
+    latencies = {name: task["call_latency"] for name, task in group["tasks"].items()}
+    assert latencies["lead"] == statistics.median(each["duration"] for each in group["rounds"])
+    assert latencies["a"] == statistics.median(each["times"]["a"] for each in group["rounds"])
+    assert re.search(r"\d+ m?s\s+latency of a round", page.text("figures"))
+    page.look("rounds")
+    lead.kill()
+    until(lambda: page.text("waits") == "The sites wait for a coordinator.")
+    assert page.text("straggler") == "none"
+    page.look("no coordinator")
+
+
+def test_it_says_how_a_job_has_ended_and_moves_on_to_the_next(cluster, page):
+    workers = cluster.start(2, lambda group: hear(), group="first")
+    until(lambda: page.text("members") == "2")
+    for worker in workers:
+        worker.say()
+    until(lambda: page.text("outcome") == "The job has finished.")
+    assert "the job finished" in page.text("timeline")
+    workers = cluster.start(3, lambda group: hear(), group="second")
+    until(lambda: page.text("members") == "3")
+    assert not page.text("outcome")
+    for worker in workers:
+        worker.freeze()
+    until(lambda: page.text("waits").startswith("All the tasks are silent"))
+    assert page.texts("#tasks td:nth-child(3)") == ["silent"] * 3
+    page.look("silent")
+    for worker in workers:
+        worker.kill()
+    until(lambda: page.text("outcome").startswith("The job has died"))
+    assert "the job died" in page.text("timeline")
+    page.look("died")
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"), [("pass", "has finished"), ("os.kill(os.getpid(), 9)", "has died")]
+)
+def test_it_keeps_the_last_state_when_the_launcher_ends(tmp_path, blank, ending, words):
+    script = f"import os, groupcomm\nwith groupcomm.join():\n open('gate').read()\n {ending}"
+    (tmp_path / "job.py").write_text(script)
+    os.mkfifo(tmp_path / "gate")
+    address = browser.free_address()
+    arguments = [*COMMAND, "run", "-n", "1", "--http", address, "job.py"]
+    with subprocess.Popen(arguments, cwd=tmp_path) as launcher:
+        try:
+            blank.open(address)
+            until(lambda: blank.text("members") == "1")
+            (tmp_path / "gate").write_text("")
+            launcher.wait(PATIENCE)
+        finally:
+            launcher.terminate()
+    until(lambda: "after the job had ended" in blank.text("notice"))
+    assert words in blank.text("outcome")
+    assert blank.run("return document.getElementById('notice').className") == "idle"
+
+
+def test_a_driver_that_was_frozen_says_that_it_stands_by_and_links_to_the_other(cluster, blank):
+    binds, pages = ([browser.free_address() for _ in range(2)] for _ in range(2))
+    cluster.address = ",".join(binds)
+    for place in range(2):
+        flags = "--bind", binds[place], "--http", pages[place], "--heartbeat-timeout", "2"
+        cluster.drivers[place] = subprocess.Popen([*COMMAND, "driver", *flags])
+    blank.open(pages[1])
+    cluster.start(3, lambda group: hear())
+    until(lambda: binds[0] in blank.text("notice") and blank.link() == f"http://{pages[0]}/")
+    blank.open(pages[0])
+    until(lambda: blank.text("members") == "3")
+    cluster.drivers[0].send_signal(signal.SIGSTOP)
+    second = parse_drivers(binds[1])
+    until(
+        lambda: ask(second, m.Command("status"), PATIENCE)["groups"].get("default", {}).get("term")
+    )
+    cluster.drivers[0].send_signal(signal.SIGCONT)
+    until(lambda: "stands by" in blank.text("notice") and blank.link() == f"http://{pages[1]}/")
+    assert binds[1] in blank.text("notice") and not blank.boxes("main")[0]["height"]
+    blank.look("standby")
+    assert f"{binds[1]} serves it" in command("status", "--driver", binds[0]).stdout
+
+
+def test_a_newcomer_that_asks_drivers_in_turn_is_not_evicted_on_the_timeline(cluster, blank):
+    binds, address = [browser.free_address() for _ in range(3)], browser.free_address()
+    cluster.address = ",".join(binds)
+
+    def start_driver(place, *flags):
+        cluster.drivers[place] = subprocess.Popen(
+            [*COMMAND, "driver", "--bind", binds[place], *flags]
+        )
+
+    start_driver(0, "--http", address)
+    blank.open(address)
+    cluster.spawn("w0", lambda group: hear(), min_tasks=2)
+    until(lambda: "w0" in blank.text("tasks"))
+    # While a driver is connected but has not answered, as when it starts, a newcomer holds back.
+    with socket.create_server(("127.0.0.1", int(binds[1].rpartition(":")[2]))):
+        until(lambda: "waiting" not in blank.text("tasks"))
+    start_driver(1)
+    cluster.spawn("w1", lambda group: hear(), min_tasks=2)
+    until(lambda: blank.text("members") == "2")
+    assert blank.text("timeline").endswith("version 1: w0, w1 joined")
+    assert len(blank.texts("#timeline li")) == 1

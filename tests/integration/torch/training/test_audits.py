@@ -47,6 +47,7 @@ def test_a_task_with_slightly_wrong_gradients_is_evicted(cluster, kind, tasks, f
     found, warnings = zip(*(each.result() for each in workers), strict=True)
     assert set(found) == {right()}
     assert any(f"w{faulty} has got another gradient" in each for each in warnings[0])
+    assert cluster.faults() == [("audit", f"w{faulty}")]
 
 
 def test_with_nobody_to_settle_it_the_run_saves_and_stops(cluster, tmp_path):

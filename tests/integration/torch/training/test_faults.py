@@ -20,6 +20,7 @@ import groupcomm
 from groupcomm.config.names import TRANSIENT_PREFIX
 from groupcomm.errors import Retired
 from groupcomm.integration import GroupHandle
+from groupcomm.protocol.messages import Command
 from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.state.storage import Storage
 from tests import ROOT, slow
@@ -239,7 +240,7 @@ def test_the_driver_forgets_the_groups_that_a_loss_has_ended(cluster):
     faults = {("w0", "forward", 1): die, ("w1", "between", 3): hold}
     survivor = cluster.start(2, job("fsdp", faults), join=named)[1]
     survivor.event()
-    assert len(cluster.driver.status()["groups"]) == 2
+    assert len(cluster.driver._obey(Command("status", lists_internal=True))["groups"]) == 2
 
 
 def test_a_rebuild_frees_the_old_model_at_once(cluster):
