@@ -4,13 +4,18 @@ Only a few large replies are read into memory at a time, while the other sites w
 would wait for long, behind a slow link, goes to a temporary file. So does one that is late.
 """
 
+import contextlib
 import socket
 import tempfile
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import IO, Any
 
+from groupcomm.rounds.coordinator.pollers import Pollers, Work, result_of
 from groupcomm.rounds.memory import extent, lay_out, map_memory
 from groupcomm.transport.messages import framing
 from groupcomm.transport.messages.framing import Head
@@ -27,50 +32,67 @@ class Slots:
     """A semaphore that limits how many large replies are in memory at once."""
 
     def __init__(self) -> None:
-        self._free, self._turnover = _SLOTS, 0
-        self._changed = threading.Condition()
+        self._free, self._freed_at = _SLOTS, 0.0
+        self._waiting: deque[tuple[float, Future[bool]]] = deque()  # with when each asked
+        self._lock = threading.RLock()  # a finalizer may give a slot back at any moment
 
-    def take(self) -> bool:
-        """Wait for a slot. Returns False if none has come free for a while."""
-        with self._changed:
-            while not self._free:
-                seen = self._turnover
-                if not self._changed.wait(_STALL_SECONDS) and self._turnover == seen:
-                    return False
-            self._free -= 1
-            return True
+    def take(self) -> Future[bool]:
+        """Ask for a slot. The answer is False if none has come free for a while."""
+        request = time.monotonic(), Future[bool]()
+        with self._lock:
+            self._waiting.append(request)
+            self.answer()
+        return request[1]
 
     def give_back(self) -> None:
         """Free a slot for the next reply."""
-        with self._changed:
-            self._free += 1
-            self._turnover += 1
-            self._changed.notify()
+        with self._lock:
+            self._free, self._freed_at = self._free + 1, time.monotonic()
+            self.answer()
+
+    def answer(self) -> float | None:
+        """Answer the requests that are due. Returns the seconds until it must be called again."""
+        with self._lock:
+            while self._waiting:
+                rest = max(self._waiting[0][0], self._freed_at) + _STALL_SECONDS - time.monotonic()
+                if not self._free and rest > 0:
+                    return rest
+                is_granted = bool(self._free)
+                self._free -= is_granted
+                self._waiting.popleft()[1].set_result(is_granted)
+        return None
 
 
 class StoredBody:
     """The bytes of one reply, read from its link into memory or into a temporary file."""
 
-    def __init__(self, link: socket.socket, head: Head, slots: Slots, *, late: bool) -> None:
+    def __init__(self, head: Head) -> None:
         self._head = head
         self._buffers: list[Array] = []
         self._file: IO[bytes] | None = None
         self._release: Callable[[], object] = lambda: None
         self._small = head.body_bytes <= SMALL_BYTES
-        if self._small or (not late and slots.take()):
-            if not self._small:
-                self._release = weakref.finalize(self, slots.give_back)
+
+    @property
+    def holds_slot(self) -> bool:
+        """Whether it is a large reply in memory."""
+        return bool(self._buffers) and not self._small
+
+    def read(self, link: socket.socket, slots: Slots, slow: Pollers, *, late: bool) -> Work[None]:
+        """Read the reply. The `slow` pollers do it if it goes to a file."""
+        if not self._small:
+            if late or not (yield from result_of(slots.take())):
+                yield from slow.run(link, self._read_into_file(link))
+                return
+            self._release = weakref.finalize(self, slots.give_back)
+        with self._discarding_on_error():
             self._buffers = self._allocate()
             for buffer in self._buffers:
-                framing.fill(link, raw(buffer))
-            return
-        file, piece = self._open_file(), memoryview(bytearray(_PIECE_BYTES))
-        for rest in range(head.body_bytes, 0, -_PIECE_BYTES):
-            file.write(framing.fill(link, piece[:rest]))
+                yield from framing.fill_steps(link, raw(buffer))
 
     def set_aside(self) -> None:
         """Move a large reply from memory to a file, as it may be kept for a long time."""
-        if self._buffers and not self._small:
+        if self.holds_slot:
             buffers = self._buffers
             self.discard()
             self._open_file().writelines(raw(buffer).data for buffer in buffers)
@@ -89,6 +111,21 @@ class StoredBody:
         """Free the reply's memory or file."""
         self._buffers = []
         self._release()
+
+    def _read_into_file(self, link: socket.socket) -> Work[None]:
+        with self._discarding_on_error():
+            file, piece = self._open_file(), memoryview(bytearray(_PIECE_BYTES))
+            for rest in range(self._head.body_bytes, 0, -_PIECE_BYTES):
+                file.write((yield from framing.fill_steps(link, piece[:rest])))
+
+    @contextlib.contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        """Free the slot or the file at once, as an error in a future keeps this object alive."""
+        try:
+            yield
+        except BaseException:
+            self.discard()
+            raise
 
     def _open_file(self) -> IO[bytes]:
         self._file = tempfile.TemporaryFile(prefix="groupcomm-")  # noqa: SIM115

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,6 +19,7 @@ from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.rounds.aggregation import Reply, Result
 from groupcomm.rounds.coordinator.bodies import Slots, StoredBody
 from groupcomm.rounds.coordinator.late_replies import LateReplies
+from groupcomm.rounds.coordinator.pollers import Pollers, Work
 from groupcomm.rounds.coordinator.reports import Reports
 from groupcomm.rounds.coordinator.round import Loss
 from groupcomm.rounds.coordinator.site_connection import SiteConnection
@@ -48,6 +50,8 @@ _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
 _CHAIN_UPDATE_SECONDS = 0.02
+_LINK_THREADS = 4  # more than one, as copying and encrypting can use several cores
+_SLOW_THREADS = 2  # for temporary files and large descriptions
 _OF_PUSHES = Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED, Tag.UNREAD, Tag.TAKEN, Tag.TOLD
 
 
@@ -89,7 +93,11 @@ class CoordinatorSession(Participant):
         endpoint = self.endpoint
         if self.port:
             endpoint = replace(endpoint, ports=range(self.port, self.port + 1))
-        self._resources.callback(self._hang_up)
+        resources = self._resources
+        self._pollers = Pollers("groupcomm-sites", _LINK_THREADS, resources, self._slots.answer)
+        # These close first, as they use sockets that the others close.
+        self._slow = Pollers("groupcomm-slow", _SLOW_THREADS, resources)
+        resources.callback(self._hang_up)
         listener = self._open_listener(endpoint, self._credentials)
         for kind in (MESSAGES, SITE):
             listener.handlers[kind] = lambda greeted, link: self._accept(greeted, link.socket)
@@ -411,7 +419,8 @@ class CoordinatorSession(Participant):
 
     def _connection_for(self, key: bytes) -> SiteConnection:
         if key not in self._connections:
-            self._connections[key] = SiteConnection(self._receive, self._lose)
+            poller = self._pollers.next_in_turn()
+            self._connections[key] = SiteConnection(poller, self._slow, self._receive, self._lose)
         return self._connections[key]
 
     def _accept(self, greeted: Greeted, link: socket.socket) -> None:
@@ -453,7 +462,7 @@ class CoordinatorSession(Participant):
         self.news.notify_all()
         return True
 
-    def _receive(self, connection: SiteConnection, link: socket.socket, head: Head) -> None:
+    def _receive(self, connection: SiteConnection, link: socket.socket, head: Head) -> Work[None]:
         if head.description and head.tag != Tag.REPLY:
             raise Garbled("a value in a message that is not a reply")
         if head.tag in _OF_PUSHES:
@@ -466,14 +475,19 @@ class CoordinatorSession(Participant):
                     self._report(connection, Loss(connection.site, reason, head.tag == Tag.ABORT))
             return
         late = head.number != self._request_id or connection not in self._awaited
-        body = StoredBody(link, head, self._slots, late=late)
+        body = StoredBody(head)
+        yield from body.read(link, self._slots, self._slow, late=late)
         with self.news:
             if head.number == self._request_id and self._report(
                 connection, Reply(connection.site, body, 0, self.now() - self._sent_at)
             ):
                 self._late.supersede(connection.site)
                 return
-        self._keep_late(connection.site, head.number, body)
+        keep = partial(self._keep_late, connection.site, head.number, body)
+        if body.holds_slot:
+            yield from self._slow.call(link, keep)
+        else:
+            keep()
 
     def _hear_of_push(self, connection: SiteConnection, head: Head, content: Any) -> None:
         with self.news:

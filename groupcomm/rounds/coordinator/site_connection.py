@@ -5,7 +5,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
+from groupcomm.rounds.coordinator.pollers import Poller, Pollers, Work, result_of
 from groupcomm.rounds.messages import Tag
 from groupcomm.rounds.push.backlog import Backlog, QueuedMessage
 from groupcomm.rounds.push.slices import Slices
@@ -14,16 +16,20 @@ from groupcomm.transport.messages import framing
 from groupcomm.transport.messages.framing import Head
 from groupcomm.values.serialization import SerializedValue
 
+_LARGE_HEAD_BYTES = 256 << 10  # checking more could keep the other sites waiting
+
 
 class SiteConnection:
-    """Writes to one site and reads from it on threads of its own, so no site holds up another.
+    """Writes to one site and reads from it without blocking, so no site holds up another.
 
     It outlives the socket, so a site that reconnects gets the messages that were queued meanwhile.
     """
 
     def __init__(
         self,
-        on_message: Callable[["SiteConnection", socket.socket, Head], None],
+        poller: Poller,
+        slow: Pollers,
+        on_message: Callable[["SiteConnection", socket.socket, Head], Work[None]],
         on_loss: Callable[["SiteConnection", str], None],
     ) -> None:
         self.site = ""  # unknown until the driver tells of it
@@ -32,6 +38,7 @@ class SiteConnection:
         self.forwards = False  # it passes large pushes on
         self.has_left = False
         self.sent = self.received = 0
+        self._poller, self._slow = poller, slow
         self._on_message, self._on_loss = on_message, on_loss
         self._backlog = Backlog()
         self._feeds: dict[int, tuple[Slices, int]] = {}  # by push, with the next slice to send
@@ -54,7 +61,7 @@ class SiteConnection:
         """Lock the unsent messages, and wake their writer afterwards."""
         with self._changed:
             yield self._backlog
-            self._changed.notify_all()
+            self._wake_writer()
 
     def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
         """Send a push's slices from the given index whenever the link is free. None stops that."""
@@ -62,7 +69,7 @@ class SiteConnection:
             self._feeds.pop(request_id, None)
             if rest and rest[1] < rest[0].count:
                 self._feeds[request_id] = rest
-            self._changed.notify_all()
+            self._wake_writer()
 
     def delivered(self) -> int:
         """Return a count that changes whenever bytes reach the site's host."""
@@ -76,15 +83,16 @@ class SiteConnection:
             self.hang_up()
             self.link, self.lost = link, ""
             self._backlog.start_link()
-        threading.Thread(
-            target=self._serve, args=(link,), name="groupcomm-replies", daemon=True
-        ).start()
+        served = self._poller.start(link, self._serve(link))
+        served.add_done_callback(lambda _: link.close())
+        served.add_done_callback(_raise_failure)
 
     def hang_up(self) -> None:
-        """Shut the socket down, which ends both threads."""
+        """Shut the socket down, which ends its reader and its writer."""
         with self._changed:
             if self.link:
                 framing.hang_up(self.link)
+                self._poller.wake(self.link)
             self.link, self._feeds = None, {}
             self._changed.notify_all()
 
@@ -111,33 +119,52 @@ class SiteConnection:
         with self._changed:
             self._changed.wait_for(lambda: not self.link, deadline - time.monotonic())
 
-    def _serve(self, link: socket.socket) -> None:
-        writer = threading.Thread(
-            target=self._write, args=(link,), name="groupcomm-requests", daemon=True
-        )
-        writer.start()
+    @property
+    def _has_message(self) -> bool:
+        return self._backlog.is_ready or bool(self._feeds)
+
+    def _wake_writer(self) -> None:
+        if self.link and self._has_message:
+            self._poller.wake(self.link)
+        self._changed.notify_all()
+
+    def _serve(self, link: socket.socket) -> Work[None]:
+        writer = self._poller.start(link, self._write(link))
         try:
             while True:
-                head = framing.read_head(link)
-                self._on_message(self, link, head)
-                self.received += head.message_bytes
+                yield from self._read_next(link)
         except ConnectionError:
             reason = "its connection closed"
         except Exception as error:
             reason = f"its reply could not be received ({error!r})"
-        with self._changed:
-            if current := self.link is link:
-                self.hang_up()
-                self.lost = reason
-        if current:
-            self._on_loss(self, reason)
-        writer.join()
-        link.close()
+        self._end(link, reason)
+        yield from result_of(writer)
 
-    def _write(self, link: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # the reader reports it
-            while self._write_next(link):
-                pass
+    def _end(self, link: socket.socket, reason: str) -> None:
+        with self._changed:
+            if self.link is not link:
+                return
+            self.hang_up()
+            self.lost = reason
+        self._on_loss(self, reason)
+
+    def _read_next(self, link: socket.socket) -> Work[None]:
+        raw = yield from framing.read_head_steps(link)
+        is_large = len(raw.data) > _LARGE_HEAD_BYTES
+        head = (yield from self._slow.call(link, raw.parse)) if is_large else raw.parse()
+        del raw  # the reply may have long to wait, and `head` has a copy
+        yield from self._on_message(self, link, head)
+        self.received += head.message_bytes
+
+    def _write(self, link: socket.socket) -> Work[None]:
+        try:
+            while self.link is link:
+                if not (yield from self._write_next(link)):
+                    yield link  # until `_wake_writer` or `hang_up`
+        except OSError:
+            pass  # the reader reports it
+        except Exception as error:
+            self._end(link, f"its request could not be sent ({error!r})")
 
     def _next_slice(self) -> QueuedMessage:
         """Return the next slice, as a copy, so that a stalled site does not pin the whole push."""
@@ -147,11 +174,9 @@ class SiteConnection:
             del self._feeds[request_id]
         return QueuedMessage(request_id, Tag.SLICE, index, SerializedValue(slices[index].copy()))
 
-    def _write_next(self, link: socket.socket) -> bool:
+    def _write_next(self, link: socket.socket) -> Work[bool]:
         with self._changed:
-            while self.link is link and not (self._backlog.is_ready or self._feeds):
-                self._changed.wait()
-            if self.link is not link:
+            if self.link is not link or not self._has_message:
                 return False
             message = self._backlog.pop() if self._backlog.is_ready else self._next_slice()
             self._writing = True
@@ -160,9 +185,18 @@ class SiteConnection:
             if message.header:
                 seconds = float(message.deadline - time.monotonic())
                 header = message.header, seconds, message.nbytes, message.content
-            self.sent += framing.write(link, message.request_id, message.tag, header, message.value)
+            nbytes = yield from framing.write_steps(
+                link, message.request_id, message.tag, header, message.value
+            )
+            self.sent += nbytes
         finally:
             with self._changed:
                 self._writing = False
                 self._changed.notify_all()
         return True
+
+
+def _raise_failure(served: Future[None]) -> None:
+    """Raise an unexpected error, which the future then logs."""
+    if not served.cancelled():
+        served.result()

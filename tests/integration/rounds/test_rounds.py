@@ -12,6 +12,7 @@ import pytest
 import groupcomm
 from groupcomm import GroupSpec, Job, RoundSpec, rounds
 from groupcomm.rounds import remote_functions
+from groupcomm.rounds.coordinator import bodies
 from tests.cluster import PATIENCE, caught, command, die, hear, tell, tell_warnings, until
 
 LARGE = 1 << 21
@@ -366,8 +367,8 @@ def test_the_coordinators_memory_does_not_grow_with_the_sites(cluster):
 def test_a_reply_behind_stalled_ones_goes_by_way_of_a_file(cluster):
     sites(cluster, add_rank)
     with coordinate(cluster, 1) as coordinator:
-        while coordinator._session._slots.take():
-            pass
+        for _ in range(bodies._SLOTS):
+            assert coordinator._session._slots.take().result()
         value = np.arange(LARGE + 1.0)
         assert (coordinator.round("train", value).value == value + 1).all()
 
