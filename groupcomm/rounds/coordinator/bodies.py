@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import IO, Any
 
-from groupcomm.rounds.coordinator.pollers import Pollers, Work, result_of
+from groupcomm.rounds.coordinator.link_threads import BULK_BYTES, LinkThreads
+from groupcomm.rounds.coordinator.pollers import Work, result_of
 from groupcomm.rounds.memory import extent, lay_out, map_memory
 from groupcomm.transport.messages import framing
 from groupcomm.transport.messages.framing import Head
@@ -78,17 +79,17 @@ class StoredBody:
         """Whether it is a large reply in memory."""
         return bool(self._buffers) and not self._small
 
-    def read(self, link: socket.socket, slots: Slots, slow: Pollers, *, late: bool) -> Work[None]:
-        """Read the reply. The `slow` pollers do it if it goes to a file."""
+    def read(
+        self, link: socket.socket, slots: Slots, threads: LinkThreads, *, late: bool
+    ) -> Work[None]:
+        """Read the reply, into a file if it is large and is late or gets no slot."""
         if not self._small:
             if late or not (yield from result_of(slots.take())):
-                yield from slow.run(link, self._read_into_file(link))
+                yield from threads.slow.run(link, self._read_into_file(link))
                 return
             self._release = weakref.finalize(self, slots.give_back)
-        with self._discarding_on_error():
-            self._buffers = self._allocate()
-            for buffer in self._buffers:
-                yield from framing.fill_steps(link, raw(buffer))
+        work = self._read_into_memory(link)
+        yield from threads.bulk.run(link, work) if self._head.body_bytes >= BULK_BYTES else work
 
     def set_aside(self) -> None:
         """Move a large reply from memory to a file, as it may be kept for a long time."""
@@ -111,6 +112,12 @@ class StoredBody:
         """Free the reply's memory or file."""
         self._buffers = []
         self._release()
+
+    def _read_into_memory(self, link: socket.socket) -> Work[None]:
+        with self._discarding_on_error():
+            self._buffers = self._allocate()
+            for buffer in self._buffers:
+                yield from framing.fill_steps(link, raw(buffer))
 
     def _read_into_file(self, link: socket.socket) -> Work[None]:
         with self._discarding_on_error():

@@ -133,29 +133,15 @@ class Poller:
             awaited.add_done_callback(self.wake)
 
 
-class Pollers:
-    """A fixed number of pollers, which close with `resources`."""
+class PollerPool:
+    """Pollers that take turns to do work for another poller's generators."""
 
-    def __init__(
-        self,
-        name: str,
-        count: int,
-        resources: ExitStack,
-        tidy: Callable[[], float | None] = lambda: None,
-    ) -> None:
-        pollers = []
-        for _ in range(count):
-            pollers.append(poller := Poller(name, tidy))
-            resources.callback(poller.close)
+    def __init__(self, pollers: list[Poller]) -> None:
         self._turns = cycle(pollers)
 
-    def next_in_turn(self) -> Poller:
-        """Return each poller in turn."""
-        return next(self._turns)
-
     def run(self, link: socket.socket, work: Work[T]) -> Work[T]:
-        """From another poller's generator, have one of these do some work, and wait for it."""
-        return result_of(self.next_in_turn().start(link, work))
+        """Have the next poller do the work, and wait for its result."""
+        return result_of(next(self._turns).start(link, work))
 
     def call(self, link: socket.socket, function: Callable[[], T]) -> Work[T]:
         """As `run`, for a plain function."""

@@ -19,7 +19,8 @@ from groupcomm.protocol.driver.status import LISTED_LATE
 from groupcomm.rounds.aggregation import Reply, Result
 from groupcomm.rounds.coordinator.bodies import Slots, StoredBody
 from groupcomm.rounds.coordinator.late_replies import LateReplies
-from groupcomm.rounds.coordinator.pollers import Pollers, Work
+from groupcomm.rounds.coordinator.link_threads import LinkThreads
+from groupcomm.rounds.coordinator.pollers import Work
 from groupcomm.rounds.coordinator.reports import Reports
 from groupcomm.rounds.coordinator.round import Loss
 from groupcomm.rounds.coordinator.site_connection import SiteConnection
@@ -50,8 +51,6 @@ _DELIVERY_SECONDS = 10.0
 _HANG_UP_SECONDS = 0.5
 _DRAIN_SECONDS = 0.25
 _CHAIN_UPDATE_SECONDS = 0.02
-_LINK_THREADS = 4  # more than one, as copying and encrypting can use several cores
-_SLOW_THREADS = 2  # for temporary files and large descriptions
 _OF_PUSHES = Tag.PROGRESS, Tag.BAD_SOURCE, Tag.RECEIVED, Tag.UNREAD, Tag.TAKEN, Tag.TOLD
 
 
@@ -93,11 +92,8 @@ class CoordinatorSession(Participant):
         endpoint = self.endpoint
         if self.port:
             endpoint = replace(endpoint, ports=range(self.port, self.port + 1))
-        resources = self._resources
-        self._pollers = Pollers("groupcomm-sites", _LINK_THREADS, resources, self._slots.answer)
-        # These close first, as they use sockets that the others close.
-        self._slow = Pollers("groupcomm-slow", _SLOW_THREADS, resources)
-        resources.callback(self._hang_up)
+        self._threads = LinkThreads(self._resources, self._slots.answer)
+        self._resources.callback(self._hang_up)
         listener = self._open_listener(endpoint, self._credentials)
         for kind in (MESSAGES, SITE):
             listener.handlers[kind] = lambda greeted, link: self._accept(greeted, link.socket)
@@ -419,8 +415,7 @@ class CoordinatorSession(Participant):
 
     def _connection_for(self, key: bytes) -> SiteConnection:
         if key not in self._connections:
-            poller = self._pollers.next_in_turn()
-            self._connections[key] = SiteConnection(poller, self._slow, self._receive, self._lose)
+            self._connections[key] = SiteConnection(self._threads, self._receive, self._lose)
         return self._connections[key]
 
     def _accept(self, greeted: Greeted, link: socket.socket) -> None:
@@ -476,7 +471,7 @@ class CoordinatorSession(Participant):
             return
         late = head.number != self._request_id or connection not in self._awaited
         body = StoredBody(head)
-        yield from body.read(link, self._slots, self._slow, late=late)
+        yield from body.read(link, self._slots, self._threads, late=late)
         with self.news:
             if head.number == self._request_id and self._report(
                 connection, Reply(connection.site, body, 0, self.now() - self._sent_at)
@@ -485,7 +480,7 @@ class CoordinatorSession(Participant):
                 return
         keep = partial(self._keep_late, connection.site, head.number, body)
         if body.holds_slot:
-            yield from self._slow.call(link, keep)
+            yield from self._threads.slow.call(link, keep)
         else:
             keep()
 

@@ -1,16 +1,18 @@
 """The coordinator's end of its link to one site."""
 
 import contextlib
+import select
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from groupcomm.rounds.coordinator.pollers import Poller, Pollers, Work, result_of
+from groupcomm.rounds.coordinator.link_threads import BULK_BYTES, LinkThreads
+from groupcomm.rounds.coordinator.pollers import Work, result_of
 from groupcomm.rounds.messages import Tag
 from groupcomm.rounds.push.backlog import Backlog, QueuedMessage
-from groupcomm.rounds.push.slices import Slices
+from groupcomm.rounds.push.slices import Slices, size_of
 from groupcomm.transport import liveness
 from groupcomm.transport.messages import framing
 from groupcomm.transport.messages.framing import Head
@@ -27,8 +29,7 @@ class SiteConnection:
 
     def __init__(
         self,
-        poller: Poller,
-        slow: Pollers,
+        threads: LinkThreads,
         on_message: Callable[["SiteConnection", socket.socket, Head], Work[None]],
         on_loss: Callable[["SiteConnection", str], None],
     ) -> None:
@@ -38,7 +39,7 @@ class SiteConnection:
         self.forwards = False  # it passes large pushes on
         self.has_left = False
         self.sent = self.received = 0
-        self._poller, self._slow = poller, slow
+        self._threads = threads
         self._on_message, self._on_loss = on_message, on_loss
         self._backlog = Backlog()
         self._feeds: dict[int, tuple[Slices, int]] = {}  # by push, with the next slice to send
@@ -61,7 +62,7 @@ class SiteConnection:
         """Lock the unsent messages, and wake their writer afterwards."""
         with self._changed:
             yield self._backlog
-            self._wake_writer()
+        self._wake_writer()
 
     def feed(self, request_id: int, rest: tuple[Slices, int] | None) -> None:
         """Send a push's slices from the given index whenever the link is free. None stops that."""
@@ -69,7 +70,7 @@ class SiteConnection:
             self._feeds.pop(request_id, None)
             if rest and rest[1] < rest[0].count:
                 self._feeds[request_id] = rest
-            self._wake_writer()
+        self._wake_writer()
 
     def delivered(self) -> int:
         """Return a count that changes whenever bytes reach the site's host."""
@@ -83,7 +84,7 @@ class SiteConnection:
             self.hang_up()
             self.link, self.lost = link, ""
             self._backlog.start_link()
-        served = self._poller.start(link, self._serve(link))
+        served = self._threads.main.start(link, self._serve(link))
         served.add_done_callback(lambda _: link.close())
         served.add_done_callback(_raise_failure)
 
@@ -92,7 +93,7 @@ class SiteConnection:
         with self._changed:
             if self.link:
                 framing.hang_up(self.link)
-                self._poller.wake(self.link)
+                self._threads.main.wake(self.link)
             self.link, self._feeds = None, {}
             self._changed.notify_all()
 
@@ -123,13 +124,21 @@ class SiteConnection:
     def _has_message(self) -> bool:
         return self._backlog.is_ready or bool(self._feeds)
 
+    def _is_bulk_next(self) -> bool:
+        with self._changed:
+            if self._backlog.is_ready and (message := self._backlog.peek()):
+                return bool(message.value and size_of(message.value) >= BULK_BYTES)
+            return bool(self._feeds)
+
     def _wake_writer(self) -> None:
-        if self.link and self._has_message:
-            self._poller.wake(self.link)
-        self._changed.notify_all()
+        with self._changed:
+            self._changed.notify_all()
+            link = self._has_message and self.link
+        if link:  # outside the lock, which the writer needs at once
+            self._threads.main.wake(link)
 
     def _serve(self, link: socket.socket) -> Work[None]:
-        writer = self._poller.start(link, self._write(link))
+        writer = self._threads.main.start(link, self._write(link))
         try:
             while True:
                 yield from self._read_next(link)
@@ -149,9 +158,11 @@ class SiteConnection:
         self._on_loss(self, reason)
 
     def _read_next(self, link: socket.socket) -> Work[None]:
+        if not framing.has_read_ahead(link):
+            yield select.POLLIN  # cheaper than a read that finds nothing
         raw = yield from framing.read_head_steps(link)
         is_large = len(raw.data) > _LARGE_HEAD_BYTES
-        head = (yield from self._slow.call(link, raw.parse)) if is_large else raw.parse()
+        head = (yield from self._threads.slow.call(link, raw.parse)) if is_large else raw.parse()
         del raw  # the reply may have long to wait, and `head` has a copy
         yield from self._on_message(self, link, head)
         self.received += head.message_bytes
@@ -159,12 +170,18 @@ class SiteConnection:
     def _write(self, link: socket.socket) -> Work[None]:
         try:
             while self.link is link:
-                if not (yield from self._write_next(link)):
+                if self._is_bulk_next():
+                    yield from self._threads.bulk.run(link, self._write_bulk(link))
+                elif not (yield from self._write_next(link)):
                     yield link  # until `_wake_writer` or `hang_up`
         except OSError:
             pass  # the reader reports it
         except Exception as error:
             self._end(link, f"its request could not be sent ({error!r})")
+
+    def _write_bulk(self, link: socket.socket) -> Work[None]:
+        while self.link is link and self._is_bulk_next():
+            yield from self._write_next(link)
 
     def _next_slice(self) -> QueuedMessage:
         """Return the next slice, as a copy, so that a stalled site does not pin the whole push."""

@@ -117,6 +117,10 @@ class Backlog:
         else:
             self._requests[number].append(message)
 
+    def peek(self) -> QueuedMessage | None:
+        """Return the next message, whether or not it is ready."""
+        return self._notices[0] if self._notices else self._first()
+
     def pop(self) -> QueuedMessage:
         """Remove and return the next message, which must be ready."""
         if self._notices:

@@ -145,8 +145,12 @@ def fill_steps(link: socket.socket, buffer: Any) -> Generator[int, None, Any]:
 
 
 def readable(link: socket.socket, seconds: float) -> bool:
-    decrypted = getattr(link, "pending", bool)()
-    return decrypted or _ready(link, select.POLLIN, seconds)
+    return has_read_ahead(link) or _ready(link, select.POLLIN, seconds)
+
+
+def has_read_ahead(link: socket.socket) -> bool:
+    """Whether TLS holds decrypted bytes, which polling the socket would not show."""
+    return getattr(link, "pending", bool)()
 
 
 def hang_up(link: socket.socket, how: int = socket.SHUT_RDWR) -> None:

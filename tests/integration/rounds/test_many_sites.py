@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from groupcomm import rounds
-from groupcomm.rounds.coordinator import bodies, session
+from groupcomm.rounds.coordinator import bodies, link_threads
 from groupcomm.transport.messages import framing
 from tests.cluster import PATIENCE, freeze, hear, tell
 
 SECRET = "the job's"
 LARGE = 1 << 20  # in float64, more than a socket's buffers hold
-STALLED = session._LINK_THREADS + session._SLOW_THREADS + 1
+STALLED = link_threads.BULK_THREADS + link_threads.SLOW_THREADS + 2  # more than all its pollers
 
 
 def obey(coordinator):
