@@ -210,7 +210,7 @@ class Cluster:
 
     def faults(self):
         """The kind and the tasks of each fault that a training run has reported."""
-        incidents = self.status()["training"]["incidents"]
+        incidents = ((self.status() or {}).get("training") or {}).get("incidents", ())
         return [(each["kind"], *each["tasks"]) for each in incidents if each["is_fault"]]
 
     def await_state(self, task, state):

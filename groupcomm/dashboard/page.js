@@ -11,7 +11,7 @@ const ENDINGS = {
   died: "The job has died: its last tasks were lost or failed.",
   unknown: "The job has ended at another driver.",
 };
-let latest = null, trend = [], shown = "", isPicked = false, wereLive = new Set();
+let latest = null, trouble = "", trend = [], shown = "", isPicked = false, wereLive = new Set();
 let hasClosed = false; // the server has said that `latest` is its last status
 
 function choose(select, names) {
@@ -202,7 +202,8 @@ function notify(text, mood = "failed", leader = null) {
 
 function showNotice(group) {
   const [leader] = Object.values(latest.served_by), ending = outcome(group);
-  if (leader && !isLive(group)) notify(`this driver stands by, and the job is served by ${leader.driver ? "" : "another"}`, "blocked", leader);
+  if (trouble) notify(`${trouble}; this is as of ${clock(latest.time)}`);
+  else if (leader && !isLive(group)) notify(`this driver stands by, and the job is served by ${leader.driver ? "" : "another"}`, "blocked", leader);
   else if (hasClosed) notify(`the driver stopped at ${clock(latest.time)}${ending ? ", after the job had ended" : ""}`, ending ? "idle" : "failed");
   else notify(group === NO_GROUP ? "this driver has no groups yet" : "", "idle");
 }
@@ -214,6 +215,7 @@ function show() {
   document.body.classList.toggle("standby", group === NO_GROUP && latest.standing_by.length > 0);
   Object.assign($("outcome"), { hidden: !ending, className: { finished: "running", died: "failed" }[ending] ?? "retiring" });
   setText($("outcome"), ENDINGS[ending] ?? "");
+  $("group").parentElement.hidden = group === NO_GROUP;
   showNotice(group);
   showTraining(group.training, !ending && !hasClosed);
   showFigures(group);
@@ -238,13 +240,13 @@ async function refresh() {
   if (!document.hidden || !latest) {
     const { isRefused, status } = await get("status.json", 5);
     if (status && !(hasClosed && status.time < latest.time + 1)) {
-      [latest, hasClosed] = [status, false];
+      [latest, hasClosed, trouble] = [status, false, ""];
       const group = latest.groups[shown] ?? NO_GROUP;
       trend = [...trend.slice(-59), group.members.reduce((sum, task) => sum + group.tasks[task].bytes_per_second, 0)];
       show();
     } else if (isRefused || !hasClosed) {
-      const trouble = isRefused ? "the driver refuses the password: reload the page" : "the driver does not answer";
-      notify(trouble + (latest ? `; this is as of ${clock(latest.time)}` : ""));
+      trouble = isRefused ? "the driver refuses the password: reload the page" : "the driver does not answer";
+      latest ? show() : notify(trouble);
     }
   }
   setTimeout(refresh, 1000);
@@ -254,7 +256,7 @@ async function refresh() {
 async function awaitEnd() {
   const began = Date.now(), { status } = await get("end", 60);
   if (status) {
-    [latest, hasClosed] = [status, true];
+    [latest, hasClosed, trouble] = [status, true, ""];
     show();
   }
   setTimeout(awaitEnd, began + 1000 - Date.now());

@@ -91,8 +91,8 @@ def test_a_refused_password_is_called_that_and_stays_so(cluster, chromium, blank
         until(lambda: "refuses the password" in blank.text("notice"))
         polls = count_polls()  # the browser drops a refused password, and then asks with none
         until(lambda: count_polls() >= polls + 2)
-        assert "refuses the password" in blank.text("notice")
         blank.look("password")
+        assert "refuses the password" in blank.text("notice")
 
 
 def test_it_and_the_metrics_show_regions_rates_relays_and_the_slow_link(chromium, blank):

@@ -176,6 +176,9 @@ def test_the_run_is_the_stock_classes(cluster, faults):
     results = jobs.run(cluster, job(faults=faults), without=[int(name[1]) for name in faults])
     check(results, stock())
     assert results[0]["ends"] == list(range(1, STEPS + 1))
+    run = cluster.status()["training"]
+    assert run["step"] == run["steps"] == len(run["curve"]) == STEPS and run["checkpoint"]
+    assert sorted(cluster.faults()) == [("death", name) for name in sorted(faults)]
     check_files(cluster.folder)
 
 

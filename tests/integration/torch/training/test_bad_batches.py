@@ -59,7 +59,9 @@ def outcomes(cluster, tasks, work):
             found.append(worker.result())
         except Exception as error:
             found.append(error)
+    faults = cluster.faults()
     end_the_job(cluster)
+    cluster.last_faults = faults
     return found
 
 
@@ -100,6 +102,7 @@ def test_a_task_that_is_alone_in_raising_leaves(cluster, kind):
 
     error, *found = outcomes(cluster, 3, program(kind, broken_disk))
     assert isinstance(error, OSError) and "works on another task" in str(error.__notes__)
+    assert cluster.last_faults == [("bad batch", "w0")]
     assert_right(cluster, found)
 
 

@@ -51,7 +51,7 @@ def count_twice(step):
 @pytest.mark.parametrize("number", [slow(1), STEPS - 1])
 def test_a_minority_is_named_and_refilled(cluster, kind, tasks, change, path, number):
     found, warnings = zip(*outcomes(cluster, tasks, changing(kind, change, [number])), strict=True)
-    assert cluster.faults() == [("replica", "w1")]
+    assert cluster.last_faults == [("replica", "w1")]
     assert_right(cluster, found)
     (warning,) = [each for each in warnings[0] if "differ" in each]
     assert warning.startswith("groupcomm: w1 and") and path in warning
