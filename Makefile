@@ -110,6 +110,7 @@ bench-ddp: $(VENV)/.dev  ## A DDP step beside Gloo
 
 bench-training: $(VENV)/.dev .venv-bench/.ready  ## Training and the Trainers, beside their peers
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.training_page
 	$(BIN)/python -m benchmarks.exact_step
 	$(BIN)/python -m benchmarks.newcomer
 	$(BIN)/python -m benchmarks.checkpoints

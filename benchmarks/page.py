@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import itertools
-import socket
 import statistics
 import threading
 import time
@@ -20,20 +19,27 @@ def open_page():
     if not browser.available():
         print("\nSkipped the page: it needs Chromium and its driver.")
         return {}
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        address = f"127.0.0.1:{spare.getsockname()[1]}"
-    samples = {"closed": [], "polled as from another host": [], "open in Chromium on this host": []}
-    with (
-        Team("groupcomm", 2, flags=["--http", address]) as team,
-        browser.open_page("about:blank") as chromium,
-    ):
+    address = browser.free_address()
+    with Team("groupcomm", 2, flags=["--http", address]) as team:
         team.order(("allreduce", 8, 1.0))
+        samples = take_turns(address, lambda: team.order("batch")[0][0] * 1e6)
+    show("An 8 B allreduce of 2 tasks, with the page", "µs", samples)
+    return samples
+
+
+def take_turns(address, measure):
+    samples = {"closed": [], "polled as from another host": [], "open in Chromium on this host": []}
+    with browser.open_page("about:blank") as chromium:
         for _ in range(PAGE_TURNS):
             for name, times in samples.items():
                 chromium.get(f"http://{address}" if "Chromium" in name else "about:blank")
                 time.sleep(0.5)  # for the browser to finish loading
                 with polling(address) if "polled" in name else contextlib.nullcontext():
-                    times.append(team.order("batch")[0][0] * 1e6)
+                    times.append(measure())
+    return samples
+
+
+def show(title, unit, samples):
     rows = []
     for name, times in samples.items():
         costs = [time / closed - 1 for time, closed in zip(times, samples["closed"], strict=True)]
@@ -41,8 +47,7 @@ def open_page():
         rows.append(
             [name, figure(statistics.median(times)), f"{median:+.1%} ({low:+.1%} to {high:+.1%})"]
         )
-    table("An 8 B allreduce of 2 tasks, with the page", ["page", "µs", "cost (quartiles)"], rows)
-    return samples
+    table(title, ["page", unit, "cost (quartiles)"], rows)
 
 
 @contextlib.contextmanager

@@ -48,14 +48,14 @@ export function showStack(details, title, stack) {
   setText(details.lastChild, stack ?? "");
 }
 
-function showIncident(item, incident) {
+function showIncident(item, incident, isLive) {
   if (!item.children.length) item.append(...["time", "b", "span", "em", "details"].map((tag) => document.createElement(tag)));
   const [when, who, why, price, stack] = item.children;
   item.className = incident.is_fault ? "failed" : "idle";
   setText(when, `${clock(incident.time)} · step ${incident.step.toLocaleString()} · `);
   setText(who, headline(incident));
   setText(why, `: ${incident.reason}. `);
-  setText(price, `It cost ${cost(incident.seconds, incident.steps)}${incident.is_open ? " so far" : ""}.`);
+  setText(price, `It cost ${cost(incident.seconds, incident.steps)}${incident.is_open && isLive ? " so far" : ""}.`);
   showStack(stack, "Where it hung", incident.stack);
 }
 
@@ -83,5 +83,5 @@ export function showTraining(run, isLive) {
   plot($("loss-curve"), column(1), faults, (value) => number(Number(value.toPrecision(3))));
   plot($("time-curve"), column(2), faults, latency);
   setText($("cost"), run.incidents.length ? `${count(run.faults, "fault")}, ${cost(run.lost_seconds, run.lost_steps)} lost` : "none so far");
-  fill($("incidents"), "li", run.incidents.toReversed(), showIncident);
+  fill($("incidents"), "li", run.incidents.toReversed(), (item, incident) => showIncident(item, incident, isLive));
 }

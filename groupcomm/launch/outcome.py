@@ -56,7 +56,7 @@ def summarize_run(run: Mapping[str, Any] | None) -> None:
     faults = [each for each in run["incidents"] if each["is_fault"]]
     costliest = sorted(faults, key=lambda each: each["seconds"])[-_LISTED_FAULTS:]
     for each in sorted(costliest, key=lambda each: each["time"]):
-        say(f"  {printable(show_incident(each))}")
+        say(f"  {printable(show_incident({**each, 'is_open': False}))}")
     if (more := run["faults"] - len(costliest)) > 0:
         say(f"  and {more} more")
 

@@ -284,8 +284,10 @@ class FitRun(private.Fetcher):
         mean = functools.reduce(torch.add, losses) / ranks if losses else None
         self._mean_loss = None if mean is None else mean.to(self._trainer.strategy.root_device)
         parts = [float(loss) for loss, *_ in agreed.values() if loss is not None]
-        total = sum(parts) / ranks if parts else None  # Lightning has divided each by their number
-        self.loop.note_step(total, self._trainer.estimated_stepping_batches)
+        # Lightning has divided each loss by this, in an epoch's short last step too.
+        count = self._trainer.accumulate_grad_batches
+        loss = count * sum(parts) / len(parts) if parts else None
+        self.loop.note_step(loss, self._trainer.estimated_stepping_batches)
 
     # What a newcomer gets
 

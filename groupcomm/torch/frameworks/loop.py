@@ -304,6 +304,8 @@ class Loop:
     def end(self) -> None:
         """Find out who is left to log and to save."""
         self.job.gather(None)
+        self._run.note_departures(0.0)
+        self.journal.close_incidents()
 
     def together(self, action: Callable[[Generation], T]) -> list[T]:
         """Return each task's result of work on a sharded model, which a loss makes start again."""

@@ -177,6 +177,7 @@ class RunCoordinator:
     def _note_proofs(self, standings: Standings) -> None:
         run, me, trial = self._run, self._run.group.task, self._run.progress.trial
         run.proven = tuple(task for task, each in standings.items() if each.proof == Proof.GIVEN)
+        run.turned_away = tuple(task for task, each in standings.items() if each.is_turned_away)
         present = [task for task in run.progress.layout.tasks if task in standings]
         newcomers = tuple(task for task in present if standings[task].proof == Proof.NEEDED)
         run.newcomers = newcomers if len(newcomers) < len(present) else ()

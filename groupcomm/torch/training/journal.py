@@ -106,6 +106,8 @@ class Journal:
         if self._is_open:
             self._waste()
         self._figures.since = None
+        if 0 < self.steps <= self._figures.step:  # so no new step will close them
+            self.close_incidents()
 
     def _waste(self) -> None:
         own = self._figures
@@ -122,15 +124,20 @@ class Journal:
         if step <= own.furthest:
             self.waste_attempt()
             return
-        if self._is_open:
-            self._incidents, self._totals = self._share_cost(0.0, is_open=False)
-            self._is_open, self._subjects = False, {}
-        own.wasted_seconds, own.wasted_steps, own.since = 0.0, 0, None
+        self.close_incidents()
         seconds, own.stepped_at, own.furthest = now - own.stepped_at, now, step
         own.recent = (*own.recent[1 - _RECENT_STEPS :], seconds)
         self._note_pace(step, now - self._totals.seconds)
         is_finite = loss is not None and math.isfinite(loss)
         self._add_point(_Point(step, 1, seconds, int(is_finite), loss if loss and is_finite else 0))
+
+    def close_incidents(self) -> None:
+        """Settle the cost of the open incidents, as the run has got past them."""
+        if self._is_open:
+            self._incidents, self._totals = self._share_cost(0.0, is_open=False)
+            self._is_open, self._subjects = False, {}
+        own = self._figures
+        own.wasted_seconds, own.wasted_steps, own.since = 0.0, 0, None
 
     def _note_pace(self, step: int, useful: float) -> None:
         own = self._figures

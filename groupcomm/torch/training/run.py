@@ -88,6 +88,7 @@ class Run:
         self.may_balance = True
         self.proof = Proof.GIVEN
         self.proven: tuple[str, ...] = ()  # the members whose proof is given
+        self.turned_away: tuple[str, ...] = ()  # those that have failed theirs
         self.newcomers: tuple[str, ...] = ()  # the layout's tasks that must shadow the next step
         self.own_error: BaseException | None = None  # of a batch on trial, or of a failed proof
         self.is_turned_away = self.has_stopped = False
@@ -202,7 +203,8 @@ class Run:
     def note_departures(self, waited: float) -> None:
         """Enter in the journal those who have gone since the last call."""
         for gone in self.handle.departures[self._departures :]:
-            is_newcomer = bool(self.proven) and gone.task not in self.proven
+            is_unproven = bool(self.proven) and gone.task not in self.proven
+            is_newcomer = is_unproven or gone.task in self.turned_away
             self.journal.note_departure(gone, is_newcomer=is_newcomer, waited=waited)
             self._departures += 1
 

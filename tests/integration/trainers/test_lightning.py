@@ -4,6 +4,7 @@ import csv
 import functools
 import importlib
 import os
+import statistics
 
 import lightning
 import pytest
@@ -178,6 +179,8 @@ def test_the_run_is_the_stock_classes(cluster, faults):
     assert results[0]["ends"] == list(range(1, STEPS + 1))
     run = cluster.status()["training"]
     assert run["step"] == run["steps"] == len(run["curve"]) == STEPS and run["checkpoint"]
+    first_epoch = statistics.fmean([loss for _, loss, _ in run["curve"][:4]], [2, 2, 2, 1])
+    assert first_epoch == pytest.approx(stock()["epochs"][0], abs=1e-4)
     assert sorted(cluster.faults()) == [("death", name) for name in sorted(faults)]
     check_files(cluster.folder)
 

@@ -143,7 +143,9 @@ def test_the_run_is_the_stock_classes(cluster, faults):
     assert results[0]["ends"] == list(range(1, STEPS + 1))
     run = cluster.status()["training"]
     assert run["step"] == run["steps"] == len(run["curve"]) == STEPS and run["checkpoint"]
-    assert sorted(cluster.faults()) == [("death", name) for name in sorted(faults)]
+    assert [loss for _, loss, _ in run["curve"]] == pytest.approx(stock()["losses"], abs=1e-4)
+    in_train = sorted(name for name, strikes in faults.items() if strikes[0][0] != "final")
+    assert sorted(cluster.faults()) == [("death", name) for name in in_train]
     assert (cluster.folder / "logged").read_text().split() == list(map(str, results[0]["ends"]))
     for step in 3, 6, STEPS:
         state = (cluster.folder / f"run/checkpoint-{step}/trainer_state.json").read_text()
