@@ -30,11 +30,11 @@ def say(message: str) -> None:
 def draw_bar(run: Mapping[str, Any] | None) -> None:
     """Show a run's progress from now on, or with None take the bar away."""
     global _bar
-    if is_terminal():
-        with writing():
-            _bar = show_bar(run) if run and run["shows_progress"] else ""
+    with writing():
+        _bar = show_bar(run) if run and run["shows_progress"] and is_terminal() else ""
 
 
 def _write(text: str) -> None:
     if text:
-        print(text, end="", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # the job must outlive its terminal
+            print(text, end="", file=sys.stderr, flush=True)

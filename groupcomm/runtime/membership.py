@@ -36,7 +36,7 @@ class Membership(DriverSession):
         self.on_tick: Callable[[], None] = lambda: None  # the control thread calls it each second
         self.on_departure: Callable[[], None] = lambda: None  # and this when any member is out
         self.parts: list[Membership] = []  # in the job's subgroups and transient groups
-        self._of_ended_parts = Figures()
+        self._of_ended_parts, self._has_left = Figures(), False
         self.waited_elsewhere: Callable[[], float] = float  # for another backend, in all
         super().__init__(settings, patience)
         self.links = EpochLinks(
@@ -64,6 +64,7 @@ class Membership(DriverSession):
                 if not (state.dismissed and state.exit_code):  # it retires with a failure anyway
                     delivery.fail_at_exit(is_exiting=self.exiting)
         finally:
+            self._has_left = True
             super().leave(error)
 
     def _count(self) -> Figures:
@@ -73,7 +74,7 @@ class Membership(DriverSession):
         totals = [self._count_own(), Figures(waited=self.waited_elsewhere()), self._of_ended_parts]
         for part in self.parts[:]:
             totals.append(found := part._count_own())
-            if part.commit_state.is_leaving:
+            if part._has_left:
                 self.parts.remove(part)
                 self._of_ended_parts = add_up([self._of_ended_parts, Figures(*found[:4])])
         return add_up(totals)._replace(links=self.links.vitals())

@@ -36,6 +36,7 @@ class Slots:
         self._free, self._freed_at = _SLOTS, 0.0
         self._waiting: deque[tuple[float, Future[bool]]] = deque()  # with when each asked
         self._lock = threading.RLock()  # a finalizer may give a slot back at any moment
+        self._is_answering = False
 
     def take(self) -> Future[bool]:
         """Ask for a slot. The answer is False if none has come free for a while."""
@@ -54,13 +55,22 @@ class Slots:
     def answer(self) -> float | None:
         """Answer the requests that are due. Returns the seconds until it must be called again."""
         with self._lock:
-            while self._waiting:
-                rest = max(self._waiting[0][0], self._freed_at) + _STALL_SECONDS - time.monotonic()
-                if not self._free and rest > 0:
-                    return rest
-                is_granted = bool(self._free)
-                self._free -= is_granted
-                self._waiting.popleft()[1].set_result(is_granted)
+            if self._is_answering:  # a finalizer has interrupted the loop, which sees its slot
+                return None
+            self._is_answering = True
+            try:
+                return self._answer_in_turn()
+            finally:
+                self._is_answering = False
+
+    def _answer_in_turn(self) -> float | None:
+        while self._waiting:
+            rest = max(self._waiting[0][0], self._freed_at) + _STALL_SECONDS - time.monotonic()
+            if not self._free and rest > 0:
+                return rest
+            is_granted = bool(self._free)
+            self._free -= is_granted
+            self._waiting.popleft()[1].set_result(is_granted)
         return None
 
 

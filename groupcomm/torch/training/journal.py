@@ -77,7 +77,7 @@ class Journal:
         self._origin, self._figures, self._totals = time.monotonic(), _Figures(), Totals()
         self._points: list[_Point] = []
         self._incidents: list[Incident] = []
-        self._is_open = False
+        self._is_open = self._is_preparing = False
         self._subjects: dict[object, Incident] = {}  # the open ones that may be reworded
 
     def _now(self) -> float:
@@ -99,13 +99,13 @@ class Journal:
 
     def begin_preparing(self) -> None:
         """Start to time what the tasks do together between two attempts."""
-        self._figures.since = self._now()
+        self._figures.since, self._is_preparing = self._now(), True
 
     def end_preparing(self) -> None:
         """Count that time as lost, if an incident is open."""
         if self._is_open:
             self._waste()
-        self._figures.since = None
+        self._figures.since, self._is_preparing = None, False
         if 0 < self.steps <= self._figures.step:  # so no new step will close them
             self.close_incidents()
 
@@ -188,7 +188,7 @@ class Journal:
         if not (kind := gone.classify(is_newcomer=is_newcomer)):
             return
         own = self._figures
-        if not (own.wasted_steps or own.began is None or kind is IncidentKind.RETIREMENT):
+        if kind is IncidentKind.HANG and not (own.wasted_steps or own.began is None):
             own.wasted_seconds = max(own.wasted_seconds, waited)
         for cause in reversed(self._incidents) if kind is IncidentKind.ERROR else ():
             if cause.kind in _CAUSES and gone.task in cause.tasks and cause.step >= own.step - 1:
@@ -204,6 +204,10 @@ class Journal:
         return Incident(kind.value, tuple(tasks[:_MOST_TASKS]), text, step, self._now())
 
     def _open(self, incident: Incident, earlier: Incident | None) -> None:
+        # Only a hang makes the tasks wait before they know of it. Other waits were for their work.
+        is_first = self._is_preparing and not (self._is_open or self._figures.wasted_steps)
+        if is_first and incident.kind != IncidentKind.HANG:
+            self._figures.since = self._now()
         if earlier in self._incidents:
             self._incidents = [incident if each is earlier else each for each in self._incidents]
         else:

@@ -15,7 +15,7 @@ _END_SECONDS = 60.0  # between the last lines of a program's many loops
 
 
 class ProgressDisplay:
-    """The bar is erased while the loop's body runs, so that the program's own lines stay whole."""
+    """The bar is erased from the end of `with step` to the next step, where programs print."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal, self._is_terminal = journal, is_terminal()

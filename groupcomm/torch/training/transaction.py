@@ -149,6 +149,7 @@ class Transaction:
             raise _Repeat
         self.mean_loss, self._weight, has_made_calls = accumulation.average(reports)
         if rollback:
+            self.mean_loss = self.mean_loss.to("cpu")  # a scaler's, while the device is still idle
             if has_made_calls:
                 generation.confirm()
                 self._vote()

@@ -7,7 +7,6 @@ ends before the other tasks' calls time out, so that they see a loss and go on.
 
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from groupcomm.log import log
 from groupcomm.torch import devices
 from groupcomm.torch.training.backends import AbortableGroup
 from groupcomm.torch.training.health.lateness import StepWatchdog
+from groupcomm.torch.training.stacks import current_frames
 from groupcomm.transport.resources import start_thread
 
 # As parts of the job's timeout.
@@ -88,7 +88,7 @@ class DeviceWatchdog:
     def _find_place(self) -> object:
         """Return what stays equal only while the training thread and autograd's stand still."""
         others = {thread.ident for thread in threading.enumerate()} - {self._thread}
-        frames = sys._current_frames().items()
+        frames = current_frames().items()
         places = {(id(f), f.f_lasti) for thread, f in frames if thread not in others}
         return self._job.calls_completed, places
 

@@ -176,11 +176,13 @@ for step in training("replicated").steps(6):
     make_step(step, die if (task, step.number) == ("w0", 2) else bool)
     if step.committed and step.number == 3:
         open("gate").read()
-        print("own")
+        for _ in range(1000):
+            print("own")
 """
 
 
-def test_the_launchers_bar_follows_the_main_task_and_a_summary_ends_it(tmp_path):
+@pytest.mark.parametrize("hangs_up", [False, slow(True)])
+def test_the_launchers_bar_follows_the_main_task_and_a_summary_ends_it(tmp_path, hangs_up):
     (tmp_path / "train.py").write_text(LAUNCHED)
     os.mkfifo(tmp_path / "gate")
     reader, writer = pty.openpty()
@@ -193,12 +195,16 @@ def test_the_launchers_bar_follows_the_main_task_and_a_summary_ends_it(tmp_path)
             text = b""
             while not re.search(rb" 66% \[#+ +] step 4 of 6, loss .*1 fault", text):
                 text += terminal.read(1 << 16)
+            if hangs_up:
+                terminal.close()
             (tmp_path / "gate").write_text("")
-            while not re.search(rb"death of.*\n", text):
+            while not (hangs_up or re.search(rb"death of.*\n", text)):
                 text += terminal.read(1 << 16)
             assert launcher.wait(PATIENCE) == 0
         finally:
             launcher.terminate()
+    if hangs_up:
+        return
     rows = render(text.decode())
     assert "[w1] own" in rows and not any(
         "% [" in row or "] groupcomm: step" in row for row in rows

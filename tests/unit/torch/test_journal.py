@@ -75,10 +75,20 @@ def test_a_loss_costs_the_failed_attempt_the_rebuild_and_the_replay_but_no_evalu
 def test_overlapping_faults_share_their_cost_and_an_arrival_takes_none_of_it(run):
     run.make(1)
     run.journal.note(IncidentKind.ARRIVAL, ["new"], "")
-    run.prepare(2, death("w1"), death("w2"), waited=10)
+    run.prepare(2, death("w1"), m.Departure("w2", "it is late", False, "evicted"), waited=10)
     run.make(2)
-    assert run.costs() == [("arrival", 1, 0, 0), ("death", 1, 6, 0), ("death", 1, 6, 0)]
+    assert run.costs() == [("arrival", 1, 0, 0), ("death", 1, 6, 0), ("hang", 1, 6, 0)]
     assert run.journal.report().totals.faults == 2
+
+
+def test_a_wait_for_a_survivors_own_work_is_no_cost_of_a_death_meanwhile(run):
+    run.make(1)
+    run.journal.begin_preparing()
+    run.now += 60
+    run.journal.note_departure(death("w2"), is_newcomer=False, waited=30)
+    run.now += 1
+    run.journal.end_preparing()
+    assert run.costs() == [("death", 1, 1, 0)]
 
 
 def test_a_task_that_leaves_over_its_batch_is_one_incident_and_one_that_finishes_is_none(run):

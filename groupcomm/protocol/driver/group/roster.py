@@ -164,6 +164,7 @@ class Roster:
 
     def withdraw(self, task: Task) -> None:
         """Undo `enqueue`."""
+        task.dismissal = Dismissal.FORGOTTEN  # so a claim on its name succeeds
         self._forget(self.queue.pop(task.name))
 
     def admit(self, member: Member) -> Task:

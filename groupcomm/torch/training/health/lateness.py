@@ -10,15 +10,15 @@ import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 
-from groupcomm.config.limits import MAX_STACK
 from groupcomm.integration import GroupHandle, StepVitals
+from groupcomm.interruptions import CannotContinue
 from groupcomm.log import log
 from groupcomm.runtime.settings import STACKS_SIGNAL
 from groupcomm.torch import rescue
+from groupcomm.torch.training.stacks import format_stack
 from groupcomm.transport.resources import start_thread
 
 _LEAST_SECONDS, _TIMES_THE_SLOWEST = 120.0, 10
@@ -28,7 +28,7 @@ _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 2.0  # for an evicted task to go on by itself
 _NOTICE_SECONDS = 10.0  # from a notice to all tasks to a rescue, if they cannot save together
 _STANDARD_ERROR = 2
-_STACK_SECONDS, _TIMES_FOR_STACK, _STACK_FRAMES = 5.0, 3, 30
+_STACK_SECONDS, _TIMES_FOR_STACK = 5.0, 3
 
 
 class StepWatchdog:
@@ -43,6 +43,7 @@ class StepWatchdog:
         self.bad_batch = ""  # names a batch that has hung another task, while this one is in it
         self.is_in_batches = self.is_deciding = self.has_waited_too_long = False
         self.is_spare, self._longest_wait = False, 0.0
+        self._stack, self._stack_due = [""], 0.0  # the readings of one delay
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         self._began: float | None = None
@@ -150,18 +151,22 @@ class StepWatchdog:
         waited = 0.0 if self._find_wait() is None else max(self._waited, 1e-3)
         in_step = 0.0 if self._began is None else max(self._in_step, 1e-3)
         if (holders := self.holders() if waited >= 1 else None) is None:
-            stack = "" if waited else self._read_stack(max(in_step, self._stuck))
+            stack = "" if waited else self._stack[-1]
             return StepVitals(waited, in_step, stack=stack, is_spare=self.is_spare)
         self.has_waited_too_long |= waited >= self.limit
         return StepVitals(waited, in_step, self.limit, self.timeout, holders)
 
-    def _read_stack(self, seconds: float) -> str:
-        """Return where the training thread is, if it has taken far longer than any earlier step."""
+    def _follow_stack(self, is_waiting: bool) -> None:
+        """Keep the training thread's stack while that takes far longer than any earlier step."""
         usual = max(_STACK_SECONDS, _TIMES_FOR_STACK * self._slowest)
-        frame = sys._current_frames().get(self._training_thread)
-        is_overdue = frame and seconds >= min(usual, self.limit)
-        text = "".join(traceback.format_stack(frame, _STACK_FRAMES)) if is_overdue else ""
-        return text[-MAX_STACK:].encode(errors="replace").decode()
+        seconds = max(self._stuck, 0.0 if self._began is None else self._in_step)
+        if is_waiting or seconds < min(usual, self.limit):
+            self._stack, self._stack_due = [""], 0.0
+        elif seconds >= self._stack_due:
+            # Source lines come from files, and a dead file server may be the cause of the hang.
+            self._stack_due, box, thread = 1.25 * seconds, self._stack, self._training_thread
+            with contextlib.suppress(CannotContinue):
+                start_thread("groupcomm-stack", lambda: box.append(format_stack(thread)))
 
     def _find_place(self) -> tuple[float | None, int, int]:
         return self._find_wait(), self._signs_of_life, self._job.calls_begun
@@ -176,6 +181,7 @@ class StepWatchdog:
         )
         is_stuck = now == before and not is_waiting and self.holders() is not None
         self._stuck = stuck + seconds if is_stuck else 0.0
+        self._follow_stack(is_waiting)
         limit = self.timeout if self._began is None else self.limit
         if stuck < limit <= self._stuck:
             self._print_stacks(f"{job.task} has got no further for {self._stuck:.0f} s")
