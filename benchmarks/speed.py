@@ -60,11 +60,12 @@ def everyday():
 def through_torch():
     with Team("groupcomm", 2, module="torch_task") as team:
         found = team.order("measure")[0]
-    rows = (
-        [name, cell(times), f"{times['median'] / found['all_reduce']['median']:.2f}"]
-        for name, times in found.items()
-    )
-    table("torch.distributed, 2 tasks, 1 KiB", ["call", "µs", "over all_reduce's time"], rows)
+    rows = []
+    for name in (name for name in found if not name.startswith("idle")):
+        idle = found["idle, async_op" if "async_op" in name else "idle"]["median"]
+        rows.append([name, cell(found[name]), figure(idle), f"{found[name]['median'] / idle:.2f}"])
+    headings = ["call", "µs", "`all_reduce` on a backend that does nothing", "ratio"]
+    table("torch.distributed, 2 tasks, 1 KiB", headings, rows)
     return found
 
 

@@ -13,6 +13,18 @@ from benchmarks.calls import Call, serve, take_turns
 LENGTH = 256  # float32 elements
 
 
+class Done(dist.Work):
+    def wait(self, timeout=None):
+        return True
+
+
+class Idle(dist.ProcessGroup):
+    """A backend in Python that does nothing, which leaves the cost of torch's own wrapper."""
+
+    def allreduce(self, tensors, opts):
+        return Done()
+
+
 def largest(number):
     tensor = torch.tensor(number, dtype=torch.float64)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
@@ -25,9 +37,14 @@ def measure():
     own = values[dist.get_rank()]
     summed, shared, gathered = torch.zeros(LENGTH), torch.zeros(LENGTH), torch.zeros(2 * LENGTH)
     part, sums = torch.tensor(own), (np.zeros(LENGTH), summed.numpy(), own)
+    idle = Idle(0, 1)
     calls = {
         "all_reduce": Call(lambda: dist.all_reduce(summed), *sums),
         "all_reduce, async_op": Call(lambda: dist.all_reduce(summed, async_op=True).wait(), *sums),
+        "idle": Call(lambda: dist.all_reduce(part, group=idle), own, part.numpy(), own),
+        "idle, async_op": Call(
+            lambda: dist.all_reduce(part, group=idle, async_op=True).wait(), own, part.numpy(), own
+        ),
         "broadcast": Call(lambda: dist.broadcast(shared, 0), values[0], shared.numpy(), own),
         "all_gather_into_tensor": Call(
             lambda: dist.all_gather_into_tensor(gathered, part),

@@ -73,6 +73,11 @@ PyObject *refuse_out(PyObject *out, PyObject *wanted, const Path *path) {
 static PyObject *as_target(PyObject *out, PyObject *converted) {
     if (PyArray_CheckExact(out) && element_of(PyArray_DESCR((PyArrayObject *)out)) != OTHER_ELEMENT)
         return Py_NewRef(out);
+    /* An array from `converted` is over the tensor's own memory unless Python has had to copy that. */
+    int is_own = converted && is_tensor(out) && is_over_storage(converted);
+    PyObject *array = is_own ? Py_NewRef(converted) : tensor_as_array(out, 0);
+    if (array && note_tensor_write(out)) Py_CLEAR(array);
+    if (array || PyErr_Occurred()) return array;
     return PyObject_CallFunctionObjArgs(hooks.as_target, out, converted ? converted : Py_None, NULL);
 }
 

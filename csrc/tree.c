@@ -44,6 +44,8 @@ static int classify(Walk *walk, PyObject *value, PyObject **plain) {
         ITEMS(Leaf, *walk->leaves)[walk->next].object == value)
         node = N_OTHER;
     if (node >= 0) return *plain = Py_NewRef(value), node;
+    if (is_tensor(value) && purpose == CONTAINERS) return *plain = Py_NewRef(value), N_OTHER;
+    if ((*plain = tensor_as_array(value, 0)) || PyErr_Occurred()) return *plain ? N_TORCH : -1;
     PyObject *pair = PyObject_CallFunction(hooks.convert, "Oi", value, purpose);
     if (!pair) return -1;
     node = (int)PyLong_AsLong(PyTuple_GET_ITEM(pair, 0));

@@ -86,6 +86,14 @@ PyObject *make_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape, char
 PyObject *row_of(PyArrayObject *array, npy_intp row);
 void free_leaves(Vector *leaves);
 
+/* A tensor's memory as an array. NULL with no exception if Python must convert the value. */
+PyObject *tensor_as_array(PyObject *value, int is_flat);
+int is_over_storage(PyObject *array);
+int is_tensor(PyObject *value);
+int note_tensor_write(PyObject *tensor);
+PyObject *know_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *flat_array(PyObject *module, PyObject *tensor);
+
 int put_number(Vector *to, uint64_t number);
 int get_number(Reader *reader, uint64_t *number);
 int describe_leaf(Walk *walk, int node, PyObject *plain);

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from groupcomm.collectives.engine import Kind
 from groupcomm.collectives.executor import Policy
 from groupcomm.collectives.safe_point import Terms, admission_request, transfer_request
 from groupcomm.errors import ConfigError, DriverUnavailable
@@ -47,6 +48,7 @@ from groupcomm.transport.keys import Keys, read_secret
 from groupcomm.values.leaves import Array
 
 __all__ = [
+    "KINDS",
     "MOST_INCIDENTS",
     "MOST_POINTS",
     "Curve",
@@ -63,10 +65,12 @@ __all__ = [
     "copy_past_cache",
     "count_sums_not_finite",
     "exits",
+    "flat_array",
     "is_job_under_way",
     "read_job_store",
 ]
 
+KINDS = {kind.name.lower(): kind for kind in Kind}
 _ASK_SECONDS = 5.0
 
 
@@ -78,6 +82,9 @@ class GroupHandle:
         self._membership = Membership(settings, check)
         self._state, self._dispatcher = self._membership.commit_state, Dispatcher(self._membership)
         self.group = Group(self._dispatcher)
+        # These take a kind, and then value, out, op, root, weight, timeout and on_failure.
+        self.call, self.start = self.group._call, self.group.nonblocking._call
+        self._engine = self._dispatcher.engine
         assert self._state.welcome
         self.is_founder = self._state.welcome.admitted_by == "founding"
 
@@ -175,7 +182,7 @@ class GroupHandle:
     @property
     def is_in_callback(self) -> bool:
         """Whether this thread runs a future's callback, where it cannot make a blocking call."""
-        return runs_callback(self._dispatcher.engine)
+        return self._engine.in_callback and runs_callback(self._engine)
 
     def check_open(self) -> None:
         """Raise if the task is out."""
@@ -365,6 +372,10 @@ def copy_past_cache(target: Array, source: Array) -> None:
         native.copy_past_cache(target, source)
     else:
         target[:] = source
+
+
+# Returns a flat array over a contiguous host tensor's memory, or None if that takes more care.
+flat_array: Callable[[Any], Array | None] = native.flat_array if IS_COMPILED else lambda _: None
 
 
 def is_job_under_way() -> bool:

@@ -241,6 +241,11 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def begin_profiled(name: str) -> Any:
+    """Begin a range of the profiler's, and return what has its `__exit__`."""
+    return torch.profiler.record_function(name).__enter__()  # type: ignore[no-untyped-call]
+
+
 def is_profiling() -> bool:
     """Return whether torch's profiler is recording."""
     return torch.autograd.profiler._is_profiler_enabled

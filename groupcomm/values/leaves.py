@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from groupcomm.errors import ArgumentError
-from groupcomm.native import native
+from groupcomm.native import IS_COMPILED, native
 
 Array = NDArray[Any]
 NO_BYTES = np.empty(0, np.uint8)
@@ -100,11 +100,21 @@ def _tensor_as_array(torch: Any, tensor: Any) -> Array:
     return cast(Array, bits.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy().view(dtype))
 
 
+_ordinary_dtypes: dict[Any, np.dtype[Any]] = {}
+
+
 @cache
 def _dtype_for(dtype: Any) -> np.dtype[Any]:
+    """Also let the engine convert later tensors of this type by itself."""
     name = str(dtype).removeprefix("torch.")
     known = name in np.sctypeDict and np.dtype(name).isbuiltin == 1
-    return np.dtype(name) if known else foreign_dtype(name, dtype.itemsize)
+    found = np.dtype(name) if known else foreign_dtype(name, dtype.itemsize)
+    # A complex tensor may be lazily conjugated, and a quantized one has more than its bytes.
+    if IS_COMPILED and not (dtype.is_complex or name.startswith("q")):
+        torch, _ordinary_dtypes[dtype] = sys.modules["torch"], found
+        kinds = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage, torch.strided
+        native.know_tensors(*kinds, _ordinary_dtypes, torch.autograd.graph.increment_version)
+    return found
 
 
 def restore(flavour: str, array: Array) -> Any:

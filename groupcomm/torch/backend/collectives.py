@@ -8,24 +8,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from groupcomm.errors import RootLost
 from groupcomm.group import Group
+from groupcomm.integration import flat_array
 from groupcomm.torch import scope
 from groupcomm.torch.backend import sparse
 from groupcomm.torch.backend.staging import HostStaging
 from groupcomm.torch.backend.work import Work
 
-# Takes the call's result, and the number of tasks that it is made of.
-Finish = Callable[[Any, int], object]
-_OPS = {"AVG": "mean", "PRODUCT": "prod", "BAND": "and", "BOR": "or", "BXOR": "xor"}
+# Takes the call's result, and the number of tasks that it is made of. None if that is in place.
+Finish = Callable[[Any, int], object] | None
+Outcome = Work | None  # as with NCCL, a call whose options ask it to block may give no handle
+_SUM = ReduceOp.SUM
+_RENAMED = {"AVG": "mean", "PRODUCT": "prod", "BAND": "and", "BOR": "or", "BXOR": "xor"}
+_OPS = {
+    op.value: _RENAMED.get(name, name.lower())
+    for name, op in ReduceOp.RedOpType.__members__.items()
+}
 
 
 def _op(opts: Any) -> str:
     """`opts` may also be missing, or a bare ReduceOp."""
     op = getattr(opts, "reduceOp", opts)
-    name: str = "SUM" if op is None else getattr(op, "op", op).name
-    return _OPS.get(name, name.lower())
+    return "sum" if op is None or op == _SUM else _OPS[getattr(op, "op", op).value]
 
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
@@ -38,7 +45,7 @@ def _bare(tensors: list[Tensor]) -> Any:
 
 
 def _delivering(stage: HostStaging) -> Finish:
-    return lambda *_: stage.deliver()
+    return (lambda *_: stage.deliver()) if stage.has_returns else None
 
 
 class _Reduction:
@@ -58,7 +65,7 @@ class _Reduction:
                     total.div_(contributors, rounding_mode="trunc")
                 stage.deliver()
 
-        return finish
+        return finish if stage.has_returns else None
 
 
 class TorchCollectives:
@@ -72,9 +79,12 @@ class TorchCollectives:
         opts: Any,
         results: list[Tensor],
         finish: Finish,
-        *arguments: Any,
-        **keywords: Any,
-    ) -> Work:
+        value: Any = None,
+        out: Any = None,
+        op: str | None = None,
+        root: Any = None,
+        on_failure: str | None = None,
+    ) -> Outcome:
         raise NotImplementedError
 
     def _stage(self) -> HostStaging:
@@ -88,11 +98,14 @@ class TorchCollectives:
         """Refuse a call whose buffers are for another number of ranks, if the group has changed."""
         raise NotImplementedError
 
-    def _per_rank(self, *call: Any, **keywords: Any) -> Work:
-        return self._call(*call, **keywords, on_failure="raise")
+    def _per_rank(self, *call: Any, **keywords: Any) -> Outcome:
+        return self._call(*call, **{**keywords, "on_failure": "raise"})
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        tensors = _listed(tensors)
+    def allreduce(self, tensors: Any, opts: Any = None) -> Outcome:
+        tensors = tensors if type(tensors) is list else _listed(tensors)
+        array = flat_array(tensors[0]) if len(tensors) == 1 else None
+        if array is not None and (op := _op(opts)) != "mean":
+            return self._call("allreduce", opts, tensors, None, array, array, op)
         reduction = _Reduction(opts, tensors[0])
         if tensors[0].is_sparse and len(tensors) == 1 and reduction.op in ("sum", "mean"):
 
@@ -104,28 +117,27 @@ class TorchCollectives:
         stage = self._stage()
         values = [stage.update(tensor, reduction.dtype) for tensor in tensors]
         value, finish = _bare(values), reduction.finishing(stage, values)
-        return self._call("allreduce", opts, tensors, finish, value, reduction.op, out=value)
+        return self._call("allreduce", opts, tensors, finish, value, value, reduction.op)
 
     allreduce_coalesced = allreduce
 
-    def sum_into(self, outputs: list[Tensor], inputs: list[Tensor], *, async_op: bool) -> Work:
+    def sum_into(self, outputs: list[Tensor], inputs: list[Tensor], *, async_op: bool) -> Outcome:
         """Sum host tensors into others. That spares the copies that a flat bucket would need."""
-        opts = torch.distributed.AllreduceOptions()
-        opts.asyncOp = async_op
-        return self._call("allreduce", opts, outputs, lambda *_: None, inputs, "sum", out=outputs)
+        opts = torch.distributed.AllreduceOptions() if async_op else None
+        return self._call("allreduce", opts, outputs, None, inputs, outputs, "sum")
 
-    def reduce(self, tensors: Any, opts: Any = None) -> Work:
+    def reduce(self, tensors: Any, opts: Any = None) -> Outcome:
         tensors, stage, root = _listed(tensors), self._stage(), self._root("reduce", opts)
         reduction = _Reduction(opts, tensors[0])
         values = [stage.update(tensor, reduction.dtype) for tensor in tensors]
         value, finish = _bare(values), reduction.finishing(stage, values)
-        return self._call(
-            "reduce", opts, tensors, finish, value, reduction.op, root=root, out=value
-        )
+        return self._call("reduce", opts, tensors, finish, value, value, reduction.op, root)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None) -> Outcome:
         tensors, stage, root = _listed(tensors), self._stage(), self._root("broadcast", opts)
-        value, finish = _bare([stage.update(tensor) for tensor in tensors]), _delivering(stage)
+        value = flat_array(tensors[0]) if len(tensors) == 1 else None
+        value = _bare([stage.update(tensor) for tensor in tensors]) if value is None else value
+        finish = _delivering(stage)
         if not scope.current.get().replicas:
             return self._call("broadcast", opts, tensors, finish, value, root=root, out=value)
         while True:
@@ -134,10 +146,10 @@ class TorchCollectives:
             except RootLost:
                 root = 0  # any replica will do
 
-    def barrier(self, opts: Any = None) -> Work:
-        return self._call("barrier", opts, [], lambda *_: None)
+    def barrier(self, opts: Any = None) -> Outcome:
+        return self._call("barrier", opts, [], None)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Outcome:
         (tensor,), stage = _listed(inputs), self._stage()
         results = outputs if isinstance(outputs[0], Tensor) else outputs[0]
         value = stage.read(tensor)
@@ -155,7 +167,7 @@ class TorchCollectives:
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> Outcome:
         self.check_places("all_gather_coalesced", len(outputs))
         stage = self._stage()
         value = [stage.read(tensor) for tensor in inputs]
@@ -163,7 +175,7 @@ class TorchCollectives:
         results = [result for row in outputs for result in row]
         return self._per_rank("allgather", opts, results, _delivering(stage), value, out=out)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Outcome:
         size, length = self.group.size, tensor.numel()
         if output.numel() != size * length:  # which is refused there
             return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -173,7 +185,7 @@ class TorchCollectives:
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> Outcome:
         self._check_ratios("all_gather_into_tensor", outputs, inputs)
         stage = self._stage()
         value = [stage.read(tensor) for tensor in inputs]
@@ -181,7 +193,9 @@ class TorchCollectives:
         out = list(zip(*shares, strict=True))
         return self._per_rank("allgather", opts, outputs, _delivering(stage), value, out=out)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
+    def gather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Outcome:
         (tensor,), stage, root = inputs, self._stage(), self._root("gather", opts)
         if results := outputs[0] if outputs else []:
             self.check_places("gather", len(results))
@@ -190,7 +204,9 @@ class TorchCollectives:
             "gather", opts, results, _delivering(stage), value, root=root, out=out
         )
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
+    def scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Outcome:
         stage, root = self._stage(), self._root("scatter", opts)
         if items := [stage.read(tensor) for tensor in inputs[0]] if inputs else None:
             self.check_places("scatter", len(items))
@@ -199,7 +215,7 @@ class TorchCollectives:
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
-    ) -> Work:
+    ) -> Outcome:
         (output,), (tensors,), stage = outputs, inputs, self._stage()
         self.check_places("reduce_scatter", len(tensors))
         reduction = _Reduction(opts, output)
@@ -209,7 +225,7 @@ class TorchCollectives:
         value = [stage.read(tensor, reduction.dtype) for tensor in tensors]
         return self._reduce_scatter_parts(outputs, value, stage, reduction, opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Outcome:
         self._check_ratios("reduce_scatter_tensor", [tensor], [output])
         stage, reduction = self._stage(), _Reduction(opts, tensor)
         whole = stage.read(tensor, reduction.dtype)
@@ -217,7 +233,7 @@ class TorchCollectives:
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> Outcome:
         self._check_ratios("reduce_scatter_tensor", inputs, outputs)
         stage, reduction = self._stage(), _Reduction(opts, inputs[0])
         size = self.group.size
@@ -226,12 +242,10 @@ class TorchCollectives:
 
     def _reduce_scatter_flat(
         self, output: Tensor, whole: Tensor, stage: HostStaging, reduction: _Reduction, opts: Any
-    ) -> Work:
+    ) -> Outcome:
         out = stage.write(output, reduction.dtype)
         finish = reduction.finishing(stage, [out])
-        return self._per_rank(
-            "reduce_scatter", opts, [output], finish, whole, reduction.op, out=out
-        )
+        return self._per_rank("reduce_scatter", opts, [output], finish, whole, out, reduction.op)
 
     def _reduce_scatter_parts(
         self,
@@ -240,7 +254,7 @@ class TorchCollectives:
         stage: HostStaging,
         reduction: _Reduction,
         opts: Any,
-    ) -> Work:
+    ) -> Outcome:
         """The engine takes no `out` for a list or a dict, so the shares are copied."""
         outs = [stage.write(output, reduction.dtype) for output in outputs]
 
@@ -248,11 +262,12 @@ class TorchCollectives:
             parts = share.values() if isinstance(share, dict) else share
             for out, part in zip(outs, parts, strict=True):
                 out.copy_(part.view(out.shape))
-            reduction.finishing(stage, outs)(share, contributors)
+            if deliver := reduction.finishing(stage, outs):
+                deliver(share, contributors)
 
-        return self._per_rank("reduce_scatter", opts, outputs, finish, value, reduction.op)
+        return self._per_rank("reduce_scatter", opts, outputs, finish, value, op=reduction.op)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Outcome:
         self.check_places("all_to_all", len(inputs))
         self.check_places("all_to_all", len(outputs))
         stage = self._stage()
@@ -267,7 +282,7 @@ class TorchCollectives:
         output_sizes: list[int],
         input_sizes: list[int],
         opts: Any = None,
-    ) -> Work:
+    ) -> Outcome:
         def cut(flat: Tensor, whole: Tensor, sizes: list[int]) -> list[Tensor]:
             size, rows = self.group.size, flat.view(whole.shape)
             self.check_places(

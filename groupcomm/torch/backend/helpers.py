@@ -91,4 +91,5 @@ def _monitored_barrier(usual: Callable[..., Any], *arguments: Any, **keywords: A
     options, timeout = dist.BarrierOptions(), given.get("timeout")
     if timeout is not None:
         options.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-    group.barrier(options).wait()
+    options.asyncOp = False
+    group.barrier(options)

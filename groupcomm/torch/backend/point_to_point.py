@@ -34,7 +34,7 @@ class PointToPoint:
         sent = self._post(self._handle.post_send, self._stage().read(tensor), rank, tag)
         self._sends.add(sent)
         sent.add_done_callback(self._sends.discard)
-        return Work([tensor], sent, translate=self._translate)
+        return Work([tensor], sent, lambda: None, translate=self._translate)
 
     def receive(self, tensor: Tensor, rank: int | None, tag: int) -> Work:
         """Start to receive into the tensor, with no `rank` from any other task."""

@@ -2,23 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from groupcomm.config.names import listing
 from groupcomm.errors import ConfigError, GroupCommError, MembershipChanged, PeerLost
 from groupcomm.group import Group
-from groupcomm.integration import GroupHandle, View
+from groupcomm.integration import KINDS, GroupHandle, View
 from groupcomm.torch import private, rescue, scope
-from groupcomm.torch.backend.collectives import Finish, TorchCollectives
+from groupcomm.torch.backend.collectives import Finish, Outcome, TorchCollectives
 from groupcomm.torch.backend.point_to_point import PointToPoint
 from groupcomm.torch.backend.staging import HostStaging
 from groupcomm.torch.backend.work import Work
 
+_NO_TIME = timedelta(0)
 _FIXED = (
     "the script's ranks are fixed. To restart it from its own checkpoint, use `groupcomm run "
     "--max-restarts N`. To go on with no restart, use groupcomm.torch.Training or groupcomm's "
@@ -101,50 +102,74 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         opts: Any,
         results: list[Tensor],
         finish: Finish,
-        *arguments: Any,
-        **keywords: Any,
-    ) -> Work:
-        self.check_losses()
+        value: Any = None,
+        out: Any = None,
+        op: str | None = None,
+        root: Any = None,
+        on_failure: str | None = None,
+    ) -> Outcome:
+        if self._world or self._wrong_start:
+            self.check_losses()
         rescue.note_call()
-        within = scope.current.get()
+        within, handle = scope.current.get(), self.handle
         if skip_barriers_alone(name) if within.alone else self.skips_call and self.skips_call(name):
             return Work(results)
-        if within.strict:
-            keywords["on_failure"] = "raise"
-        timeout = getattr(opts, "timeout", None)
-        if timeout and timeout.total_seconds() > 0:
-            keywords["timeout"] = timeout.total_seconds()
-        of_gradients = name == "allreduce" and private.in_backward()
-
-        def complete(result: Any, members: tuple[str, ...]) -> None:
-            finish(result, len(members))
-            if of_gradients and results[0].is_floating_point():
-                self.averaged_by = members
-
-        self._moved_root, before = None, self.handle.view
-        profiled = private.is_profiling()
-        with torch.profiler.record_function(f"groupcomm:{name}") if profiled else nullcontext():
-            is_async = getattr(opts, "asyncOp", False)
-            if is_async or self.handle.is_in_callback:  # which cannot call and block
-                future = getattr(self.group.nonblocking, name)(*arguments, **keywords)
-                work = Work(results, future, lambda: complete(*future._peek()), self._observe)
-                self._remember(work)
+        timeout = getattr(opts, "timeout", _NO_TIME)
+        seconds = timeout.total_seconds() if timeout > _NO_TIME else None
+        on_failure = "raise" if within.strict else on_failure
+        call = KINDS[name], value, out, op, root, None, seconds, on_failure
+        self._moved_root, is_async = None, getattr(opts, "asyncOp", None)
+        profile = private.is_profiling() and private.begin_profiled(f"groupcomm:{name}")
+        try:
+            if is_async or handle.is_in_callback:  # which cannot call and block
+                work = self._start(name, call, results, finish)
                 if not is_async:
                     work.wait()
                 return work
-            try:
-                # Behind an asynchronous call, this one waits before it has begun.
-                with rescue.waiting() if self._unobserved else nullcontext():
-                    result = getattr(self.group, name)(*arguments, **keywords)
-            except GroupCommError:
-                self._unobserved.clear()
-                raise
-        finish(result, self.group.size)
-        if self.handle.view is not before and isinstance(root := keywords.get("root"), int):
-            self._moved_root = root if self.handle.view.ranks[before.names[root]] != root else None
+            before = None if root is None else handle.view
+            # Behind an asynchronous call, this one waits before it has begun.
+            result = self._call_behind(call) if self._unobserved else handle.call(*call)
+        finally:
+            if profile:
+                profile.__exit__(None, None, None)
+        if finish:
+            finish(result, self.group.size)
+        if before and handle.view is not before and isinstance(root, int):
+            self._moved_root = root if handle.view.ranks[before.names[root]] != root else None
         if self._unobserved:
             self._raise_unobserved()
-        return Work(results)
+        if finish:
+            return Work(results, finish=lambda: None)  # whose copies may still be on a stream
+        return Work(results) if is_async is None else None
+
+    def _call_behind(self, call: tuple[Any, ...]) -> Any:
+        try:
+            with rescue.waiting():
+                return self.handle.call(*call)
+        except GroupCommError:
+            self._unobserved.clear()
+            raise
+
+    def _start(
+        self, name: str, call: tuple[Any, ...], results: list[Tensor], finish: Finish
+    ) -> Work:
+        future, deliver = self.handle.start(*call), None
+        of_gradients = name == "allreduce" and private.in_backward()
+        if finish or of_gradients:
+            of_gradients = of_gradients and results[0].is_floating_point()
+            deliver = partial(self._complete, future, finish, of_gradients)
+        work, unobserved = Work(results, future, deliver, self._observe), self._unobserved
+        while unobserved and unobserved[0].has_succeeded:
+            unobserved.popleft()
+        unobserved.append(work)
+        return work
+
+    def _complete(self, future: Any, finish: Finish, of_gradients: bool) -> None:
+        result, members = future._peek()
+        if finish:
+            finish(result, len(members))
+        if of_gradients:
+            self.averaged_by = members
 
     def _stage(self) -> HostStaging:
         return HostStaging(self._await_writes)
@@ -152,12 +177,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
     def _await_writes(self, tensor: Tensor) -> None:
         for work in self._unobserved.copy():
             work.await_write(tensor)
-
-    def _remember(self, work: Work) -> None:
-        unobserved = self._unobserved
-        while unobserved and unobserved[0].done and not unobserved[0].error:
-            unobserved.popleft()
-        unobserved.append(work)
 
     def _observe(self, work: Work) -> None:
         if work.error:
@@ -169,7 +188,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         for work in works:
             if work.error:
                 raise work.error
-            work.order.wait()
+            work.await_copies()
 
     # A world that does not heal
 

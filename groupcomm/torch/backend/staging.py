@@ -59,6 +59,11 @@ class HostStaging:
             return _flat(tensor.data)
         return self._returned_to(tensor, self.copy(tensor, dtype))
 
+    @property
+    def has_returns(self) -> bool:
+        """Whether any result must be copied to its tensor."""
+        return bool(self._returns)
+
     def deliver(self) -> None:
         # torch reuses no pinned block before the copies that read it are done.
         for tensor, host in self._returns:

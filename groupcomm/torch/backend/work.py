@@ -18,64 +18,67 @@ from groupcomm.torch.private import WorkBase, in_backward
 
 
 class Work(WorkBase):
-    """`finish` puts the call's result into `tensors`.
+    """`finish` puts the call's result into `tensors`, unless the engine has written it there.
 
     It runs as soon as the call has succeeded, on the thread that made it, because a program may
-    rely on a later call and never wait for this one. `on_wait` runs in each `wait`.
+    rely on a later call and never wait for this one. With no `finish`, a small collective needs no
+    other thread than the one that waits for it. `on_wait` runs in each `wait` that has
+    a `finish` or an error.
     """
+
+    source = -1
+    _finished: Future[None] | None = None
+    _order: StreamOrder | None = None
 
     def __init__(
         self,
         tensors: list[Tensor],
-        call: Future[Any] | None = None,
-        finish: Callable[[], object] = lambda: None,
+        call: Any = None,
+        finish: Callable[[], object] | None = None,
         on_wait: Callable[["Work"], object] = lambda _: None,
         translate: Callable[[PeerLost], Exception] = lambda lost: lost,
     ) -> None:
-        super().__init__()
+        WorkBase.__init__(self)
         self._tensors, self._call, self._on_wait = tensors, call, on_wait
-        self.order = order = StreamOrder(tensors)
-        self.source = -1
-        if call is None:
-            order.mark()
-            return
-        self._finished: Future[None] = Future()
-        finished = self._finished
-
-        def complete(done: Future[Any]) -> None:
-            try:
-                Future.result(done)
-                # Only in this mode may any tensor be written, whatever mode the caller is in.
-                with torch.inference_mode(), order.copying():
-                    finish()
-            except PeerLost as lost:
-                finished.set_exception(translate(lost))
-            except BaseException as error:
-                finished.set_exception(error)
+        if finish:
+            self._order = order = StreamOrder(tensors)
+            if call is None:
+                order.mark()
             else:
-                finished.set_result(None)
-
-        call.add_done_callback(complete)
+                self._finished = _finish_when_done(call, finish, order, translate)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._call is not None:
             with rescue.waiting():
-                self._advance_in_callback(timeout.total_seconds() if timeout else None)
-                if timeout and not wait([self._finished], timeout.total_seconds()).done:
-                    raise CollectiveTimeout(f"the call was not done within {timeout}; it goes on")
-                self._finished.exception()
-                self._call.exception()  # the group's ranks catch up with the call
-                self._on_wait(self)
-                self._finished.result()
-        self.order.wait()
+                if timeout or self._finished:
+                    self._await_finish(timeout.total_seconds() if timeout else None)
+                error = self._call.exception()  # the group's ranks catch up with the call
+                if error or self._finished:
+                    self._on_wait(self)
+                    (self._finished or self._call).result()
+        if self._order:
+            self._order.wait()
         return True
+
+    def _await_finish(self, seconds: float | None) -> None:
+        if not self._finished:
+            is_done = self._call._operation.wait(seconds)
+        else:
+            self._advance_in_callback(seconds)
+            is_done = bool(wait([self._finished], seconds).done)
+        if not is_done:
+            raise CollectiveTimeout(f"the call was not done within {seconds:g} s; it goes on")
 
     def await_write(self, tensor: Tensor) -> None:
         """Wait for the call if it writes to the tensor's memory, but leave its error to `wait`."""
         if any(overlaps(written, tensor) for written in self._tensors):
-            self._advance_in_callback()
-            self._finished.exception()
-            self.order.wait()
+            self._await_finish(None)
+            self.await_copies()
+
+    def await_copies(self) -> None:
+        """Make the current streams wait for the result's copy to the device."""
+        if self._order:
+            self._order.wait()
 
     def _is_in_callback(self) -> bool:
         return isinstance(self._call, futures.Future) and futures.runs_callback(self._call._engine)
@@ -87,7 +90,14 @@ class Work(WorkBase):
 
     @property
     def done(self) -> bool:
-        return self._call is None or self._finished.done()
+        return self._call is None or bool((self._finished or self._call).done())
+
+    @property
+    def has_succeeded(self) -> bool:
+        """As `is_success`, with no effect on the streams or the ranks."""
+        if self._finished:
+            return self._finished.done() and not self._finished.exception()
+        return bool((operation := self._call._operation).finished and not operation.error)
 
     def is_completed(self) -> bool:
         return self.done and (self.exception() is not None or self.wait())
@@ -105,7 +115,10 @@ class Work(WorkBase):
     @property
     def error(self) -> BaseException | None:
         """A finished call's error. Unlike `exception`, this does not mark it as reported."""
-        return None if self._call is None else self._finished.exception()
+        if self._finished:
+            return self._finished.exception()
+        error: BaseException | None = self._call and self._call._operation.error
+        return error
 
     def result(self) -> list[Any]:
         self.wait()
@@ -131,3 +144,28 @@ class Work(WorkBase):
         else:
             threading.Thread(target=ready.set_result, args=(None,), daemon=True).start()
         return outcome
+
+
+def _finish_when_done(
+    call: Future[Any],
+    finish: Callable[[], object],
+    order: StreamOrder,
+    translate: Callable[[PeerLost], Exception],
+) -> Future[None]:
+    finished: Future[None] = Future()
+
+    def complete(done: Future[Any]) -> None:
+        try:
+            Future.result(done)
+            # Only in this mode may any tensor be written, whatever mode the caller is in.
+            with torch.inference_mode(), order.copying():
+                finish()
+        except PeerLost as lost:
+            finished.set_exception(translate(lost))
+        except BaseException as error:
+            finished.set_exception(error)
+        else:
+            finished.set_result(None)
+
+    call.add_done_callback(complete)
+    return finished
