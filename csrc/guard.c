@@ -4,18 +4,46 @@
  * `try` reaches. This catches those too, so that no exception leaves a task one call behind. */
 #include "engine.h"
 
+#define CALL_ARGUMENTS 8
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *function, *attributes;
+    /* For a method that only passes its arguments on to `_call`: their names there and their defaults,
+     * the places of the positional ones, and how many of those it needs. */
+    PyObject *names, *defaults;
+    Py_ssize_t places[2], positional, required;
 } Guard;
 
+static PyObject *call_name;
+
+/* Puts the arguments in `_call`'s order. False leaves anything unusual to the method itself. */
+static int arrange(Guard *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject **arranged) {
+    if (!self->names || count <= self->required || count > self->positional + 1) return 0;
+    unsigned given = 0;
+    memcpy(arranged, &PyTuple_GET_ITEM(self->defaults, 0), CALL_ARGUMENTS * sizeof *arranged);
+    for (Py_ssize_t i = 1; i < count; i++) arranged[self->places[i - 1]] = args[i], given |= 1u << self->places[i - 1];
+    for (Py_ssize_t i = 0, place; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+        for (place = 1; place < CALL_ARGUMENTS && PyTuple_GET_ITEM(self->names, place) != PyTuple_GET_ITEM(keywords, i);) place++;
+        if (place == CALL_ARGUMENTS || given >> place & 1) return 0;
+        arranged[place] = args[count + i];
+    }
+    return 1;
+}
+
 static PyObject *call(Guard *self, PyObject *const *args, size_t count, PyObject *keywords) {
-    PyObject *result = PyObject_Vectorcall(self->function, args, count, keywords);
+    PyObject *arranged[CALL_ARGUMENTS];
+    /* The method's own frame would take a sixth of a small call. */
+    int skips = arrange(self, args, PyVectorcall_NARGS(count), keywords, arranged);
+    PyObject *target = skips ? PyObject_GetAttr(args[0], call_name) : NULL;
+    PyObject *result = target ? PyObject_Vectorcall(target, arranged, CALL_ARGUMENTS, NULL)
+                       : skips ? NULL : PyObject_Vectorcall(self->function, args, count, keywords);
+    Py_XDECREF(target);
     if (result || !PyVectorcall_NARGS(count)) return result;
     PyObject *error = take_error(), *traceback = PyException_GetTraceback(error);
     /* With no traceback the function never began: its arguments did not fit its signature. */
-    int misfit = !traceback && PyErr_GivenExceptionMatches(error, PyExc_TypeError);
+    int misfit = !skips && !traceback && PyErr_GivenExceptionMatches(error, PyExc_TypeError);
     PyObject *engine = misfit ? NULL : PyObject_GetAttrString(args[0], "_engine");
     PyErr_Clear();
     raise_error(error);
@@ -28,15 +56,26 @@ static PyObject *bind(PyObject *self, PyObject *object, PyObject *Py_UNUSED(type
     return object && object != Py_None ? PyMethod_New(self, object) : Py_NewRef(self);
 }
 
+/* Guard(function[, names, defaults, places, required]) */
 static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *function;
-    Guard *self = PyArg_ParseTuple(args, "O", &function) ? (Guard *)type->tp_alloc(type, 0) : NULL;
-    if (self) self->function = Py_NewRef(function), self->vectorcall = (vectorcallfunc)call;
+    PyObject *function, *names = NULL, *defaults = NULL;
+    const char *places = "";
+    Py_ssize_t positional = 0, required = 0;
+    if (!PyArg_ParseTuple(args, "O|O!O!y#n", &function, &PyTuple_Type, &names, &PyTuple_Type, &defaults, &places, &positional, &required)) return NULL;
+    int fits = positional <= 2 && (!names || (defaults && Py_SIZE(names) == CALL_ARGUMENTS && Py_SIZE(defaults) == CALL_ARGUMENTS));
+    for (Py_ssize_t i = 0; i < positional; i++) fits &= places[i] > 0 && places[i] < CALL_ARGUMENTS;
+    if (!fits) return PyErr_BadArgument(), NULL;
+    if (!call_name && !(call_name = PyUnicode_InternFromString("_call"))) return NULL;
+    Guard *self = (Guard *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->function = Py_NewRef(function), self->vectorcall = (vectorcallfunc)call;
+    self->names = Py_XNewRef(names), self->defaults = Py_XNewRef(defaults), self->positional = positional, self->required = required;
+    for (Py_ssize_t i = 0; i < positional; i++) self->places[i] = places[i];
     return (PyObject *)self;
 }
 
 static void dealloc(Guard *self) {
-    Py_XDECREF(self->function), Py_XDECREF(self->attributes);
+    Py_XDECREF(self->function), Py_XDECREF(self->attributes), Py_XDECREF(self->names), Py_XDECREF(self->defaults);
     Py_TYPE(self)->tp_free(self);
 }
 

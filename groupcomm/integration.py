@@ -259,6 +259,7 @@ class GroupHandle:
 
     def release(self, label: str, only: Sequence[str] = ()) -> None:
         """Let all retiring tasks go, with `Retired`, or `only` these if another member stays."""
+        self._membership.send_run_report()  # as a task that has been released is no longer heard
         admission = Admission(admit=False, keep_last=bool(only), only=tuple(only))
         self.group._call(*admission_request(label, admission))
 

@@ -28,6 +28,7 @@ from groupcomm.launch.healing import HealingLauncher
 from groupcomm.launch.launcher import PREEMPTED_CODE, PREEMPTION_SECONDS, Launch
 from groupcomm.launch.process import processes
 from groupcomm.launch.restarting import RestartingLauncher
+from groupcomm.launch.terminal import showing_warnings
 from groupcomm.patching import SITE
 from groupcomm.runtime.settings import EXACT, PREEMPTION_CODE, VIRTUAL_RANKS
 from groupcomm.transport.addresses import parse_drivers, show_drivers
@@ -158,6 +159,7 @@ def run(
     settings: dict[str, Any] = {"job": job, "heartbeat_timeout": heartbeat_timeout}
     settings["evict_after"] = evict_after
     with contextlib.ExitStack() as stack:
+        stack.enter_context(showing_warnings())
         chosen = driver or stack.enter_context(embedded_driver(http, **settings))
         if with_driver:
             stack.enter_context(listed_driver(parse_drivers(driver), http, **settings))

@@ -77,13 +77,19 @@ def _table(name: str, group: dict[str, Any]) -> str:
     heading += ", repairing" * group["repairing"] + ", measuring its links" * group["measuring"]
     heading += f", served by {group['driver']}" if "driver" in group else ""
     heading += f", {group['outcome']}" * (group["outcome"] not in ("", "unknown"))
-    return "\n".join([heading, *map(printable, _training(group["training"])), *lines])
+    return "\n".join([heading, *map(printable, _training(group["training"], bool(ranks))), *lines])
 
 
-def _training(run: dict[str, Any] | None) -> Iterator[str]:
+def _training(run: dict[str, Any] | None, is_live: bool) -> Iterator[str]:
     if not run:
         return
     yield f"training: {show_progress({**run, 'faults': 0})}; {show_cost(run)}"
+    if (
+        run["seconds_left"] != 0
+        and is_live
+        and run["step_age"] > max(5, 3 * (run["step_seconds"] or 0))
+    ):
+        yield f"no step for {show_seconds(run['step_age'])}"
     for name in "checkpoint", "snapshot":
         if mark := run[name]:
             yield f"last {name}: step {mark['step']:,}, {show_seconds(mark['age'])} ago"

@@ -9,7 +9,6 @@ from typing import Any
 from groupcomm.config.names import listing
 from groupcomm.config.units import show_latency, show_seconds
 
-ERASE_LINE = "\r\x1b[K"
 _BAR_CELLS = 20
 
 
@@ -21,7 +20,10 @@ def is_terminal() -> bool:
 def show_progress(run: Mapping[str, Any]) -> str:
     """Return a line such as "step 120 of 1,000, loss 0.52, 2m10s left"."""
     parts = [f"step {run['step']:,}" + (f" of {run['steps']:,}" if run["steps"] else "")]
-    parts += [] if run["loss"] is None else [f"loss {run['loss']:.4g}"]
+    if not run["is_loss_finite"]:
+        parts.append("loss not finite")
+    elif run["loss"] is not None:
+        parts.append(f"loss {run['loss']:.4g}")
     parts += [f"{show_seconds(run['seconds_left'])} left"] if run["seconds_left"] else []
     return ", ".join(parts + [_count(run["faults"], "fault")] * bool(run["faults"]))
 

@@ -1,5 +1,6 @@
 """The driver's status as Prometheus metrics."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -53,6 +54,7 @@ class _StatusCollector(Collector):
         no_majority = _gauge("no_majority", "1 while the group waits for a majority")
         tasks = _gauge("tasks", "Tasks by state, with those that ended lately", "state")
         straggler = _gauge("task_straggler", "1 for the task that the others wait for", "task")
+        outcome = _gauge("outcome", "1 for the way in which the group has ended", "outcome")
         silent = _gauge("task_silent", "1 while the driver does not hear from the task", "task")
         families = {
             key: kind(f"groupcomm_task_{name}", meaning, labels=["group", "task"])
@@ -63,6 +65,8 @@ class _StatusCollector(Collector):
             members.add_metric([name], len(group["members"]))
             repairing.add_metric([name], group["repairing"])
             no_majority.add_metric([name], bool(group["no_majority"]))
+            if group["outcome"]:
+                outcome.add_metric([name, group["outcome"]], 1)
             states = Counter(task["state"] for task in group["tasks"].values())
             for state in _STATES:
                 tasks.add_metric([name, state], states[state])
@@ -71,7 +75,7 @@ class _StatusCollector(Collector):
                 silent.add_metric([name, task], group["tasks"][task]["silent"])
                 for key, family in families.items():
                     family.add_metric([name, task], group["tasks"][task][key])
-        yield from (version, members, repairing, no_majority, tasks, straggler, silent)
+        yield from (version, members, repairing, no_majority, tasks, straggler, silent, outcome)
         yield from families.values()
         yield from self._collect_training()
         yield from self._collect_network()
@@ -79,6 +83,11 @@ class _StatusCollector(Collector):
 
     def _collect_training(self) -> Iterator[Metric]:
         runs = {name: group["training"] for name, group in self._groups.items()}
+        runs |= {
+            n: run | {"loss": math.nan}
+            for n, run in runs.items()
+            if run and not run["is_loss_finite"]
+        }
         for path, (kind, name, meaning) in _TRAINING_METRICS.items():
             family = kind(f"groupcomm_training_{name}", meaning, labels=["group"])
             for group, value in runs.items():

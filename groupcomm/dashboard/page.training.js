@@ -72,7 +72,7 @@ export function showTraining(run, isLive) {
   setText($("stall"), isStalled ? `no step for ${duration(run.step_age)}` : "");
   Object.assign($("progress"), { hidden: !run.steps, max: run.steps ?? 1, value: run.step });
   setText($("left"), !isLive || run.seconds_left === null ? "–" : duration(Math.ceil(run.seconds_left)));
-  setText($("loss"), run.loss === null ? "–" : number(run.loss));
+  setText($("loss"), !run.is_loss_finite ? "not finite" : run.loss === null ? "–" : number(run.loss));
   setText($("step-time"), run.step_seconds ? latency(run.step_seconds) : "–");
   setText($("useful"), `${Math.floor(1000 * run.useful_share) / 10}%`);
   showMark("checkpoint", run.checkpoint, isLive);
@@ -82,6 +82,6 @@ export function showTraining(run, isLive) {
   const column = (place) => run.curve.filter((point) => point[place] !== null).map((point) => [point[0], point[place]]);
   plot($("loss-curve"), column(1), faults, (value) => number(Number(value.toPrecision(3))));
   plot($("time-curve"), column(2), faults, latency);
-  setText($("cost"), run.incidents.length ? `${count(run.faults, "fault")}, ${cost(run.lost_seconds, run.lost_steps)} lost` : "none so far");
+  setText($("cost"), run.incidents.length ? `${count(run.faults, "fault")}, ${cost(run.lost_seconds, run.lost_steps)} lost` : isLive ? "none so far" : "none reported");
   fill($("incidents"), "li", run.incidents.toReversed(), (item, incident) => showIncident(item, incident, isLive));
 }

@@ -82,7 +82,7 @@ class Launcher:
         code = 1
         with contextlib.ExitStack() as stack:
             stack.callback(lambda: self._driver.leave(done=not (code or self._signal)))
-            stack.callback(self._summarize)
+            stack.callback(lambda: self._summarize(code))
             stack.callback(self._kill_all)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if pass_signals else ():
                 if signal.getsignal(number) != signal.SIG_IGN:
@@ -205,11 +205,13 @@ class Launcher:
             draw_bar(self._run)
         return own
 
-    def _summarize(self) -> None:
+    def _summarize(self, code: int) -> None:
         if self._run and self._signal:  # otherwise it has just read the status
             self._own_groups()
         draw_bar(None)
-        summarize_run(self._run)
+        has_failed = code not in (0, self._plan.preemption_code) and not self._signal
+        restarts = min(self._assignment.attempt, max(0, self._plan.max_restarts))
+        summarize_run(self._run, has_failed=has_failed, restarts=restarts)
 
     def _on_signal(self, number: int, _: object) -> None:
         self._signal = number

@@ -47,12 +47,14 @@ def say_if_unfinished(groups: Mapping[str, Any], *, preempted: bool = False) -> 
         say("the last tasks retired, so the work is unfinished: start the job again to resume it")
 
 
-def summarize_run(run: Mapping[str, Any] | None) -> None:
+def summarize_run(run: Mapping[str, Any] | None, *, has_failed: bool, restarts: int) -> None:
     """Say how far a training run has come, and what its faults have cost."""
     if not (run and (run["shows_progress"] or run["faults"])):
         return
     reached = show_progress({**run, "seconds_left": None, "faults": 0})
-    say(f"the run ends at {reached}: {show_cost(run)}")
+    ending = "has failed, and last reported" if has_failed else "ends at"
+    since = f" since restart {restarts}" * bool(restarts) + " before that" * has_failed
+    say(f"the run {ending} {reached}: {show_cost(run)}{since}")
     faults = [each for each in run["incidents"] if each["is_fault"]]
     costliest = sorted(faults, key=lambda each: each["seconds"])[-_LISTED_FAULTS:]
     for each in sorted(costliest, key=lambda each: each["time"]):

@@ -1,5 +1,7 @@
 """The collectives' signatures, which blocking and non-blocking calls share."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any, TypeVar, cast
@@ -7,7 +9,7 @@ from typing import Any, TypeVar, cast
 from groupcomm.collectives.compressed import CompressedAllreduce
 from groupcomm.collectives.engine import Engine, Kind
 from groupcomm.collectives.kinds import custom
-from groupcomm.native import native
+from groupcomm.native import IS_COMPILED, native
 
 Op = str | Callable[[Any, Any], Any]
 Task = int | str
@@ -17,6 +19,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 _ALLREDUCE, _REDUCE, _REDUCE_SCATTER = Kind.ALLREDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER
 _BROADCAST, _SCATTER, _GATHER = Kind.BROADCAST, Kind.SCATTER, Kind.GATHER
 _ALLGATHER, _ALLTOALL, _BARRIER = Kind.ALLGATHER, Kind.ALLTOALL, Kind.BARRIER
+_AFTER_VALUE = "out", "op", "root", "weight", "timeout", "on_failure"  # as `_call` takes them
 
 
 def guarded(method: Method) -> Method:
@@ -27,13 +30,34 @@ def guarded(method: Method) -> Method:
     return cast(Method, update_wrapper(native.Guard(method), method))
 
 
+def passing_on(kind: Kind) -> Callable[[Method], Method]:
+    """As `guarded`, for a method whose body only gives `_call` the arguments that it knows.
+
+    The compiled engine then skips the body, unless there are other arguments.
+    """
+
+    def decorate(method: Method) -> Method:
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+        positional = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        known = {each.name: each for each in parameters}
+        order = ["", positional[0].name if positional else "", *_AFTER_VALUE]
+        names = tuple(sys.intern(name) if name in known else None for name in order)
+        defaults = kind, *(known[name].default if name else None for name in names[1:])
+        places = bytes(order.index(each.name) for each in positional)
+        required = sum(each.default is each.empty for each in positional)
+        guard = native.Guard(method, names, defaults, places, required)
+        return cast(Method, update_wrapper(guard, method))
+
+    return decorate if IS_COMPILED else guarded
+
+
 class Collectives:
     """The collective calls. Each goes to the engine through `call`."""
 
     def __init__(self, engine: Engine, call: Callable[..., Any]) -> None:
         self._engine, self._call = engine, call
 
-    @guarded
+    @passing_on(_ALLREDUCE)
     def allreduce(
         self,
         value: Any,
@@ -51,7 +75,7 @@ class Collectives:
         coded = custom(partial(CompressedAllreduce, compress=compress), _ALLREDUCE, op)
         return self._call(Kind.CUSTOM, value, out, coded, None, weight, timeout, on_failure)
 
-    @guarded
+    @passing_on(_REDUCE)
     def reduce(
         self,
         value: Any,
@@ -66,7 +90,7 @@ class Collectives:
         """Return the folded value at the root, and None elsewhere."""
         return self._call(_REDUCE, value, out, op, root, weight, timeout, on_failure)
 
-    @guarded
+    @passing_on(_BROADCAST)
     def broadcast(
         self,
         value: Any = None,
@@ -79,7 +103,7 @@ class Collectives:
         """Return the root's value. Other tasks need not give one, or know its shape."""
         return self._call(_BROADCAST, value, out, None, root, None, timeout, on_failure)
 
-    @guarded
+    @passing_on(_SCATTER)
     def scatter(
         self,
         items: Any = None,
@@ -95,7 +119,7 @@ class Collectives:
         cuts = None if counts is None and order is None else (counts, order)
         return self._call(_SCATTER, items, out, cuts, root, None, timeout, on_failure)
 
-    @guarded
+    @passing_on(_GATHER)
     def gather(
         self,
         value: Any,
@@ -108,7 +132,7 @@ class Collectives:
         """Return the values in rank order at the root, and None elsewhere."""
         return self._call(_GATHER, value, out, None, root, None, timeout, on_failure)
 
-    @guarded
+    @passing_on(_ALLGATHER)
     def allgather(
         self,
         value: Any,
@@ -120,7 +144,7 @@ class Collectives:
         """Return every task's value, in rank order."""
         return self._call(_ALLGATHER, value, out, None, None, None, timeout, on_failure)
 
-    @guarded
+    @passing_on(_REDUCE_SCATTER)
     def reduce_scatter(
         self,
         value: Any,
@@ -133,7 +157,7 @@ class Collectives:
         """Return this task's share, as `scatter` cuts it, of the folded value."""
         return self._call(_REDUCE_SCATTER, value, out, op, None, None, timeout, on_failure)
 
-    @guarded
+    @passing_on(_ALLTOALL)
     def alltoall(
         self,
         values: Any,
@@ -145,7 +169,7 @@ class Collectives:
         """Send `values[i]` to rank i, and return what each rank sent here."""
         return self._call(_ALLTOALL, values, out, None, None, None, timeout, on_failure)
 
-    @guarded
+    @passing_on(_BARRIER)
     def barrier(self, *, timeout: float | None = None, on_failure: str | None = None) -> Any:
         """Return once every member has called it."""
         return self._call(_BARRIER, None, None, None, None, None, timeout, on_failure)

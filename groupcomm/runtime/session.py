@@ -127,13 +127,14 @@ class DriverSession:
         gauge, control.relays = Gauge(), self._find_relays
 
         def vitals() -> m.Vitals:
-            self._report_run()
+            self.send_run_report()
             own = gauge.read(self._figures())
             return replace(own, last_call=state.returned, step=self.step_vitals())
 
         control.start(self.follower, self._hear, vitals)
 
-    def _report_run(self) -> None:
+    def send_run_report(self) -> None:
+        """Tell the driver of a training run now, if this is its main task."""
         if report := self.run_report():
             self.commit_state.post(report)
 
@@ -276,7 +277,7 @@ class DriverSession:
                 return
             stays_until_dismissed = follower.stays_until_dismissed and state.welcome
             if state.connected or stays_until_dismissed:
-                self._report_run()
+                self.send_run_report()
                 reason = error[:MAX_TEXT].encode(errors="replace").decode()
                 state.leave(reason, exiting=self.exiting)
             if stays_until_dismissed:

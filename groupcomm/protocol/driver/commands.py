@@ -71,7 +71,7 @@ class Commands:
             group = groups[each.name] = describe_group(each, own, now, self._launches.tasks_with)
             group["revoked"] = [site.site for site in self._revocations.of(each.name).revoked]
             group["training"] = each.membership.training.describe(
-                now, with_curve=not command.lists_internal
+                now, is_over=not each.roster.members, with_curve=not command.lists_internal
             )
         names = (name for name in self._standby.names() if command.group in ("", name))
         standing_by = [name for name in names if is_listed(name) and self._stands_by(name)]

@@ -7,11 +7,12 @@ from collections.abc import Collection
 from groupcomm.protocol import messages as m
 from groupcomm.protocol.driver.group.roster import Task
 from groupcomm.protocol.driver.group.state import GroupState
+from groupcomm.protocol.run_report import RunReport
 
 _STALE_SECONDS = 2.5
 _STRAGGLER_GAP = 0.15
 _EQUALS_GAP = 0.1
-_NOTICE_SECONDS = 1.0
+_NOTICE_SECONDS, _SETTLING_SECONDS = 1.0, 3.0
 # A site is slow in a round if it takes this much longer than the median site.
 _SLOW_FACTOR, _SLOW_SECONDS = 1.5, 0.02
 _NAMING_SHARE, _KEEPING_SHARE, _LEAST_ROUNDS = 0.8, 0.4, 3  # of the rounds in which it is slow
@@ -76,6 +77,8 @@ def find_straggler(group: GroupState, now: float) -> str | None:
     is_stuck = any(task.vitals.step.stack or not is_fresh(task, now) for task in members.values())
     if report and report.slow_task in members and not is_stuck:
         return report.slow_task  # which has so few batches that nobody need wait for it
+    if report and not (is_stuck or _is_settled(report)):
+        return None
     # A task that is too busy to report counts as not waiting at all.
     shares = {name: t.vitals.waiting_share * is_fresh(t, now) for name, t in members.items()}
     if len(shares) < 2:
@@ -85,6 +88,12 @@ def find_straggler(group: GroupState, now: float) -> str | None:
         slowest = named
     least = shares.pop(slowest)
     return slowest if statistics.median(shares.values()) - least >= _STRAGGLER_GAP else None
+
+
+def _is_settled(report: RunReport) -> bool:
+    """The waits of a start or a rebuild say nothing of the tasks' speeds."""
+    ends = (each.at + each.seconds for each in report.incidents)
+    return len(report.curve.steps) > 1 and all(end < report.now - _SETTLING_SECONDS for end in ends)
 
 
 def _find_slow_site(group: GroupState, members: dict[str, Task], now: float) -> str | None:

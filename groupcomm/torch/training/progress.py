@@ -5,10 +5,12 @@ import math
 import sys
 import time
 
-from groupcomm.config.progress import ERASE_LINE, is_terminal, show_bar, show_progress
+from groupcomm.config.progress import is_terminal, show_bar, show_progress
 from groupcomm.runtime.settings import LAUNCHER_BAR, read_switch
 from groupcomm.torch.training.journal import Journal
 
+# The cursor stays where it is, as the program may be in the middle of a line.
+_ON_NEXT_ROW, _ERASE_BELOW = "\x1bD\x1b[A\x1b7\x1b[B\r{}\x1b8", "\x1b[J"
 _BAR_SECONDS = 0.2
 _FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 5.0, 300.0
 _END_SECONDS = 60.0  # between the last lines of a program's many loops
@@ -34,7 +36,7 @@ class ProgressDisplay:
             if now >= self._due or is_last:
                 self._due = now + _BAR_SECONDS
                 self._bar = show_bar(self._read())
-            self._write(self._bar + ("\n" if is_last else "\r"))
+            self._write(f"{self._bar}\n" if is_last else _ON_NEXT_ROW.format(self._bar))
             self._is_drawn = not is_last
         elif now >= self._due or is_last:
             self._due, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_LINE_SECONDS)
@@ -44,7 +46,7 @@ class ProgressDisplay:
         """Clear the bar's row."""
         if self._is_drawn:
             self._is_drawn = False
-            self._write(ERASE_LINE)
+            self._write(_ERASE_BELOW)
 
     def _read(self) -> dict[str, object]:
         report = self._journal.report()
@@ -52,6 +54,7 @@ class ProgressDisplay:
             "step": report.step,
             "steps": report.steps,
             "loss": report.loss[0] if report.loss else None,
+            "is_loss_finite": all(map(math.isfinite, report.loss)),
             "seconds_left": max(0.0, report.seconds_left),
             "faults": report.totals.faults,
         }

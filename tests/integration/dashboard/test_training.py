@@ -4,18 +4,21 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import time
 
+import pyte
 import pytest
 import torch.distributed as dist
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
 
+from groupcomm import Retired
 from groupcomm.dashboard.metrics import exposition
 from tests import ROOT, slow
-from tests.cluster import COMMAND, PATIENCE, command, die, hear, tell, until
+from tests.cluster import COMMAND, PATIENCE, caught, command, die, hear, tell, until
 from tests.integration.dashboard.test_dashboard import get
 from tests.torch_tasks import world
 from tests.training_jobs import hold, named, training
@@ -83,7 +86,10 @@ def test_the_page_leads_with_the_run_and_outlives_all_its_first_tasks(cluster, p
     assert [samples[f"groupcomm_training_{n}"] for n in ("step", "steps", "loss")] == [18, 20, loss]
     manual = (ROOT / "docs" / "monitoring.md").read_text()
     rules = yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.S)[1])["groups"][0]["rules"]
-    assert {n for rule in rules for n in re.findall(r"groupcomm_\w+", rule["expr"])} <= {*samples}
+    assert {n for rule in rules for n in re.findall(r"groupcomm_\w+", rule["expr"])} <= {
+        *samples,
+        "groupcomm_outcome",
+    }
     assert {*re.findall(r"groupcomm_training_\w+", manual)} == {
         n for n in samples if "_training_" in n
     }
@@ -118,6 +124,24 @@ def test_a_task_that_sleeps_and_then_hangs_in_its_step_is_named(cluster, page, t
     assert incident["seconds"] >= 3 and incident["steps"] == 1
 
 
+def test_a_preempted_runs_last_step_and_checkpoint_are_shown(cluster, tmp_path):
+    def work(_):
+        for step in training("replicated", checkpoints=tmp_path / "saved").steps(100):
+            make_step(step)
+            if step.number == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    cluster.environment["GROUPCOMM_PREEMPTION_CODE"] = "0"
+    for worker in cluster.start(2, work, join=named):
+        assert isinstance(caught(worker.result), Retired)
+    run, (saved,) = cluster.status()["training"], (tmp_path / "saved").glob("step-*")
+    assert run["step"] == run["checkpoint"]["step"] == int(saved.stem[5:])
+    assert run["seconds_left"] is None
+    assert b'groupcomm_outcome{group="default",outcome="retired"} 1' in exposition(
+        cluster.driver.status()
+    )
+
+
 def test_a_subgroups_waits_count_as_the_jobs(cluster):
     def task(_):
         group = dist.new_group([0, 1, 2])
@@ -136,8 +160,8 @@ def test_a_task_shows_a_bar_on_a_terminal_and_lines_in_a_file(cluster, on_termin
         reader, writer = pty.openpty() if on_terminal else os.pipe()
         os.dup2(writer, 2)
         for step in training("replicated", progress=progress).steps(5):
-            make_step(step)
-            os.write(2, b"own\n")
+            make_step(step, lambda: os.write(2, b"n\n"))
+            os.write(2, b"o")
         os.write(2, b"end\n")
         text = b""
         while b"end" not in text:
@@ -147,24 +171,20 @@ def test_a_task_shows_a_bar_on_a_terminal_and_lines_in_a_file(cluster, on_termin
     cluster.environment |= {"TERM": "xterm", "GROUPCOMM_LAUNCHER_BAR": "0"}
     rows = render(cluster.run(1, work, join=named)[0])
     if not progress:
-        assert rows == ["own"] * 5 + ["end"]
+        assert rows == ["n", *["on"] * 4, "oend"]
     elif on_terminal:
-        assert rows[:5] == ["own"] * 5 and rows[6:] == ["end"]
-        assert re.fullmatch(r"100% \[#{20}] step 5 of 5, loss [\d.]+", rows[5])
+        assert rows[:5] == ["n", *["on"] * 4] and rows[6:] == ["end"]
+        assert re.fullmatch(r"o100% \[#{20}] step 5 of 5, loss [\d.]+", rows[5])
     else:
-        assert rows[1].startswith("groupcomm: step 1 of 5, loss ")
-        assert rows[-2].startswith("groupcomm: step 5 of 5, loss ")
+        assert rows[1].startswith("ogroupcomm: step 1 of 5, loss ")
+        assert rows[-2].startswith("ogroupcomm: step 5 of 5, loss ")
 
 
 def render(output):
     """The rows that a terminal is left with."""
-    rows = []
-    for line in output.split("\n")[:-1]:
-        row = ""
-        for part in line.split("\r"):
-            row = part[3:] if part.startswith("\x1b[K") else part + row[len(part) :]
-        rows.append(row)
-    return rows
+    screen = pyte.Screen(300, 40)
+    pyte.Stream(screen).feed(re.sub(r"(?<!\r)\n", "\r\n", output))
+    return "\n".join(row.rstrip() for row in screen.display).strip().splitlines()
 
 
 LAUNCHED = """
@@ -176,7 +196,7 @@ for step in training("replicated").steps(6):
     make_step(step, die if (task, step.number) == ("w0", 2) else bool)
     if step.committed and step.number == 3:
         open("gate").read()
-        for _ in range(1000):
+        for _ in range(20):
             print("own")
 """
 

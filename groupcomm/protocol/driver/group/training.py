@@ -35,18 +35,21 @@ class TrainingRecord:
         if len(self._stacks) > 2 * MOST_INCIDENTS:
             del self._stacks[next(iter(self._stacks))]
 
-    def describe(self, now: float, *, with_curve: bool) -> dict[str, Any] | None:
+    def describe(self, now: float, *, is_over: bool, with_curve: bool) -> dict[str, Any] | None:
         """Return the run as the status shows it, or None if the group has reported none."""
         if not (report := self.report):
             return None
-        curve = report.curve
+        curve, listed = report.curve, report.incidents[-MOST_INCIDENTS:]
         points = zip(curve.steps[:MOST_POINTS], curve.losses, curve.seconds, strict=False)
         return {
             "step": report.step,
             "steps": report.steps or None,
             "loss": _finite(report.loss[0]) if report.loss else None,
+            "is_loss_finite": all(map(math.isfinite, report.loss)),
             "step_seconds": report.step_seconds or None,
-            "seconds_left": report.seconds_left if report.seconds_left >= 0 else None,
+            "seconds_left": report.seconds_left
+            if report.seconds_left >= 0 and not is_over
+            else None,
             "step_age": max(0.0, now - self._origin - report.stepped_at),
             "report_age": max(0.0, now - self._origin - report.now),
             "useful_share": report.useful_share,
@@ -55,7 +58,7 @@ class TrainingRecord:
             "faults": report.totals.faults,
             "lost_seconds": report.totals.seconds,
             "lost_steps": report.totals.steps,
-            "incidents": [*map(self._describe_incident, report.incidents[-MOST_INCIDENTS:])],
+            "incidents": [self._describe_incident(each, is_over) for each in listed],
             "curve": [(n, _finite(loss), _finite(each)) for n, loss, each in points if with_curve],
             "shows_progress": report.shows_progress,
         }
@@ -66,7 +69,7 @@ class TrainingRecord:
         time = self._origin + mark.at
         return {"step": mark.step, "time": time, "age": max(0.0, now - time)}
 
-    def _describe_incident(self, incident: Incident) -> dict[str, Any]:
+    def _describe_incident(self, incident: Incident, is_over: bool) -> dict[str, Any]:
         hung = incident.tasks if incident.kind == IncidentKind.HANG else ()
         return {
             "kind": incident.kind,
@@ -77,7 +80,7 @@ class TrainingRecord:
             "time": self._origin + incident.at,
             "seconds": incident.seconds,
             "steps": incident.steps,
-            "is_open": incident.is_open,
+            "is_open": incident.is_open and not is_over,
             "stack": self._stacks.get((hung[0], incident.incarnation)) if hung else None,
         }
 

@@ -121,7 +121,8 @@ class StateChecks:
             problem = f"{listing(far)} and {dispute.source} differ in {text}"
             cause = _BY_DEVICE if run.replica.is_weight(path) else _BY_PROGRAM
             repair = f", so {listing(far)} gets the majority's state" * dispute.has_majority
-            run.journal.note(IncidentKind.REPLICA, [*far], problem + repair, run.progress.step)
+            suspects = [*far] if dispute.has_majority else [*far, dispute.source]
+            run.journal.note(IncidentKind.REPLICA, suspects, problem + repair, run.progress.step)
             if not dispute.has_majority:
                 run.stop_unsaved(StateDiverged, f"{problem}, and no majority is right. {cause}")
             if not self._culprits.isdisjoint([path, *far]):
