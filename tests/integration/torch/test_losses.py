@@ -65,17 +65,18 @@ def test_buffers_and_ranks_of_the_old_size_raise_on_every_survivor(cluster):
     assert cluster.run(3, task, without=[0], join=world) == [2, 2]
 
 
-def die_at_call(group, number):
+def die_at_call(number):
     """Let the next calls through, up to that one."""
-    usual, count = group._call, iter(range(99))
-    group._call = lambda *call: die() if next(count) == number else usual(*call)
+    handle = dist.group.WORLD.handle
+    usual, count = handle.call, iter(range(99))
+    handle.call = lambda *call: die() if next(count) == number else usual(*call)
 
 
 @pytest.mark.parametrize("call", [0, 1])
 def test_an_object_arrives_whichever_call_of_its_broadcast_meets_the_loss(cluster, call):
     def task(group):
         if group.task == "w0":
-            die_at_call(group, call)
+            die_at_call(call)
         box = [{"best": 0.9} if group.task == "w1" else None]
         broadcast_object_list(box, src=1)
         return box
@@ -89,7 +90,7 @@ def test_a_helper_of_several_calls_sees_one_membership_or_raises(cluster, helper
     def task(group):
         is_root, slots = group.task == "w1", [None] * 3
         if group.task == "w0":
-            die_at_call(group, call)
+            die_at_call(call)
 
         def by_hand():
             length = torch.tensor(5 * is_root)

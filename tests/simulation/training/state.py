@@ -75,9 +75,12 @@ class SimulatedState:
     def outline(self):
         return []
 
-    parameters = contents = modes = dismantle = name_overrides = frozen_shards = outline
+    parameters = modes = dismantle = name_overrides = frozen_shards = outline
 
     move_entries_to_device = check_new_optimizer_states = outline
+
+    def contents(self):
+        return self
 
     def initialize(self, _):
         pass

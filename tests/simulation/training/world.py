@@ -270,7 +270,7 @@ def _describe(turn):
     return {"batch": (f"{turn.batch} {getcurrent().is_edited}", ())}
 
 
-def _mark(late, own):
+def _mark(late, own, _):
     history = late._replay or own.history  # a replay has its own watch of the weights
     weights = SimpleNamespace(history=history, differs=lambda other: other.history != history)
     return {"schedule": own.begun // 100}, weights
