@@ -69,5 +69,7 @@ PyTypeObject CommitStateType = {
     .tp_dealloc = (destructor)dealloc,
     .tp_getset = (PyGetSetDef[]){{"kept", (getter)get_kept, NULL, NULL, NULL}, {0}},
     .tp_members = (PyMemberDef[]){MEMBER(CommitState, returned, T_ULONGLONG, 0), MEMBER(CommitState, attention, T_BOOL, 0),
-                                  MEMBER(CommitState, in_call, T_BOOL, READONLY), {0}},
+                                  MEMBER(CommitState, in_call, T_BOOL, READONLY), MEMBER(CommitState, connected, T_BOOL, 0),
+                                  MEMBER(CommitState, retiring, T_BOOL, 0), MEMBER(CommitState, has_pending, T_BOOL, 0),
+                                  MEMBER(CommitState, is_steady, T_BOOL, 0), {0}},
 };

@@ -15,7 +15,7 @@ typedef struct {
     PyObject_HEAD
     unsigned long long returned, kept_call;
     Vector kept;
-    char attention, in_call;
+    char attention, in_call, connected, retiring, has_pending, is_steady;
 } CommitState;
 
 typedef struct Operation Operation;

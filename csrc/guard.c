@@ -14,9 +14,10 @@ typedef struct {
      * the places of the positional ones, and how many of those it needs. */
     PyObject *names, *defaults;
     Py_ssize_t places[2], positional, required;
+    PyObject *vote; /* for `sync`: the arguments of the vote of a task that has nothing to report */
 } Guard;
 
-static PyObject *call_name;
+static PyObject *call_name, *engine_name;
 
 /* Puts the arguments in `_call`'s order. False leaves anything unusual to the method itself. */
 static int arrange(Guard *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject **arranged) {
@@ -32,19 +33,41 @@ static int arrange(Guard *self, PyObject *const *args, Py_ssize_t count, PyObjec
     return 1;
 }
 
+static PyObject *pass_on(PyObject *object, PyObject *const *arranged) {
+    PyObject *target = PyObject_GetAttr(object, call_name);
+    PyObject *result = target ? PyObject_Vectorcall(target, arranged, CALL_ARGUMENTS, NULL) : NULL;
+    return Py_XDECREF(target), result;
+}
+
+static int has_nothing_to_report(PyObject *group) {
+    PyObject *engine = PyObject_GetAttr(group, engine_name);
+    if (!engine) return PyErr_Clear(), 0;
+    CommitState *state = Py_IS_TYPE(engine, &EngineType) ? ((Engine *)engine)->state : NULL;
+    int is_quiet = state && state->is_steady && state->connected && !state->retiring && !state->has_pending;
+    return Py_DECREF(engine), is_quiet;
+}
+
+/* If all vote as this task does, the safe point is over. */
+static PyObject *vote(Guard *self, PyObject *group, PyObject *state) {
+    PyObject **arguments = &PyTuple_GET_ITEM(self->vote, 0), *votes = pass_on(group, arguments);
+    int agrees = votes ? PyObject_RichCompareBool(votes, arguments[1], Py_EQ) : -1;
+    PyObject *result = agrees < 0 ? NULL : agrees ? Py_NewRef(state) : PyObject_CallMethod(group, "_sync", "OO", state, votes);
+    return Py_XDECREF(votes), result;
+}
+
 static PyObject *call(Guard *self, PyObject *const *args, size_t count, PyObject *keywords) {
     PyObject *arranged[CALL_ARGUMENTS];
-    /* The method's own frame would take a sixth of a small call. */
-    int skips = arrange(self, args, PyVectorcall_NARGS(count), keywords, arranged);
-    PyObject *target = skips ? PyObject_GetAttr(args[0], call_name) : NULL;
-    PyObject *result = target ? PyObject_Vectorcall(target, arranged, CALL_ARGUMENTS, NULL)
-                       : skips ? NULL : PyObject_Vectorcall(self->function, args, count, keywords);
-    Py_XDECREF(target);
+    /* The method's own frame would take a sixth of a small call, and half of a `sync`. */
+    int votes = self->vote && PyVectorcall_NARGS(count) == 2 && !keywords && has_nothing_to_report(args[0]);
+    int skips = votes || arrange(self, args, PyVectorcall_NARGS(count), keywords, arranged);
+    PyObject *result = votes   ? vote(self, args[0], args[1])
+                       : skips ? pass_on(args[0], arranged)
+                               : PyObject_Vectorcall(self->function, args, count, keywords);
     if (result || !PyVectorcall_NARGS(count)) return result;
     PyObject *error = take_error(), *traceback = PyException_GetTraceback(error);
     /* With no traceback the function never began: its arguments did not fit its signature. */
     int misfit = !skips && !traceback && PyErr_GivenExceptionMatches(error, PyExc_TypeError);
-    PyObject *engine = misfit ? NULL : PyObject_GetAttrString(args[0], "_engine");
+    PyObject *engine = misfit ? NULL : PyObject_GetAttr(args[0], engine_name);
     PyErr_Clear();
     raise_error(error);
     if (engine && Py_IS_TYPE(engine, &EngineType)) leave_unless_shared((Engine *)engine);
@@ -56,26 +79,30 @@ static PyObject *bind(PyObject *self, PyObject *object, PyObject *Py_UNUSED(type
     return object && object != Py_None ? PyMethod_New(self, object) : Py_NewRef(self);
 }
 
-/* Guard(function[, names, defaults, places, required]) */
-static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *function, *names = NULL, *defaults = NULL;
+/* Guard(function[, names, defaults, places, required]), or Guard(function, vote=...) */
+static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static char *KEYWORDS[] = {"", "", "", "", "", "vote", NULL};
+    PyObject *function, *names = NULL, *defaults = NULL, *vote = NULL;
     const char *places = "";
     Py_ssize_t positional = 0, required = 0;
-    if (!PyArg_ParseTuple(args, "O|O!O!y#n", &function, &PyTuple_Type, &names, &PyTuple_Type, &defaults, &places, &positional, &required)) return NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|O!O!y#nO!", KEYWORDS, &function, &PyTuple_Type, &names, &PyTuple_Type, &defaults, &places,
+                                     &positional, &required, &PyTuple_Type, &vote))
+        return NULL;
     int fits = positional <= 2 && (!names || (defaults && Py_SIZE(names) == CALL_ARGUMENTS && Py_SIZE(defaults) == CALL_ARGUMENTS));
     for (Py_ssize_t i = 0; i < positional; i++) fits &= places[i] > 0 && places[i] < CALL_ARGUMENTS;
-    if (!fits) return PyErr_BadArgument(), NULL;
+    if (!fits || (vote && Py_SIZE(vote) != CALL_ARGUMENTS)) return PyErr_BadArgument(), NULL;
     if (!call_name && !(call_name = PyUnicode_InternFromString("_call"))) return NULL;
+    if (!engine_name && !(engine_name = PyUnicode_InternFromString("_engine"))) return NULL;
     Guard *self = (Guard *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->function = Py_NewRef(function), self->vectorcall = (vectorcallfunc)call;
+    self->function = Py_NewRef(function), self->vote = Py_XNewRef(vote), self->vectorcall = (vectorcallfunc)call;
     self->names = Py_XNewRef(names), self->defaults = Py_XNewRef(defaults), self->positional = positional, self->required = required;
     for (Py_ssize_t i = 0; i < positional; i++) self->places[i] = places[i];
     return (PyObject *)self;
 }
 
 static void dealloc(Guard *self) {
-    Py_XDECREF(self->function), Py_XDECREF(self->attributes), Py_XDECREF(self->names), Py_XDECREF(self->defaults);
+    Py_XDECREF(self->function), Py_XDECREF(self->attributes), Py_XDECREF(self->names), Py_XDECREF(self->defaults), Py_XDECREF(self->vote);
     Py_TYPE(self)->tp_free(self);
 }
 

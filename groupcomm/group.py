@@ -13,7 +13,7 @@ from groupcomm.collectives.kinds import refusal
 from groupcomm.collectives.safe_point import PLAIN_SYNC, STAYING, Changes, EngineCall, Terms
 from groupcomm.driver.server import Drivers
 from groupcomm.runtime import point_to_point
-from groupcomm.runtime.api import Collectives, Task, guarded
+from groupcomm.runtime.api import Collectives, Task, guarded, voting_first
 from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.futures import Starter
 from groupcomm.runtime.membership import Membership
@@ -23,7 +23,7 @@ from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import read_settings
 from groupcomm.runtime.stats import Stats, collect_stats
 
-_VOTE = Kind.VOTE
+_VOTE, _PLAIN_TERMS = Kind.VOTE, Terms()
 
 
 def join(
@@ -138,7 +138,7 @@ class Group(Collectives):
         changes: Changes = self._dispatcher.reach_safe_point(begin)
         return changes
 
-    @guarded
+    @voting_first
     def sync(
         self,
         state: Any,
@@ -152,13 +152,13 @@ class Group(Collectives):
 
         At the start all get rank 0's state, and with `source` all get that task's.
         """
-        safe_points, vote = self._safe_points, None
-        if safe_points.is_steady and wait_for is None and source is None:
-            ballot = safe_points.ballot()
+        vote = None
+        if self._commit_state.is_steady and wait_for is None and source is None:
+            ballot = self._safe_points.ballot()
             vote = self._call(_VOTE, ballot, None, PLAIN_SYNC, None, None, timeout, on_failure)
             if vote == STAYING:
                 return state
-        return self._sync(state, Terms(wait_for, source, timeout, on_failure), vote)
+        return self._sync(state, vote, Terms(wait_for, source, timeout, on_failure))
 
     def retire(self, exit_code: int = 0) -> None:
         """Leave at the next safe point, with `Retired(exit_code)`. Safe in a signal handler."""
@@ -179,7 +179,7 @@ class Group(Collectives):
         self._dispatcher.membership.delivery.raise_loss()
 
     @guarded
-    def _sync(self, state: Any, terms: Terms, vote: int | None = None) -> Any:
+    def _sync(self, state: Any, vote: int | None, terms: Terms = _PLAIN_TERMS) -> Any:
         begin = partial(self._safe_points.sync, state, terms=terms, vote=vote)
         return self._dispatcher.reach_safe_point(begin)
 

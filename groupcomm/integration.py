@@ -269,7 +269,7 @@ class GroupHandle:
 
     def sync(self, state: Any, wait_for: int | None) -> tuple[Any, bool]:
         """As `Group.sync`, but if all members are retiring none goes, and the flag says so."""
-        state = self.group._sync(state, Terms(wait_for, keep_last=True))
+        state = self.group._sync(state, None, Terms(wait_for, keep_last=True))
         return state, self._dispatcher.safe_points.all_retiring
 
     # Messages and the store

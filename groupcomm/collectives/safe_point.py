@@ -137,7 +137,6 @@ class SafePoints:
         # Set if the last `sync` admitted tasks after an error: whether this task is one of them,
         # and a digest of the state. The tasks then compare their next calls.
         self._detour: tuple[bool, bytes] | None = None
-        self.is_steady = False  # the next `sync` needs only its vote, if that finds nothing
         self.all_retiring = False  # as the last `sync` found, if it was to keep the last members
 
     @property
@@ -152,7 +151,7 @@ class SafePoints:
 
     def note_error(self) -> None:
         """Note that a call has raised on every task."""
-        self._after_error, self.is_steady = True, False
+        self._after_error, self._commit_state.is_steady = True, False
 
     def begin(self, call: str) -> bool:
         """Check that a newcomer's first call is the right one. Return whether this is the first."""
@@ -173,9 +172,8 @@ class SafePoints:
     def ballot(self) -> int:
         """Return this task's vote, leaving aside whether it lacks the state."""
         commit_state = self._commit_state
-        pending = commit_state.pending
         ballot = _WAITING if commit_state.retiring else STAYING
-        if pending.joining or pending.retiring or pending.refit:
+        if commit_state.has_pending:
             ballot |= _WAITING
         return ballot if commit_state.connected else ballot | _OFFLINE
 
@@ -201,12 +199,12 @@ class SafePoints:
             (state,) = self._undelivered  # this is the retry of the call that brought it
         elif self._undelivered:
             self._undelivered, self._priority = [], _NEWCOMER
-        self.is_steady = False
+        self._commit_state.is_steady = False
         try:
             state = yield from self._sync(state, before, terms, vote)
         finally:
             self._failed_at = self._commit_state.returned
-        self._undelivered, self.is_steady = [], self._detour is None
+        self._undelivered, self._commit_state.is_steady = [], self._detour is None
         return state
 
     def _sync(self, state: Any, before: View, terms: Terms, vote: int | None) -> EngineCalls:

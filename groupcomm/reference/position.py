@@ -5,7 +5,7 @@ class Position:
     """A task's position in the sequence of calls."""
 
     returned = 0
-    attention = in_call = False
+    attention = in_call = connected = retiring = has_pending = is_steady = False
     _kept = 0, b""  # a call's number and its result
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from groupcomm.collectives.compressed import CompressedAllreduce
 from groupcomm.collectives.engine import Engine, Kind
 from groupcomm.collectives.kinds import custom
+from groupcomm.collectives.safe_point import PLAIN_SYNC, STAYING
 from groupcomm.native import IS_COMPILED, native
 
 Op = str | Callable[[Any, Any], Any]
@@ -49,6 +50,16 @@ def passing_on(kind: Kind) -> Callable[[Method], Method]:
         return cast(Method, update_wrapper(guard, method))
 
     return decorate if IS_COMPILED else guarded
+
+
+def voting_first(sync: Method) -> Method:
+    """As `guarded`, for `sync`. With nothing to report, the compiled engine casts the vote itself.
+
+    It gives any other result of the vote to `_sync(state, vote)`.
+    """
+    vote = Kind.VOTE, STAYING, None, PLAIN_SYNC, None, None, None, None
+    guard = native.Guard(sync, vote=vote) if IS_COMPILED else native.Guard(sync)
+    return cast(Method, update_wrapper(guard, sync))
 
 
 class Collectives:

@@ -27,6 +27,8 @@ class CommitState(native.Position):  # type: ignore[misc]
     kept: bytes  # that call's result, kept while other tasks may still lack it
     attention: bool  # a fence, a verdict or a dismissal waits
     in_call: bool
+    has_pending: bool  # `pending` asks something of the next safe point
+    is_steady: bool  # the next `sync` needs only its vote, if that finds nothing
 
     def __init__(
         self,
@@ -97,7 +99,7 @@ class CommitState(native.Position):  # type: ignore[misc]
                 case m.Verdict() if self.welcome and message.epoch == self.newest.epoch + 1:
                     self._take_verdict(message)
                 case m.Pending():
-                    self.pending = message
+                    self._set_pending(message)
                     if self.task in message.retiring:
                         self.retiring = True
                 case m.Revocations():
@@ -120,8 +122,12 @@ class CommitState(native.Position):  # type: ignore[misc]
         self._settled = verdict.settled
         self.attention, self.fenced, self._report = True, False, None
         if verdict.admission:
-            self.pending = m.Pending()
+            self._set_pending(m.Pending())
         self.post(m.Ack(verdict.epoch))
+
+    def _set_pending(self, pending: m.Pending) -> None:
+        self.pending = pending
+        self.has_pending = bool(pending.joining or pending.retiring or pending.refit)
 
     # Either thread
 
