@@ -26,7 +26,7 @@ from groupcomm.errors import ConfigError
 from groupcomm.launch.embedded import embedded_driver, listed_driver
 from groupcomm.launch.healing import HealingLauncher
 from groupcomm.launch.launcher import PREEMPTED_CODE, PREEMPTION_SECONDS, Launch
-from groupcomm.launch.process import processes
+from groupcomm.launch.process import finish_output, processes
 from groupcomm.launch.restarting import RestartingLauncher
 from groupcomm.launch.terminal import showing_warnings
 from groupcomm.patching import SITE
@@ -159,6 +159,7 @@ def run(
     settings: dict[str, Any] = {"job": job, "heartbeat_timeout": heartbeat_timeout}
     settings["evict_after"] = evict_after
     with contextlib.ExitStack() as stack:
+        stack.callback(finish_output)
         stack.enter_context(showing_warnings())
         chosen = driver or stack.enter_context(embedded_driver(http, **settings))
         if with_driver:

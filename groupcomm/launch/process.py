@@ -8,8 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from io import BufferedReader
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from groupcomm.config.progress import is_terminal
 from groupcomm.errors import ConfigError
@@ -53,6 +52,33 @@ def processes(
     return start
 
 
+class _Relay(threading.Thread):
+    """Passes on a task's lines, each with the task's name."""
+
+    def __init__(self, task: str, source: IO[bytes], sink: BinaryIO) -> None:
+        super().__init__(daemon=True)
+        self._prefix, self._source, self._sink = f"[{task}] ".encode(), source, sink
+        self.is_writing = False
+
+    def run(self) -> None:
+        with self._source:
+            while line := self._source.readline(_LONGEST_LINE):
+                self.is_writing = True
+                with writing(self._sink.fileno()):
+                    self._sink.write(self._prefix + line.removesuffix(b"\n") + b"\n")
+                    self._sink.flush()
+                self.is_writing = False
+
+
+def finish_output() -> None:
+    """Wait until a slow reader has the tasks' last lines, but not for a pipe that is only open."""
+    for relay in threading.enumerate():
+        idle_looks = 0
+        while isinstance(relay, _Relay) and relay.is_alive() and idle_looks < 5:
+            relay.join(0.02)
+            idle_looks += not relay.is_writing
+
+
 class TaskProcess:
     """A task in a child process. With `prefixed`, each line of its output begins with its name."""
 
@@ -81,11 +107,7 @@ class TaskProcess:
             (self.process.stdout, sys.stdout.buffer),
             (self.process.stderr, sys.stderr.buffer),
         )
-        self._relays = [
-            threading.Thread(target=self._relay, args=pair, daemon=True)
-            for pair in streams
-            if pair[0]
-        ]
+        self._relays = [_Relay(name, source, sink) for source, sink in streams if source]
         for thread in (
             *self._relays,
             threading.Thread(target=self._wait, args=(exits,), daemon=True),
@@ -108,14 +130,6 @@ class TaskProcess:
         """Kill the process, and wait until it has gone."""
         self.process.kill()
         self.process.wait()
-
-    def _relay(self, source: BufferedReader, sink: BinaryIO) -> None:
-        prefix = f"[{self.name}] ".encode()
-        with source:
-            while line := source.readline(_LONGEST_LINE):
-                with writing():
-                    sink.write(prefix + line.removesuffix(b"\n") + b"\n")
-                    sink.flush()
 
     def _wait(self, exits: Exits) -> None:
         code = self.process.wait()

@@ -2,25 +2,33 @@
 
 import contextlib
 import logging
+import os
+import queue
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from logging.handlers import QueueHandler, QueueListener
 from typing import Any
 
 from groupcomm.config.progress import is_terminal, printable, show_bar
 
 _ERASE_LINE = "\r\x1b[K"
-_lock = threading.RLock()
+_lock, _stdout_lock = threading.RLock(), threading.Lock()
 _bar = ""
 
 
 @contextlib.contextmanager
-def writing() -> Iterator[None]:
+def writing(descriptor: int = 2) -> Iterator[None]:
     """Surround the writing of whole lines. If nobody reads them any more, they are dropped."""
-    with _lock, contextlib.suppress(OSError):
-        _write(_ERASE_LINE * bool(_bar))
+    try:
+        is_apart = descriptor != 2 and not os.path.sameopenfile(descriptor, 2)
+    except OSError:
+        is_apart = True
+    # A stalled reader of stdout, such as a pager, must not hold up the launcher's own lines.
+    with _stdout_lock if is_apart else _lock, contextlib.suppress(OSError):
+        _write(_ERASE_LINE * bool(_bar and not is_apart))
         yield
-        _write(_bar)
+        _write("" if is_apart else _bar)
 
 
 def say(message: str) -> None:
@@ -37,20 +45,27 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def showing_warnings() -> Iterator[None]:
-    """Write the warnings of a driver in this process as whole lines too."""
-    logger, handler = logging.getLogger("groupcomm"), _Handler(logging.WARNING)
+    """Write the warnings of a driver in this process as whole lines, and never make it wait."""
+    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logger, handler = logging.getLogger("groupcomm"), QueueHandler(records)
+    handler.setLevel(logging.WARNING)
+    listener = QueueListener(records, _Handler())
+    listener.start()
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        listener.stop()
 
 
 def draw_bar(run: Mapping[str, Any] | None) -> None:
     """Show a run's progress from now on, or with None take the bar away."""
     global _bar
-    with writing():
-        _bar = show_bar(run) if run and run["shows_progress"] and is_terminal() else ""
+    bar = show_bar(run) if run and run["shows_progress"] and is_terminal() else ""
+    if bar or _bar:
+        with writing():
+            _bar = bar
 
 
 def _write(text: str) -> None:

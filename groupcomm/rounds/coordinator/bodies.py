@@ -57,11 +57,14 @@ class Slots:
         with self._lock:
             if self._is_answering:  # a finalizer has interrupted the loop, which sees its slot
                 return None
-            self._is_answering = True
-            try:
-                return self._answer_in_turn()
-            finally:
-                self._is_answering = False
+            while True:
+                self._is_answering = True
+                try:
+                    rest = self._answer_in_turn()
+                finally:
+                    self._is_answering = False
+                if not (self._free and self._waiting):  # or a finalizer came as the loop ended
+                    return rest
 
     def _answer_in_turn(self) -> float | None:
         while self._waiting:
