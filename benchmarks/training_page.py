@@ -38,7 +38,7 @@ def main():
         return
     os.environ["OMP_NUM_THREADS"], address, memory = "1", browser.free_address(), []
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Cluster(Path(folder))) as job:
-        job.start_daemon("--http", address, "--log-level", "error")
+        job.start_daemon("--http", address, "--log-level", "warning")
         workers, driver = job.start(2, train, join=named), psutil.Process(job.daemon.pid)
 
         def measure():

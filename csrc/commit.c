@@ -37,6 +37,7 @@ int close_and_commit(Operation *op) {
         return choose_program(op, BARRIER, 0, 0) || !new_blocks(op) ? FAILED : begin_pass(op, find_kernel(U8, OR));
     }
     if (op->has_shortcut && keep_result(state, op)) return FAILED;
+    if (op->trial) note_copying_time(op);
     state->returned++, op->committed = 1;
     return DONE;
 }

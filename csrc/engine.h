@@ -76,7 +76,9 @@ struct Operation {
     int stage, route, fold, in_pass, is_closing;
     char gets_result, has_shortcut, overflowed, committed;
     uint64_t message_tag;
-    size_t nbytes, unit;
+    size_t nbytes, unit, trial_bytes;
+    double *trial; /* where its time goes, if it tries a way of copying */
+    int64_t trial_start;
     union { /* this task's, and then that of all */
         double weights[2];
         int64_t ballots[2];
@@ -125,6 +127,10 @@ void operation_advance(Operation *op, int wait);
 PyObject *operation_finish(Operation *op);
 void operation_release(Operation *op);
 PyObject *operation_exposed(Operation *op);
+
+/* How large blocks are copied, in direct.c. */
+void choose_copying(Operation *op);
+void note_copying_time(Operation *op);
 
 /* The commit rule's steps, in commit.c. */
 int may_begin(CommitState *state);

@@ -243,7 +243,9 @@ static int send_arrays(Operation *op) {
         else add_arrays(op, item, block);
     }
     note_pick(op);
-    return begin_pass(op, NULL);
+    int status = begin_pass(op, NULL);
+    if (status == BLOCKED) choose_copying(op);
+    return status;
 }
 
 int continue_movement(Operation *op) {

@@ -19,6 +19,7 @@ int progress_reset(Progress *self, int link_count, uint64_t epoch) {
         resize(&self->polls, count * sizeof(struct pollfd)))
         return -1;
     memset(self->links, 0, count * sizeof(Link));
+    memset(self->trials, 0, sizeof self->trials); /* so that they are in step with a newcomer's */
     self->link_count = link_count;
     arena_reset(&self->arena, epoch);
     return 0;
@@ -48,7 +49,8 @@ int progress_start(Progress *self, const Program *program, Block *blocks, Kernel
         if (resize(&self->scratch, scratch)) return -1;
         self->scratch_capacity = scratch;
     }
-    self->program = program, self->blocks = blocks, self->kernel = kernel, self->tag = tag, self->is_lending = 0;
+    self->program = program, self->blocks = blocks, self->kernel = kernel, self->tag = tag;
+    self->longest = longest, self->is_direct = self->is_lending = 0;
     self->slices = !program->length ? 0 : longest <= slice ? 1 : (longest + slice - 1) / slice;
     self->sending = self->receiving = (Cursor){.fresh = 1};
     self->backoff = (Backoff){0};
@@ -93,7 +95,7 @@ static char *address(Slice part) { return (char *)part.block->only.iov_base + pa
 /* Whether the peers can and should read the slice themselves, which spares a copy. */
 static int goes_directly(Progress *self, const Instruction *twins, Slice part) {
     struct iovec first;
-    if (!part.block->is_stable || (Py_ssize_t)part.block->length < self->program->direct_bytes) return 0;
+    if (!self->is_direct || !part.block->is_stable || (Py_ssize_t)part.block->length < self->program->direct_bytes) return 0;
     for (int i = 0; i < twins->count; i++) {
         Ring *ring = self->links[twins[i].peer].out;
         if (ring && !atomic_load_explicit(&ring->readable, memory_order_relaxed)) return 0;

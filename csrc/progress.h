@@ -24,7 +24,7 @@ typedef struct {
     int length, block_count, widest_round, landings, has_scratch, highest_peer;
     int is_connected; /* a program belongs to one epoch, in which links are only added */
     int shares; /* how many blocks a reduction cuts its array into */
-    Py_ssize_t slice_bytes, direct_bytes; /* a peer reads a block of `direct_bytes` or more itself */
+    Py_ssize_t slice_bytes, direct_bytes; /* a peer may read a block of `direct_bytes` or more itself */
 } Program;
 
 /* A place in a program, whose rounds run in turn for each of a pair of slices. */
@@ -33,6 +33,15 @@ typedef struct {
     int round, fresh;
     uint64_t steps;
 } Cursor;
+
+#define TRIAL_KINDS 5 /* the calls that move data unchanged */
+#define TRIAL_SIZES 12
+
+/* What direct.c has measured for one kind of call and one size. */
+typedef struct {
+    unsigned calls;
+    double least[2]; /* nanoseconds a byte through the arena and directly, or 0 */
+} Trial;
 
 typedef struct {
     Link *links;
@@ -48,7 +57,8 @@ typedef struct {
     Block *blocks;
     Kernel kernel; /* without one, empty blocks are no messages */
     uint64_t tag;
-    size_t slices, stride; /* a slice takes `stride` bytes of the scratch space */
+    size_t longest, slices, stride; /* a slice takes `stride` bytes of the scratch space */
+    int is_direct;  /* peers are to read the large blocks themselves */
     int is_lending; /* a peer may still have to read this task's memory */
     Cursor sending, receiving;
     Transfer *sends, *receives;
@@ -56,6 +66,7 @@ typedef struct {
     double *scales;
     char *scratch;
     size_t round_capacity, scratch_capacity;
+    Trial trials[TRIAL_KINDS][TRIAL_SIZES];
 } Progress;
 
 /* These need the GIL, and raise MemoryError. */

@@ -328,7 +328,7 @@ class GroupHandle:
 
     def _join_part(self, settings: Settings, check: Callable[[], None]) -> "GroupHandle":
         part = GroupHandle(settings, check)
-        self._membership.parts.append(part._membership)
+        self._membership.add_part(part._membership)
         return part
 
     def join_again(self) -> "GroupHandle":

@@ -9,7 +9,7 @@ from groupcomm.algorithms.cost_model import Placement
 from groupcomm.algorithms.schedule import Schedule
 from groupcomm.algorithms.trees import Tree
 from groupcomm.collectives.engine import Engine, Kind, Operation
-from groupcomm.collectives.program import NEVER, Program, compile_schedule
+from groupcomm.collectives.program import Program, compile_schedule
 from groupcomm.protocol.messages import View
 
 T = TypeVar("T")
@@ -17,8 +17,7 @@ T = TypeVar("T")
 ARENA_BYTES = 2 << 20
 _FOLD_SPACE_BYTES = 16 << 20
 _WIDE_SLICE_BYTES = 1 << 20  # more would leave a fast link idle while a slice is folded
-# Two copies beat the kernel's one by a fifth within one cache, but lose by a third between caches.
-_DIRECT_BYTES = 128 << 10
+_DIRECT_BYTES = 128 << 10  # below this, a system call costs more than the copy that it spares
 _CACHED_RANKS = 1 << 18  # a tree or a program takes memory in proportion to the group's size
 _SHORTCUT_BYTES = {cost_model.MEMORY: 16 << 10, cost_model.NETWORK: 512 << 10}
 _EAGER_BYTES = {cost_model.MEMORY: 4 << 10, cost_model.NETWORK: 32 << 10}
@@ -142,7 +141,6 @@ class Planner:
                     self.star(route),
                     moves.gather if kind == Kind.GATHER else moves.scatter,
                 )
-                direct = direct if kind == Kind.SCATTER else NEVER
                 return self.compile(
                     tree.name, (kind, tree), lambda: move(rank, tree), direct_bytes=direct
                 )
@@ -163,6 +161,7 @@ class Planner:
             tree.name,
             (Kind.BROADCAST, tree, copy_at_root),
             lambda: moves.broadcast(self.rank, tree, copy_at_root=copy_at_root),
+            direct_bytes=_DIRECT_BYTES,
         )
 
     def reduce(self, tree: Tree, *, root_contributes: bool = True) -> Program:

@@ -37,7 +37,7 @@ def say(message: str) -> None:
         print(f"groupcomm: {message}", file=sys.stderr, flush=True)
 
 
-class _Handler(logging.Handler):
+class _WarningWriter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with writing():
             print(printable(record.getMessage()), file=sys.stderr, flush=True)
@@ -49,7 +49,7 @@ def showing_warnings() -> Iterator[None]:
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logger, handler = logging.getLogger("groupcomm"), QueueHandler(records)
     handler.setLevel(logging.WARNING)
-    listener = QueueListener(records, _Handler())
+    listener = QueueListener(records, _WarningWriter())
     listener.start()
     logger.addHandler(handler)
     try:

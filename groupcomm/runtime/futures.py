@@ -41,6 +41,7 @@ class Starter:
         self._latest: tuple[int, ...] = ()
         self.callbacks: list[Future] = []  # whose callbacks are running, the innermost last
 
+    @guarded
     def start(self, *call: Any) -> "Future":
         """Start a call."""
         place = self.next_place()

@@ -1,8 +1,10 @@
 """A task's place in a group that makes collective calls, and the links behind it."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from groupcomm.collectives.watchdog import NOTICE_SECONDS
 from groupcomm.protocol import messages as m
@@ -35,8 +37,9 @@ class Membership(DriverSession):
         self._known: dict[str, m.Member] = {}
         self.on_tick: Callable[[], None] = lambda: None  # the control thread calls it each second
         self.on_departure: Callable[[], None] = lambda: None  # and this when any member is out
-        self.parts: list[Membership] = []  # in the job's subgroups and transient groups
-        self._of_ended_parts, self._has_left = Figures(), False
+        self._parts: list[Membership] = []  # in the job's subgroups and transient groups
+        self._of_ended_parts, self._parts_lock = Figures(), threading.RLock()
+        self._on_leaving: Callable[[], None] = lambda: None
         self.waited_elsewhere: Callable[[], float] = float  # for another backend, in all
         super().__init__(settings, patience)
         self.links = EpochLinks(
@@ -64,19 +67,32 @@ class Membership(DriverSession):
                 if not (state.dismissed and state.exit_code):  # it retires with a failure anyway
                     delivery.fail_at_exit(is_exiting=self.exiting)
         finally:
-            self._has_left = True
-            super().leave(error)
+            try:
+                self._on_leaving()
+            finally:
+                super().leave(error)
+
+    def add_part(self, part: "Membership") -> None:
+        """Count an internal group's figures with this one's."""
+        with self._parts_lock:
+            self._parts.append(part)
+        part._on_leaving = partial(self._end_part, part)
+
+    def _end_part(self, part: "Membership") -> None:
+        figures = Figures(*part._count_own()[:4])
+        with self._parts_lock:
+            if part in self._parts:
+                self._parts.remove(part)
+                self._of_ended_parts = add_up([self._of_ended_parts, figures])
 
     def _count(self) -> Figures:
         """Count the internal groups too, as the job's tasks make most of their calls in those."""
         self.on_tick()
         self.messenger.look_at_links()
-        totals = [self._count_own(), Figures(waited=self.waited_elsewhere()), self._of_ended_parts]
-        for part in self.parts[:]:
-            totals.append(found := part._count_own())
-            if part._has_left:
-                self.parts.remove(part)
-                self._of_ended_parts = add_up([self._of_ended_parts, Figures(*found[:4])])
+        totals = [self._count_own(), Figures(waited=self.waited_elsewhere())]
+        with self._parts_lock:
+            ended, parts = self._of_ended_parts, self._parts[:]
+        totals += [ended, *(part._count_own() for part in parts)]
         return add_up(totals)._replace(links=self.links.vitals())
 
     def _count_own(self) -> Figures:

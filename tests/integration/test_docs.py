@@ -13,7 +13,7 @@ from tests.cluster import PATIENCE, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXPECTED = {  # what a page's examples may say on stderr
-    "checks.md": "this file is truncated",
+    "checks.md": "this file is truncated|: 1 fault, ",
     "standbys.md": "has lost its driver|took over",
     "trainers.md": "",  # whose frameworks talk there
     "training.md": "the stream has ended",
@@ -44,7 +44,8 @@ def test_a_block_of_python_runs(tmp_path, page, code):
     tasks = 2 if re.search("Training|Trainer", code) else 3  # each takes seconds to import those
     done = command("run", "-n", tasks, "--job", "job.toml", "script.py", cwd=tmp_path)
     # On a busy machine, tasks say how long they have waited for each other.
-    said = [line for line in done.stderr.splitlines() if " has waited " not in line]
+    usual = r" has waited |groupcomm: step \d|: no faults$"
+    said = [line for line in done.stderr.splitlines() if not re.search(usual, line)]
     assert done.returncode == 0, said
     assert [line for line in said if not re.search(EXPECTED.get(page.name, "^$"), line)] == []
 

@@ -158,11 +158,16 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         if finish or of_gradients:
             of_gradients = of_gradients and results[0].is_floating_point()
             deliver = partial(self._complete, future, finish, of_gradients)
-        work, unobserved = Work(results, future, deliver, self._observe), self._unobserved
+        if self._unobserved:
+            self._forget_succeeded()
+        self._unobserved.append(work := Work(results, future, deliver, self._observe))
+        return work
+
+    def _forget_succeeded(self) -> None:
+        """So that their tensors can be freed."""
+        unobserved = self._unobserved
         while unobserved and unobserved[0].has_succeeded:
             unobserved.popleft()
-        unobserved.append(work)
-        return work
 
     def _complete(self, future: Any, finish: Finish, of_gradients: bool) -> None:
         result, members = future._peek()
@@ -181,6 +186,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
     def _observe(self, work: Work) -> None:
         if work.error:
             self._unobserved.clear()
+        self._forget_succeeded()
 
     def _raise_unobserved(self) -> None:
         """A program that relies on this call to complete earlier ones must hear of their errors."""

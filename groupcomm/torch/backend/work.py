@@ -22,8 +22,7 @@ class Work(WorkBase):
 
     It runs as soon as the call has succeeded, on the thread that made it, because a program may
     rely on a later call and never wait for this one. With no `finish`, a small collective needs no
-    other thread than the one that waits for it. `on_wait` runs in each `wait` that has
-    a `finish` or an error.
+    other thread than the one that waits for it. `on_wait` runs in each `wait`.
     """
 
     source = -1
@@ -53,8 +52,8 @@ class Work(WorkBase):
                 if timeout or self._finished:
                     self._await_finish(timeout.total_seconds() if timeout else None)
                 error = self._call.exception()  # the group's ranks catch up with the call
+                self._on_wait(self)
                 if error or self._finished:
-                    self._on_wait(self)
                     (self._finished or self._call).result()
         if self._order:
             self._order.wait()

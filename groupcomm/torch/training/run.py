@@ -197,7 +197,7 @@ class Run:
         own = weakref.ref(self)
         self.watchdog.holders = lambda: run._list_holders() if (run := own()) else None
         self.watchdog.watch(job.handle, saves_in_batches=self.rescues)
-        self._departures = len(job.handle.departures)
+        self._departures = len(job.handle.departures) if has_trained else 0
         job.handle.report_run(self.journal.report_if_main, rescue.seconds_in_backend)
 
     def note_departures(self, waited: float) -> None:

@@ -98,6 +98,27 @@ def test_a_group_past_the_size_of_direct_schedules(each_transport):
     assert len(each_transport.run(10, work)) == 10
 
 
+def test_large_blocks_arrive_whichever_way_is_being_tried(cluster):
+    def work(group):
+        rank = group.rank
+        for turn in range(10):
+            values = np.random.default_rng(turn).integers(0, 99, (3, 3, 80_000), np.int32)
+            mine, root = values[rank].copy(), turn % 3
+            same(np.stack(group.alltoall(mine)), values[:, rank])
+            same(group.allgather(mine[rank], out=mine), values[range(3), range(3)])
+            same(group.scatter(values[root], root=root)[0], values[root, rank])
+            gathered = group.gather(values[rank], root=root)
+            if rank == root:
+                same(np.stack(gathered), values)
+            # The root's result lands on a part of what the others have yet to read.
+            shifted = values[rank].ravel().copy()
+            group.broadcast(shifted[:-999], root=root, out=shifted[999:])
+            same(shifted[999:], values[root].ravel()[:-999])
+            shifted.fill(0)
+
+    cluster.run(3, work)
+
+
 def test_floats_have_the_same_bits_on_every_task(each_transport):
     def work(group):
         draw = np.random.default_rng(group.rank)
