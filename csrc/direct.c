@@ -1,12 +1,15 @@
 /* Whether readers on this host copy a large block from the sender's memory, or through its arena.
  *
- * One copy by the kernel takes from half to 1.3 times as long as two by the tasks, depending on the
+ * One copy by the kernel may be quicker or slower than two by the tasks, depending on the
  * processor and on which cores share a cache. So calls of each kind and size try both now and then.
  * Tasks that make the same calls try the same way together, but a reader follows either. */
 #include "engine.h"
 
-#define TRIES 4    /* of each way, whose quickest counts, as a task may come late to any call */
-#define PERIOD 256 /* calls from one trial to the next */
+/* A trial is three runs of calls: the usual way, the other, and the usual again, so that caches which
+ * are still warming up do not favour the other. The quickest call counts, as a task may come late to any. */
+#define RUN 4
+#define PERIOD 128  /* calls from one trial to the next */
+#define MARGIN 0.95 /* by which the other way must win */
 
 void choose_copying(Operation *op) {
     Progress *progress = &op->engine->progress;
@@ -16,13 +19,13 @@ void choose_copying(Operation *op) {
     int usual = op->kind != BROADCAST && op->kind != GATHER; /* in those, the two copies overlap on two cores */
     /* Only a whole call's time includes the readers' work. */
     unsigned turn = op->whole ? trial->calls++ % PERIOD : PERIOD;
-    if (turn >= 2 * TRIES) {
-        progress->is_direct = trial->least[!usual] && trial->least[!usual] < trial->least[usual] ? !usual : usual;
+    if (turn >= 3 * RUN) {
+        progress->is_direct = trial->least[!usual] && trial->least[!usual] < MARGIN * trial->least[usual] ? !usual : usual;
         return;
     }
-    progress->is_direct = turn < TRIES ? usual : !usual;
+    if (!turn) trial->least[0] = trial->least[1] = 0;
+    progress->is_direct = turn / RUN == 1 ? !usual : usual;
     op->trial = &trial->least[progress->is_direct], op->trial_start = now_ns(), op->trial_bytes = progress->longest;
-    if (turn % TRIES == 0) *op->trial = 0;
 }
 
 void note_copying_time(Operation *op) {
