@@ -121,7 +121,6 @@ class Planner:
         that needs no copy of its own.
         """
         rank, size, nbytes = self.rank, self.size, 1 << size_class >> 1
-        direct = _DIRECT_BYTES
         match kind:
             case Kind.ALLREDUCE:
                 return self._allreduce(nbytes, one_fold=bool(variant))
@@ -142,16 +141,16 @@ class Planner:
                     moves.gather if kind == Kind.GATHER else moves.scatter,
                 )
                 return self.compile(
-                    tree.name, (kind, tree), lambda: move(rank, tree), direct_bytes=direct
+                    tree.name, (kind, tree), lambda: move(rank, tree), direct_bytes=_DIRECT_BYTES
                 )
             case Kind.ALLGATHER:
                 name, schedule = self.cached(
                     kind, lambda: cost_model.allgather(rank, self.placement)
                 )
-                return self.compile(name, kind, lambda: schedule, direct_bytes=direct)
+                return self.compile(name, kind, lambda: schedule, direct_bytes=_DIRECT_BYTES)
             case Kind.ALLTOALL:
                 return self.compile(
-                    "direct", kind, lambda: moves.alltoall(rank, size), direct_bytes=direct
+                    "direct", kind, lambda: moves.alltoall(rank, size), direct_bytes=_DIRECT_BYTES
                 )
         return self._closing(self.configured_tree(route))
 

@@ -13,7 +13,7 @@ from typing import IO, BinaryIO
 from groupcomm.config.progress import is_terminal
 from groupcomm.errors import ConfigError
 from groupcomm.launch.outcome import Exits
-from groupcomm.launch.terminal import writing
+from groupcomm.launch.terminal import is_apart_from_stderr, writing
 from groupcomm.runtime.settings import EXACT, LAUNCHER_BAR, SHARED_THREADS, read_switch
 from groupcomm.runtime.vitals import usable_cpus
 from groupcomm.transport.keys import ADMIN_SECRET, SECRET
@@ -61,10 +61,11 @@ class _Relay(threading.Thread):
         self.is_writing = False
 
     def run(self) -> None:
+        is_apart = is_apart_from_stderr(self._sink)
         with self._source:
             while line := self._source.readline(_LONGEST_LINE):
                 self.is_writing = True
-                with writing(self._sink.fileno()):
+                with writing(is_apart=is_apart):
                     self._sink.write(self._prefix + line.removesuffix(b"\n") + b"\n")
                     self._sink.flush()
                 self.is_writing = False

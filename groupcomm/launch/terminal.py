@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from logging.handlers import QueueHandler, QueueListener
-from typing import Any
+from typing import Any, BinaryIO
 
 from groupcomm.config.progress import is_terminal, printable, show_bar
 
@@ -17,13 +17,17 @@ _lock, _stdout_lock = threading.RLock(), threading.Lock()
 _bar = ""
 
 
-@contextlib.contextmanager
-def writing(descriptor: int = 2) -> Iterator[None]:
-    """Surround the writing of whole lines. If nobody reads them any more, they are dropped."""
+def is_apart_from_stderr(sink: BinaryIO) -> bool:
+    """Return whether it leads to another file, pipe or terminal."""
     try:
-        is_apart = descriptor != 2 and not os.path.sameopenfile(descriptor, 2)
+        return not os.path.sameopenfile(sink.fileno(), 2)
     except OSError:
-        is_apart = True
+        return True
+
+
+@contextlib.contextmanager
+def writing(*, is_apart: bool = False) -> Iterator[None]:
+    """Surround the writing of whole lines. If nobody reads them any more, they are dropped."""
     # A stalled reader of stdout, such as a pager, must not hold up the launcher's own lines.
     with _stdout_lock if is_apart else _lock, contextlib.suppress(OSError):
         _write(_ERASE_LINE * bool(_bar and not is_apart))
