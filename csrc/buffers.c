@@ -3,7 +3,7 @@
 
 void copy_bytes(char *to, const char *from, size_t length) {
     PyThreadState *thread = length > QUICK_BYTES ? PyEval_SaveThread() : NULL;
-    if (length) memcpy(to, from, length);
+    if (length) copy_cached(to, from, length);
     if (thread) PyEval_RestoreThread(thread);
 }
 

@@ -1,14 +1,29 @@
 #include "copy.h"
 
-#include <string.h>
-
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 
 #define SMALLEST_BYPASS 4096
 #define TRIAL_BYTES 16384
 #define BYTES_BETWEEN_TRIALS (2 << 20)
 #define VOTES 3
+
+__attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t length) {
+    size_t at = -(uintptr_t)to % 64;
+    memcpy(to, from, 64);
+    for (; at + 64 <= length; at += 64) {
+        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at)), high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
+        _mm256_store_si256((__m256i *)(to + at), low), _mm256_store_si256((__m256i *)(to + at + 32), high);
+    }
+    memcpy(to + length - 64, from + length - 64, 64);
+}
+
+/* On AMD's processors `rep movsb` is slow on another core's lines, and takes ten times as long if the
+ * target lies a few bytes further into its page than the source, as a NumPy array's often does. */
+void copy_long(char *to, const char *from, size_t length) {
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) copy_vectors(to, from, length);
+    else memcpy(to, from, length);
+}
 
 void copy_past_cache(char *to, const char *from, size_t length) {
     size_t head = -(uintptr_t)to % 64 < length ? -(uintptr_t)to % 64 : length;
@@ -26,7 +41,7 @@ void copy_past_cache(char *to, const char *from, size_t length) {
 static size_t hold_trial(Copier *copier, char *to, const char *from, size_t length) {
     size_t half = (length / 2 < TRIAL_BYTES ? length / 2 : TRIAL_BYTES) & ~(size_t)63;
     int64_t start = now_ns();
-    memcpy(to, from, half);
+    copy_cached(to, from, half);
     _mm_mfence();
     int64_t middle = now_ns();
     copy_past_cache(to + half, from + half, half);
@@ -41,15 +56,16 @@ static size_t hold_trial(Copier *copier, char *to, const char *from, size_t leng
 
 void copy_out(Copier *copier, char *to, const char *from, size_t length) {
     if (length < SMALLEST_BYPASS) {
-        memcpy(to, from, length);
+        copy_cached(to, from, length);
         return;
     }
     size_t done = 0;
     if ((copier->bytes_until_trial -= (int64_t)length) < 0) done = hold_trial(copier, to, from, length);
     if (2 * copier->bypass_votes > VOTES) copy_past_cache(to + done, from + done, length - done);
-    else memcpy(to + done, from + done, length - done);
+    else copy_cached(to + done, from + done, length - done);
 }
 #else
+void copy_long(char *to, const char *from, size_t length) { memcpy(to, from, length); }
 void copy_past_cache(char *to, const char *from, size_t length) { memcpy(to, from, length); }
 
 void copy_out(Copier *copier, char *to, const char *from, size_t length) {

@@ -7,12 +7,22 @@
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 typedef struct {
     int bypass_votes;
     int64_t bytes_until_trial;
 } Copier;
+
+#define LONG_COPY_BYTES 2048 /* from here on, glibc's memcpy uses `rep movsb` */
+
+void copy_long(char *to, const char *from, size_t length);
+
+static inline void copy_cached(char *to, const char *from, size_t length) {
+    if (length < LONG_COPY_BYTES) memcpy(to, from, length);
+    else copy_long(to, from, length);
+}
 
 void copy_past_cache(char *to, const char *from, size_t length);
 void copy_out(Copier *copier, char *to, const char *from, size_t length);

@@ -35,8 +35,8 @@ static void copy_slice(Slice slice, char *other, int into_slice) {
     struct iovec parts[PARTS];
     for (int count; (count = slice_parts(slice, parts, PARTS));)
         for (struct iovec *part = parts; part < parts + count; part++) {
-            if (!into_slice) memcpy(other, part->iov_base, part->iov_len);
-            else if (slice.block->length < UNCACHED_BYTES) memcpy(part->iov_base, other, part->iov_len);
+            if (!into_slice) copy_cached(other, part->iov_base, part->iov_len);
+            else if (slice.block->length < UNCACHED_BYTES) copy_cached(part->iov_base, other, part->iov_len);
             else copy_past_cache(part->iov_base, other, part->iov_len);
             other += part->iov_len, slice.position += part->iov_len, slice.length -= part->iov_len;
         }

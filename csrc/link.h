@@ -23,6 +23,7 @@ typedef struct {
     struct iovec *pieces, only;
     size_t count, length;
     size_t cursor, cursor_start; /* the piece that was last looked at, and its place in the run */
+    size_t filled;               /* up to here, it was read from the sender's memory already */
     int is_scratch;              /* it has no memory of its own */
     int is_open;                 /* its length is a limit, until a message has given the true one */
     int is_stable;               /* nothing writes it during the call, so a peer may read it itself */

@@ -6,7 +6,8 @@
 
 #define IN_SENDER UINT32_MAX /* in place of an offset */
 #define PARTS 256
-#define PREFETCH_BYTES 8192
+#define READ_AHEAD_BYTES (4 << 20)
+#define PREFETCH_BYTES 2048 /* less than any copy that bypasses the cache */
 
 int direct_reads_fail;
 
@@ -75,12 +76,14 @@ static void wake_if_asleep(Link *link) {
     if (atomic_load_explicit(&link->in->asleep, memory_order_relaxed) && atomic_exchange(&link->in->asleep, 0)) link_wake(link);
 }
 
+static Slice from_here_on(Slice slice) { return (Slice){slice.block, slice.position, slice.block->length - slice.position}; }
+
 static int shm_send(Link *link, Transfer *transfer, uint64_t tag, Slice slice) {
     if (link->sent >= link->slots && !link_consumed(link, link->sent - link->slots + 1)) return link_blocked(link, POLLIN);
     Slot *slot = &link->out->slots[link->sent & (link->slots - 1)];
     slot->tag = tag, slot->length = (uint32_t)slice.length, slot->offset = transfer->placed ? transfer->offset : IN_SENDER;
     if (slice.length <= INLINE_BYTES) copy_from_slice(slot->bytes, slice);
-    else if (!transfer->placed) slice_parts(slice, (struct iovec *)slot->bytes, 1);
+    else if (!transfer->placed) slice_parts(from_here_on(slice), (struct iovec *)slot->bytes, 1);
     atomic_store_explicit(&slot->sequence, ++link->sent, memory_order_release);
     __builtin_prefetch(next_slot(link)); /* so that this miss overlaps the one that the fence waits for */
     wake_if_asleep(link);
@@ -103,7 +106,10 @@ int link_peek(Link *link, Transfer *transfer) {
     if (length <= INLINE_BYTES) transfer->arrived = slot->bytes;
     else if (offset == IN_SENDER) transfer->arrived = NULL;
     else if (offset + length > (size_t)link->peer_view.len - sizeof(SharedArena)) return BROKEN;
-    else transfer->arrived = link->peer_arena->bytes + offset;
+    else {
+        transfer->arrived = link->peer_arena->bytes + offset;
+        for (size_t at = 0; at < Py_MIN(length, PREFETCH_BYTES); at += CACHE_LINE) __builtin_prefetch(transfer->arrived + at, 0, 2);
+    }
     return DONE;
 }
 
@@ -116,11 +122,14 @@ int link_release(Link *link) {
     return DONE;
 }
 
-/* The sender stays in the call until this is over. If it gives up, the call commits nowhere. */
+/* The sender stays in the call until this is over. If it gives up, the call commits nowhere.
+ * A system call costs as much as copying 64 KiB, so it takes the block's next slices along. */
 static int read_from_sender(Link *link, Slice slice) {
 #ifdef __linux__
     struct iovec there, here[PARTS];
     memcpy(&there, next_slot(link)->bytes, sizeof there);
+    if (slice.position + slice.length <= slice.block->filled) return DONE;
+    slice.length = Py_MAX(slice.length, Py_MIN(Py_MIN(there.iov_len, from_here_on(slice).length), READ_AHEAD_BYTES));
     while (slice.length) {
         there.iov_len = slice.length;
         ssize_t got = process_vm_readv(link->pid, here, (unsigned long)slice_parts(slice, here, PARTS), &there, 1, 0);
@@ -131,6 +140,7 @@ static int read_from_sender(Link *link, Slice slice) {
         }
         there.iov_base = (char *)there.iov_base + got, slice.position += (size_t)got, slice.length -= (size_t)got;
     }
+    slice.block->filled = slice.position;
     return DONE;
 #else
     return (void)link, (void)slice, BROKEN;

@@ -74,6 +74,10 @@ def allreduce_costs(placement: Placement, size: int) -> dict[str, float]:
     if medium is NETWORK:
         # Many senders into one receiver overflow queues that a ring keeps short.
         costs["direct"] += medium.seconds(0, 0, shared / 8)
+    else:
+        # In these, each task folds the whole array, which in memory is a part of the time.
+        for name in "exchange", "doubling":
+            costs[name] += medium.seconds(0, 0, size / 8)
     if placement.two_levels:
         hosts, helpers = len(placement.hosts), placement.crowd - 1
         within = MEMORY.seconds(2, 2 * helpers, size * (helpers + 1))
