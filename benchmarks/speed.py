@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import shutil
 import statistics
 import timeit
 from pathlib import Path
@@ -142,9 +141,9 @@ def slow_links():
                 times = found[name] = race(entrants, collective, nbytes)
                 ours, gloo = times["groupcomm"], times.get("Gloo", times["groupcomm"])
                 wire = nbytes * 8 / 1e3 * BUS_FACTORS[collective](count)
-                in_ms = [cell({k: v / 1e3 for k, v in times.items()}) for times in (ours, gloo)]
+                cells = [cell({k: v / 1e3 for k, v in times.items()}) for times in (ours, gloo)]
                 ratios = f"{wire / ours['median']:.0%}", f"{gloo['median'] / ours['median']:.2f}"
-                rows.append([name, in_ms[0], *(("", "", "") if form else (in_ms[1], *ratios))])
+                rows.append([name, cells[0], *(("", "", "") if form else (cells[1], *ratios))])
     table(
         "4 tasks on 1 Gbit/s links, 16 MiB, ms",
         ["call", "groupcomm", "Gloo", "of the wire's limit", "times Gloo"],
@@ -153,24 +152,28 @@ def slow_links():
     return found
 
 
-def delayed_link():
-    if not (namespaces.available() and shutil.which("wirefilter")):
-        print("\nSkipped the delayed link: it needs root, ip, vde_switch and wirefilter.")
+def delayed_links():
+    if not namespaces.available():
+        print("\nSkipped the delayed links: they need root, ip, tc and nft.")
         return {}
-    slices = {"GROUPCOMM_SLICE_BYTES": str(8 * MIB)}
-    with namespaces.Hosts(2) as hosts:
-        hosts.delay(1, 10)
-        with (
-            teams(["groupcomm", "Gloo"], 2, hosts=hosts) as entries,
-            Team("groupcomm", 2, hosts=hosts, settings=slices) as wide,
-            Team("groupcomm", 2, hosts=hosts, settings=slices) as parallel,
-        ):
-            entries["groupcomm, 8 MiB slices"] = wide
-            entries["the same, on 4 streams"] = parallel, "4 streams"
-            found = race(entries, "allreduce", 16 * MIB)
-    rows = ([name, cell({k: v / 1e3 for k, v in t.items()})] for name, t in found.items())
-    table("2 hosts with a 20 ms round trip, 16 MiB", ["allreduce", "ms"], rows)
+    found, rows = {}, []
+    for round_trip in (20, 100):
+        with namespaces.Hosts(2) as hosts:
+            hosts.delay(1, round_trip / 2)
+            with teams(["groupcomm", "Gloo", "TCP"], 2, hosts=hosts) as entries:
+                for collective in ("allreduce", "allgather"):
+                    name = f"{round_trip} ms, {collective}"
+                    nbytes = 32 * MIB * (1 + (collective == "allgather"))
+                    times = found[name] = in_ms(race(entries, collective, nbytes, batches=5))
+                    ratio = times["TCP"]["median"] / times["groupcomm"]["median"]
+                    rows.append([name, *map(cell, times.values()), f"{ratio:.2f}"])
+    headings = ["round trip and call", "groupcomm", "Gloo", "a TCP stream", "times the stream"]
+    table("2 hosts that send each other 32 MiB, ms", headings, rows)
     return found
+
+
+def in_ms(times):
+    return {name: {k: v / 1e3 for k, v in each.items()} for name, each in times.items()}
 
 
 @contextlib.contextmanager
@@ -196,9 +199,6 @@ def encryption():
         found[name] = times
         rows.append([name, *map(cell, times.values()), verdict])
 
-    def in_ms(times):
-        return {name: {k: v / 1e3 for k, v in each.items()} for name, each in times.items()}
-
     for size in (2, 4):
         with plain_and_encrypted(size, tcp=True) as entries:
             times = in_ms(race(entries, "allreduce", large, 0.2))
@@ -220,7 +220,25 @@ def encryption():
         share = large * 8 / 1e6 * BUS_FACTORS["allreduce"](count) / times["TLS"]["median"]
         add(f"16 MiB, {count} hosts, 1 Gbit/s, ms", times, f"{share:.0%} of the wire's limit")
     table("Encrypted allreduce", ["allreduce", "plain TCP", "TLS", "TLS reaches"], rows)
+    found |= beside_gloo_in_clear() if namespaces.available() else {}
     print(f"\nOne core does AES-128-GCM at {found['cipher'] / 1e9:.1f} GB/s.")
+    return found
+
+
+def beside_gloo_in_clear():
+    found, rows = {}, []
+    for gigabits in (1, 5, 10):
+        with (
+            namespaces.Hosts(2, f"{gigabits}gbit") as hosts,
+            Team("groupcomm", 2, hosts=hosts, settings={"GROUPCOMM_TLS": "1"}) as ours,
+            Team("Gloo", 2, hosts=hosts) as gloo,
+        ):
+            times = in_ms(race({"groupcomm": ours, "Gloo": gloo}, "allreduce", 32 * MIB, 0.1))
+        found[f"{gigabits} Gbit/s"] = times
+        ratio = times["Gloo"]["median"] / times["groupcomm"]["median"]
+        rows.append([f"{gigabits} Gbit/s", *map(cell, times.values()), f"{ratio:.2f}"])
+    headings = ["link", "groupcomm with TLS", "Gloo in clear", "times as fast"]
+    table("2 hosts, an allreduce of 32 MiB, ms", headings, rows)
     return found
 
 
@@ -281,7 +299,7 @@ PARTS = {
     "tcp": lambda: allreduce(tcp=True),
     "others": other_collectives,
     "links": slow_links,
-    "delay": delayed_link,
+    "delay": delayed_links,
     "tls": encryption,
     "page": open_page,
     "dict": many_arrays,

@@ -1,11 +1,13 @@
 """One task of one library, which times a batch of calls whenever the benchmark asks."""
 
+import contextlib
 import dataclasses
 import os
 import re
+import socket
 import sys
 import time
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 import groupcomm
 from groupcomm.bench.timing import Timer
 from groupcomm.bench.workloads import group_call, make_workload
+from tests.cluster import until
 
 
 class Groupcomm:
@@ -44,10 +47,6 @@ class Groupcomm:
         if form == "beside 200 ms of other work":
             start = partial(group.nonblocking.allreduce, value, out=out)
             return work, lambda: (start(), time.sleep(0.2))[0].result()
-        if form == "4 streams":  # each group has links of its own
-            groups = [groupcomm.join(group=f"stream{i}").nonblocking for i in range(4)]
-            parts = list(zip(groups, np.split(value, 4), np.split(out, 4), strict=True))
-            return work, lambda: wait([g.allreduce(part, out=to) for g, part, to in parts])
         if form == "in place":
             return work, lambda: group.allreduce(out, "max", out=out)
         if form.startswith("dict"):
@@ -96,9 +95,42 @@ class Gloo:
 
     def prepare(self, work):
         tensor, dist = self.torch.from_numpy(work.out), self.dist
+        if work.collective == "allgather":
+            own = self.torch.from_numpy(work.value)
+            return work, lambda: dist.all_gather(list(tensor), own)
         if work.collective == "broadcast":
             return unchecked(work), lambda: dist.broadcast(tensor, 0)
         return unchecked(work), lambda: dist.all_reduce(tensor)
+
+
+class Stream:
+    """Two tasks that only send each other their input, on one TCP connection."""
+
+    def __init__(self):
+        self.rank, self.size, self.sender = int(os.environ["RANK"]), 2, ThreadPoolExecutor(1)
+        address = os.environ["FIRST_HOST"], 5000
+        if self.rank:
+            self.link = until(lambda: connect(address))
+        else:
+            self.link = socket.create_server(address).accept()[0]
+        self.link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def exchange(self, own, theirs):
+        sent = self.sender.submit(self.link.sendall, own)
+        self.link.recv_into(theirs, 0, socket.MSG_WAITALL)
+        sent.result()
+        return theirs
+
+    def largest(self, number):
+        return max(number, self.exchange(np.array([float(number)]), np.empty(1)).item())
+
+    def prepare(self, work):
+        return unchecked(work), partial(self.exchange, work.value, np.empty_like(work.value))
+
+
+def connect(address):
+    with contextlib.suppress(ConnectionRefusedError):
+        return socket.create_connection(address)
 
 
 def unchecked(work):
@@ -115,7 +147,7 @@ def reset_peak():
 
 
 def main():
-    library = {"groupcomm": Groupcomm, "mpi": Mpi, "gloo": Gloo}[sys.argv[1]]()
+    library = {"groupcomm": Groupcomm, "mpi": Mpi, "gloo": Gloo, "tcp": Stream}[sys.argv[1]]()
     timer = baseline = None
     with Client(sys.argv[2]) as benchmark:
         while order := benchmark.recv():

@@ -40,10 +40,12 @@ class Team(contextlib.ExitStack):
         task = [
             "-m",
             f"benchmarks.{module}",
-            {"groupcomm": "groupcomm", "Gloo": "gloo"}.get(library, "mpi"),
+            {"groupcomm": "groupcomm", "Gloo": "gloo", "TCP": "tcp"}.get(library, "mpi"),
             listener.address,
         ]
         environment = {"WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "eth0" if hosts else "lo"}
+        if library == "TCP":
+            environment["FIRST_HOST"] = hosts.address(places[0])
         if library in ("groupcomm", BOTH):
             environment |= self._start_driver(size, tcp, hosts, flags) | dict(settings)
         mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "-n", str(size)]

@@ -112,6 +112,10 @@ static PyObject *disown(Engine *self, PyObject *error) {
     return watched;
 }
 
+static PyObject *get_runs_callback(Engine *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->in_callback && self->owner == PyThread_get_thread_ident());
+}
+
 static PyObject *get_first(Engine *self, void *Py_UNUSED(closure)) {
     return Py_NewRef(self->first ? operation_exposed(self->first) : Py_None);
 }
@@ -147,7 +151,7 @@ PyTypeObject EngineType = {
         METHOD("drain", engine_drain, METH_NOARGS), METHOD("end", engine_end, METH_O), METHOD("disown", disown, METH_O),
         METHOD("close", close_links, METH_NOARGS), METHOD("enter", enter, METH_VARARGS), METHOD("attach", attach, METH_VARARGS),
         METHOD("traffic", traffic, METH_NOARGS), METHOD("awaited", awaited, METH_NOARGS), {0}},
-    .tp_getset = (PyGetSetDef[]){{"first", (getter)get_first, NULL, NULL, NULL}, {0}},
+    .tp_getset = (PyGetSetDef[]){{"first", (getter)get_first, NULL, NULL, NULL}, {"runs_callback", (getter)get_runs_callback, NULL, NULL, NULL}, {0}},
     .tp_members = (PyMemberDef[]){
         FIELD(dispatcher, T_OBJECT, 0), FIELD(shown, T_OBJECT, 0), FIELD(picks, T_OBJECT, READONLY), FIELD(ended, T_OBJECT, READONLY), FIELD(detour, T_BOOL, 0), FIELD(server, T_ULONG, READONLY),
         FIELD(owner, T_ULONG, READONLY), FIELD(in_callback, T_BOOL, READONLY), FIELD(begun, T_ULONG, READONLY),

@@ -39,28 +39,29 @@ static PyObject *pass_on(PyObject *object, PyObject *const *arranged) {
     return Py_XDECREF(target), result;
 }
 
-static int has_nothing_to_report(PyObject *group) {
+/* The group's engine, or NULL if the task has something to report. */
+static Engine *quiet_engine(PyObject *group) {
     PyObject *engine = PyObject_GetAttr(group, engine_name);
-    if (!engine) return PyErr_Clear(), 0;
+    if (!engine) return PyErr_Clear(), NULL;
     CommitState *state = Py_IS_TYPE(engine, &EngineType) ? ((Engine *)engine)->state : NULL;
-    int is_quiet = state && state->is_steady && state->connected && !state->retiring && !state->has_pending;
-    return Py_DECREF(engine), is_quiet;
+    if (state && state->is_steady && state->connected && !state->retiring && !state->has_pending) return (Engine *)engine;
+    return Py_DECREF(engine), NULL;
 }
 
-/* If all vote as this task does, the safe point is over. */
-static PyObject *vote(Guard *self, PyObject *group, PyObject *state) {
-    PyObject **arguments = &PyTuple_GET_ITEM(self->vote, 0), *votes = pass_on(group, arguments);
+/* If all vote as this task does, the safe point is over. Takes over the engine. */
+static PyObject *vote(Guard *self, Engine *engine, PyObject *group, PyObject *state) {
+    PyObject **arguments = &PyTuple_GET_ITEM(self->vote, 0), *votes = engine_call(engine, arguments, CALL_ARGUMENTS);
     int agrees = votes ? PyObject_RichCompareBool(votes, arguments[1], Py_EQ) : -1;
     PyObject *result = agrees < 0 ? NULL : agrees ? Py_NewRef(state) : PyObject_CallMethod(group, "_sync", "OO", state, votes);
-    return Py_XDECREF(votes), result;
+    return Py_XDECREF(votes), Py_DECREF(engine), result;
 }
 
 static PyObject *call(Guard *self, PyObject *const *args, size_t count, PyObject *keywords) {
     PyObject *arranged[CALL_ARGUMENTS];
     /* The method's own frame would take a sixth of a small call, and half of a `sync`. */
-    int votes = self->vote && PyVectorcall_NARGS(count) == 2 && !keywords && has_nothing_to_report(args[0]);
-    int skips = votes || arrange(self, args, PyVectorcall_NARGS(count), keywords, arranged);
-    PyObject *result = votes   ? vote(self, args[0], args[1])
+    Engine *quiet = self->vote && PyVectorcall_NARGS(count) == 2 && !keywords ? quiet_engine(args[0]) : NULL;
+    int skips = quiet || arrange(self, args, PyVectorcall_NARGS(count), keywords, arranged);
+    PyObject *result = quiet   ? vote(self, quiet, args[0], args[1])
                        : skips ? pass_on(args[0], arranged)
                                : PyObject_Vectorcall(self->function, args, count, keywords);
     if (result || !PyVectorcall_NARGS(count)) return result;

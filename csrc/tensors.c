@@ -1,20 +1,40 @@
 /* Ordinary torch tensors as arrays, with no Python in between. groupcomm/values/leaves.py takes the rest. */
 #include "tree.h"
 
-static struct {
-    PyObject *tensor, *parameter, *storage, *strided, *dtypes, *note_write;
-} torch;
+/* As much of DLPack's ABI, version 1, as is used here. One call of its table replaces six of torch's methods. */
+#define DLPACK_CPU 1
+typedef struct {
+    char *data;
+    int32_t device_type, device_id, ndim;
+    uint32_t dtype;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} DLTensor;
 
-enum Question { IS_CPU, LAYOUT, DTYPE, SHAPE, IS_NEG, IS_CONTIGUOUS, STORAGE, NBYTES, DATA_PTR, QUESTIONS };
+typedef struct {
+    uint32_t major, minor;
+    void *earlier, *unused[3];
+    int (*describe)(void *tensor, DLTensor *description);
+} DLPackExchange;
+
+static struct {
+    PyObject *tensor, *parameter, *storage, *exchange, *dtypes, *note_write;
+} torch;
+static const DLPackExchange *exchange;
+
+enum Question { DTYPE, IS_NEG, STORAGE, NBYTES, QUESTIONS };
 static PyObject *names[QUESTIONS];
 
-/* know_tensors(Tensor, Parameter, UntypedStorage, strided, dtypes, note_write). `dtypes` may grow later. */
+/* know_tensors(Tensor, Parameter, UntypedStorage, exchange, dtypes, note_write). `dtypes` may grow later.
+ * `exchange` is the capsule of DLPack's table, or None on an older torch, whose tensors Python converts. */
 PyObject *know_tensors(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    static const char *const TEXTS[QUESTIONS] = {"is_cpu", "layout", "dtype", "shape", "is_neg", "is_contiguous", "untyped_storage", "nbytes", "data_ptr"};
+    static const char *const TEXTS[QUESTIONS] = {"dtype", "is_neg", "untyped_storage", "nbytes"};
     if (count != sizeof torch / sizeof(PyObject *) || !PyDict_Check(args[4])) return PyErr_BadArgument(), NULL;
     for (int i = 0; i < QUESTIONS; i++)
         if (!names[i] && !(names[i] = PyUnicode_InternFromString(TEXTS[i]))) return NULL;
     for (Py_ssize_t i = 0; i < count; i++) Py_XSETREF(((PyObject **)&torch)[i], Py_NewRef(args[i]));
+    exchange = PyCapsule_IsValid(torch.exchange, "dlpack_exchange_api") ? PyCapsule_GetPointer(torch.exchange, "dlpack_exchange_api") : NULL;
+    if (exchange && (exchange->major != 1 || !exchange->describe)) exchange = NULL;
     Py_RETURN_NONE;
 }
 
@@ -25,40 +45,38 @@ int is_over_storage(PyObject *array) {
     return owner && (PyObject *)Py_TYPE(owner) == torch.storage;
 }
 
-static PyObject *ask(PyObject *object, int question) {
-    return question <= SHAPE ? PyObject_GetAttr(object, names[question]) : PyObject_CallMethodNoArgs(object, names[question]);
+static PyObject *call(PyObject *object, int question) { return PyObject_CallMethodNoArgs(object, names[question]); }
+
+static int answers_no(PyObject *object, int question) {
+    PyObject *answer = call(object, question);
+    int is_no = answer && !PyObject_IsTrue(answer);
+    return Py_XDECREF(answer), is_no;
 }
 
-static int answers(PyObject *tensor, int question, PyObject *expected) {
-    PyObject *answer = ask(tensor, question);
-    Py_XDECREF(answer);
-    return answer == expected;
+/* Fills `shape`, and gives the address if the tensor is contiguous in host memory. */
+static char *locate(PyObject *tensor, npy_intp *shape, int *ndim) {
+    DLTensor found;
+    if (exchange->describe(tensor, &found)) return PyErr_Clear(), NULL; /* a sparse one, for example */
+    if (found.device_type != DLPACK_CPU || !found.data || found.ndim > NPY_MAXDIMS) return NULL;
+    int64_t stride = 1;
+    for (int axis = (*ndim = found.ndim) - 1; axis >= 0; stride *= shape[axis--])
+        if ((shape[axis] = found.shape[axis]) != 1 && found.strides[axis] != stride) return NULL;
+    return found.data + found.byte_offset;
 }
 
 /* The array keeps the storage, since the program may give the tensor another while a call is under way. */
-static PyObject *array_over_storage(PyObject *tensor, PyArray_Descr *dtype, int ndim, npy_intp *shape) {
-    PyObject *storage = ask(tensor, STORAGE), *size = storage ? ask(storage, NBYTES) : NULL;
-    PyObject *address = size && PyObject_IsTrue(size) ? ask(tensor, DATA_PTR) : NULL;
-    char *data = address ? PyLong_AsVoidPtr(address) : NULL;
-    PyObject *array = data ? make_array(dtype, ndim, shape, data, storage) : NULL;
-    Py_XDECREF(storage), Py_XDECREF(size), Py_XDECREF(address);
-    return array;
-}
-
 PyObject *tensor_as_array(PyObject *tensor, int is_flat) {
-    if (!(is_tensor(tensor) && answers(tensor, IS_CPU, Py_True) && answers(tensor, LAYOUT, torch.strided) &&
-          answers(tensor, IS_NEG, Py_False) && answers(tensor, IS_CONTIGUOUS, Py_True)))
-        return NULL;
-    PyObject *kind = ask(tensor, DTYPE), *dtype = kind ? PyDict_GetItemWithError(torch.dtypes, kind) : NULL;
-    PyObject *sizes = dtype && PyArray_DescrCheck(dtype) ? ask(tensor, SHAPE) : NULL, *array = NULL;
-    if (sizes && PyTuple_Check(sizes) && Py_SIZE(sizes) <= NPY_MAXDIMS) {
-        npy_intp shape[NPY_MAXDIMS];
-        int ndim = (int)Py_SIZE(sizes);
-        for (int axis = 0; axis < ndim; axis++) shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(sizes, axis));
-        if (is_flat) shape[0] = PyArray_MultiplyList(shape, ndim), ndim = 1;
-        if (!PyErr_Occurred()) array = array_over_storage(tensor, (PyArray_Descr *)dtype, ndim, shape);
-    }
-    Py_XDECREF(kind), Py_XDECREF(sizes);
+    npy_intp shape[NPY_MAXDIMS];
+    int ndim;
+    if (!(exchange && is_tensor(tensor) && answers_no(tensor, IS_NEG))) return NULL;
+    char *data = locate(tensor, shape, &ndim);
+    PyObject *storage = data ? call(tensor, STORAGE) : NULL;
+    /* FSDP frees a storage under its tensors. */
+    PyObject *kind = storage && !answers_no(storage, NBYTES) && !PyErr_Occurred() ? PyObject_GetAttr(tensor, names[DTYPE]) : NULL;
+    PyObject *dtype = kind ? PyDict_GetItemWithError(torch.dtypes, kind) : NULL, *array = NULL;
+    if (dtype && is_flat) shape[0] = PyArray_MultiplyList(shape, ndim), ndim = 1;
+    if (dtype && PyArray_DescrCheck(dtype)) array = make_array((PyArray_Descr *)dtype, ndim, shape, data, storage);
+    Py_XDECREF(storage), Py_XDECREF(kind);
     return array;
 }
 

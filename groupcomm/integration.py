@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from groupcomm.collectives.engine import Kind
@@ -38,7 +39,6 @@ from groupcomm.protocol.run_report import (
 )
 from groupcomm.runtime import exits
 from groupcomm.runtime.dispatcher import Dispatcher
-from groupcomm.runtime.futures import runs_callback
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.point_to_point import post_receive, post_send
 from groupcomm.runtime.settings import Settings, read_settings
@@ -179,10 +179,8 @@ class GroupHandle:
         """What every call raises, once the task is out."""
         return self._dispatcher.ended
 
-    @property
-    def is_in_callback(self) -> bool:
-        """Whether this thread runs a future's callback, where it cannot make a blocking call."""
-        return self._engine.in_callback and runs_callback(self._engine)
+    # Whether this thread runs a future's callback, where it cannot make a blocking call.
+    is_in_callback = property(attrgetter("_engine.runs_callback"))
 
     def check_open(self) -> None:
         """Raise if the task is out."""

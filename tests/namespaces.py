@@ -4,9 +4,8 @@ import contextlib
 import os
 import shutil
 import subprocess
-import tempfile
-
-from tests.cluster import until
+import sys
+from pathlib import Path
 
 DRIVER_HOST = "10.77.0.100"
 
@@ -100,23 +99,23 @@ class Hosts:
         self.run(host, "ip route add default via 192.168.77.1")
 
     def delay(self, host, milliseconds):
-        """Pass the host's packets through VDE's wirefilter, which holds each for a while."""
-        near, far, side = f"near{host}", f"far{host}", f"side{host}"
+        """Hold each packet to or from the host for a while."""
+        self._delay(f"port{host}", milliseconds)
+
+    def delay_region(self, region, milliseconds):
+        self._delay(f"out{region}", milliseconds)
+
+    def _delay(self, port, milliseconds):
+        near, far, side = f"near-{port}", f"far-{port}", f"side-{port}"
         self.run("hub", f"ip link add name {side} up type bridge")
-        self.run("hub", f"ip link set port{host} master {side}")
+        self.run("hub", f"ip link set {port} master {side}")
+        script = Path(__file__).with_name("delay.py")
+        command = [*self.prefix("hub"), sys.executable, script, near, far, str(milliseconds)]
+        wire = self._wires.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        self._wires.callback(wire.kill)
+        assert wire.stdout.readline()
         for tap, bridge in ((near, side), (far, "hub0")):
-            self.run("hub", f"ip tuntap add {tap} mode tap")
             self.run("hub", f"ip link set {tap} up master {bridge}")
-        folder = f"{self._wires.enter_context(tempfile.TemporaryDirectory())}/switch"
-        for line in (
-            f"vde_switch --hub --tap {near} --sock {folder}",
-            f"wirefilter -v {folder}:tap://{far} -d {milliseconds}",
-        ):
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-            wire = subprocess.Popen([*self.prefix("hub"), *line.split()], **pipes)
-            self._wires.enter_context(wire)
-            self._wires.callback(wire.kill)
-            until(lambda: os.path.exists(f"{folder}/ctl"))
 
     def drop(self, source, target, matching=""):
         """As `cut`, in one direction only."""

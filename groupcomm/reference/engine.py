@@ -44,6 +44,11 @@ class Engine:
         self.settling, self._advancing = RLock(), RLock()
         self._blocking_call, self._has_server = Lock(), Lock()  # flags: nobody waits for these
 
+    @property
+    def runs_callback(self) -> bool:
+        """Whether this thread is in the callback of a future."""
+        return self.in_callback and self.owner == get_ident()
+
     # Links
 
     def enter(self, view: Any, _epoch: int, rank: int, size: int, *others: Any) -> None:
@@ -142,7 +147,7 @@ class Engine:
             self.dispatcher.start_server()
         with self.settling:
             # A callback's call goes ahead of a blocking one, which on another task may come later.
-            queue, in_callback = list(self._queue), self.in_callback and self.owner == get_ident()
+            queue, in_callback = list(self._queue), self.runs_callback
             ahead = (at for at, each in enumerate(queue) if in_callback and each.is_blocking)
             self._queue.insert(next(ahead, len(queue)), operation)
         self.changed.set()

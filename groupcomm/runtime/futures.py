@@ -23,11 +23,6 @@ class _Lock(type(_attaching)):  # type: ignore[misc]
         pass
 
 
-def runs_callback(engine: Engine) -> bool:
-    """Return whether this thread is in the callback of one of the engine's futures."""
-    return bool(engine.in_callback and engine.owner == threading.get_ident())
-
-
 class Starter:
     """Starts a group's futures, and makes sure that timing does not decide their order.
 

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._compile import _disable_dynamo
+from torch.autograd import profiler
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import DeviceMesh
@@ -248,7 +249,7 @@ def begin_profiled(name: str) -> Any:
 
 def is_profiling() -> bool:
     """Return whether torch's profiler is recording."""
-    return torch.autograd.profiler._is_profiler_enabled
+    return profiler._is_profiler_enabled
 
 
 # DistributedDataParallel

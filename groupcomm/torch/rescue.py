@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -88,7 +89,7 @@ class _Watch:
 
     def watch(self) -> None:
         seen, patience = -math.inf, RESCUE_SECONDS
-        while self in _current and self._save() and not self._job.ended:
+        while self in watches and self._save() and not self._job.ended:
             time.sleep(LOOK_SECONDS)
             if (now := time.monotonic()) > seen + _GAP_SECONDS:
                 self.short_since, patience = math.inf, RESCUE_SECONDS
@@ -128,28 +129,37 @@ class _Watch:
         return torch.Stream(self._stream.device)
 
 
-_current: list[_Watch] = []  # a process trains one run at a time
+watches: list[_Watch] = []  # a process trains one run at a time
 
 
 def watch(job: GroupHandle, save: Save) -> None:
     """From now on, call the method `save` when this thread waits and the job cannot heal."""
-    _current[:] = [new := _Watch(job, save)]
+    watches[:] = [new := _Watch(job, save)]
     start_thread("groupcomm-rescue", new.watch)
 
 
 def stop_watching() -> None:
     """Write no more rescue checkpoints."""
-    _current.clear()
+    watches.clear()
 
 
 def waiting() -> contextlib.AbstractContextManager[None]:
     """Surround a wait for other tasks. The block must leave the run's state alone."""
     note_call()
-    for each in _current:
+    for each in watches:
         is_training = threading.get_ident() == each.thread or private.in_backward()
         if is_training and each.waiting_since == math.inf:
             return each.waiting()
     return _NOT_WAITING
+
+
+def wait_in(function: Callable[[Any], None], argument: Any) -> None:
+    """Call the function inside `waiting`. With no run to save, that costs a small call nothing."""
+    if watches:
+        with waiting():
+            function(argument)
+    else:
+        function(argument)
 
 
 _backend_waits = [0.0, math.inf]  # the seconds of those that have ended, and this one's start
@@ -174,12 +184,12 @@ def seconds_in_backend() -> float:
 
 def waiting_since() -> float | None:
     """Return when the training thread's present wait began, if it is in one."""
-    return next((each.waiting_since for each in _current if each.waiting_since < math.inf), None)
+    return next((each.waiting_since for each in watches if each.waiting_since < math.inf), None)
 
 
 def save_now(is_still: Callable[[], bool]) -> bool:
     """From another thread: write a rescue if the training thread waits, or else if `is_still`."""
-    for each in _current[:]:
+    for each in watches[:]:
         with each.saving:
             return (each.waiting_since < math.inf or is_still()) and each.rescue()
     return False
@@ -187,32 +197,32 @@ def save_now(is_still: Callable[[], bool]) -> bool:
 
 def await_saving() -> None:
     """Return once no rescue is under way."""
-    for each in _current:
+    for each in watches:
         with each.saving:
             pass
 
 
 def is_due() -> bool:
     """Return whether the job has been unable to heal for long enough to save."""
-    return any(time.monotonic() - each.short_since >= RESCUE_SECONDS for each in _current)
+    return any(time.monotonic() - each.short_since >= RESCUE_SECONDS for each in watches)
 
 
 def note_call() -> None:
     """Count a call in which this task may have to wait for others."""
-    for each in _current:
+    for each in watches:
         each.calls += 1
 
 
 def note_change() -> None:
     """Note that the step may change the weights from here on."""
-    for each in _current:
+    for each in watches:
         if each.calls_at_change is None:
             each.calls_at_change = each.count_calls()
 
 
 def take_late_calls() -> bool:
     """Return whether the step has waited for other tasks after `note_change`, and reset that."""
-    for each in _current:
+    for each in watches:
         before, each.calls_at_change = each.calls_at_change, None
         return before not in (None, each.count_calls())
     return False

@@ -112,7 +112,8 @@ def _dtype_for(dtype: Any) -> np.dtype[Any]:
     # A complex tensor may be lazily conjugated, and a quantized one has more than its bytes.
     if IS_COMPILED and not (dtype.is_complex or name.startswith("q")):
         torch, _ordinary_dtypes[dtype] = sys.modules["torch"], found
-        kinds = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage, torch.strided
+        exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        kinds = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage, exchange
         native.know_tensors(*kinds, _ordinary_dtypes, torch.autograd.graph.increment_version)
     return found
 

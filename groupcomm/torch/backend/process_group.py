@@ -20,6 +20,7 @@ from groupcomm.torch.backend.staging import HostStaging
 from groupcomm.torch.backend.work import Work
 
 _NO_TIME = timedelta(0)
+_get_scope = scope.current.get
 _FIXED = (
     "the script's ranks are fixed. To restart it from its own checkpoint, use `groupcomm run "
     "--max-restarts N`. To go on with no restart, use groupcomm.torch.Training or groupcomm's "
@@ -36,7 +37,6 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
     """The world, or with `world` one of its subgroups. `expected_size` is what torch was told."""
 
     is_transient = False  # it is replaced, and not renumbered, when the members change
-    skips_call: Callable[[str], bool] | None = None  # `Training` sees each call first
 
     def __init__(
         self, handle: GroupHandle, world: "ProcessGroup | None", expected_size: int
@@ -51,6 +51,7 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
         self._changed = not handle.is_founder or len(self.sizes) > 1
         self._messages = PointToPoint(handle, self._stage, self._translate)
         self._unobserved: deque[Work] = deque()  # asynchronous calls that nobody has waited for
+        self.skips_call: Callable[[str], bool] | None = None  # `Training` sees each call first
         self._moved_root: int | None = None
         self._losses_before_sharding: int | None = None
         self.has_fixed_ranks = False  # of a world, until `start_healing`
@@ -110,8 +111,9 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
     ) -> Outcome:
         if self._world or self._wrong_start:
             self.check_losses()
-        rescue.note_call()
-        within, handle = scope.current.get(), self.handle
+        if rescue.watches:
+            rescue.note_call()
+        within, handle = _get_scope(), self.handle
         if skip_barriers_alone(name) if within.alone else self.skips_call and self.skips_call(name):
             return Work(results)
         timeout = getattr(opts, "timeout", _NO_TIME)
@@ -184,9 +186,11 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
             work.await_write(tensor)
 
     def _observe(self, work: Work) -> None:
-        if work.error:
-            self._unobserved.clear()
-        self._forget_succeeded()
+        unobserved = self._unobserved
+        if (len(unobserved) == 1 and unobserved[0] is work) or work.error:
+            unobserved.clear()
+        else:
+            self._forget_succeeded()
 
     def _raise_unobserved(self) -> None:
         """A program that relies on this call to complete earlier ones must hear of their errors."""

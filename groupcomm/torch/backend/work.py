@@ -46,18 +46,20 @@ class Work(WorkBase):
             else:
                 self._finished = _finish_when_done(call, finish, order, translate)
 
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+    def wait(self, timeout: timedelta | None = None) -> bool:
         if self._call is not None:
-            with rescue.waiting():
-                if timeout or self._finished:
-                    self._await_finish(timeout.total_seconds() if timeout else None)
-                error = self._call.exception()  # the group's ranks catch up with the call
-                self._on_wait(self)
-                if error or self._finished:
-                    (self._finished or self._call).result()
+            rescue.wait_in(self._await_call, timeout)
         if self._order:
             self._order.wait()
         return True
+
+    def _await_call(self, timeout: timedelta | None) -> None:
+        if timeout or self._finished:
+            self._await_finish(timeout.total_seconds() if timeout else None)
+        error = self._call.exception()  # the group's ranks catch up with the call
+        self._on_wait(self)
+        if error or self._finished:
+            (self._finished or self._call).result()
 
     def _await_finish(self, seconds: float | None) -> None:
         if not self._finished:
@@ -80,7 +82,7 @@ class Work(WorkBase):
             self._order.wait()
 
     def _is_in_callback(self) -> bool:
-        return isinstance(self._call, futures.Future) and futures.runs_callback(self._call._engine)
+        return isinstance(self._call, futures.Future) and self._call._engine.runs_callback
 
     def _advance_in_callback(self, timeout: float | None = None) -> None:
         """Run the call from here if this is a callback, which blocks the engine's own thread."""
