@@ -12,15 +12,15 @@ static int check(Program *self) {
         if (step->step == REMOTE) landings++, self->landings = Py_MAX(self->landings, landings);
     }
     for (int i = 0; i < self->block_count; i++) self->has_scratch |= self->blocks[i].space == SCRATCH;
-    return self->slice_bytes > 0 && self->shares > 0 ? 0 : -1;
+    return self->slice_bytes > 0 && self->shares > 0 && self->window > 0 ? 0 : -1;
 }
 
-/* Program(name, code, blocks, shares, slice_bytes, direct_bytes) */
+/* Program(name, code, blocks, shares, slice_bytes, window, direct_bytes) */
 static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *name, *code, *blocks;
     Program *self = (Program *)type->tp_alloc(type, 0);
-    int parsed = self && PyArg_ParseTuple(args, "UO!O!inn", &name, &PyList_Type, &code, &PyList_Type, &blocks,
-                                          &self->shares, &self->slice_bytes, &self->direct_bytes);
+    int parsed = self && PyArg_ParseTuple(args, "UO!O!inin", &name, &PyList_Type, &code, &PyList_Type, &blocks,
+                                          &self->shares, &self->slice_bytes, &self->window, &self->direct_bytes);
     if (!parsed) return Py_XDECREF(self), NULL;
     self->name = Py_NewRef(name);
     self->length = (int)PyList_GET_SIZE(code), self->block_count = (int)PyList_GET_SIZE(blocks);

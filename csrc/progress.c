@@ -1,5 +1,5 @@
-/* Runs a program once for each slice of its blocks, with two slices in flight: the sends of one go
- * out while the other waits for its receives. */
+/* Runs a program once for each slice of its blocks, with a window of slices in flight: the sends of
+ * some go out while another waits for its receives. */
 #include "progress.h"
 
 #include <unistd.h>
@@ -38,7 +38,9 @@ int progress_start(Progress *self, const Program *program, Block *blocks, Kernel
     size_t longest = 0, slice = (size_t)program->slice_bytes, width = (size_t)program->widest_round + 1;
     for (int i = 0; i < program->block_count; i++) longest = Py_MAX(longest, blocks[i].length);
     self->stride = (Py_MIN(longest, slice) + CACHE_LINE) / CACHE_LINE * CACHE_LINE;
-    size_t scratch = self->stride * (size_t)(2 * program->has_scratch + program->landings);
+    self->slices = !program->length ? 0 : longest <= slice ? 1 : (longest + slice - 1) / slice;
+    self->scratch_slices = program->has_scratch ? Py_MIN(self->slices, (size_t)program->window) : 0;
+    size_t scratch = self->stride * (self->scratch_slices + (size_t)program->landings);
     if (width > self->round_capacity) {
         if (resize(&self->sends, width * sizeof(Transfer)) || resize(&self->receives, width * sizeof(Transfer)) ||
             resize(&self->sources, width * sizeof(char *)) || resize(&self->scales, width * sizeof(double)))
@@ -51,7 +53,6 @@ int progress_start(Progress *self, const Program *program, Block *blocks, Kernel
     }
     self->program = program, self->blocks = blocks, self->kernel = kernel, self->tag = tag;
     self->longest = longest, self->is_direct = self->is_lending = 0;
-    self->slices = !program->length ? 0 : longest <= slice ? 1 : (longest + slice - 1) / slice;
     self->sending = self->receiving = (Cursor){.fresh = 1};
     self->backoff = (Backoff){0};
     return 0;
@@ -86,7 +87,7 @@ static int cut(Progress *self, int index, size_t slice, Block *scratch, Slice *p
     if (position >= block->length && (slice || !self->kernel)) return 0;
     *part = (Slice){block, position, Py_MIN(size, block->length - position)};
     if (!block->is_scratch) return 1;
-    block_over(scratch, self->scratch + self->stride * (slice & 1), part->length);
+    block_over(scratch, self->scratch + self->stride * (slice % (size_t)self->program->window), part->length);
     return part->block = scratch, part->position = 0, 1;
 }
 
@@ -199,7 +200,7 @@ static int merge(Progress *self, const Instruction *step, const Transfer *transf
 static int try_receives(Progress *self) {
     Cursor *cursor = &self->receiving;
     const Instruction *round = &self->program->code[cursor->round], *steps = round + 1 + round->peer;
-    int count = round->count - round->peer, landing = 2 * self->program->has_scratch;
+    int count = round->count - round->peer, landing = (int)self->scratch_slices;
     Transfer *transfers = self->receives;
     Tally tally = {.pending = self->sending.steps == cursor->steps};
     if (cursor->fresh) memset(transfers, 0, (size_t)count * sizeof(Transfer)), cursor->fresh = 0;
@@ -223,21 +224,24 @@ static int try_receives(Progress *self) {
     return outcome(tally);
 }
 
-static void step_on(Progress *self, Cursor *cursor) {
-    cursor->steps++, cursor->fresh = 1;
-    if (!(cursor->slice & 1) && cursor->slice + 1 < self->slices) {
-        cursor->slice++;
-        return;
-    }
-    cursor->slice &= ~(size_t)1;
-    cursor->round += 1 + self->program->code[cursor->round].count;
-    if (cursor->round == self->program->length) cursor->round = 0, cursor->slice += 2;
+/* Of the window that the cursor is in. The last one may be short. */
+static size_t window_length(const Progress *self, const Cursor *cursor) {
+    return Py_MIN((size_t)self->program->window, self->slices - cursor->first);
 }
 
-/* Sends may be a step ahead of receives, if that step is of the other slice. */
+static void step_on(Progress *self, Cursor *cursor) {
+    cursor->steps++, cursor->fresh = 1;
+    if (++cursor->slice < cursor->first + window_length(self, cursor)) return;
+    cursor->round += 1 + self->program->code[cursor->round].count;
+    if (cursor->round == self->program->length) cursor->round = 0, cursor->first = cursor->slice;
+    cursor->slice = cursor->first;
+}
+
+/* A send follows the receives of its slice's previous round, or those that last used its scratch space. */
 static int may_send(const Progress *self) {
-    uint64_t lead = self->sending.steps - self->receiving.steps;
-    return self->sending.slice < self->slices && (!lead || (lead == 1 && (self->sending.slice ^ self->receiving.slice) & 1));
+    const Cursor *cursor = &self->sending;
+    size_t distance = cursor->round ? window_length(self, cursor) : (size_t)self->program->window;
+    return cursor->slice < self->slices && cursor->steps - self->receiving.steps < distance;
 }
 
 static int await_readers(Progress *self) {

@@ -24,12 +24,13 @@ typedef struct {
     int length, block_count, widest_round, landings, has_scratch, highest_peer;
     int is_connected; /* a program belongs to one epoch, in which links are only added */
     int shares; /* how many blocks a reduction cuts its array into */
+    int window; /* how many slices may be in flight */
     Py_ssize_t slice_bytes, direct_bytes; /* a peer may read a block of `direct_bytes` or more itself */
 } Program;
 
-/* A place in a program, whose rounds run in turn for each of a pair of slices. */
+/* A place in a program, whose rounds run in turn for each slice of a window. */
 typedef struct {
-    size_t slice;
+    size_t slice, first; /* `first` begins the window */
     int round, fresh;
     uint64_t steps;
 } Cursor;
@@ -58,6 +59,7 @@ typedef struct {
     Kernel kernel; /* without one, empty blocks are no messages */
     uint64_t tag;
     size_t longest, slices, stride; /* a slice takes `stride` bytes of the scratch space */
+    size_t scratch_slices;          /* how many of those are for scratch blocks; the rest are landings */
     int is_direct;  /* peers are to read the large blocks themselves */
     int is_lending; /* a peer may still have to read this task's memory */
     Cursor sending, receiving;

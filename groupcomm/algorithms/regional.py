@@ -29,7 +29,7 @@ CHAIN_BYTES = 256 << 10
 Host = tuple[int, ...]
 _FANOUT = 2
 _SLOW_HOSTS_EACH = 4  # a slow link has at most a quarter of a fast one's rate
-_MOST_BLOCKS = 16  # a round waits for a slow link's latency, so large arrays need large blocks
+_MOST_BLOCKS = 4  # only one wave crosses at a time, so on a long link it must be large
 
 
 class RegionHosts(NamedTuple):

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 ARENA_BYTES = 2 << 20
 _FOLD_SPACE_BYTES = 16 << 20
-_WIDE_SLICE_BYTES = 1 << 20  # more would leave a fast link idle while a slice is folded
+_WINDOW_BYTES, _MOST_SLICES = 16 << 20, 64
 _DIRECT_BYTES = 128 << 10  # below this, a system call costs more than the copy that it spares
 _CACHED_RANKS = 1 << 18  # a tree or a program takes memory in proportion to the group's size
 _SHORTCUT_BYTES = {cost_model.MEMORY: 16 << 10, cost_model.NETWORK: 512 << 10}
@@ -73,12 +73,9 @@ class Planner:
         if crowd > 1:
             fits = min(fits, ARENA_BYTES // 2 // crowd)
         self.slice_bytes = max(64, min(tuning.slice_bytes, fits) // 64 * 64)
-        # Only two slices are in flight, so between machines they must be long to fill the link.
-        apart = crowd == 1 and len({member.contact.host for member in view.members}) > 1
-        wide = apart and tuning.slice_bytes == Tuning.slice_bytes
-        self._allreduce_slice = max(
-            self.slice_bytes, min(fits, _WIDE_SLICE_BYTES) // 64 * 64 * wide
-        )
+        # Two slices stay in the cache, but between machines they would not fill a long link.
+        is_apart = len({member.contact.host for member in view.members}) > 1
+        self.window = max(2, min(_MOST_SLICES, _WINDOW_BYTES // self.slice_bytes) * is_apart)
         # Every task may send the driver a result that it kept, so their sum is what is bounded.
         together = tuning.shortcut_bytes or _SHORTCUT_BYTES[self.placement.medium]
         self.shortcut_bytes = max(1, together // self.size)
@@ -99,8 +96,10 @@ class Planner:
         self, name: str, key: Hashable, schedule: Callable[[], Schedule], **options: int
     ) -> Program:
         """Return the program of an algorithm. `key` must tell its schedule from all others."""
-        options = {"slice_bytes": self.slice_bytes, "contributors": self.size, **options}
-        return self.cached((name, key), lambda: compile_schedule(name, schedule(), **options))
+        options = {"window": self.window, "contributors": self.size, **options}
+        return self.cached(
+            (name, key), lambda: compile_schedule(name, schedule(), self.slice_bytes, **options)
+        )
 
     def step(self, kind: Kind, value: Any, program: Program = None, **arguments: Any) -> Operation:
         """Return an operation that is part of a call, with its own program if one is given."""
@@ -181,15 +180,12 @@ class Planner:
                 (Kind.ALLREDUCE, pipeline),
                 lambda: regional.allreduce(self.rank, regions, pipeline),
                 shares=pipeline.waves * pipeline.width,
-                slice_bytes=self._allreduce_slice,
             )
         name = forced or cost_model.pick_allreduce(self.placement, nbytes, one_fold=one_fold)
         schedule, shares = self.cached(
             name, lambda: cost_model.allreduce(name, self.rank, self.placement)
         )
-        return self.compile(
-            name, Kind.ALLREDUCE, lambda: schedule, shares=shares, slice_bytes=self._allreduce_slice
-        )
+        return self.compile(name, Kind.ALLREDUCE, lambda: schedule, shares=shares)
 
     def _closing(self, along: Tree | None) -> Program:
         def schedule() -> Schedule:

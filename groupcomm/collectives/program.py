@@ -39,14 +39,16 @@ def compile_schedule(
     schedule: Schedule,
     slice_bytes: int,
     *,
+    window: int = 2,
     shares: int = 1,
     contributors: int = 1,
     direct_bytes: int = NEVER,
 ) -> Program:
     """Return the program for a schedule.
 
-    A reduction cuts its array into `shares` blocks, and a mean is over `contributors`. A peer on
-    this host reads a block of `direct_bytes` or more from the sender's own memory, where it can.
+    A `window` of slices may be in flight. A reduction cuts its array into `shares` blocks, and a
+    mean is over `contributors`. A peer on this host reads a block of `direct_bytes` or more from
+    the sender's own memory, where it can.
     """
     merges = [step for step in schedule if isinstance(step, Merge)]
     origins = (origin for step in merges for origin, _ in step.sources)
@@ -64,7 +66,7 @@ def compile_schedule(
     for _, (sends, rest) in sorted(rounds.items()):
         code += [Instruction(Opcode.ROUND, 0, len(sends), len(sends) + len(rest)), *sends, *rest]
     names = [(_SPACES.index(space), key) for space, key in blocks]
-    return native.Program(name, code, names, shares, slice_bytes, direct_bytes)
+    return native.Program(name, code, names, shares, slice_bytes, window, direct_bytes)
 
 
 def _merge(step: Merge, index: dict[Block, int], contributors: int) -> list[Instruction]:

@@ -30,9 +30,11 @@ class Program:
         blocks: list[tuple[int, int]],
         shares: int,
         slice_bytes: int,
+        window: int,
         _direct_bytes: int,
     ) -> None:
         self.name, self.blocks, self.shares, self.slice_bytes = name, blocks, shares, slice_bytes
+        self.window = window
         starts = [(at + 1, step.width) for at, step in enumerate(code) if step.step == Opcode.ROUND]
         self.rounds = [code[start : start + width] for start, width in starts]
         self.peers = {
@@ -63,11 +65,11 @@ class Progress:
         while missing := program.peers - self.links.keys():
             self.awaited = [(peer, 0) for peer in missing]
             yield Status.UNCONNECTED
-        size = program.slice_bytes
+        size, window = program.slice_bytes, program.window
         starts = range(0, max([1, *map(len, blocks)]), size)
-        # The extension has two slices in flight, which sets the order of a link's messages.
-        for pair in range(0, len(starts), 2):
-            for steps, start in product(program.rounds, starts[pair : pair + 2]):
+        # The extension has a window of slices in flight, which sets the order of a link's messages.
+        for first in range(0, len(starts), window):
+            for steps, start in product(program.rounds, starts[first : first + window]):
                 parts = {
                     index: block[start : start + size]
                     for index, block in enumerate(blocks)
@@ -76,8 +78,8 @@ class Progress:
                 yield from self._run_round(steps, parts, tag, kernel, trim)
                 if trim:
                     blocks[:] = parts.values()
-            if pair + 2 < len(starts):
-                yield Status.MOVED
+                if start // size % 2 and start != starts[-1]:
+                    yield Status.MOVED
 
     def _run_round(
         self,
