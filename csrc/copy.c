@@ -30,9 +30,11 @@ void copy_past_cache(char *to, const char *from, size_t length) {
     memcpy(to, from, head);
     to += head, from += head, length -= head;
     size_t whole = length & ~(size_t)63;
-    for (size_t line = 0; line < whole; line += 64)
+    for (size_t line = 0; line < whole; line += 64) {
+        __builtin_prefetch(from + line + 1024); /* the processor's own prefetching stops at each page's end */
         for (size_t at = line; at < line + 64; at += 16)
             _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    }
     memcpy(to + whole, from + whole, length - whole);
     _mm_sfence();
 }

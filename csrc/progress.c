@@ -93,15 +93,16 @@ static int cut(Progress *self, int index, size_t slice, Block *scratch, Slice *p
 
 static char *address(Slice part) { return (char *)part.block->only.iov_base + part.position; }
 
-/* Whether the peers can and should read the slice themselves, which spares a copy. */
+/* Whether the peers can and should read the slice themselves, which spares a copy. A value of many arrays
+ * lies in small pages, and the kernel takes longer to pin those than to copy them. */
 static int goes_directly(Progress *self, const Instruction *twins, Slice part) {
-    struct iovec first;
-    if (!self->is_direct || !part.block->is_stable || (Py_ssize_t)part.block->length < self->program->direct_bytes) return 0;
+    const Block *block = part.block;
+    if (!self->is_direct || !block->is_stable || block->count != 1 || (Py_ssize_t)block->length < self->program->direct_bytes) return 0;
     for (int i = 0; i < twins->count; i++) {
         Ring *ring = self->links[twins[i].peer].out;
         if (ring && !atomic_load_explicit(&ring->readable, memory_order_relaxed)) return 0;
     }
-    return slice_parts(part, &first, 1) && first.iov_len == part.length;
+    return 1;
 }
 
 /* Makes the bytes of some twin sends ready, once for all their readers on this host. */

@@ -76,14 +76,12 @@ static void wake_if_asleep(Link *link) {
     if (atomic_load_explicit(&link->in->asleep, memory_order_relaxed) && atomic_exchange(&link->in->asleep, 0)) link_wake(link);
 }
 
-static Slice from_here_on(Slice slice) { return (Slice){slice.block, slice.position, slice.block->length - slice.position}; }
-
 static int shm_send(Link *link, Transfer *transfer, uint64_t tag, Slice slice) {
     if (link->sent >= link->slots && !link_consumed(link, link->sent - link->slots + 1)) return link_blocked(link, POLLIN);
     Slot *slot = &link->out->slots[link->sent & (link->slots - 1)];
     slot->tag = tag, slot->length = (uint32_t)slice.length, slot->offset = transfer->placed ? transfer->offset : IN_SENDER;
     if (slice.length <= INLINE_BYTES) copy_from_slice(slot->bytes, slice);
-    else if (!transfer->placed) slice_parts(from_here_on(slice), (struct iovec *)slot->bytes, 1);
+    else if (!transfer->placed) slice_parts((Slice){slice.block, slice.position, slice.block->length - slice.position}, (struct iovec *)slot->bytes, 1);
     atomic_store_explicit(&slot->sequence, ++link->sent, memory_order_release);
     __builtin_prefetch(next_slot(link)); /* so that this miss overlaps the one that the fence waits for */
     wake_if_asleep(link);
@@ -129,7 +127,8 @@ static int read_from_sender(Link *link, Slice slice) {
     struct iovec there, here[PARTS];
     memcpy(&there, next_slot(link)->bytes, sizeof there);
     if (slice.position + slice.length <= slice.block->filled) return DONE;
-    slice.length = Py_MAX(slice.length, Py_MIN(Py_MIN(there.iov_len, from_here_on(slice).length), READ_AHEAD_BYTES));
+    size_t rest = Py_MIN(there.iov_len, slice.block->length - slice.position);
+    slice.length = Py_MAX(slice.length, Py_MIN(rest, READ_AHEAD_BYTES));
     while (slice.length) {
         there.iov_len = slice.length;
         ssize_t got = process_vm_readv(link->pid, here, (unsigned long)slice_parts(slice, here, PARTS), &there, 1, 0);

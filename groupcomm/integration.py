@@ -365,12 +365,15 @@ def count_sums_not_finite() -> int | None:
     return int(native.count_sums_not_finite()) if IS_COMPILED else None
 
 
-def copy_past_cache(target: Array, source: Array) -> None:
-    """Copy contiguous bytes that will not be read soon, which saves a third of the traffic."""
-    if IS_COMPILED:
-        native.copy_past_cache(target, source)
-    else:
-        target[:] = source
+def copy_past_cache(target: Any, source: Any) -> bool:
+    """Copy a tensor that will not be read soon, which saves a third of the traffic.
+
+    Return False, and do nothing, unless both are contiguous in host memory.
+    """
+    if (values := flat_array(source)) is None or (room := flat_array(target)) is None:
+        return False
+    native.copy_past_cache(room, values)
+    return True
 
 
 # Returns a flat array over a contiguous host tensor's memory, or None if that takes more care.

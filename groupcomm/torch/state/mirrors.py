@@ -14,7 +14,7 @@ from groupcomm.torch.backend.process_group import ProcessGroup
 from groupcomm.torch.state.snapshot import CPU, Shard, Snapshot, TensorSpec, byte_spans
 from groupcomm.torch.state.tensors import Fingerprint, as_bytes, summarize
 
-_CHUNK_BYTES, _UNCACHED_BYTES = 16 << 20, 256 << 10
+_CHUNK_BYTES = 16 << 20
 
 
 class _Chunk(NamedTuple):
@@ -181,11 +181,10 @@ class Mirrors:
     def _keep(self, live: Snapshot, numbers: list[int] | None = None) -> None:
         new = live.sharded_part()
         own = self._room(self.held, new.specs, live.shard)
+        has_one_thread = torch.get_num_threads() == 1
         for number in range(len(new.pieces)) if numbers is None else numbers:
             room, piece = own.pieces[number], new.pieces[number]
-            if piece.is_cpu and piece.nbytes >= _UNCACHED_BYTES and torch.get_num_threads() == 1:
-                copy_past_cache(as_bytes(room).numpy(), as_bytes(piece).numpy())
-            else:
+            if not (has_one_thread and copy_past_cache(room, piece)):
                 room.copy_(piece, non_blocking=True)
         self.committed = live.with_sharded_part(own, copies_rest=True)
         self._fingerprint = self._take_fingerprint(new)
