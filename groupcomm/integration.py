@@ -45,7 +45,7 @@ from groupcomm.runtime.settings import Settings, read_settings
 from groupcomm.transport.addresses import parse_drivers, show_drivers
 from groupcomm.transport.control.commands import ask
 from groupcomm.transport.keys import Keys, read_secret
-from groupcomm.values.leaves import Array
+from groupcomm.values.leaves import Array, dtype_for
 
 __all__ = [
     "KINDS",
@@ -64,6 +64,7 @@ __all__ = [
     "View",
     "copy_past_cache",
     "count_sums_not_finite",
+    "dtype_for",
     "exits",
     "flat_array",
     "is_job_under_way",

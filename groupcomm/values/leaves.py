@@ -87,7 +87,7 @@ def _tensor_as_array(torch: Any, tensor: Any) -> Array:
         raise ArgumentError(
             f"a tensor must be dense and on the CPU, not {tensor.layout} on {tensor.device}"
         )
-    dtype = _dtype_for(tensor.dtype)
+    dtype = dtype_for(tensor.dtype)
     is_ordinary = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
     is_plain = is_ordinary and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
     if is_plain and tensor.is_contiguous() and (storage := tensor.untyped_storage()).nbytes():
@@ -104,8 +104,8 @@ _ordinary_dtypes: dict[Any, np.dtype[Any]] = {}
 
 
 @cache
-def _dtype_for(dtype: Any) -> np.dtype[Any]:
-    """Also let the engine convert later tensors of this type by itself."""
+def dtype_for(dtype: Any) -> np.dtype[Any]:
+    """Return NumPy's type for torch's, and let the engine convert such tensors by itself."""
     name = str(dtype).removeprefix("torch.")
     known = name in np.sctypeDict and np.dtype(name).isbuiltin == 1
     found = np.dtype(name) if known else foreign_dtype(name, dtype.itemsize)

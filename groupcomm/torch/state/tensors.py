@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from groupcomm.integration import dtype_for, flat_array
 from groupcomm.torch import private
 
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = Tensor, torch.nn.Parameter
+Array = np.ndarray[Any, Any]
 _SAMPLES, _DEEPEST = 8, 10
 _ROW_BYTES = 8 * 251  # a prime, so that exchanging a matrix's rows changes the sums
 
@@ -51,7 +53,7 @@ def map_tensors(
         mapped: Any = value.copy() if type(value) is dict else copy.copy(value)
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, part in items if len(value) <= longest else ():
-            if type(part) in _PLAIN:  # most are, and this spares them a call
+            if isinstance(part, Tensor):  # most are, and this spares them a call
                 mapped[key] = replace(part, f"{path}.{key}"[1:])
             elif type(part) not in _IMMUTABLE:
                 mapped[key] = map_tensors(part, replace, longest, f"{path}.{key}")
@@ -152,19 +154,20 @@ class Fingerprint:
         self.counts = private.write_counts(list(counted))
         sampled, known = list(sampled), earlier._sampler if earlier else None
         self._sampler: _Sampler = known if known and known.fits(sampled) else _Sampler(sampled)
-        self._samples = self._sampler.read()
+        self._values, self._samples = self._sampler.read_arrays(), self._sampler.read()
 
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
         return (
-            self.counts == other.counts
+            (self.counts, self._values) == (other.counts, other._values)
             and [each.device for each in self._samples] == [each.device for each in other._samples]
             and all(map(torch.equal, self._samples, other._samples))
         )
 
     def differs(self, earlier: "Fingerprint") -> Any:
         """Return whether any was written or replaced since `earlier`. It waits for no device."""
-        if self.counts != earlier.counts or self._sampler is not earlier._sampler:
+        is_same = (self.counts, self._values) == (earlier.counts, earlier._values)
+        if not is_same or self._sampler is not earlier._sampler:
             return True
         pairs = zip(self._samples, earlier._samples, strict=True)
         flags = (not torch.equal(a, b) if a.is_cpu else (a != b).any() for a, b in pairs)
@@ -192,9 +195,13 @@ class _Sampler:
         self._plain = [t for t in tensors if type(t) in _PLAIN and t.layout == torch.strided]
         self._addresses = list(map(Tensor.data_ptr, self._plain))
         self._views: dict[object, list[Tensor]] = {}
+        self._arrays: dict[object, list[Array]] = {}  # which NumPy joins in a fifth of the time
         for tensor in self._plain:
-            if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
-                stride = (length := tensor.numel()) // _SAMPLES + 1
+            stride = (length := tensor.numel()) // _SAMPLES + 1
+            dtype = dtype_for(tensor.dtype)  # first, or `flat_array` might know it only later
+            if (array := flat_array(tensor)) is not None:
+                self._arrays.setdefault(dtype, []).append(array[::stride])
+            elif tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
                 view = tensor.detach().as_strided((-(-length // stride),), (stride,))
                 self._views.setdefault((tensor.device, tensor.dtype), []).append(view)
 
@@ -203,7 +210,13 @@ class _Sampler:
         is_same = are_same(tensors, self._tensors)
         return is_same and list(map(Tensor.data_ptr, self._plain)) == self._addresses
 
+    def read_arrays(self) -> list[bytes]:
+        """Return the samples of ordinary tensors in host memory, as they are now."""
+        return [np.concatenate(arrays).tobytes() for arrays in self._arrays.values()]
+
     def read(self) -> list[Tensor]:
-        """Return the samples as they are now."""
+        """Return the samples of all others."""
+        if not self._views:
+            return []
         with private.without_autocast():
             return [as_bytes(torch.cat(views)) for views in self._views.values()]
