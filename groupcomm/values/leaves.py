@@ -83,14 +83,21 @@ def as_array(value: Any) -> tuple[str, Array] | None:
 
 
 def _tensor_as_array(torch: Any, tensor: Any) -> Array:
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        layout = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentError(
-            f"a tensor must be dense and on the CPU, not {tensor.layout} on {tensor.device}"
+            f"a tensor must be dense and on the CPU, not {layout} on {tensor.device}"
         )
     dtype = dtype_for(tensor.dtype)
     is_ordinary = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    storage = tensor.untyped_storage()
+    if tensor.numel() and not (storage.nbytes() and tensor.data_ptr()):  # `numpy()` gives garbage
+        raise ArgumentError(
+            f"this {type(tensor).__name__} has no memory of its own: pass a DTensor's local or "
+            "full tensor, and unshard a parameter that FSDP has freed"
+        )
     is_plain = is_ordinary and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
-    if is_plain and tensor.is_contiguous() and (storage := tensor.untyped_storage()).nbytes():
+    if is_plain and tensor.is_contiguous() and tensor.numel():
         # Unlike `numpy()`, this leaves the tensor's storage free to be resized.
         array: Array = native.array_at(tensor.data_ptr(), dtype, tensor.shape, storage)
         return array
