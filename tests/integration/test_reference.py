@@ -30,20 +30,22 @@ def engine():
     return importlib.import_module("groupcomm.native").native
 
 
-def start(cluster, compiled, work, name="default"):
+def start(cluster, compiled, work, name="default", hosts=None):
     def checked(group):
         assert (engine().__name__ == "groupcomm._native") == compiled[group.rank]
         return work(group)
 
     joins = {True: {}, False: {"join": join_without_the_extension}}
+    labels = [{"GROUPCOMM_HOST": host} for host in hosts or "a" * len(compiled)]
+    options = {"group": name, "min_tasks": len(compiled)}
     return [
-        cluster.spawn(f"w{rank}", checked, group=name, min_tasks=len(compiled), **joins[has_it])
+        cluster.spawn(f"w{rank}", checked, labels[rank], **options, **joins[has_it])
         for rank, has_it in enumerate(compiled)
     ]
 
 
-def run(cluster, compiled, work, name="default"):
-    return [worker.result() for worker in start(cluster, compiled, work, name)]
+def run(cluster, compiled, work, name="default", hosts=None):
+    return [worker.result() for worker in start(cluster, compiled, work, name, hosts)]
 
 
 def bits(value):
@@ -155,19 +157,25 @@ def test_every_call_gives_the_same_bits_as_the_extension(cluster):
 
 
 @pytest.mark.parametrize("names", list(zip(ALLREDUCES, [*TREES, "flat"], strict=True)))
-def test_every_algorithm_gives_the_same_bits_in_small_slices(cluster, names):
+@pytest.mark.parametrize("hosts", ["aaaaa", "abacb"])
+def test_every_algorithm_gives_the_same_bits_in_small_slices(cluster, names, hosts):
+    """Between hosts, even a fifth of the value is more than one window of slices."""
+    length = 333 if hosts == "aaaaa" else 8333
+
     def work(group):
-        value = np.random.default_rng(group.rank).normal(size=333)
+        values = np.random.default_rng(0).normal(size=(5, length))
+        value = values[group.rank]
         results = group.allreduce(value, "mean"), group.reduce(value), group.broadcast(value)
-        return bits([results, group.allgather(value[: 70 * group.rank])])
+        assert np.allclose(results[0], values.mean(0)) and (results[2] == values[0]).all()
+        return bits([results, group.allgather(value[: length // 4 * group.rank])])
 
     cluster.environment = {
         "GROUPCOMM_ALGORITHM": ",".join(names),
         "GROUPCOMM_SLICE_BYTES": "192",
         "GROUPCOMM_TRANSPORT": "tcp",
     }
-    expected = run(cluster, (True,) * 5, work, "native")
-    assert run(cluster, (False, True, False, True, False), work, "mixed") == expected
+    expected = run(cluster, (True,) * 5, work, "native", hosts)
+    assert run(cluster, (False, True, False, True, False), work, "mixed", hosts) == expected
 
 
 def test_the_others_keep_their_shared_memory(cluster):

@@ -78,6 +78,8 @@ def test_every_collective_matches_numpy_for_every_root(each_transport, size):
 @pytest.mark.parametrize("names", list(zip(ALLREDUCES, [*TREES, "flat"], strict=True)))
 def test_forced_algorithms_on_uneven_hosts_in_small_slices(cluster, names):
     def work(group):
+        long = np.arange(20_000)  # each task's share is more than one window of slices
+        same(group.allreduce(long), 6 * long)
         return check_everything(group, lengths=(0, 3, 333)), group.stats().algorithms
 
     cluster.environment = {"GROUPCOMM_ALGORITHM": ",".join(names), "GROUPCOMM_SLICE_BYTES": "192"}
@@ -117,6 +119,29 @@ def test_large_blocks_arrive_whichever_way_is_being_tried(cluster):
             shifted.fill(0)
 
     cluster.run(3, work)
+
+
+def test_blocks_longer_than_one_read_arrive_at_any_alignment(cluster):
+    """Of each twelve calls, four read the sender's memory and eight pass through its arena."""
+
+    def work(group):
+        length = (9 << 20) + 77
+        values = np.random.default_rng(0).integers(0, 256, (2, length + 70), np.uint8)
+        room = np.empty_like(values)
+        for turn in range(12):
+            start, place = 5 * turn + 1, 61 - 3 * turn
+            expected = values[:, start : start + length]
+            for call, value, wanted, out in (
+                (group.broadcast, expected[group.rank], expected[0], room[0]),
+                (group.allgather, expected[group.rank], expected, room),
+            ):
+                room.fill(0)
+                target = out[..., place : place + length]
+                call(value, out=list(target) if target.ndim == 2 else target)
+                same(target, wanted)
+                assert not out[..., :place].any() and not out[..., place + length :].any()
+
+    cluster.run(2, work)
 
 
 def test_floats_have_the_same_bits_on_every_task(each_transport):

@@ -25,7 +25,7 @@ def in_c(sources, element, fold, scales, divisor):
         *(Instruction(Opcode.LOCAL, index, scale=scale) for index, scale in enumerate(scales)),
     ]
     blocks = [*((0, index) for index in range(count)), (1, 0)]
-    program = native.Program("fold", code, blocks, count, 1 << 20, NEVER)
+    program = native.Program("fold", code, blocks, count, 1 << 20, 2, NEVER)
     value = np.concatenate(sources).view(dtype_of(element))
     operation = begin(lone_engine(), Kind.ALLREDUCE, program, value, fold)
     assert operation.advance(True) == Status.DONE
