@@ -119,6 +119,21 @@ def other_collectives():
     return found
 
 
+def beside_a_copy():
+    """Both tasks copy at once, as they share the memory's bandwidth in a call too."""
+    found, rows = {}, []
+    with teams(["groupcomm", "Open MPI"], 2) as entries, Team("groupcomm", 2) as copier:
+        for nbytes in SIZES[-2:]:
+            for collective in ("allreduce", "broadcast", "alltoall"):
+                times = race({**entries, "copy": (copier, "copy")}, collective, nbytes, 0.1)
+                found[name := f"{collective}, {size_label(nbytes)}"] = times
+                ratio = times["groupcomm"]["median"] / times["copy"]["median"]
+                rows.append([name, *map(cell, in_ms(times).values()), f"{ratio:.2f}"])
+    headings = ["call", "groupcomm", "Open MPI", "a copy in each task", "in copies"]
+    table("The largest sizes beside `numpy.copyto`, 2 tasks, ms", headings, rows)
+    return found
+
+
 def slow_links():
     if not namespaces.available():
         print("\nSkipped the 1 Gbit/s links: they need root, ip, tc and nft.")
@@ -298,6 +313,7 @@ PARTS = {
     "allreduce": allreduce,
     "tcp": lambda: allreduce(tcp=True),
     "others": other_collectives,
+    "copy": beside_a_copy,
     "links": slow_links,
     "delay": delayed_links,
     "tls": encryption,

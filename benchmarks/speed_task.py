@@ -47,6 +47,8 @@ class Groupcomm:
         if form == "beside 200 ms of other work":
             start = partial(group.nonblocking.allreduce, value, out=out)
             return work, lambda: (start(), time.sleep(0.2))[0].result()
+        if form == "copy":
+            return work, lambda: np.copyto(out, value)
         if form == "in place":
             return work, lambda: group.allreduce(out, "max", out=out)
         if form.startswith("dict"):
