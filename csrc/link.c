@@ -8,12 +8,8 @@
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
 #define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
 #define PARTS 32
-/* A wait yields for only CONTENDED_AWAKE_NS if this thread did no waiting for OWN_WORK_NS before it,
-   and if, in the last CONTENDED_NS, one of its yields lost the core for OTHERS_WORK_NS. */
-#define OWN_WORK_NS 15000000
-#define OTHERS_WORK_NS 1000000
-#define CONTENDED_NS 1000000000
-#define CONTENDED_AWAKE_NS 500000
+#define OWN_WORK_NS 15000000      /* a thread that has not waited for so long has been computing */
+#define AWAKE_AFTER_WORK_NS 100000
 
 int slice_parts(Slice slice, struct iovec *parts, int most) {
     Block *block = slice.block;
@@ -108,20 +104,18 @@ int spin(Backoff *backoff) {
     return ++backoff->looks;
 }
 
-/* With more computing tasks than cores, a task that waits should sleep: the kernel moves one of the
-   others to a core that falls idle, but not to one whose task keeps yielding. */
-static _Thread_local int64_t last_yield, computed_until, contended_until;
+/* After long work a wait sleeps soon, as waking then costs little beside that work. It frees the core:
+   the kernel moves a busy task to a core that falls idle, but not to one whose task keeps yielding. */
+static _Thread_local int64_t last_yield, computed_until;
 
 int yield_within(Backoff *backoff, int64_t nanoseconds, int64_t *waited) {
     int64_t before = now_ns();
     if (!backoff->idle_since) backoff->idle_since = before;
     if (before - last_yield > OWN_WORK_NS) computed_until = before;
-    int follows_work = before - computed_until < OWN_WORK_NS;
-    if (follows_work && before < contended_until) nanoseconds = Py_MIN(nanoseconds, CONTENDED_AWAKE_NS);
+    if (before - computed_until < OWN_WORK_NS) nanoseconds = Py_MIN(nanoseconds, AWAKE_AFTER_WORK_NS);
     if (before - backoff->idle_since >= nanoseconds) return 0;
     sched_yield();
     int64_t took = (last_yield = now_ns()) - before;
-    if (follows_work && took > OTHERS_WORK_NS) contended_until = before + CONTENDED_NS;
     int was = atomic_load_explicit(&crowded, memory_order_relaxed);
     atomic_store_explicit(&crowded, took > SWITCH_NS ? CROWDED_YIELDS : was - (was > 0), memory_order_relaxed);
     *waited += took;
