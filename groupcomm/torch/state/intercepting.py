@@ -50,9 +50,9 @@ class BeforeUse(TorchFunctionMode):
 
 
 def _is_harmless(function: Any) -> bool:
-    """Reading an attribute changes no values, and setting one does only if it is `data`."""
+    """Reading an attribute or an item changes no values, and setting one does if it is `data`."""
     name = getattr(function, "__name__", "")
-    return name in ("__get__", "__hash__") or (
+    return name in ("__get__", "__hash__", "item") or (
         name == "__set__" and getattr(function.__self__, "__name__", "data") != "data"
     )
 

@@ -195,24 +195,25 @@ class _Sampler:
         self._plain = [t for t in tensors if type(t) in _PLAIN and t.layout == torch.strided]
         self._addresses = list(map(Tensor.data_ptr, self._plain))
         self._views: dict[object, list[Tensor]] = {}
-        self._arrays: dict[object, list[Array]] = {}  # which NumPy joins in a fifth of the time
+        self._arrays: list[Array] = []  # which keep the memory
         for tensor in self._plain:
             stride = (length := tensor.numel()) // _SAMPLES + 1
-            dtype = dtype_for(tensor.dtype)  # first, or `flat_array` might know it only later
-            if (array := flat_array(tensor)) is not None:
-                self._arrays.setdefault(dtype, []).append(array[::stride])
+            dtype_for(tensor.dtype)  # first, or `flat_array` might know it only later
+            if length and (array := flat_array(tensor)) is not None:
+                self._arrays.append(array[::stride])
             elif tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
                 view = tensor.detach().as_strided((-(-length // stride),), (stride,))
                 self._views.setdefault((tensor.device, tensor.dtype), []).append(view)
+        self._memory, self._offsets = _locate_bytes(self._arrays)
 
     def fits(self, tensors: list[Tensor]) -> bool:
         """Return whether these are its tensors, still in the same memory."""
         is_same = are_same(tensors, self._tensors)
         return is_same and list(map(Tensor.data_ptr, self._plain)) == self._addresses
 
-    def read_arrays(self) -> list[bytes]:
+    def read_arrays(self) -> bytes:
         """Return the samples of ordinary tensors in host memory, as they are now."""
-        return [np.concatenate(arrays).tobytes() for arrays in self._arrays.values()]
+        return self._memory[self._offsets].tobytes()
 
     def read(self) -> list[Tensor]:
         """Return the samples of all others."""
@@ -220,3 +221,21 @@ class _Sampler:
             return []
         with private.without_autocast():
             return [as_bytes(torch.cat(views)) for views in self._views.values()]
+
+
+def _locate_bytes(arrays: list[Array]) -> tuple[Array, Array]:
+    """Return a span of memory, and the offsets in it of all the bytes of these flat arrays.
+
+    One gather then reads them, so that their cache misses overlap. The rest may be unmapped.
+    """
+    if not arrays:
+        return np.empty(0, np.uint8), np.empty(0, np.intp)
+    addresses = [
+        np.add.outer(np.arange(len(each)) * each.strides[0], np.arange(each.itemsize)).ravel()
+        + each.ctypes.data
+        for each in arrays
+    ]
+    lowest = min(arrays, key=lambda each: each.ctypes.data)
+    offsets = np.concatenate(addresses) - lowest.ctypes.data
+    first = lowest[:1].view(np.uint8)
+    return np.lib.stride_tricks.as_strided(first, (offsets.max() + 1,), (1,)), offsets
