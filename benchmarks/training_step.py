@@ -51,14 +51,14 @@ def batch(*_):
     return torch.randn(MICRO_BATCH, 16, 512)
 
 
-def make_training(sharded, batches, **options):
+def make_training(sharded, batches, data=batch, **options):
     def build(mesh):
         model = transformer(mesh if sharded else None)
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
     logging.getLogger("groupcomm").setLevel(logging.ERROR)
     sizes = {"global_batch": batches * MICRO_BATCH, "micro_batch": MICRO_BATCH}
-    return Training(build, batch, **sizes, **options)
+    return Training(build, data, **sizes, **options)
 
 
 def run_step(step, before_backward=lambda: None):
@@ -140,8 +140,9 @@ def race(sharded, snapshot_every, folder):
     else:
         model = DistributedDataParallel(transformer(), process_group=group)
     optimizer, marks = torch.optim.AdamW(model.parameters()), []
+    data = added.counting(False)(batch)  # a stock step draws one too
     training = make_training(
-        sharded, group.size(), snapshot_every=snapshot_every, checkpoints=folder
+        sharded, group.size(), data, snapshot_every=snapshot_every, checkpoints=folder
     )
 
     def stock_step():
