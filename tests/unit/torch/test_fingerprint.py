@@ -20,8 +20,8 @@ def test_a_write_through_data_shows_in_any_tensor():
     for tensor in tensors[:-2]:
         assert Fingerprint(tensors, tensors).matches(before)
         tensor.data.fill_(1)
-        assert (now := Fingerprint(tensors, tensors, before)).differs(before)
-        assert not now.matches(before)
+        now = Fingerprint(tensors, tensors, before)
+        assert now.differs(before) and not now.matches(before)
         before = now
 
 
