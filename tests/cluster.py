@@ -63,6 +63,12 @@ def tell_warnings():
     logging.getLogger("groupcomm").addHandler(handler)
 
 
+def on_machine(letter):
+    """The variables of a task that looks as if it were on a machine of its own."""
+    address = f"127.0.0.{ord(letter) - ord('a') + 1}"
+    return {"GROUPCOMM_HOST": letter, "GROUPCOMM_ADVERTISE": address}
+
+
 def caught(function, /, *arguments, **keywords):
     """The error that a call must raise."""
     try:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 ARENA_BYTES = 2 << 20
 _FOLD_SPACE_BYTES = 16 << 20
 _WINDOW_BYTES, _MOST_SLICES = 16 << 20, 64
+_SHORT_WINDOW = 2  # it stays in the cache, and is enough where data flows only one way
 _DIRECT_BYTES = 128 << 10  # below this, a system call costs more than the copy that it spares
 _CACHED_RANKS = 1 << 18  # a tree or a program takes memory in proportion to the group's size
 _SHORTCUT_BYTES = {cost_model.MEMORY: 16 << 10, cost_model.NETWORK: 512 << 10}
@@ -73,9 +74,10 @@ class Planner:
         if crowd > 1:
             fits = min(fits, ARENA_BYTES // 2 // crowd)
         self.slice_bytes = max(64, min(tuning.slice_bytes, fits) // 64 * 64)
-        # Two slices stay in the cache, but between machines they would not fill a long link.
+        # Between machines, tasks that wait for each other's slices need many to fill a long link.
         is_apart = len({member.contact.host for member in view.members}) > 1
-        self.window = max(2, min(_MOST_SLICES, _WINDOW_BYTES // self.slice_bytes) * is_apart)
+        longest = min(_MOST_SLICES, _WINDOW_BYTES // self.slice_bytes)
+        self.window = max(_SHORT_WINDOW, longest * is_apart)
         # Every task may send the driver a result that it kept, so their sum is what is bounded.
         together = tuning.shortcut_bytes or _SHORTCUT_BYTES[self.placement.medium]
         self.shortcut_bytes = max(1, together // self.size)
@@ -159,6 +161,7 @@ class Planner:
             tree.name,
             (Kind.BROADCAST, tree, copy_at_root),
             lambda: moves.broadcast(self.rank, tree, copy_at_root=copy_at_root),
+            window=_SHORT_WINDOW,
             direct_bytes=_DIRECT_BYTES,
         )
 
@@ -168,6 +171,7 @@ class Planner:
             tree.name,
             (Kind.REDUCE, tree, root_contributes),
             lambda: reductions.reduce(self.rank, tree, root_contributes=root_contributes),
+            window=_SHORT_WINDOW,
             contributors=self.size - (not root_contributes),
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
-from tests.cluster import caught, die, hear, tell
+from tests.cluster import caught, die, hear, on_machine, tell
 
 # For each rank, whether it has the extension.
 NATIVE, REFERENCE, MIXED = (True,) * 3, (False,) * 3, (True, False, True)
@@ -36,7 +36,7 @@ def start(cluster, compiled, work, name="default", hosts=None):
         return work(group)
 
     joins = {True: {}, False: {"join": join_without_the_extension}}
-    labels = [{"GROUPCOMM_HOST": host} for host in hosts or "a" * len(compiled)]
+    labels = [on_machine(host) for host in hosts] if hosts else [{}] * len(compiled)
     options = {"group": name, "min_tasks": len(compiled)}
     return [
         cluster.spawn(f"w{rank}", checked, labels[rank], **options, **joins[has_it])

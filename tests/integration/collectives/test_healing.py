@@ -16,7 +16,7 @@ from groupcomm import (
     PeerLost,
     RootLost,
 )
-from tests.cluster import caught, command, die, freeze, hear, tell, until
+from tests.cluster import caught, command, die, freeze, hear, on_machine, tell, until
 
 
 def bit(task):
@@ -42,6 +42,26 @@ def test_a_sum_heals_at_the_very_call_that_the_victim_missed(each_transport, vic
 
 @pytest.mark.parametrize("length", [1, 300_000])
 def test_deaths_at_any_instant_and_during_the_repair(each_transport, length):
+    kill_four_of_six(lambda work: each_transport.start(6, work), length)
+
+
+def test_deaths_with_a_long_window_of_encrypted_slices_in_flight(cluster):
+    def start(work):
+        def checked(group):
+            assert group._dispatcher._executor.planner.window == 64
+            return work(group)
+
+        return [
+            cluster.spawn(f"w{rank}", checked, on_machine(host), min_tasks=6)
+            for rank, host in enumerate("abacba")
+        ]
+
+    cluster.embed_driver(secret="for TLS")
+    cluster.environment = {"GROUPCOMM_SECRET": "for TLS", "GROUPCOMM_SLICE_BYTES": "1024"}
+    kill_four_of_six(start, 60_000)
+
+
+def kill_four_of_six(start, length):
     def work(group):
         history = []
         while group.size > 2:
@@ -55,7 +75,7 @@ def test_deaths_at_any_instant_and_during_the_repair(each_transport, length):
                 tell()
         return history
 
-    workers = each_transport.start(6, work)
+    workers = start(work)
     workers[0].event()
     for victim in (0, 3, 5, 1):
         workers[victim].signal(signal.SIGKILL)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
+from tests.cluster import on_machine
 
 FOLDS = {
     "sum": np.add,
@@ -84,7 +85,7 @@ def test_forced_algorithms_on_uneven_hosts_in_small_slices(cluster, names):
 
     cluster.environment = {"GROUPCOMM_ALGORITHM": ",".join(names), "GROUPCOMM_SLICE_BYTES": "192"}
     workers = [
-        cluster.spawn(f"w{i}", work, {"GROUPCOMM_HOST": host}, min_tasks=6)
+        cluster.spawn(f"w{i}", work, on_machine(host), min_tasks=6)
         for i, host in enumerate("abacba")
     ]
     transports, picks = workers[0].result()
