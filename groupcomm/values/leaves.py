@@ -88,6 +88,8 @@ def _tensor_as_array(torch: Any, tensor: Any) -> Array:
         raise ArgumentError(
             f"a tensor must be dense and on the CPU, not {layout} on {tensor.device}"
         )
+    if type(tensor).__name__ == "AsyncCollectiveTensor":  # from torch's functional collectives
+        tensor = tensor.wait()
     dtype = dtype_for(tensor.dtype)
     is_ordinary = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
     storage = tensor.untyped_storage()
@@ -97,7 +99,9 @@ def _tensor_as_array(torch: Any, tensor: Any) -> Array:
             "full tensor, and unshard a parameter that FSDP has freed"
         )
     is_plain = is_ordinary and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
-    if is_plain and tensor.is_contiguous() and tensor.numel():
+    if is_plain and not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    if is_plain and tensor.is_contiguous():
         # Unlike `numpy()`, this leaves the tensor's storage free to be resized.
         array: Array = native.array_at(tensor.data_ptr(), dtype, tensor.shape, storage)
         return array

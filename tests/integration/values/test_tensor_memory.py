@@ -47,6 +47,15 @@ def test_views_are_read_and_written_as_torch_sees_them(cluster, dtype):
     cluster.run(2, work)
 
 
+def test_the_result_of_a_functional_collective_is_awaited(cluster):
+    def work(group):
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+        return group.allreduce(AsyncCollectiveTensor(torch.ones(2))).tolist()
+
+    assert cluster.run(2, work) == [[2, 2]] * 2
+
+
 def test_a_result_leaves_a_lazy_clone_alone(cluster):
     def work(group):
         tensor = group.allreduce(torch.ones(3)).clone()

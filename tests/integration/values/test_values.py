@@ -287,6 +287,7 @@ def test_a_tensor_can_still_be_resized_after_a_call(cluster):
     def work(group):
         tensor = torch.ones(3)
         group.allreduce(tensor, out=tensor)
+        group.allgather(tensor[3:])
         return tensor.resize_(1000)[:3].tolist()
 
     assert cluster.run(2, work) == [[2, 2, 2]] * 2
