@@ -120,11 +120,11 @@ def other_collectives():
 
 
 def beside_a_copy():
-    """Both tasks copy at once, as they share the memory's bandwidth in a call too."""
+    """In these calls each task writes a whole result, so both copy at once too."""
     found, rows = {}, []
     with teams(["groupcomm", "Open MPI"], 2) as entries, Team("groupcomm", 2) as copier:
         for nbytes in SIZES[-2:]:
-            for collective in ("allreduce", "broadcast", "alltoall"):
+            for collective in ("allreduce", "alltoall"):
                 times = race({**entries, "copy": (copier, "copy")}, collective, nbytes, 0.1)
                 found[name := f"{collective}, {size_label(nbytes)}"] = times
                 ratio = times["groupcomm"]["median"] / times["copy"]["median"]

@@ -8,7 +8,7 @@
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
 #define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
 #define PARTS 32
-#define OWN_WORK_NS 15000000      /* a thread that has not waited for so long has been computing */
+#define OWN_WORK_NS 15000000      /* a thread that has not yielded for so long has been computing, or asleep */
 #define AWAKE_AFTER_WORK_NS 100000
 
 int slice_parts(Slice slice, struct iovec *parts, int most) {

@@ -95,6 +95,7 @@ static int send_frames(Outbox *self, Message *message, int64_t patience) {
         else if (!yield_within(&backoff, nudged ? patience : Py_MIN(patience, NUDGE_NS), &self->waited_ns)) {
             if (nudged++) return BLOCKED;
             if (self->link.out) link_wake(&self->link);
+            backoff = (Backoff){0};
         }
     }
     return MOVED;

@@ -100,12 +100,7 @@ class Hosts:
 
     def delay(self, host, milliseconds):
         """Hold each packet to or from the host for a while."""
-        self._delay(f"port{host}", milliseconds)
-
-    def delay_region(self, region, milliseconds):
-        self._delay(f"out{region}", milliseconds)
-
-    def _delay(self, port, milliseconds):
+        port = f"port{host}"
         near, far, side = f"near-{port}", f"far-{port}", f"side-{port}"
         self.run("hub", f"ip link add name {side} up type bridge")
         self.run("hub", f"ip link set {port} master {side}")

@@ -187,7 +187,9 @@ class ProcessGroup(TorchCollectives, private.ProcessGroupBase):  # type: ignore[
 
     def _observe(self, work: Work) -> None:
         unobserved = self._unobserved
-        if (len(unobserved) == 1 and unobserved[0] is work) or work.error:
+        if len(unobserved) == 1 and unobserved[0] is work:
+            unobserved.popleft()
+        elif work.error:
             unobserved.clear()
         else:
             self._forget_succeeded()

@@ -50,7 +50,7 @@ class BeforeUse(TorchFunctionMode):
 
 
 def _is_harmless(function: Any) -> bool:
-    """Reading an attribute or an item changes no values, and setting one does if it is `data`."""
+    """`item()` changes no values, and an attribute does only if it is `data` and is set."""
     name = getattr(function, "__name__", "")
     return name in ("__get__", "__hash__", "item") or (
         name == "__set__" and getattr(function.__self__, "__name__", "data") != "data"

@@ -195,7 +195,7 @@ class _Sampler:
         self._plain = [t for t in tensors if type(t) in _PLAIN and t.layout == torch.strided]
         self._addresses = list(map(Tensor.data_ptr, self._plain))
         self._views: dict[object, list[Tensor]] = {}
-        self._arrays: list[Array] = []  # which keep the memory
+        self._arrays: list[Array] = []  # which keep the storages
         for tensor in self._plain:
             stride = (length := tensor.numel()) // _SAMPLES + 1
             dtype_for(tensor.dtype)  # first, or `flat_array` might know it only later
