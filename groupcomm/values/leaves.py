@@ -82,15 +82,18 @@ def as_array(value: Any) -> tuple[str, Array] | None:
     return flavour, array
 
 
+def awaited(tensor: Any) -> Any:
+    """Return the plain tensor in the result of a functional collective, and any other as it is."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
 def _tensor_as_array(torch: Any, tensor: Any) -> Array:
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         layout = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentError(
             f"a tensor must be dense and on the CPU, not {layout} on {tensor.device}"
         )
-    if type(tensor).__name__ == "AsyncCollectiveTensor":  # from torch's functional collectives
-        tensor = tensor.wait()
-    dtype = dtype_for(tensor.dtype)
+    tensor, dtype = awaited(tensor), dtype_for(tensor.dtype)
     is_ordinary = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
     storage = tensor.untyped_storage()
     if tensor.numel() and not (storage.nbytes() and tensor.data_ptr()):  # `numpy()` gives garbage

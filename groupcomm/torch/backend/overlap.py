@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from torch import Tensor
 
-from groupcomm.values.leaves import Array
+from groupcomm.values.leaves import Array, awaited
 
 _MOST_CANDIDATES = 100_000  # the exact answer can take exponential time
 
@@ -28,7 +28,7 @@ def _addresses(tensor: Tensor) -> Array:
     size = tensor.element_size()
     interface = {
         "version": 3,
-        "data": (tensor.data_ptr(), True),
+        "data": (awaited(tensor).data_ptr(), True),
         "typestr": f"|V{size}",
         "shape": tuple(tensor.shape),
         "strides": tuple(size * stride for stride in tensor.stride()),

@@ -110,6 +110,17 @@ def test_a_call_on_a_view_sees_the_result_of_a_pending_call_that_crosses_it(clus
     assert cluster.run(2, task, join=world) == [[[4, 1, 2, 1], [2, 1, 1, 1]]] * 2
 
 
+def test_a_call_takes_the_pending_results_of_functional_collectives(cluster):
+    def work(_):
+        from torch.distributed._functional_collectives import all_reduce
+
+        parts = [all_reduce(torch.ones(2), "sum", dist.group.WORLD) for _ in range(2)]
+        dist.reduce_scatter(share := torch.empty(2), parts)
+        return share.tolist()
+
+    assert cluster.run(2, work, join=world) == [[4, 4]] * 2
+
+
 def test_mistakes_raise_on_all_and_through_futures(cluster):
     def task(_):
         wrong = torch.ones(2, dtype=[torch.float32, torch.int32][dist.get_rank()])
