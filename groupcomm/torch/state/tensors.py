@@ -107,8 +107,12 @@ def summarize(tensor: Tensor) -> Tensor:
     data = as_bytes(tensor)
     data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) - len(data) % _ROW_BYTES
+    dtype_for(torch.int64)  # for `flat_array`, which unlike `numpy()` leaves no mark on a storage
     rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
-    sums = torch.from_numpy(rows.numpy().sum(0)) if rows.is_cpu else rows.sum(0)  # twice as quick
+    if rows.is_cpu and (array := flat_array(rows)) is not None:  # twice as quick
+        sums = torch.from_numpy(array.reshape(rows.shape).sum(0))
+    else:
+        sums = rows.sum(0)
     return torch.cat([as_bytes(sums), data[:_ROW_BYTES], data[end:]])
 
 
@@ -156,6 +160,11 @@ class Fingerprint:
         self._sampler: _Sampler = known if known and known.fits(sampled) else _Sampler(sampled)
         self._values, self._samples = self._sampler.read_arrays(), self._sampler.read()
 
+    def is_shared_with_numpy(self) -> bool:
+        """Return whether a sampled tensor may have a NumPy view, whose writes torch cannot see."""
+        # `numpy()` and `from_numpy` both fix a storage's size for good.
+        return not all(map(torch.UntypedStorage.resizable, self._sampler.storages))
+
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
         return (
@@ -194,8 +203,9 @@ class _Sampler:
         self._tensors = tensors
         self._plain = [t for t in tensors if type(t) in _PLAIN and t.layout == torch.strided]
         self._addresses = list(map(Tensor.data_ptr, self._plain))
+        self.storages = list(map(Tensor.untyped_storage, self._plain))
         self._views: dict[object, list[Tensor]] = {}
-        self._arrays: list[Array] = []  # which keep the storages
+        self._arrays: list[Array] = []
         for tensor in self._plain:
             stride = (length := tensor.numel()) // _SAMPLES + 1
             dtype_for(tensor.dtype)  # first, or `flat_array` might know it only later

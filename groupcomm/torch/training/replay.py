@@ -57,13 +57,15 @@ class Replay:
             self.watch.stop()
         self.watch = self._latest = None
 
-    def begin_step(self, state: RunState, step: int) -> bool:
-        """Make the step's record or, in a replay, go back to it. False if it misses a change."""
+    def end_watch(self) -> bool:
+        """At the start of a step, return whether the large tensors have changed since the last."""
         assert self.watch
         self.watch.stop()
         has_changed, self.watch = self.watch.has_changed(), None
-        if has_changed:
-            return False
+        return has_changed
+
+    def begin_step(self, state: RunState, step: int) -> None:
+        """Make the step's record or, in a replay, go back to it."""
         live = state.small_snapshot(_is_large)
         if record := self.records.get(step):
             with torch.no_grad():
@@ -71,7 +73,6 @@ class Replay:
         else:
             self.records[step] = UndoPoint(live).snapshot
             self.records[step].left_out.clear()  # which would keep a replaced model alive
-        return True
 
 
 class BetweenSteps:
@@ -80,7 +81,7 @@ class BetweenSteps:
     def __init__(self, state: RunState, earlier: "BetweenSteps | None") -> None:
         self._state, (weights, moments) = state, list_large(state)
         self._tensors = weights + moments
-        # A NumPy view changes values with no call of torch's. A device's samples would need a wait.
+        # Another thread's writes pass no call that is seen. A device's samples would need a wait.
         self._sampled: list[Tensor] = (
             earlier._sampled
             if earlier and are_same(self._tensors, earlier._tensors)
@@ -90,6 +91,9 @@ class BetweenSteps:
             earlier._fingerprint if earlier else None
         )
         self._summaries: list[Tensor] | None = None
+        self.has_differed = False  # at a `stop_early`, where the mirrors keep what they find
+        if self._fingerprint.is_shared_with_numpy():
+            self._summarize()
         self._mode = BeforeUse(self._tensors, lambda _: self._summarize(), _MOST_CALLS)
 
     def _take_fingerprint(self, earlier: Fingerprint | None) -> Fingerprint:
@@ -104,11 +108,6 @@ class BetweenSteps:
             return not self._looks_untouched()
         return not all(map(torch.equal, _summarize(self._tensors), self._summaries))
 
-    @property
-    def has_seen_use(self) -> bool:
-        """Whether the program may have changed a value, and changed it back."""
-        return self._summaries is not None
-
     def stop(self) -> None:
         """Stop looking at the program's calls."""
         self._mode.stop()
@@ -116,6 +115,7 @@ class BetweenSteps:
     def stop_early(self) -> None:
         """As `stop`, in the middle of the loop's body. `has_changed` still covers all of that."""
         self.stop()
+        self.has_differed |= self.has_changed()
         self._summarize()
 
     def _summarize(self) -> None:

@@ -292,7 +292,9 @@ class Replica:
         self.replay.forget_before(step)
         self.has_stale_mirror = False
 
-    def settle(self, next_step: int | None, *, has_snapshot: bool, exactly: bool) -> bool:
+    def settle(
+        self, next_step: int | None, *, has_snapshot: bool, exactly: bool, may_replay: bool
+    ) -> bool:
         """Make sure that what this task would pass on is the committed state.
 
         `next_step` is given at the top of the loop. Return False if the program has made a change
@@ -302,7 +304,7 @@ class Replica:
         if not (self.has_state and self.state):
             return True
         if self.mirrors and not self.is_spoilt:
-            return self._settle_shards(next_step, has_snapshot, exactly)
+            return self._settle_shards(next_step, has_snapshot, exactly, may_replay)
         if self.rollback and self.is_spoilt and self.rollback.is_possible():
             self.rollback.restore()
             self.is_spoilt = False
@@ -313,8 +315,10 @@ class Replica:
             )
         return True
 
-    def _settle_shards(self, next_step: int | None, has_snapshot: bool, exactly: bool) -> bool:
-        state, watch, can_replay = self.built()[0], self.replay.watch, True
+    def _settle_shards(
+        self, next_step: int | None, has_snapshot: bool, exactly: bool, may_replay: bool
+    ) -> bool:
+        state, watch, has_changed = self.built()[0], self.replay.watch, False
         assert self.mirrors
         self._stale_references.pass_on_writes(state.parts)
         if watch and (passes := self.built()[1].passes):
@@ -322,14 +326,16 @@ class Replica:
         if watch and next_step is None:  # as for an evaluation, whose weights may be swapped in
             watch.stop_early()
         elif watch and next_step is not None:
-            can_replay = self.replay.begin_step(state, next_step)
+            has_changed = self.replay.end_watch()
+            if may_replay and not has_changed:
+                self.replay.begin_step(state, next_step)
         if has_snapshot:
-            is_untouched = bool(watch and can_replay and not watch.has_seen_use)
-            exactly |= bool(watch) and not is_untouched
+            is_untouched = bool(watch and not has_changed and not watch.has_differed)
+            exactly |= not is_untouched and (bool(watch) or next_step is not None)
             self.has_stale_mirror |= self.mirrors.catch_up(
-                state.snapshot(), exactly=exactly, is_checked=is_untouched
+                state.snapshot(), exactly=exactly, is_checked=is_untouched and may_replay
             )
-        return can_replay
+        return not (has_changed and may_replay)
 
     def forget(self, reason: str = "") -> None:
         """Give up the state, which this task must then get as a newcomer does."""

@@ -197,7 +197,7 @@ class SimulatedMirrors:
 
 
 class SimulatedWatch:
-    has_seen_use = True
+    has_differed = True
 
     def __init__(self, state, _):
         self._state, self._history = state, state.history

@@ -131,6 +131,54 @@ def test_a_change_of_shards_between_steps_is_saved_and_raises(cluster, tmp_path,
     np.testing.assert_allclose(cluster.run(2, work, join=named)[0], right, rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("how", ["data", "NumPy"])
+def test_with_a_snapshot_in_every_step_a_change_of_one_value_outlives_a_loss(cluster, how):
+    def work(task):
+        def inside(step):
+            shard = step.model[0].weight.to_local().data
+            kept[:] = [shard.numpy() if how == "NumPy" else shard]
+            dies_at(task, "w1", 2)(step)
+
+        def after(step):
+            if step.number == 1 and task == "w0":
+                kept[0][0, 1] = 5
+
+        kept = []
+        return loop(training("fsdp"), 4, inside, after)
+
+    (right,), (found,) = cluster.run(1, work, join=named), cluster.run(2, work, [1], join=named)
+    assert right.max() > 4
+    np.testing.assert_allclose(found, right, rtol=0, atol=1e-9)
+
+
+def test_a_change_of_one_value_between_two_loops_outlives_a_loss(cluster):
+    def work(task):
+        def inside(step):
+            kept[:] = [step.model[0].weight.to_local().data]
+
+        run, kept = training("fsdp"), []
+        loop(run, 2, inside)
+        if task == "w0":
+            kept[0][0, 1] = 5
+        return loop(run, 4, dies_at(task, "w1", 2))
+
+    (right,), (found,) = cluster.run(1, work, join=named), cluster.run(2, work, [1], join=named)
+    assert right.max() > 4
+    np.testing.assert_allclose(found, right, rtol=0, atol=1e-9)
+
+
+def test_a_run_that_leaves_its_weights_alone_does_not_read_them_between_steps(cluster, tmp_path):
+    def work(_):
+        def after(step):
+            has_read.append(run._run.replica.replay.watch._summaries is not None)
+
+        run, has_read = training("hsdp", checkpoints=tmp_path, checkpoint_every=2), []
+        loop(run, 6, after=after)
+        return has_read
+
+    assert cluster.run(4, work, join=named) == [[False] * 6] * 4
+
+
 @pytest.mark.parametrize("how", ["assigned", "through NumPy"])
 def test_a_change_that_passes_no_call_of_torchs_raises_too(cluster, how):
     def work(_):
@@ -141,7 +189,7 @@ def test_a_change_that_passes_no_call_of_torchs_raises_too(cluster, how):
             if how == "assigned":
                 step.state["log"]["bank"] = kept[1]
             else:
-                kept[0] *= 0.99
+                kept[0][0, 1] += 0.01
 
         def build(mesh):
             return entries(shard(network(), mesh, "fsdp")) | {"log": {"bank": torch.zeros(300_000)}}
