@@ -169,12 +169,15 @@ class Commands:
             self._launches.check_site(job, command.site, command.launcher, now)
         answer = self._launches.hear(job, command.launcher, now)
         groups = (g for name, g in self._groups.items() if command.group in ("", name))
+        # A launcher that leaves is asked now, as its tasks' connections may not have closed yet.
+        last_asked = command.launcher.tasks if command.launcher.state == "left" else ()
         doubted = []
         for group in groups:
-            for process, task in group.members_in_doubt().items():
+            own = group.members_by_process(last_asked)
+            for process, task in (group.members_in_doubt() | own).items():
                 if process in command.launcher.dead and command.site in ("", task.name):
                     group.confirm_death(task)
-                elif not group.membership.may_decide:
+                elif process in own or not group.membership.may_decide:
                     doubted.append(process)
         return answer._replace(doubted=tuple(doubted))._asdict()
 

@@ -4,7 +4,7 @@ An event changes the group's `membership` at once. `settle` then lets the group'
 verdict, once for a whole batch of events.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from groupcomm.config.job import GroupSpec
 from groupcomm.config.limits import MAX_TEXT
@@ -204,6 +204,12 @@ class GroupState:
             return {}
         absent = (task for task in self.roster.members.values() if task.link is not LinkState.UP)
         return {task.member.contact.process: task for task in absent if not task.is_dead}
+
+    def members_by_process(self, names: Iterable[str]) -> dict[str, Task]:
+        """Return those of these members whose death would count towards a majority."""
+        members = self.roster.members if self.membership.quorum else {}
+        named = (members[name] for name in names if name in members)
+        return {task.member.contact.process: task for task in named if not task.is_dead}
 
     def confirm_death(self, task: Task) -> None:
         """Record proof, from the task itself or from its host, that it will never answer again."""
