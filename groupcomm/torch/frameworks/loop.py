@@ -204,6 +204,7 @@ class Loop:
         self._run.progress = progress._replace(step=number, saved=saved)
         self._close_to_newcomers_if_unsendable()
         self._prepare(Intent.STEP)
+        self._run.replica.watch_shards()  # for the hooks at the step's start
 
     def _close_to_newcomers_if_unsendable(self) -> None:
         """The framework's own checkpoints may hold any object, so the run itself can go on."""
@@ -334,5 +335,6 @@ class Loop:
         if self._latest:
             self._latest.checks.remove_guards()
         self._run.replica.stop_intercepting()
+        self._run.replica.replay.stop_watching()
         if not self._sharding:
             self._run.release()

@@ -1,6 +1,7 @@
 """Tells when a program is about to work on certain tensors, even through `.data` or a view."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,6 +48,10 @@ class BeforeUse(TorchFunctionMode):
     @functools.cached_property
     def _by_address(self) -> dict[int | None, Tensor]:
         return {address: each for each in self._tensors if (address := address_of(each))}
+
+
+# A loader's worker cannot change the run's tensors, nor read them on a GPU.
+os.register_at_fork(after_in_child=lambda: private.remove_function_modes(BeforeUse))
 
 
 def _is_harmless(function: Any) -> bool:

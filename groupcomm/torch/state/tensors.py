@@ -160,10 +160,9 @@ class Fingerprint:
         self._sampler: _Sampler = known if known and known.fits(sampled) else _Sampler(sampled)
         self._values, self._samples = self._sampler.read_arrays(), self._sampler.read()
 
-    def is_shared_with_numpy(self) -> bool:
-        """Return whether a sampled tensor may have a NumPy view, whose writes torch cannot see."""
-        # `numpy()` and `from_numpy` both fix a storage's size for good.
-        return not all(map(torch.UntypedStorage.resizable, self._sampler.storages))
+    def list_shared_with_numpy(self) -> list[Tensor]:
+        """Return the sampled tensors that may have a NumPy view, whose writes torch cannot see."""
+        return self._sampler.list_unresizable()  # as `numpy()` and `from_numpy` leave them
 
     def matches(self, other: "Fingerprint") -> bool:
         """Return whether nothing has been written between the two."""
@@ -203,7 +202,7 @@ class _Sampler:
         self._tensors = tensors
         self._plain = [t for t in tensors if type(t) in _PLAIN and t.layout == torch.strided]
         self._addresses = list(map(Tensor.data_ptr, self._plain))
-        self.storages = list(map(Tensor.untyped_storage, self._plain))
+        self._storages = list(map(Tensor.untyped_storage, self._plain))
         self._views: dict[object, list[Tensor]] = {}
         self._arrays: list[Array] = []
         for tensor in self._plain:
@@ -220,6 +219,11 @@ class _Sampler:
         """Return whether these are its tensors, still in the same memory."""
         is_same = are_same(tensors, self._tensors)
         return is_same and list(map(Tensor.data_ptr, self._plain)) == self._addresses
+
+    def list_unresizable(self) -> list[Tensor]:
+        """Return the tensors whose storage has a fixed size."""
+        pairs = zip(self._plain, self._storages, strict=True)
+        return [tensor for tensor, storage in pairs if not storage.resizable()]
 
     def read_arrays(self) -> bytes:
         """Return the samples of ordinary tensors in host memory, as they are now."""

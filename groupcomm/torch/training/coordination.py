@@ -83,7 +83,7 @@ class RunCoordinator:
 
     def _prepare(self, intent: Intent) -> bool:
         run = self._run
-        next_step = run.progress.step if intent is Intent.STEP else None
+        next_step = run.progress.step if intent in (Intent.STEP, Intent.REPEAT) else None
         is_read, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
         may_replay = run.settings.snapshot_every > 1
         if not run.replica.settle(

@@ -92,15 +92,16 @@ class BetweenSteps:
         )
         self._summaries: list[Tensor] | None = None
         self.has_differed = False  # at a `stop_early`, where the mirrors keep what they find
-        if self._fingerprint.is_shared_with_numpy():
-            self._summarize()
+        self._shared = self._fingerprint.list_shared_with_numpy()
+        self._shared_summaries = _summarize(self._shared)
         self._mode = BeforeUse(self._tensors, lambda _: self._summarize(), _MOST_CALLS)
 
     def _take_fingerprint(self, earlier: Fingerprint | None) -> Fingerprint:
         return Fingerprint(self._tensors, self._sampled, earlier)
 
     def _looks_untouched(self) -> bool:
-        return self._take_fingerprint(self._fingerprint).matches(self._fingerprint)
+        is_same = self._take_fingerprint(self._fingerprint).matches(self._fingerprint)
+        return is_same and all(map(torch.equal, _summarize(self._shared), self._shared_summaries))
 
     def may_have_changed(self) -> bool:
         """As `has_changed`, for any thread, while the program may be at work."""
@@ -192,6 +193,6 @@ def list_moments(optimizer: Optimizer) -> list[Tensor]:
 
 def _summarize(tensors: list[Tensor]) -> list[Tensor]:
     summaries: dict[torch.device, list[Tensor]] = {}
-    for piece in Snapshot.take([local(each).detach() for each in tensors]).pieces:
+    for piece in Snapshot.take([local(t).detach() for t in tensors]).pieces if tensors else ():
         summaries.setdefault(piece.device, []).append(summarize(piece))
     return [torch.cat(parts) for parts in summaries.values()]

@@ -276,6 +276,11 @@ class Replica:
 
     # Between steps
 
+    def watch_shards(self) -> None:
+        """Until the next step, notice the program's changes, which the mirrors would lack."""
+        if self.mirrors and self.state:
+            self.replay.start_watching(self.state)
+
     def stop_intercepting(self) -> None:
         """Stop looking at the program's calls of torch, before the batches or between steps."""
         if self.rollback:
@@ -331,7 +336,7 @@ class Replica:
                 self.replay.begin_step(state, next_step)
         if has_snapshot:
             is_untouched = bool(watch and not has_changed and not watch.has_differed)
-            exactly |= not is_untouched and (bool(watch) or next_step is not None)
+            exactly |= not is_untouched
             self.has_stale_mirror |= self.mirrors.catch_up(
                 state.snapshot(), exactly=exactly, is_checked=is_untouched and may_replay
             )

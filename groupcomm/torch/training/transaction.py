@@ -315,7 +315,7 @@ class Transaction:
             run.progress = run.progress._replace(losses=(*earlier, latest))
         if self._takes_snapshot:
             self._keep_snapshot(live, cost)
-        replica.replay.start_watching(state)
+        replica.watch_shards()
         run.replica.intercept_shards()
 
     def _are_newcomers_sound(self, report: OptimizerReport) -> bool:

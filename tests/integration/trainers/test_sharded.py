@@ -55,6 +55,21 @@ def test_the_run_is_the_stock_classes(cluster, faults):
     assert (cluster.folder / "logged").read_text().split() == list(map(str, results[0]["ends"]))
 
 
+def test_a_value_that_a_hook_sets_at_the_start_of_a_step_outlives_a_loss_in_it(cluster):
+    class SetsOne(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            if state.global_step == 1 and args.process_index == 0:
+                model.lm_head.weight.to_local().data[0, 1] = 5
+
+    def change(_, parts):
+        parts["callbacks"].append(SetsOne())
+
+    settings = {"max_steps": 2, "learning_rate": 1e-3, "eval_strategy": "no"}
+    script = sharded(faults={"w1": killed("forward", 1)}, change=change, **settings)
+    (result,) = jobs.run(cluster, script, [1], tasks=2)
+    assert max(each.max() for each in result["weights"].values()) == pytest.approx(5, abs=0.01)
+
+
 OTHERS = {
     "lora": {"change": with_lora, "max_grad_norm": 0.01},
     "bf16": {"bf16": True},

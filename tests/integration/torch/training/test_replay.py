@@ -151,8 +151,12 @@ def test_with_a_snapshot_in_every_step_a_change_of_one_value_outlives_a_loss(clu
     np.testing.assert_allclose(found, right, rtol=0, atol=1e-9)
 
 
-def test_a_change_of_one_value_between_two_loops_outlives_a_loss(cluster):
+@pytest.mark.parametrize("loss_in", ["the next step", "an evaluation"])
+def test_a_change_of_one_value_between_two_loops_outlives_a_loss(cluster, loss_in):
     def work(task):
+        def score(model, batch):
+            return die() if task == "w1" else model(batch[0]).sum()
+
         def inside(step):
             kept[:] = [step.model[0].weight.to_local().data]
 
@@ -160,6 +164,8 @@ def test_a_change_of_one_value_between_two_loops_outlives_a_loss(cluster):
         loop(run, 2, inside)
         if task == "w0":
             kept[0][0, 1] = 5
+        if loss_in == "an evaluation":
+            run.evaluate(score, DATA)
         return loop(run, 4, dies_at(task, "w1", 2))
 
     (right,), (found,) = cluster.run(1, work, join=named), cluster.run(2, work, [1], join=named)
@@ -167,10 +173,25 @@ def test_a_change_of_one_value_between_two_loops_outlives_a_loss(cluster):
     np.testing.assert_allclose(found, right, rtol=0, atol=1e-9)
 
 
+def test_a_process_that_is_forked_between_steps_is_not_watched(cluster):
+    def work(_):
+        def after(_):
+            if not (child := os.fork()):
+                os._exit(torch._C._len_torch_function_stack())
+            counts[:] = torch._C._len_torch_function_stack(), os.waitpid(child, 0)[1]
+
+        counts = []
+        loop(training("fsdp"), 1, after=after)
+        return counts
+
+    assert cluster.run(1, work, join=named) == [[1, 0]]
+
+
 def test_a_run_that_leaves_its_weights_alone_does_not_read_them_between_steps(cluster, tmp_path):
     def work(_):
         def after(step):
-            has_read.append(run._run.replica.replay.watch._summaries is not None)
+            watch = run._run.replica.replay.watch
+            has_read.append(bool(watch._summaries or watch._shared))
 
         run, has_read = training("hsdp", checkpoints=tmp_path, checkpoint_every=2), []
         loop(run, 6, after=after)
