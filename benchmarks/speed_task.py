@@ -17,7 +17,6 @@ import numpy as np
 import groupcomm
 from groupcomm.bench.timing import Timer
 from groupcomm.bench.workloads import group_call, make_workload
-from tests.cluster import until
 
 
 class Groupcomm:
@@ -112,7 +111,7 @@ class Stream:
         self.rank, self.size, self.sender = int(os.environ["RANK"]), 2, ThreadPoolExecutor(1)
         address = os.environ["FIRST_HOST"], 5000
         if self.rank:
-            self.link = until(lambda: connect(address))
+            self.link = connect(address)
         else:
             self.link = socket.create_server(address).accept()[0]
         self.link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -131,8 +130,10 @@ class Stream:
 
 
 def connect(address):
-    with contextlib.suppress(ConnectionRefusedError):
-        return socket.create_connection(address)
+    while True:  # until the other task listens
+        with contextlib.suppress(ConnectionRefusedError):
+            return socket.create_connection(address)
+        time.sleep(0.01)
 
 
 def unchecked(work):

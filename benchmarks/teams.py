@@ -37,6 +37,7 @@ class Team(contextlib.ExitStack):
         places = places or [rank * hosts.count // size for rank in range(size) if hosts]
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         listener = self.enter_context(Listener(str(self.folder / "orders"), backlog=size))
+        listener._listener._socket.settimeout(120)  # a task that fails to start never connects
         task = [
             "-m",
             f"benchmarks.{module}",
