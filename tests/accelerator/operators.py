@@ -205,3 +205,6 @@ def register():
     _libraries[0].fallback(_launch, "PrivateUse1")
     for op, kernel in kernels.items():
         _libraries[1].impl(op, kernel, "PrivateUse1")
+    # torch 2.9 has no autograd fallback for this one.
+    shallow_copy = aten._has_compatible_shallow_copy_type.default
+    _libraries[1].impl(shallow_copy, kernels[shallow_copy], "AutogradPrivateUse1")
