@@ -102,8 +102,12 @@ def test_a_silent_leg_of_a_relay_is_named_and_avoided(cluster, call, source, tar
         leg = [relay if host == "relay" else host for host in (source, target)]
         hosts.drop(*leg, matching)
         assert count(workers) == EVERYONE
-        events = str(status(cluster, hosts))
-        assert f"the leg w{min(leg)} - w{max(leg)} of the link w0 - w1" in events
+        path = f"w{min(leg)} - w{max(leg)}"
+        names = [f"the leg {path} of the link w0 - w1"]
+        # An allreduce has a direct link on that path too, which may stall first.
+        names += [f"packets are lost on the link {path}"] * (call == "allreduce")
+        # A message may arrive though its acknowledgements are lost, which shows only later.
+        until(lambda: any(name in str(status(cluster, hosts)) for name in names))
 
 
 @slow
