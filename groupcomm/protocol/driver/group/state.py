@@ -202,8 +202,8 @@ class GroupState:
         group = self.membership
         if not group.quorum or (group.may_decide and not group.repair):
             return {}
-        absent = (task for task in self.roster.members.values() if task.link is not LinkState.UP)
-        return {task.member.contact.process: task for task in absent if not task.is_dead}
+        members = self.roster.members.items()
+        return self.members_by_process(n for n, task in members if task.link is not LinkState.UP)
 
     def members_by_process(self, names: Iterable[str]) -> dict[str, Task]:
         """Return those of these members whose death would count towards a majority."""
