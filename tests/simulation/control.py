@@ -177,6 +177,8 @@ class Channel:
         world.trace(f"{world.now:.2f} {task} -> {driver}", message)
         if not any(other.outcome for other in world.tasks.values()):
             world.heard[type(message)] += 1
+        if isinstance(message, m.Hello) and message.presence:
+            world.was_sought |= message.presence.seeks
         driver.registry.received(task.session, message, world.now)
         driver.act()
 

@@ -52,7 +52,7 @@ class World:
         self.pipes, self.relays, self.cut_off, self.broken_link = {}, {}, set(), None
         self.rejects = False  # whatever is cut off or blocked gets resets, and not silence
         self.geography, self.has_relays = Geography(draw), draw.random() < 0.75
-        self.judge, self.heard = Judge(), Counter()
+        self.judge, self.heard, self.was_sought = Judge(), Counter(), False
         self.tasks, self.timers, self.serial = {}, [], itertools.count()
         self.drivers = [Driver(self, place) for place in range(drivers)]
         self.founders = draw.choice([2, 3, 3, 4, 4, 5, *[4, 5, 6, 7] * (drivers > 1)])
@@ -330,6 +330,7 @@ def check(seed, trace=False, drivers=1):
                 # A coordinator may end the run before a site's welcome has come.
                 is_late = world.runs_rounds and not task.commit_state.welcome
                 assert task.commit_state.dismissed if is_late else task.outcome == "finished"
+        assert not (world.healthy and world.was_sought), "a healthy task sought another driver"
         has_errors = {"mismatch", "bad argument"} & set(world.script)
         if world.healthy and not (world.runs_rounds or has_errors):
             spoken = set(world.heard) - {m.Measured}

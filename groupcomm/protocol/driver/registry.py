@@ -259,8 +259,9 @@ class Registry:
                 if group := self.groups.get(name):
                     self._stop_awaiting_lost_tasks(group)
                     group.settle(now)
+        before, after = self._standby.drain(now)
         # A task that has a driver's `Service` must have its revocations already.
-        actions = self._revocations.messages + self._standby.drain(now) + self._replies
+        actions = self._revocations.messages + before + self._replies
         self._revocations.messages, self._replies = [], []
         for name, group in list(self.groups.items()):
             unsaved, drained = group.outbox.unsaved, group.outbox.drain(now)
@@ -271,7 +272,7 @@ class Registry:
             actions += (a for a in drained if not (is_transient and isinstance(a, Log)))
             if is_transient and not group.in_use:
                 actions.append(Forget(self.groups.pop(name).name))
-        return stores + actions
+        return stores + actions + after
 
     def _evict_overdue(self, name: str, now: float) -> None:
         if self._evict_after is None or not (group := self.groups.get(name)):

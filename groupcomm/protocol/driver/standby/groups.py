@@ -183,19 +183,23 @@ class Standby:
         """Return the group's connected tasks that have a list of drivers."""
         return list(self._tables[name].up) if name in self._tables else []
 
-    def drain(self, now: float) -> list[Action]:
-        """Return the messages that must go before those of the groups."""
+    def drain(self, now: float) -> tuple[list[Action], list[Action]]:
+        """Return the messages that must go before those of the groups, and those that go after."""
         self._started = now if self._started is None else self._started
+        after: list[Action] = []
         for name, table in list(self._tables.items()):
             group = self._groups.get(name)
             if table.changed or (group and group.membership.quorum):
-                self._tell(table, self.service(name), now)
+                service = self.service(name)
+                # A member that heard of its group's end before its dismissal would seek a takeover.
+                is_serving = service.role >= m.Role.CANDIDATE
+                (self._actions if is_serving else after).extend(self._tell(table, service, now))
             if not table.up and not (group and group.in_use):
                 del self._tables[name]
         for name in self._takeovers.keys() - self._groups.keys():
             del self._takeovers[name]
-        actions, self._actions = self._actions, []
-        return actions
+        before, self._actions = self._actions, []
+        return before, after
 
     # Internals
 
@@ -307,14 +311,13 @@ class Standby:
         if group.membership.queue_changed:
             group.membership.reject_replacements()
 
-    def _tell(self, table: Presences, service: m.Service, now: float) -> None:
-        """Send this driver's role to the tasks that do not have the current one."""
+    def _tell(self, table: Presences, service: m.Service, now: float) -> list[Action]:
+        """Return the message with this driver's role, for the tasks that lack the current one."""
         old = table.service
         is_reworded = (
             old.shortage and service.shortage and replace(old, shortage=service.shortage) == service
         )
         if service != old and not (is_reworded and now < table.told_at + _RETELL_SECONDS):
             table.service, table.told_at, table.untold = service, now, set(table.up)
-        if table.untold:
-            self._actions.append(SendMessage(tuple(sorted(table.untold)), table.service))
-        table.untold, table.changed = set(), False
+        untold, table.untold, table.changed = tuple(sorted(table.untold)), set(), False
+        return [SendMessage(untold, table.service)] if untold else []

@@ -45,6 +45,9 @@ class Takeover:
                 if connection.is_of(task.member, self._group.view.group_id):
                     task.link, task.is_dead = connection.link, connection.is_out
                     self.state.roster.bind(task, connection.session)
+                    # It may end before it answers this driver, and launchers ask whether it got in.
+                    if connection.hello.epoch == self._group.view.epoch:
+                        task.acknowledged = self._group.view.version
                 else:
                     task.link, task.is_dead = LinkState.CLOSED, True  # it rejoined as a new task
             if task.member in self.presences.evicted:
