@@ -647,14 +647,9 @@ def add_function_mode(mode: TorchFunctionMode) -> None:
     _push_function_modes(modes)
 
 
-def remove_function_modes(kind: type) -> None:
-    """Leave all of this thread's modes of one class."""
-    _push_function_modes([each for each in _pop_function_modes() if not isinstance(each, kind)])
-
-
-def remove_function_mode(mode: TorchFunctionMode) -> None:
-    """Undo `add_function_mode`."""
-    _push_function_modes([each for each in _pop_function_modes() if each is not mode])
+def remove_function_modes(matches: Callable[[TorchFunctionMode], bool]) -> None:
+    """Undo `add_function_mode` for those of this thread's modes that match."""
+    _push_function_modes([each for each in _pop_function_modes() if not matches(each)])
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ class BeforeUse(TorchFunctionMode):
     def stop(self) -> None:
         """See no more calls, which then run at their usual speed."""
         self._callback = None
-        private.remove_function_mode(self)
+        private.remove_function_modes(lambda mode: mode is self)
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,8 +50,12 @@ class BeforeUse(TorchFunctionMode):
         return {address: each for each in self._tensors if (address := address_of(each))}
 
 
+def _stop_all() -> None:
+    private.remove_function_modes(lambda mode: isinstance(mode, BeforeUse))
+
+
 # A loader's worker cannot change the run's tensors, nor read them on a GPU.
-os.register_at_fork(after_in_child=lambda: private.remove_function_modes(BeforeUse))
+os.register_at_fork(after_in_child=_stop_all)
 
 
 def _is_harmless(function: Any) -> bool:

@@ -102,14 +102,19 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 
 
+def _view_as_array(tensor: Tensor) -> Array | None:
+    """Return a flat array over an ordinary host tensor. `numpy()` would fix its storage's size."""
+    dtype_for(tensor.dtype)  # which tells `flat_array` of the type
+    return flat_array(tensor) if tensor.is_cpu else None
+
+
 def summarize(tensor: Tensor) -> Tensor:
     """Return a few kilobytes that depend on all of a tensor's bytes, as quickly as it is read."""
     data = as_bytes(tensor)
     data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) - len(data) % _ROW_BYTES
-    dtype_for(torch.int64)  # for `flat_array`, which unlike `numpy()` leaves no mark on a storage
     rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
-    if rows.is_cpu and (array := flat_array(rows)) is not None:  # twice as quick
+    if (array := _view_as_array(rows)) is not None:  # twice as quick
         sums = torch.from_numpy(array.reshape(rows.shape).sum(0))
     else:
         sums = rows.sum(0)
@@ -207,8 +212,7 @@ class _Sampler:
         self._arrays: list[Array] = []
         for tensor in self._plain:
             stride = (length := tensor.numel()) // _SAMPLES + 1
-            dtype_for(tensor.dtype)  # first, or `flat_array` might know it only later
-            if length and (array := flat_array(tensor)) is not None:
+            if length and (array := _view_as_array(tensor)) is not None:
                 self._arrays.append(array[::stride])
             elif tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
                 view = tensor.detach().as_strided((-(-length // stride),), (stride,))

@@ -76,7 +76,7 @@ class Loader:
     def may_go_on(self, step: int) -> bool:
         """Return False if a stream ends before this step, and a snapshot depends on that."""
         run = self._run
-        return not (run.stream and run.settings.snapshot_every > 1 and not run.stream.count(step))
+        return not (run.stream and run.settings.may_replay and not run.stream.count(step))
 
     def begin_step(self, numbers: Sequence[int], dealing: Dealing) -> list[Turn]:
         """Return this task's turns, whose batches `take` gives."""

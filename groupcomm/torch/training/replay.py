@@ -116,8 +116,10 @@ class BetweenSteps:
     def stop_early(self) -> None:
         """As `stop`, in the middle of the loop's body. `has_changed` still covers all of that."""
         self.stop()
-        self.has_differed |= self.has_changed()
-        self._summarize()
+        has_changed = self.has_changed()
+        self.has_differed |= has_changed
+        if self._summaries is None and not has_changed:
+            self._summaries = _summarize(self._tensors)
 
     def _summarize(self) -> None:
         if self._summaries is None and self._looks_untouched():

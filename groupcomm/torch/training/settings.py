@@ -61,6 +61,11 @@ class TrainingSettings:
         """The number of tasks below which training pauses."""
         return max(self.min_tasks or 1, self.shard_size or 1)
 
+    @property
+    def may_replay(self) -> bool:
+        """Whether a loss can send a sharded run back past steps that have committed."""
+        return self.snapshot_every > 1
+
     def takes_snapshot(self, steps: int) -> bool:
         """Return whether a sharded run's snapshot, or a checkpoint, is due after so many steps."""
         return any(

@@ -309,7 +309,7 @@ class Transaction:
             run.close_generation()
             return
         self._commit(main=generation.layout.tasks[0])
-        if loss is not None and run.settings.snapshot_every > 1 and not self.is_replay:
+        if loss is not None and run.settings.may_replay and not self.is_replay:
             latest = self.number, repr(loss.item())
             earlier = run.progress.losses if run.settings.exact else run.progress.losses[:1]
             run.progress = run.progress._replace(losses=(*earlier, latest))
@@ -363,7 +363,7 @@ class Transaction:
         run.progress, run.replica.is_spoilt = run.progress.after_step(self._weight), False
         self.checks.note_commit(is_replay=self.is_replay)
         if run.rescues and not self.is_replay:
-            may_replay = run.progress.is_sharded and run.settings.snapshot_every > 1
+            may_replay = run.progress.is_sharded and run.settings.may_replay
             replay = run.replica.replay if may_replay else None
             run.late_changes.note_commit(run.replica.built()[0], replay)
         run.note_success()
