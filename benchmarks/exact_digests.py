@@ -71,7 +71,7 @@ def rows(steps, models):
         for run, how in runs:
             with (
                 tempfile.TemporaryDirectory() as own,
-                contextlib.closing(Cluster(Path(own))) as each,
+                contextlib.closing(Cluster(Path(own), "trainers")) as each,
             ):
                 digests[how] = {digest for (digest, _), _ in run(each, make, steps, *how)}
                 print(name, dtype, *how, *digests[how], file=sys.stderr, flush=True)

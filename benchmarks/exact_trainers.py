@@ -66,7 +66,7 @@ def script(train, name, dtype, faults=(), resumes=False):
 
 @contextlib.contextmanager
 def exact_job(folder):
-    with contextlib.closing(Cluster(Path(folder))) as cluster:
+    with contextlib.closing(Cluster(Path(folder), "trainers")) as cluster:
         cluster.environment = SETTINGS
         yield cluster
 

@@ -24,17 +24,17 @@ from groupcomm.transport.control.commands import ask
 PATIENCE = 180
 COMMAND = [sys.executable, "-m", "groupcomm"]
 _processes = multiprocessing.get_context("forkserver")
-# A fork of the server that has the frameworks costs twice as much as one of the plain server.
-_plain, _with_torch = forkserver.ForkServer(), forkserver.ForkServer()
 _CORE = "groupcomm.group", "groupcomm.rounds", "pytest", "numpy.random", "numpy.testing"
-_plain.set_forkserver_preload([*_CORE, "tests.cluster"])
-_with_torch.set_forkserver_preload(
-    [
-        *(*_CORE, "groupcomm.torch.training.training", "torch._dynamo"),
-        *("transformers.trainer_seq2seq", "transformers.models.llama.modeling_llama", "peft"),
-        *("lightning", "tests.cluster"),
-    ]
-)
+_CORE += ("encodings.idna",)
+_TORCH = *_CORE, "groupcomm.torch.training.training", "torch._dynamo", "torch.utils.serialization"
+_TORCH += "torch.distributed.tensor.debug", "s3fs"
+_TRAINERS = *_TORCH, "transformers.trainer_seq2seq", "transformers.models.llama.modeling_llama"
+_TRAINERS += "peft", "lightning"
+# Tasks are forks of a server that has imported what they need. A larger one takes longer to fork.
+_servers = {}
+for name, modules in {"core": _CORE, "torch": _TORCH, "trainers": _TRAINERS}.items():
+    _servers[name] = forkserver.ForkServer()
+    _servers[name].set_forkserver_preload([*modules, "tests.cluster"])
 _pipe = None
 gc.freeze()  # or each forked task's first collection would copy the pages of all of torch
 
@@ -163,8 +163,8 @@ class Worker:
 
 
 class Cluster:
-    def __init__(self, folder, preload_torch=True):
-        self.folder, self._server = folder, _with_torch if preload_torch else _plain
+    def __init__(self, folder, preload="torch"):
+        self.folder, self._server = folder, _servers[preload]
         self.environment, self.drivers, self.resources = {}, {}, contextlib.ExitStack()
         self.workers, self.driver, self.daemon, self.address = [], None, None, None
 

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -24,7 +25,9 @@ def own_state_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def cluster(tmp_path, request):
     source = request.node.nodeid + request.path.read_text()
-    cluster = Cluster(tmp_path, preload_torch="torch" in source or "training_jobs" in source)
+    preload = "torch" if "torch" in source or "training_jobs" in source else "core"
+    has_trainers = re.search("trainers|frameworks", request.node.nodeid) or "exact_jobs" in source
+    cluster = Cluster(tmp_path, "trainers" if has_trainers else preload)
     yield cluster
     cluster.close()
 

@@ -84,7 +84,10 @@ def job(kind, faults=(), steps=STEPS, every_time=None, **options):
 
 def apart(work, tasks=1):
     """The first task's result, from a job of its own."""
-    with tempfile.TemporaryDirectory() as own, contextlib.closing(Cluster(Path(own))) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as own,
+        contextlib.closing(Cluster(Path(own), "trainers")) as cluster,
+    ):
         return cluster.run(tasks, work, join=named)[0]
 
 

@@ -283,9 +283,10 @@ def draw(seed):
     )
 
 
-def run_tasks(program, folder, variables=None):
+def run_tasks(program, folder, variables=None, preload="torch"):
     """Return what each task has ended with: its weights, its error, or None if it has died."""
-    cluster, environment = Cluster(None), {"GROUPCOMM_PREEMPTION_CODE": "0", "OMP_NUM_THREADS": "1"}
+    cluster = Cluster(None, preload)
+    environment = {"GROUPCOMM_PREEMPTION_CODE": "0", "OMP_NUM_THREADS": "1"}
     try:
         cluster.embed_driver()
 

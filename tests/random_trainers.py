@@ -227,7 +227,9 @@ def _run(script, folder, *, tells_ranks=True):
     folder.mkdir(exist_ok=True)
     variables = {"WORLD_SIZE": script.tasks, "LOCAL_WORLD_SIZE": script.tasks}
     variables |= {"GROUPCOMM_VIRTUAL_RANKS": script.ranks} if tells_ranks else {}
-    return run_tasks(script, folder, {name: str(value) for name, value in variables.items()})
+    return run_tasks(
+        script, folder, {name: str(value) for name, value in variables.items()}, preload="trainers"
+    )
 
 
 def check(seed, folder):

@@ -41,7 +41,7 @@ def scripts(page):
 def test_a_block_of_python_runs(tmp_path, page, code):
     (tmp_path / "script.py").write_text(code)
     (tmp_path / "job.toml").write_text("".join(blocks(page, "toml")) or "[groups.default]")
-    tasks = 2 if re.search("Training|Trainer", code) else 3  # each takes seconds to import those
+    tasks = 2 if re.search("torch|Trainer", code) else 3  # each takes seconds to import those
     done = command("run", "-n", tasks, "--job", "job.toml", "script.py", cwd=tmp_path)
     # On a busy machine, tasks say how long they have waited for each other.
     usual = r" has waited |groupcomm: step \d|: no faults$"

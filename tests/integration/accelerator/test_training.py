@@ -101,7 +101,10 @@ def job(kind, faults=(), **options):
 
 @functools.cache
 def undisturbed(**options):
-    with tempfile.TemporaryDirectory() as own, contextlib.closing(Cluster(Path(own))) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as own,
+        contextlib.closing(Cluster(Path(own), "trainers")) as cluster,
+    ):
         return start(cluster, 1, job("replicated", on_cpu=True, **options))[0].result()["weights"]
 
 
@@ -237,7 +240,7 @@ def hang_and_read():
     ("kind", "point", "fault"),
     [
         ("replicated", "forward", accelerator.hang),
-        ("replicated", "forward", hang_and_read),
+        slow("replicated", "forward", hang_and_read),
         slow("replicated", "stepped", accelerator.hang),
         slow("fsdp", "backward", accelerator.hang),
         slow("fsdp", "stepped", accelerator.hang),

@@ -158,7 +158,7 @@ def test_stock_ddp_trains_on_every_task_of_srun(under_slurm):
     assert set(DDP_LINES) <= set(output.splitlines()) and "Killed" not in output
 
 
-@pytest.mark.parametrize("ending", ["scancel $job", "scontrol requeuehold $job"])
+@pytest.mark.parametrize("ending", ["scancel $job", slow("scontrol requeuehold $job")])
 def test_a_job_that_slurm_stops_ends_in_a_checkpoint(tmp_path, under_slurm, ending):
     output = under_slurm(f"""
         job=$(sbatch --parsable --output out --ntasks 2 "$0" {ROOT}/tests/programs/preemptible.py)

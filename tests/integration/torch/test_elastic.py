@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import groupcomm
 from groupcomm.torch import DiLoCo, Elastic, ElasticSampler, LocalSGD
-from tests import ROOT
+from tests import ROOT, slow
 from tests.cluster import COMMAND, caught, die, hear, tell, until
 from tests.torch_tasks import data, network, stock_world, weights
 
@@ -647,7 +647,7 @@ def test_a_task_that_retires_alone_can_still_save(cluster, tmp_path):
     assert [path.name for path in tmp_path.glob("*.pt")] == ["step-000000002.pt"]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", slow("spawn")])
 def test_sigterm_to_every_process_of_the_job_ends_in_a_checkpoint(cluster, tmp_path, method):
     cluster.start_daemon()
     script = ROOT / "tests" / "programs" / "preemptible.py"

@@ -105,7 +105,7 @@ def apart(script, tasks=TASKS, folder=None, **variables):
     """Rank 0's result, from a job of its own."""
     with (
         tempfile.TemporaryDirectory() as own,
-        contextlib.closing(Cluster(Path(folder or own))) as job,
+        contextlib.closing(Cluster(Path(folder or own), "trainers")) as job,
     ):
         return run(job, script, tasks=tasks, **variables)[0]
 

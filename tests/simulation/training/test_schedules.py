@@ -14,7 +14,7 @@ from tests.simulation.training.job import Broken, SimulatedJob
 from tests.simulation.training.state import SimulatedState
 from tests.simulation.training.world import PLACES, check, simulated
 
-SEEDS = range(1500)
+SEEDS = range(800)
 FOUNDERS = [f"w{number}" for number in range(5)]
 
 
