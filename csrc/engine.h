@@ -37,7 +37,8 @@ typedef struct {
     Operation *first, *last, *current; /* the queue, and whose program `progress` has */
     unsigned long owner, runner, server; /* the threads that drive the queue, run without the GIL, and serve */
     unsigned long begun;                 /* calls so far, by which the server sees that one is stuck */
-    char detour, has_blocking, has_server, in_callback;
+    unsigned long left;                  /* those that were left to their callers, which the server then looks for */
+    char detour, has_blocking, has_server, is_looking, in_callback;
     Event *changed, *work;
 } Engine;
 
@@ -70,7 +71,7 @@ struct Operation {
     unsigned long long tag;
     unsigned int deferred; /* a bit for each element that Python reduces itself */
     int kind, status;
-    char whole, is_blocking, is_urgent, begun, settled, finished;
+    char whole, is_blocking, begun, settled, finished;
 
     /* What one attempt needs, from here on. */
     int stage, route, fold, in_pass, is_closing;

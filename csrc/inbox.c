@@ -33,7 +33,7 @@ static int read_frames(Inbox *self, int64_t patience) {
             if ((self->position += slice.length) < self->block.length) status = MOVED;
         }
         if (status == MOVED) backoff = (Backoff){0};
-        else if (status != BLOCKED || !yield_within(&backoff, patience, &self->waited_ns)) return status;
+        else if (status != BLOCKED || !yield_within(&backoff, patience, self->partial ? self->block.length : 0, &self->waited_ns)) return status;
     }
     return MOVED;
 }

@@ -105,14 +105,15 @@ int spin(Backoff *backoff) {
 }
 
 /* After long work a wait sleeps soon, as waking then costs little beside that work. It frees the core:
-   the kernel moves a busy task to a core that falls idle, but not to one whose task keeps yielding. */
+   the kernel moves a busy task to a core that falls idle, but not to one whose task keeps yielding.
+   A peer that is there may still be copying, for which it gets a nanosecond a byte. */
 static _Thread_local int64_t last_yield, computed_until;
 
-int yield_within(Backoff *backoff, int64_t nanoseconds, int64_t *waited) {
+int yield_within(Backoff *backoff, int64_t nanoseconds, size_t nbytes, int64_t *waited) {
     int64_t before = now_ns();
     if (!backoff->idle_since) backoff->idle_since = before;
     if (before - last_yield > OWN_WORK_NS) computed_until = before;
-    if (before - computed_until < OWN_WORK_NS) nanoseconds = Py_MIN(nanoseconds, AWAKE_AFTER_WORK_NS);
+    if (before - computed_until < OWN_WORK_NS) nanoseconds = Py_MIN(nanoseconds, AWAKE_AFTER_WORK_NS + (int64_t)nbytes);
     if (before - backoff->idle_since >= nanoseconds) return 0;
     sched_yield();
     int64_t took = (last_yield = now_ns()) - before;

@@ -155,6 +155,6 @@ typedef struct {
 } Backoff;
 
 int spin(Backoff *backoff);
-/* False once the wait has lasted `nanoseconds`. Adds the time that it took to `waited`. */
-int yield_within(Backoff *backoff, int64_t nanoseconds, int64_t *waited);
+/* False once the wait has lasted `nanoseconds`. Adds the time that it took to `waited`. The call moves `nbytes`. */
+int yield_within(Backoff *backoff, int64_t nanoseconds, size_t nbytes, int64_t *waited);
 #define AWAKE_NS 5000000 /* waking can take milliseconds, in which the peer would doze off too */

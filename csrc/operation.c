@@ -144,7 +144,7 @@ static int run_pass(Operation *op, int wait) {
     int status = op->nbytes <= QUICK_BYTES || op->is_closing ? progress_try(progress, wait) : MOVED;
     if (status == MOVED || (status == BLOCKED && wait)) {
         Py_BEGIN_ALLOW_THREADS
-        status = wait ? progress_wait(progress, tick_of(op)) : progress_try(progress, 0);
+        status = wait ? progress_wait(progress, op->nbytes, tick_of(op)) : progress_try(progress, 0);
         Py_END_ALLOW_THREADS
     }
     engine->runner = 0;

@@ -92,7 +92,7 @@ static int send_frames(Outbox *self, Message *message, int64_t patience) {
         int status = send_frame(self, message);
         if (status != BLOCKED && status != MOVED) return status;
         if (status == MOVED) backoff = (Backoff){0}, nudged = 0;
-        else if (!yield_within(&backoff, nudged ? patience : Py_MIN(patience, NUDGE_NS), &self->waited_ns)) {
+        else if (!yield_within(&backoff, nudged ? patience : Py_MIN(patience, NUDGE_NS), message->block.length, &self->waited_ns)) {
             if (nudged++) return BLOCKED;
             if (self->link.out) link_wake(&self->link);
             backoff = (Backoff){0};

@@ -307,7 +307,7 @@ static int doze(Progress *self, int64_t nanoseconds) {
     return status;
 }
 
-int progress_wait(Progress *self, int64_t tick_ns) {
+int progress_wait(Progress *self, size_t nbytes, int64_t tick_ns) {
     for (int64_t until = 0;;) {
         int status = progress_try(self, 1);
         if (status != BLOCKED && status != MOVED) return status;
@@ -315,7 +315,7 @@ int progress_wait(Progress *self, int64_t tick_ns) {
         int64_t now = now_ns();
         if (!until) until = now + tick_ns;
         if (now > until) return BLOCKED;
-        if (status == BLOCKED && yield_within(&self->backoff, AWAKE_NS, &self->waited_ns)) continue;
+        if (status == BLOCKED && yield_within(&self->backoff, AWAKE_NS, nbytes, &self->waited_ns)) continue;
         if (status == BLOCKED && (status = doze(self, until - now)) != MOVED) return status;
         self->backoff = (Backoff){0};
     }

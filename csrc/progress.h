@@ -81,4 +81,4 @@ int progress_connected(Progress *progress);
 /* Does what can be done at once, and with `spinning` waits for a few microseconds. */
 int progress_try(Progress *progress, int spinning);
 /* Goes on until the program ends or fails or, giving BLOCKED, until a wake-up, a signal or a tick. */
-int progress_wait(Progress *progress, int64_t tick_ns);
+int progress_wait(Progress *progress, size_t nbytes, int64_t tick_ns);

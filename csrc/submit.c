@@ -6,8 +6,9 @@
 
 #include <math.h>
 
-#define LOOK_NS 1000000        /* how often the server looks for a call that nobody drives */
-#define IDLE_LOOKS 1000        /* it ends after so many looks with no new call */
+#define LOOK_NS 1000000        /* how often the server looks for a small call that nobody drives */
+#define IDLE_LOOKS 4           /* it stops after so many with no new one, as looking takes 1% of a core */
+#define IDLE_NS 1000000000     /* it then ends, unless it is called within this time */
 #define SIGNAL_CHECK_NS 20000000
 
 PyObject *raise_ended(Engine *engine) {
@@ -130,7 +131,7 @@ static void serve_first(Engine *engine) {
 }
 
 static void call_server(Engine *engine) {
-    if (engine->first && !engine->first->is_blocking) engine->first->is_urgent = 1, event_set(engine->work);
+    if (engine->first && !engine->first->is_blocking) event_set(engine->work);
 }
 
 /* Returns 1 once the call has finished, 0 at the deadline, or -1 with an exception set. */
@@ -215,7 +216,9 @@ PyObject *engine_start(Engine *engine, PyObject *const *args, Py_ssize_t count) 
     push(engine, op);
     if (engine->first == op && !engine->owner && drive(engine, 0)) return Py_DECREF(op), NULL;
     /* A small call is left to its caller for a moment, since waking the server costs more. */
-    if (engine->first && !engine->owner && (engine->first != op || op->status != BLOCKED || op->nbytes > QUICK_BYTES)) call_server(engine);
+    int is_left = engine->first == op && op->status == BLOCKED && op->nbytes <= QUICK_BYTES;
+    engine->left += (unsigned long)is_left;
+    if (!engine->owner && !(is_left && engine->is_looking)) call_server(engine);
     return operation_exposed(op);
 }
 
@@ -253,28 +256,34 @@ PyObject *engine_drain(Engine *engine, PyObject *Py_UNUSED(args)) {
     return waited;
 }
 
-/* Without the GIL: false after a long while with no call. */
-static int await_work(Engine *engine, unsigned long seen) {
-    for (unsigned long idle = 0, begun = engine->begun, latest; idle < IDLE_LOOKS; begun = latest) {
-        if (event_sleep(engine->work, seen, LOOK_NS)) return 1;
-        latest = __atomic_load_n(&engine->begun, __ATOMIC_RELAXED);
-        if (latest == begun && __atomic_load_n(&engine->first, __ATOMIC_RELAXED) && !__atomic_load_n(&engine->owner, __ATOMIC_RELAXED)) return 1;
-        idle = latest == begun ? idle + 1 : 0;
+/* Without the GIL: returns when there is work, or when no call has been left to its caller for a while. */
+static void look_for_work(Engine *engine, unsigned long seen, unsigned long *left) {
+    for (int idle = 0; idle < IDLE_LOOKS;) {
+        unsigned long begun = __atomic_load_n(&engine->begun, __ATOMIC_RELAXED), before = *left;
+        *left = __atomic_load_n(&engine->left, __ATOMIC_RELAXED);
+        idle = *left == before ? idle + 1 : 0;
+        if (event_sleep(engine->work, seen, LOOK_NS)) return;
+        int is_waiting = __atomic_load_n(&engine->first, __ATOMIC_RELAXED) && !__atomic_load_n(&engine->owner, __ATOMIC_RELAXED);
+        if (is_waiting && begun == __atomic_load_n(&engine->begun, __ATOMIC_RELAXED)) return;
     }
-    return 0;
 }
 
 /* serve() is the body of the server's thread. */
 PyObject *engine_serve(Engine *engine, PyObject *Py_UNUSED(args)) {
     engine->server = PyThread_get_thread_ident();
+    unsigned long left = engine->left;
     for (int wanted = 1; !engine->ended && (wanted || engine->first);) {
         while (engine->first && !engine->owner && !engine->first->is_blocking) serve_first(engine);
         unsigned long seen = engine->work->count;
         if (engine->ended) break;
+        int looks = engine->is_looking = left != engine->left;
+        wanted = 1;
         Py_BEGIN_ALLOW_THREADS
-        wanted = await_work(engine, seen);
+        if (looks) look_for_work(engine, seen, &left);
+        else wanted = event_sleep(engine->work, seen, IDLE_NS);
         Py_END_ALLOW_THREADS
     }
+    engine->is_looking = 0;
     engine->has_server = 0, engine->server = 0;
     Py_RETURN_NONE;
 }

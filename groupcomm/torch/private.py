@@ -498,22 +498,36 @@ def write_count(tensor: torch.Tensor) -> int:
 
 
 def write_counts(tensors: list[torch.Tensor]) -> list[int]:
-    """As `write_count` of each, in half the time."""
+    """As `write_count` of each, in a fraction of the time."""
     try:
-        return list(map(operator.attrgetter("_version"), tensors))
+        with torch._C.DisableTorchFunctionSubclass():
+            return list(map(operator.attrgetter("_version"), tensors))
     except RuntimeError:
         return list(map(write_count, tensors))
 
 
 def gradients_write_counts(parameters: list[torch.nn.Parameter]) -> list[int | None]:
     """Return the `write_count` of each one's gradient, or None where it has none."""
-    return [None if (grad := each.grad) is None else grad._version for each in parameters]
+    with torch._C.DisableTorchFunctionSubclass():  # whose lookup takes half of a DTensor's time
+        return [None if (grad := each.grad) is None else grad._version for each in parameters]
 
 
 def _fsdp_groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if group is not None]
+
+
+def fsdp_resharder(modules: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that does each module's `reshard`, and is quick where none needs it."""
+    groups = [group for module in modules for group in _fsdp_groups(module)]
+
+    def reshard() -> None:
+        for group in groups:
+            if not group.is_sharded:
+                group.reshard()
+
+    return reshard
 
 
 def fsdp_parameters(module: Any) -> list[torch.Tensor]:

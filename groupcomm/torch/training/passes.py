@@ -42,6 +42,7 @@ class Passes:
     ) -> None:
         self._state, self._generation, self._on_reduce = state, generation, on_reduce
         self._sharded = [each for each in state.submodules() if isinstance(each, FSDPModule)]
+        self._reshard = private.fsdp_resharder(self._sharded)
         self._is_watching = self.is_muted = self._compares_modules = self._looks_closely = False
         self._steps, self._counts = 0, True
         self._plain_parameters: list[nn.Parameter] = []
@@ -116,8 +117,7 @@ class Passes:
 
     def reshard(self) -> None:
         """Free the whole weights that FSDP keeps after a forward pass, which an update outdates."""
-        for module in self._sharded:
-            module.reshard()
+        self._reshard()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_forward(self, name: str, _: nn.Module, *inputs: Any) -> None:
