@@ -29,7 +29,7 @@ CHAIN_BYTES = 256 << 10
 Host = tuple[int, ...]
 _FANOUT = 2
 _SLOW_HOSTS_EACH = 4  # a slow link has at most a quarter of a fast one's rate
-_MOST_BLOCKS = 4  # only one wave crosses at a time, so on a long link it must be large
+_MOST_BLOCKS = 16  # fewer leave a slow link idle at both ends, and each one waits for its latency
 
 
 class RegionHosts(NamedTuple):
