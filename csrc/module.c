@@ -88,7 +88,7 @@ static PyMethodDef functions[] = {
     METHOD("read", tree_read, METH_VARARGS),       METHOD("array_at", array_at, METH_FASTCALL),
     METHOD("count_sums_not_finite", count_sums_not_finite, METH_NOARGS),
     METHOD("know_tensors", know_tensors, METH_FASTCALL), METHOD("flat_array", flat_array, METH_O),
-    METHOD("copy_past_cache", copy_buffer, METH_VARARGS),
+    METHOD("copy_past_cache", copy_buffer, METH_VARARGS), METHOD("have_items", have_items, METH_VARARGS),
 #ifdef __GLIBC__
     METHOD("fail_at_exit", fail_at_exit, METH_NOARGS),
 #endif

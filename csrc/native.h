@@ -58,6 +58,8 @@ static inline void vector_free(Vector *vector) {
     *vector = (Vector){0};
 }
 
+PyObject *have_items(PyObject *module, PyObject *args);
+
 /* A counter that threads can wait on. No exception can leave it locked, unlike a Condition. */
 typedef struct {
     PyObject_HEAD

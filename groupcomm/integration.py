@@ -67,6 +67,7 @@ __all__ = [
     "dtype_for",
     "exits",
     "flat_array",
+    "have_items",
     "is_job_under_way",
     "read_job_store",
 ]
@@ -379,6 +380,7 @@ def copy_past_cache(target: Any, source: Any) -> bool:
 
 # Returns a flat array over a contiguous host tensor's memory, or None if that takes more care.
 flat_array: Callable[[Any], Array | None] = native.flat_array if IS_COMPILED else lambda _: None
+have_items: Callable[[tuple[Any, ...], tuple[Any, ...], object], bool] = native.have_items
 
 
 def is_job_under_way() -> bool:

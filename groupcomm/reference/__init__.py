@@ -9,6 +9,7 @@ from typing import Any
 
 _EXPORTS = {
     "description": ("describe", "read"),
+    "dicts": ("have_items",),
     "engine": ("Engine", "Guard"),
     "event": ("Event",),
     "messages": ("Inbox", "Outbox"),

@@ -6,7 +6,6 @@ One that the batches set is a cache, and is left alone.
 import contextlib
 import copy
 import itertools
-import operator
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from groupcomm.errors import ArgumentError
 from groupcomm.log import warn_once
 from groupcomm.torch import private
+from groupcomm.torch.state.dict_watch import DictWatch
 from groupcomm.torch.state.portable import Encoder
 from groupcomm.torch.state.tensors import tensors_in
 
@@ -49,7 +49,8 @@ class Attributes:
         named = (root.named_modules(seen, name) for name, root in self._roots.items())
         pairs = itertools.chain.from_iterable(named)
         self._modules = {path: m for path, m in pairs if not isinstance(m, torch.jit.ScriptModule)}
-        self._dicts = [own for each in self._modules.values() for own in _dicts_of(each)]
+        dicts = (own for each in self._modules.values() for own in _dicts_of(each))
+        self._dicts = DictWatch(dicts, ignored="training")
         places = [
             (f"{path}.{key}", own, key)
             for path, module in self._modules.items()
@@ -57,8 +58,6 @@ class Attributes:
             for key in own
             if key not in _OF_TORCH
         ]
-        self._owners, self._keys = [own for _, own, _ in places], [key for *_, key in places]
-        self._values = [own[key] for _, own, key in places]
         buffers = {id(private.buffers_of(each)) for each in self._modules.values()}
         self._mutable = [
             own[key]
@@ -83,12 +82,11 @@ class Attributes:
         return changed
 
     def _read_marks(self) -> list[Any]:
-        return [*map(len, self._dicts), *map(_contents, self._mutable)]
+        return list(map(_contents, self._mutable))
 
     def note(self) -> None:
         """Find out what has changed since the last call."""
-        values = map(dict.get, self._owners, self._keys)
-        if all(map(operator.is_, values, self._values)) and self._read_marks() == self._marks:
+        if self._dicts.is_unchanged() and self._read_marks() == self._marks:
             return
         for path in self._scan():
             owner, _, key = path.rpartition(".")

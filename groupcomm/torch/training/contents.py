@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from groupcomm.torch import private
+from groupcomm.torch.state.dict_watch import DictWatch
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.files import Collected
 from groupcomm.torch.state.snapshot import Prepared, Snapshot
@@ -35,12 +36,10 @@ class ModuleContents:
             for key, buffer in private.buffers_of(module).items()
             if buffer is not None
         }
-        registries = [each for module in self.modules for each in private.registries_of(module)]
-        # TorchScript's are no dicts, and show no change.
-        self._is_known = all(isinstance(each, dict) for each in registries)
-        self._empty = [each for each in registries if not each]
-        self._views = [each.values() for each in registries if each]
-        self._values = list(itertools.chain.from_iterable(self._views))
+        # TorchScript's are no dicts, and so never count as current.
+        self._registries = DictWatch(
+            r for each in self.modules for r in private.registries_of(each)
+        )
 
     def modes(self) -> list[bool]:
         """Return whether each module is in training mode."""
@@ -48,8 +47,7 @@ class ModuleContents:
 
     def is_current(self) -> bool:
         """Return whether no module, parameter or buffer has been added, removed or replaced."""
-        now = itertools.chain.from_iterable(self._views)
-        return self._is_known and not any(self._empty) and are_same(now, self._values)
+        return self._registries.is_unchanged()
 
 
 class Template:
