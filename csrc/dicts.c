@@ -3,15 +3,17 @@
 
 #define AHEAD 8
 
+static int is_text(PyObject *key, PyObject *text) { return PyUnicode_Check(key) && PyUnicode_Check(text) && !PyUnicode_Compare(key, text); }
+
 static int has_items(PyObject *dict, PyObject *const *items, Py_ssize_t count, PyObject *ignored) {
     PyObject *key, *value;
     if (2 * PyDict_GET_SIZE(dict) != count) return 0;
     for (Py_ssize_t position = 0; count && PyDict_Next(dict, &position, &key, &value); items += 2)
-        if (key != items[0] || (value != items[1] && key != ignored)) return 0;
+        if (key != items[0] || (value != items[1] && !is_text(key, ignored))) return 0;
     return 1;
 }
 
-/* have_items(dicts, items, ignored), as in groupcomm/reference/dicts.py. It reads no key or value, only their addresses. */
+/* have_items(dicts, items, ignored), as in groupcomm/reference/dicts.py. It compares addresses, and so reads few objects. */
 PyObject *have_items(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *dicts, *items, *ignored;
     if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &dicts, &PyTuple_Type, &items, &ignored)) return NULL;

@@ -380,7 +380,7 @@ def copy_past_cache(target: Any, source: Any) -> bool:
 
 # Returns a flat array over a contiguous host tensor's memory, or None if that takes more care.
 flat_array: Callable[[Any], Array | None] = native.flat_array if IS_COMPILED else lambda _: None
-have_items: Callable[[tuple[Any, ...], tuple[Any, ...], object], bool] = native.have_items
+have_items: Callable[[tuple[Any, ...], tuple[Any, ...], str | None], bool] = native.have_items
 
 
 def is_job_under_way() -> bool:

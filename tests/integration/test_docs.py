@@ -38,7 +38,9 @@ def scripts(page):
         if page.name != "getting-started.md"  # which has a test of its own
     ],
 )
-def test_a_block_of_python_runs(tmp_path, page, code):
+def test_a_block_of_python_runs(tmp_path, page, code, monkeypatch):
+    if page.name in ("library.md", "pytorch.md", "training.md"):  # a finalizer must not crash
+        monkeypatch.setenv("COLLECT_AT_EXIT", "1")
     (tmp_path / "script.py").write_text(code)
     (tmp_path / "job.toml").write_text("".join(blocks(page, "toml")) or "[groups.default]")
     tasks = 2 if re.search("torch|Trainer", code) else 3  # each takes seconds to import those

@@ -11,7 +11,7 @@ class DictWatch:
     """Remembers what the dicts hold now, but for the values of the key `ignored`."""
 
     def __init__(self, dicts: Iterable[Any], ignored: str | None = None) -> None:
-        self._dicts, self._ignored = tuple(dicts), object() if ignored is None else ignored
+        self._dicts, self._ignored = tuple(dicts), ignored
         pairs = (dict.items(each) if isinstance(each, dict) else () for each in self._dicts)
         self._items = tuple(tuple(itertools.chain.from_iterable(each)) for each in pairs)
 

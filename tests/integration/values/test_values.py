@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from groupcomm.values.serialization import SerializedValue
+from tests import slow
 from tests.integration.collectives.test_results import same
 
 Pair = namedtuple("Pair", "left right")
@@ -192,7 +193,7 @@ def test_torch_is_not_imported_unless_it_is_used():
     assert done.stdout == "" and "group of one" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("each_transport", ["shm", slow("tcp")], indirect=True)
 def test_an_array_over_2_gib_takes_little_extra_memory(each_transport):
     def work(group):
         length = (2 << 30) // 4 + 1001

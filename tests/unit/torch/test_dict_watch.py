@@ -10,7 +10,8 @@ from groupcomm import reference
 from groupcomm.native import native
 from groupcomm.torch.state import dict_watch
 
-KEYS, VALUES = ("a", "b", "training", None), ([], [], None)  # two are equal, but not the same
+# An unpickled module's keys are not interned. Two of the values are equal, but not the same.
+KEYS, VALUES = ("a", "b", "".join(["train", "ing"]), None), ([], [], None)
 EDITS = st.lists(st.tuples(st.integers(0, 11), st.sampled_from(KEYS), st.integers(-1, 2)))
 
 
