@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
+from tests import slow
 from tests.cluster import on_machine
 
 FOLDS = {
@@ -70,7 +71,7 @@ def check_rooted(group, root, values):
         assert total is mean is gathered is None
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("size", [1, 2, 3, 5, slow(8)])
 def test_every_collective_matches_numpy_for_every_root(each_transport, size):
     used = {each_transport.environment["GROUPCOMM_TRANSPORT"]} if size > 1 else set()
     assert each_transport.run(size, check_everything) == [used] * size

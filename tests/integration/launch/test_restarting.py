@@ -128,7 +128,7 @@ def test_a_rank_beyond_the_worlds_size_is_announced(launch):
     assert places(extra, 1) == ["1 1"] and "get RANK 1" in extra.stderr.readline()
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [slow(2), 3])
 def test_the_next_job_takes_nothing_from_one_that_is_ending(launch, size):
     script = "print(rank, size); rank or signal.pause()"
     assert places(launch(script, "-n", 1, "--min-tasks", 3), 1) == ["0 3"]

@@ -126,8 +126,8 @@ def trials(outer, address, error):
 @pytest.mark.parametrize(
     ("call", "error"),
     [
-        *((call, Alarm) for call in (array, behind_a_future, callback)),
-        *(slow(call, Alarm) for call in (tree, function, sync)),
+        *((call, Alarm) for call in (behind_a_future, callback)),
+        *(slow(call, Alarm) for call in (array, tree, function, sync)),
         slow(mismatch, KeyboardInterrupt),
     ],
 )

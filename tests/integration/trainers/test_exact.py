@@ -54,9 +54,9 @@ def with_lightning(has_buffer, resumes=False, **more):
 @pytest.mark.parametrize(
     ("job", "has_buffer"),
     [
-        (with_transformers, False),
-        (with_lightning, True),
-        slow(with_transformers, True),
+        slow(with_transformers, False),
+        slow(with_lightning, True),
+        (with_transformers, True),
         slow(with_lightning, False),
     ],
 )

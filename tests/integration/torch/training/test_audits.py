@@ -36,7 +36,7 @@ def with_warnings(work):
 
 @pytest.mark.parametrize(
     ("kind", "tasks", "faulty", "every"),
-    [("replicated", 3, 0, 1), ("fsdp", 3, 1, 4), slow("hsdp", 4, 3, 1)],
+    [slow("replicated", 3, 0, 1), ("fsdp", 3, 1, 4), slow("hsdp", 4, 3, 1)],
 )
 def test_a_task_with_slightly_wrong_gradients_is_evicted(cluster, kind, tasks, faulty, every):
     fault = miscompute([f"w{faulty}"], range(3, 9))

@@ -121,7 +121,7 @@ def edited(kind, edit, dataset=DATA, **options):
     ("edit", "words"),
     [
         ("data", "differs from w0's in batch.0"),
-        ("loss", "gives it the loss"),
+        slow("loss", "gives it the loss"),
         ("clip", "after a step, it differs from w"),
         slow("rate", "learning rates differ"),
         slow("typo", "division by zero"),

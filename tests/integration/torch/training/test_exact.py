@@ -32,7 +32,7 @@ from tests.training_jobs import end_the_job, hold, named, training
     [
         ("replicated", 3, "gloo", "llama", "float32"),
         ("fsdp", 2, "groupcomm", "mixtral", "bfloat16"),
-        ("hsdp", 5, "groupcomm", "llama", "float32"),
+        slow("hsdp", 5, "groupcomm", "llama", "float32"),
         slow("fsdp", 1, "groupcomm", "llama", "bfloat16"),
         slow("fsdp", 5, "gloo", "mixtral", "float32"),
         slow("hsdp", 4, "gloo", "llama", "bfloat16"),

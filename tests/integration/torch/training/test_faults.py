@@ -110,7 +110,7 @@ def test_a_frozen_task_is_left_behind_and_comes_back(cluster, kind, backend):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend"), [("replicated", "groupcomm"), ("fsdp", "gloo"), ("hsdp", "groupcomm")]
+    ("kind", "backend"), [("replicated", "groupcomm"), ("fsdp", "gloo"), slow("hsdp", "groupcomm")]
 )
 def test_newcomers_take_over_from_all_the_founders(cluster, kind, backend):
     faults = {("w0", "between", 1): hold, ("w0", "forward", 4): die, ("w1", "forward", 5): die}

@@ -11,7 +11,7 @@ def test_it_is_right_or_loud(seed, tmp_path):
     assert random_programs.check(seed, tmp_path / "saved") == "finished" or not is_correct
 
 
-@pytest.mark.parametrize("seed", [*range(3), 16, *map(slow, (*range(3, 16), 23, 30, 76))])
+@pytest.mark.parametrize("seed", [0, 1, 16, *map(slow, (*range(2, 16), 23, 30, 76))])
 def test_a_script_for_a_trainer_is_right(seed, tmp_path):
     outcome = random_trainers.check(seed, tmp_path)
     assert outcome == "finished" or random_trainers.draw(seed).preempted_at
