@@ -7,11 +7,13 @@
 #define TRIAL_BYTES 16384
 #define BYTES_BETWEEN_TRIALS (2 << 20)
 #define VOTES 3
+#define AHEAD_BYTES 4096 /* the processor's own prefetching stops at each page's end */
 
 __attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t length) {
     size_t at = -(uintptr_t)to % 64;
     memcpy(to, from, 64);
     for (; at + 64 <= length; at += 64) {
+        if (at + AHEAD_BYTES < length) __builtin_prefetch(from + at + AHEAD_BYTES);
         __m256i low = _mm256_loadu_si256((const __m256i *)(from + at)), high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
         _mm256_store_si256((__m256i *)(to + at), low), _mm256_store_si256((__m256i *)(to + at + 32), high);
     }
@@ -31,7 +33,7 @@ void copy_past_cache(char *to, const char *from, size_t length) {
     to += head, from += head, length -= head;
     size_t whole = length & ~(size_t)63;
     for (size_t line = 0; line < whole; line += 64) {
-        __builtin_prefetch(from + line + 1024); /* the processor's own prefetching stops at each page's end */
+        __builtin_prefetch(from + line + AHEAD_BYTES);
         for (size_t at = line; at < line + 64; at += 16)
             _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
     }
