@@ -1,4 +1,5 @@
 import concurrent.futures
+import resource
 import threading
 
 import numpy as np
@@ -225,3 +226,20 @@ def test_subclasses_of_containers_and_of_keys_need_no_usual_constructor(cluster)
         return gathered, type(total["x"]) is Pair and tuple(total["x"]), keyed["a"]
 
     assert cluster.run(2, work) == [([{"x": (1, 2)}] * 2, (2, 4), 2)] * 2
+
+
+def test_a_small_call_that_is_left_alone_ends_and_the_idle_thread_then_sleeps(cluster):
+    def wakings_of_other_threads():
+        whole, own = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_THREAD))
+        return whole.ru_nvcsw - own.ru_nvcsw
+
+    def work(group):
+        for _ in range(3):
+            future = group.nonblocking.allgather(group.rank)
+            until(future.done)  # which drives nothing
+        before = wakings_of_other_threads()
+        until(lambda: not group._engine.server)  # it ends after a second with no call
+        return future.result(), wakings_of_other_threads() - before
+
+    for ranks, wakings in cluster.run(2, work):
+        assert ranks == [0, 1] and wakings < 500  # a look each millisecond would make 1,000
