@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.tables import table
-from tests import random_programs, random_trainers
+from tests import random_programs
 
 
 def main():
@@ -17,6 +17,8 @@ def main():
     parser.add_argument("--trainers", action="store_true", help="draw scripts for the Trainers")
     arguments, outcomes = parser.parse_args(), Counter()
     logging.getLogger("groupcomm").setLevel(logging.CRITICAL)
+    if arguments.trainers:  # every task imports this module, and the frameworks take seconds
+        from tests import random_trainers
     for seed in range(arguments.first, arguments.first + arguments.count):
         with tempfile.TemporaryDirectory() as folder:
             try:
