@@ -8,9 +8,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from multiprocessing import forkserver
+from pathlib import Path
 from unittest import mock
 
 import cloudpickle
@@ -255,3 +257,13 @@ class Cluster:
 def command(*arguments, timeout=PATIENCE, **keywords):
     arguments = [*COMMAND, *map(str, arguments)]
     return subprocess.run(arguments, capture_output=True, text=True, timeout=timeout, **keywords)
+
+
+@contextlib.contextmanager
+def own_cluster(preload="torch", folder=None):
+    """A cluster beside the test's, in a temporary folder unless it is given one."""
+    with (
+        tempfile.TemporaryDirectory() as own,
+        contextlib.closing(Cluster(Path(folder or own), preload)) as cluster,
+    ):
+        yield cluster

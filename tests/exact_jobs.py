@@ -1,9 +1,6 @@
 """Exact runs of a small Llama and a small Mixtral, with dropout and clipping."""
 
-import contextlib
 import functools
-import tempfile
-from pathlib import Path
 
 import torch
 import transformers
@@ -11,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 from groupcomm.torch import Training
 from tests import accelerator
-from tests.cluster import Cluster
+from tests.cluster import own_cluster
 from tests.training_jobs import KINDS, named
 
 STEPS = 6
@@ -84,10 +81,7 @@ def job(kind, faults=(), steps=STEPS, every_time=None, **options):
 
 def apart(work, tasks=1):
     """The first task's result, from a job of its own."""
-    with (
-        tempfile.TemporaryDirectory() as own,
-        contextlib.closing(Cluster(Path(own), "trainers")) as cluster,
-    ):
+    with own_cluster("trainers") as cluster:
         return cluster.run(tasks, work, join=named)[0]
 
 

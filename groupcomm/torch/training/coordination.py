@@ -85,12 +85,11 @@ class RunCoordinator:
         run = self._run
         next_step = run.progress.step if intent in (Intent.STEP, Intent.REPEAT) else None
         is_read, has_snapshot = intent is Intent.STATE_DICT, not run.progress.lacks_snapshot
-        may_replay = run.settings.may_replay
         if not run.replica.settle(
             next_step,
             has_snapshot=has_snapshot,
             exactly=is_read,
-            may_replay=may_replay,
+            may_replay=run.settings.may_replay,
         ):
             run.save_and_stop(ConfigError, CHANGE_BETWEEN_STEPS)
         if run.settings.exact and run.replica.has_stale_mirror:  # before the change is kept

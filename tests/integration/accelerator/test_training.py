@@ -1,14 +1,11 @@
 """`Training` on the pretend accelerator, with faults, beside one undisturbed task on the CPU."""
 
-import contextlib
 import functools
 import itertools
 import os
 import subprocess
 import sys
-import tempfile
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +21,7 @@ from groupcomm.torch.training import backends
 from groupcomm.torch.training.health.state_checks import StateChecks
 from tests import ROOT, accelerator, exact_jobs, slow
 from tests.accelerator import backend
-from tests.cluster import PATIENCE, Cluster, die, freeze, until
+from tests.cluster import PATIENCE, die, freeze, own_cluster, until
 from tests.torch_tasks import world
 from tests.training_jobs import end_the_job, named, start_impatient_drivers
 
@@ -101,10 +98,7 @@ def job(kind, faults=(), **options):
 
 @functools.cache
 def undisturbed(**options):
-    with (
-        tempfile.TemporaryDirectory() as own,
-        contextlib.closing(Cluster(Path(own), "trainers")) as cluster,
-    ):
+    with own_cluster("trainers") as cluster:
         return start(cluster, 1, job("replicated", on_cpu=True, **options))[0].result()["weights"]
 
 

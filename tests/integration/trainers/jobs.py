@@ -4,15 +4,13 @@ import contextlib
 import os
 import signal
 import socket
-import tempfile
-from pathlib import Path
 
 import torch
 import transformers
 
 from groupcomm import Retired
 from groupcomm.torch.frameworks.job import the_job
-from tests.cluster import Cluster, caught, die, freeze, hear, tell, until
+from tests.cluster import caught, die, freeze, hear, own_cluster, tell, until
 from tests.training_jobs import end_the_job, named, start_impatient_drivers
 
 TASKS = 3
@@ -103,10 +101,7 @@ def add_newcomer(cluster, script, host, number):
 
 def apart(script, tasks=TASKS, folder=None, **variables):
     """Rank 0's result, from a job of its own."""
-    with (
-        tempfile.TemporaryDirectory() as own,
-        contextlib.closing(Cluster(Path(folder or own), "trainers")) as job,
-    ):
+    with own_cluster("trainers", folder) as job:
         return run(job, script, tasks=tasks, **variables)[0]
 
 
