@@ -242,6 +242,11 @@ class Cluster:
         return [worker.result() for rank, worker in enumerate(workers) if rank not in without]
 
     def close(self):
+        # All stop before any dies, or the last ones would heal and go on writing files.
+        for worker in self.workers:
+            if worker.process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    worker.signal(signal.SIGSTOP)
         for worker in self.workers:
             worker.kill()
             worker.pipe.close()
