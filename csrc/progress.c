@@ -308,15 +308,16 @@ static int doze(Progress *self, int64_t nanoseconds) {
 }
 
 int progress_wait(Progress *self, size_t nbytes, int64_t tick_ns) {
-    for (int64_t until = 0;;) {
+    for (int64_t until = 0, awake = AWAKE_NS;;) {
         int status = progress_try(self, 1);
         if (status != BLOCKED && status != MOVED) return status;
         if (status == BLOCKED && __atomic_load_n(self->attention, __ATOMIC_RELAXED)) return BLOCKED;
         int64_t now = now_ns();
         if (!until) until = now + tick_ns;
         if (now > until) return BLOCKED;
-        if (status == BLOCKED && yield_within(&self->backoff, AWAKE_NS, nbytes, &self->waited_ns)) continue;
+        if (status == BLOCKED && yield_within(&self->backoff, awake, nbytes, &self->waited_ns)) continue;
         if (status == BLOCKED && (status = doze(self, until - now)) != MOVED) return status;
         self->backoff = (Backoff){0};
+        awake = Py_MIN(awake, (int64_t)nbytes); /* the tasks are far apart, so the next one will not come soon either */
     }
 }
