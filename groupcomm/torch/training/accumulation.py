@@ -321,19 +321,31 @@ class Accumulation:
         plan = zlib.crc32(repr((trained, passes and passes.route)).encode())
         unruled = self._rules.end(generation) if self._rules else ""
         outline = self._buffers.send(self._rules.ruled_paths if self._rules else (), source)
-        self._totals = torch.zeros(2, dtype=torch.float64, device=generation.device)
-        for loss, weight in self._losses:
-            self._totals[0].add_(local(loss).reshape(()), alpha=weight)
-        if not self.has_scaler:  # with which overflows are routine
-            self._totals[1] = self._add_up_gradient()
         # The report is a replicated step's vote.
-        if waits := not passes or self._looks_closely or bool(self._ordered):
-            generation.confirm()
-        total, gradient = self._totals.tolist() if waits or self._totals.is_cpu else (None, 0)
-        is_finite = math.isfinite(gradient)
+        total, is_finite = self._add_up(
+            waits=bool(not passes or self._looks_closely or self._ordered)
+        )
         terms = [(w, local(loss).item()) for loss, w in self._losses] if self._ordered else []
         own = self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
         return LoopReport(*own, terms)
+
+    def _add_up(self, *, waits: bool) -> tuple[float | None, bool]:
+        """Return the weighted loss and whether the gradient is finite, unless a device has them."""
+        generation = self._generation
+        gradient = 0.0 if self.has_scaler else self._add_up_gradient()  # scalers expect overflows
+        if generation.device != CPU:
+            self._totals = torch.zeros(2, dtype=torch.float64, device=generation.device)
+            for loss, weight in self._losses:
+                self._totals[0].add_(local(loss).reshape(()), alpha=weight)
+            self._totals[1].add_(gradient)
+        if waits:
+            generation.confirm()
+        total: float | None
+        if generation.device == CPU:
+            total = sum(weight * local(loss).item() for loss, weight in self._losses)
+        else:
+            total, gradient = self._totals.tolist() if waits else (None, 0.0)
+        return total, math.isfinite(gradient)
 
     def _add_up_gradient(self) -> Tensor | float:
         """Return a number that, on some task, is not finite if the summed gradient is not."""
@@ -344,9 +356,11 @@ class Accumulation:
         if self._looks_closely or self._overflows is None or not is_counted or generation.size == 1:
             shards = (parameter.grad for parameter in self._sharded)
             return add_up([*late, *self._sums.own_slices(), *shards], generation.device)
-        return add_up(late, CPU) if count_sums_not_finite() == self._overflows else math.nan
+        if count_sums_not_finite() != self._overflows:
+            return math.nan
+        return add_up(late, CPU) if any(each is not None for each in late) else 0.0
 
-    def average(self, reports: list[LoopReport]) -> tuple[Tensor, float, bool]:
+    def average(self, reports: list[LoopReport]) -> tuple[Tensor | float, float, bool]:
         """Make every gradient the mean, given all tasks' reports.
 
         Return the mean loss, the sum of the weights if any, and whether that took further calls.
@@ -368,14 +382,15 @@ class Accumulation:
         outline = next((each.buffers for each in reports if each.buffers is not None), None)
         self._buffers.take(outline)
         self.in_loop = False
+        divisor = (weight if is_weighted else self._batches) or math.nan
         if reports[0].loss is None:
             dist.all_reduce(self._totals, group=generation.data)
-            total, self.gradient_sum = self._totals
+            mean: Tensor | float = self._totals[0] / divisor
+            self.gradient_sum = self._totals[1]
         else:
-            total = torch.tensor(add_up_losses(reports), dtype=torch.float64, device=CPU)
-        mean = total / (weight if is_weighted else self._batches)
+            mean = add_up_losses(reports) / divisor
         if len(scalers := self._list_scalers()) == 1 and scalers[0].is_enabled():
-            mean = mean / scalers[0].scale(torch.ones((), device=generation.device))
+            mean /= scalers[0].scale(torch.ones((), dtype=torch.float64, device=generation.device))
         has_late_sums = any(flag & (LATE | LATE_AND_SPARSE) for flag in set(flags[:count]))
         return mean, weight, has_late_sums or outline is not None
 

@@ -157,6 +157,8 @@ class BatchLoader:
 
     def load(self, requests: Iterable[Request]) -> Iterator[Any]:
         """New workers are seeded by their first batch, so no two epochs or tasks draw alike."""
+        if not (self._loader.num_workers or self._loader.pin_memory):  # spares the loader's work
+            return map(self._loader.dataset.__getitem__, requests)
         requests = iter(requests)
         first = list(itertools.islice(requests, 1))
         self._generator.manual_seed(derive_seed("workers", *(seed for seed, _ in first)))

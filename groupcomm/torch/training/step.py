@@ -64,8 +64,7 @@ class Step:
     @property
     def loss(self) -> float:
         """The mean loss over the global batch. It is NaN until the loop over `batches` is over."""
-        mean = self._transaction.mean_loss
-        return torch.nan if mean is None else mean.item()
+        return float(self._transaction.mean_loss)
 
     @property
     def batches(self) -> Iterator[Any]:

@@ -4,6 +4,7 @@ A replicated step stands once all tasks have voted that they hold the summed gra
 one stands on a vote at its end, and if it takes a snapshot, the mirrors must have that by then.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -78,7 +79,7 @@ class Transaction:
         self.stands, self.is_main = False, run.is_main
         # Whose buffers all tasks get. After a failure, it may be another than rank 0.
         self.first_rank = run.progress.layout.tasks.index(self.checks.dealing.workers[0])
-        self.mean_loss: Tensor | None = None
+        self.mean_loss: Tensor | float = math.nan  # a tensor while a device works on it
         self._run, self._generation = run, run.generation
         self._weight, self._is_given_up = 0.0, False
         self._takes_snapshot = is_last or run.settings.takes_snapshot(self.number + 1)
@@ -149,7 +150,7 @@ class Transaction:
             raise _Repeat
         self.mean_loss, self._weight, has_made_calls = accumulation.average(reports)
         if rollback:
-            self.mean_loss = self.mean_loss.to("cpu")  # a scaler's, while the device is still idle
+            self.mean_loss = float(self.mean_loss)  # a scaler's, while the device is still idle
             if has_made_calls:
                 generation.confirm()
                 self._vote()
@@ -272,8 +273,9 @@ class Transaction:
     def _commit_sharded(self, error: BaseException | None) -> None:
         run, generation, replica = self._run, self._run.active(), self._run.replica
         (state, accumulation), costs = replica.built(), run.mirroring_cost
-        assert replica.mirrors and accumulation.passes and self.mean_loss is not None
-        report, loss, is_sound = accumulation.optimizer_report(), None, True
+        assert replica.mirrors and accumulation.passes
+        report, is_sound = accumulation.optimizer_report(), True
+        loss: Tensor | float | None = None
         gradient = accumulation.gradient_sum
         plain: PlainState = {}
         digests = None
@@ -281,7 +283,8 @@ class Transaction:
         with run.noting_loss() as trouble:
             if not error:
                 accumulation.passes.reshard()
-                loss = self.mean_loss = self.mean_loss.to("cpu", non_blocking=True)
+                if isinstance(loss := self.mean_loss, Tensor):
+                    loss = self.mean_loss = loss.to("cpu", non_blocking=True)
                 if gradient is not None:
                     gradient = gradient.to("cpu", non_blocking=True)
                 is_sound = self._are_newcomers_sound(report)
@@ -293,7 +296,7 @@ class Transaction:
                     plain = describe_plain_state(state.optimizers)
                 digests = self.checks.digest_weights()
                 if self.is_replay and loss is not None:
-                    self._check_replay(loss.item())
+                    self._check_replay(float(loss))
                 # An accelerator's gradient is read only now, which spares the step a second wait.
                 if is_sound and gradient is not None and not gradient.isfinite():
                     is_sound = self.checks.take_overflow()
@@ -310,7 +313,7 @@ class Transaction:
             return
         self._commit(main=generation.layout.tasks[0])
         if loss is not None and run.settings.may_replay and not self.is_replay:
-            latest = self.number, repr(loss.item())
+            latest = self.number, repr(float(loss))
             earlier = run.progress.losses if run.settings.exact else run.progress.losses[:1]
             run.progress = run.progress._replace(losses=(*earlier, latest))
         if self._takes_snapshot:

@@ -156,8 +156,7 @@ class SimulatedAccumulation:
         loss = float(len(self._state.history) + self._state.begun)
         if has_late_sums := len(self._state.history) % 3 == 2:
             self._generation.allgather(None, "summing")
-        tensor = SimpleNamespace(item=lambda: loss, to=lambda *_, **__: tensor)
-        return tensor, 0.0, has_late_sums
+        return loss, 0.0, has_late_sums
 
     def step_optimizer(self):
         self._state.history += (self._gradient,)
