@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import math
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -371,8 +371,8 @@ class Accumulation:
         is_weighted = any(True in report.kinds for report in reports)
         weight = add_up_weights(reports) if is_weighted else 0.0
         factor = self._unit / weight if weight else 1.0
-        rows = [np.frombuffer(report.flags, np.uint8) for report in reports]
-        flags, count = np.bitwise_or.reduce(rows).tobytes(), len(self._plain)
+        union = functools.reduce(operator.or_, (int.from_bytes(each.flags) for each in reports))
+        flags, count = union.to_bytes(len(reports[0].flags)), len(self._plain)
         sums.finish(flags[:count], factor / self._divisor)
         for parameter, is_used in zip(self._sharded, flags[count:], strict=True):
             if not is_used:

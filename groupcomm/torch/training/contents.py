@@ -16,7 +16,7 @@ from groupcomm.torch.state.dict_watch import DictWatch
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.files import Collected
 from groupcomm.torch.state.snapshot import Prepared, Snapshot
-from groupcomm.torch.state.tensors import are_same
+from groupcomm.torch.state.tensors import are_same, tensors_in
 
 
 class ModuleContents:
@@ -50,6 +50,36 @@ class ModuleContents:
         return self._registries.is_unchanged()
 
 
+class OptimizerContents:
+    """The tensors in an optimizer's state. It `is_flat` if each parameter has a dict of those."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._state = optimizer, getattr(optimizer, "state", {})
+        self.moments, states = list_moments(optimizer), self._state.values()
+        self.is_flat = all(
+            type(each) is dict and all(isinstance(value, Tensor) for value in each.values())
+            for each in states
+        )
+        self._dicts = DictWatch([self._state, *states] if self.is_flat else ())
+
+    def is_current(self) -> bool:
+        """Return whether no tensor has been added, removed or replaced, if that can be told."""
+        is_same = getattr(self._optimizer, "state", None) is self._state
+        return self.is_flat and is_same and self._dicts.is_unchanged()
+
+
+def list_moments(optimizer: Optimizer) -> list[Tensor]:
+    """Return the tensors in an optimizer's state."""
+    states = getattr(optimizer, "state", {}).values()
+    if set(map(type, states)) <= {dict}:
+        values = list(itertools.chain.from_iterable(map(dict.values, states)))
+    else:
+        values = list(states)
+    if set(map(type, values)) <= {Tensor, DTensor}:
+        return values
+    return list(tensors_in(values).values())
+
+
 class Template:
     """Takes snapshots that leave the large tensors out, without visiting those again each time.
 
@@ -69,6 +99,7 @@ class Template:
         buffers = {path: contents.buffers[path][-1] for path in collected["buffers"]}
         self._header = collected | ready | {"state": {}, "buffers": buffers}
         self._modules: dict[str, Any] = {}
+        self._held: list[OptimizerContents] = []
         self._moments: dict[str, tuple[Prepared, list[Prepared]]] = {}
         for name, part in parts.items():
             state = collected["state"][name]
@@ -79,7 +110,12 @@ class Template:
                 is_all_out = len(taken.left_out) == len(state)
                 prepared = Prepared(taken.skeleton["state"][name], taken.left_out)
                 self._modules[name] = prepared if is_all_out else state
-            elif isinstance(part, Optimizer) and _has_only_tensors(part):
+            elif (
+                isinstance(part, Optimizer)
+                and private.has_plain_state_dict(part)
+                and (held := OptimizerContents(part)).is_flat
+            ):
+                self._held.append(held)
                 taken = Snapshot.take({"state": {name: state}}, leaves_out=leaves_out)
                 moments = {p: t for p, t in taken.left_out.items() if ".param_groups." not in p}
                 numbers = [Prepared(group["params"], {}) for group in state["param_groups"]]
@@ -92,15 +128,12 @@ class Template:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 found += *group["params"], None
-        for name in self._moments:
-            state = self._parts[name].state
-            values = (each.values() if type(each) is dict else [each] for each in state.values())
-            found += *state, *itertools.chain.from_iterable(values)
         return found
 
     def fits(self, contents: ModuleContents) -> bool:
         """Return whether `take` gives what a new template's would."""
-        return contents is self._contents and are_same(self._list_inputs(), self._inputs)
+        is_same = contents is self._contents and are_same(self._list_inputs(), self._inputs)
+        return is_same and all(each.is_current() for each in self._held)
 
     def take(self, flags: Collected) -> Snapshot:
         """Return the present state, with these further keys."""
@@ -115,10 +148,3 @@ class Template:
         moments, numbers = self._moments[name]
         pairs = zip(part.param_groups, numbers, strict=True)
         return {"state": moments, "param_groups": [group | {"params": n} for group, n in pairs]}
-
-
-def _has_only_tensors(optimizer: Optimizer) -> bool:
-    if not private.has_plain_state_dict(optimizer):
-        return False
-    states = optimizer.state.values()
-    return all(type(s) is dict and all(isinstance(v, Tensor) for v in s.values()) for s in states)

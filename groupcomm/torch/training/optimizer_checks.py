@@ -59,9 +59,14 @@ def describe_plain_state(optimizers: Mapping[str, Optimizer]) -> PlainState:
         }
         for path, tensor in tensors_in({name: own}).items():
             if type(tensor) is Tensor and tensor.layout == torch.strided:
-                samples = tensor.flatten()[:: tensor.numel() // _SAMPLES + 1].real
-                found[path] = tuple(tensor.shape), samples.double().nan_to_num(0, 0, 0).tolist()
+                found[path] = tuple(tensor.shape), _sample(tensor)
     return found
+
+
+def _sample(tensor: Tensor) -> list[float]:
+    stride = tensor.numel() // _SAMPLES + 1
+    values = tensor.flatten()[::stride].tolist() if tensor.dim() else [tensor.item()]
+    return [float(each.real) if math.isfinite(each.real) else 0.0 for each in values]
 
 
 def check_plain_state(states: list[PlainState]) -> None:

@@ -4,7 +4,6 @@ The program's code under `if step.committed` does not run in a replay. So each s
 the small state with which the step began, and the large tensors must not change between steps.
 """
 
-import itertools
 import math
 from typing import Any
 
@@ -168,9 +167,9 @@ def list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
     contents = state.contents()
     own: list[Any] = [*contents.plain, *(buffer for *_, buffer in contents.buffers.values())]
     moments: list[Tensor] = []
-    for part in state.parts.values():
+    for name, part in state.parts.items():
         if isinstance(part, Optimizer):
-            moments += list_moments(part)
+            moments += state.optimizer_contents(name).moments
         elif not isinstance(part, nn.Module):
             own += tensors_in(state_of(part)).values()
     return [*contents.sharded, *filter(is_left_out, own)], moments
@@ -179,18 +178,6 @@ def list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
 def is_left_out(tensor: Tensor) -> bool:
     """Return whether a tensor that is no optimizer's is watched, and not recorded."""
     return type(tensor) is DTensor or _is_large(tensor, "")
-
-
-def list_moments(optimizer: Optimizer) -> list[Tensor]:
-    """Return the tensors in an optimizer's state."""
-    states = getattr(optimizer, "state", {}).values()
-    if set(map(type, states)) <= {dict}:
-        values = list(itertools.chain.from_iterable(map(dict.values, states)))
-    else:
-        values = list(states)
-    if set(map(type, values)) <= {Tensor, DTensor}:
-        return values
-    return list(tensors_in(values).values())
 
 
 def _summarize(tensors: list[Tensor]) -> list[Tensor]:

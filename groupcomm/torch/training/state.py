@@ -23,7 +23,7 @@ from groupcomm.torch.state.snapshot import CPU, WHOLE, Snapshot, TensorSpec
 from groupcomm.torch.state.tensors import map_tensors
 from groupcomm.torch.training import placement, resuming
 from groupcomm.torch.training.attributes import Attributes
-from groupcomm.torch.training.contents import ModuleContents, Template
+from groupcomm.torch.training.contents import ModuleContents, OptimizerContents, Template
 from groupcomm.torch.training.seeds import GENERATORS
 from groupcomm.torch.training.whole_tensors import as_on_whole_tensors
 
@@ -44,6 +44,7 @@ class RunState(Entries):
         super().__init__({n: part for n, part in built.items() if n not in self.generators})
         self.under_way, self.mesh, self.device = True, mesh, device
         self._contents: ModuleContents | None = None
+        self._optimizer_contents: dict[str, OptimizerContents] = {}
         self._template: Template | None = None
         self._splitter = sharding.Splitter(mesh)
         self.optimizer_paths = self._paths(self.optimizers)
@@ -119,6 +120,12 @@ class RunState(Entries):
         if not (self._contents and self._contents.is_current()):
             self._contents = ModuleContents(self.modules)
         return self._contents
+
+    def optimizer_contents(self, name: str) -> OptimizerContents:
+        """Return what an optimizer holds now."""
+        if not ((known := self._optimizer_contents.get(name)) and known.is_current()):
+            known = self._optimizer_contents[name] = OptimizerContents(self.parts[name])
+        return known
 
     def submodules(self) -> list[nn.Module]:
         """Return every module in the entries, once each."""
@@ -267,7 +274,7 @@ class RunState(Entries):
         return super()._place(spec, piece, device, copy)
 
     def _apply(self, saved: Collected) -> None:
-        self._is_filled, self._template = True, None
+        self._is_filled, self._template, self._optimizer_contents = True, None, {}
         self._first_settings = saved.get("built", self._first_settings)
         for name, module in self.modules.items() if not self.is_sharded else ():
             prune_alike(module, saved["state"].get(name, ()))
@@ -310,7 +317,7 @@ class RunState(Entries):
                 private.strip_fsdp_module(module)
         self.parts, self.modules, self.optimizers, self._unchecked = {}, {}, {}, set()
         self.attributes = Attributes({}, only_simple=False)
-        self._contents = self._template = None
+        self._contents, self._template, self._optimizer_contents = None, None, {}
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, module in self.modules.items():

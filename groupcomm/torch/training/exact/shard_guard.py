@@ -12,7 +12,8 @@ from groupcomm.errors import ConfigError
 from groupcomm.torch import private
 from groupcomm.torch.state.intercepting import address_of
 from groupcomm.torch.state.sharding import is_shard
-from groupcomm.torch.training.replay import list_large, list_moments
+from groupcomm.torch.training.contents import list_moments
+from groupcomm.torch.training.replay import list_large
 from groupcomm.torch.training.state import RunState
 from groupcomm.torch.training.whole_tensors import (
     as_on_whole_tensors,

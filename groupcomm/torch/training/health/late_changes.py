@@ -19,8 +19,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.tensors import Fingerprint, either, leaves_of
-from groupcomm.torch.training.contents import ModuleContents
-from groupcomm.torch.training.replay import Replay, is_left_out, list_moments
+from groupcomm.torch.training.contents import ModuleContents, list_moments
+from groupcomm.torch.training.replay import Replay, is_left_out
 from groupcomm.torch.training.state import RunState
 
 _LONGEST = 64  # of a longer container, only the length and the ends are watched
