@@ -9,18 +9,15 @@ import logging
 import os
 import random
 import signal
-import tempfile
 import time
 import zlib
 from collections import Counter
-from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 import groupcomm
-from tests.cluster import Cluster, until
+from tests.cluster import own_cluster, until
 
 SLOTS, FEWEST, HEARTBEAT = 6, 3, 1.0
 
@@ -238,7 +235,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--standbys", action="store_true", help="takeovers, in place of restarts")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, closing(Cluster(Path(folder))) as cluster:
+    with own_cluster() as cluster:
         soak(cluster, arguments.events, arguments.restarts, arguments.seed, arguments.standbys)
 
 

@@ -3,9 +3,7 @@
 import re
 import resource
 import statistics
-import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 from subprocess import DEVNULL
 
@@ -13,7 +11,7 @@ import zmq
 
 from groupcomm.protocol import codec
 from groupcomm.protocol import messages as m
-from tests.cluster import Cluster
+from tests.cluster import own_cluster
 
 LOSSES = 9
 JOB = """
@@ -95,7 +93,7 @@ def main():
     print("| tasks | to a group, s | repair, ms | CPU a repair, ms | CPU a task, µs | peak MiB |")
     print("|--:|--:|--:|--:|--:|--:|")
     for count in (100, 1000):
-        with tempfile.TemporaryDirectory() as folder, closing(Cluster(Path(folder))) as cluster:
+        with own_cluster() as cluster:
             measure(cluster, count)
 
 

@@ -1,18 +1,15 @@
 """Exact runs of 200 steps, in every layout and through every fault. Each model has one digest."""
 
 import argparse
-import contextlib
 import functools
 import itertools
 import os
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 from benchmarks.tables import table
-from tests.cluster import Cluster, die
+from tests.cluster import die, own_cluster
 from tests.exact_jobs import job
 from tests.training_jobs import end_the_job, hold, named
 
@@ -69,10 +66,7 @@ def rows(steps, models):
     for name, dtype in models:
         make, digests = functools.partial(job, name=name, dtype=dtype), {}
         for run, how in runs:
-            with (
-                tempfile.TemporaryDirectory() as own,
-                contextlib.closing(Cluster(Path(own), "trainers")) as each,
-            ):
+            with own_cluster("trainers") as each:
                 digests[how] = {digest for (digest, _), _ in run(each, make, steps, *how)}
                 print(name, dtype, *how, *digests[how], file=sys.stderr, flush=True)
         found = set().union(*digests.values())

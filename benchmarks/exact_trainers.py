@@ -7,7 +7,6 @@ import itertools
 import os
 import tempfile
 import threading
-from pathlib import Path
 
 import lightning
 import torch
@@ -16,7 +15,7 @@ import transformers
 from benchmarks.tables import table
 from groupcomm import Retired
 from groupcomm.torch import digest
-from tests.cluster import Cluster, caught, die
+from tests.cluster import caught, die, own_cluster
 from tests.exact_jobs import TEXTS, make_model
 from tests.integration.trainers import jobs
 
@@ -66,7 +65,7 @@ def script(train, name, dtype, faults=(), resumes=False):
 
 @contextlib.contextmanager
 def exact_job(folder):
-    with contextlib.closing(Cluster(Path(folder), "trainers")) as cluster:
+    with own_cluster("trainers", folder) as cluster:
         cluster.environment = SETTINGS
         yield cluster
 

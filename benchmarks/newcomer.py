@@ -13,7 +13,7 @@ from torch import nn
 from benchmarks.speed_task import peak_mib, reset_peak
 from benchmarks.tables import cell, figure, table
 from groupcomm.torch import Training, group_of
-from tests.cluster import Cluster, tell, until
+from tests.cluster import own_cluster, tell, until
 from tests.training_jobs import named
 
 WIDTH, LAYERS_IN_ALL, TURNS = 2048, 60, 5  # 60 such matrices are 1 GB
@@ -67,14 +67,11 @@ def time_a_broadcast():
 
 
 def admit_one(is_frozen):
-    cluster = Cluster(None)
-    try:
+    with own_cluster() as cluster:
         (member,) = cluster.start(1, lambda task: train(task, is_frozen), join=named)
         member.event()
         newcomer = cluster.spawn("n0", lambda task: train(task, is_frozen), join=named)
         (waits, steps, _, broadcast), (_, _, peaks, _) = member.result(), newcomer.result()
-    finally:
-        cluster.close()
     later = range(ARRIVAL + 2, STEPS)
     steady = statistics.median(waits[number] + steps[number] for number in later)
     return {

@@ -2,12 +2,9 @@
 
 import signal
 import statistics
-import tempfile
 import time
 import zlib
-from contextlib import closing
 from functools import partial
-from pathlib import Path
 from subprocess import DEVNULL
 
 import numpy as np
@@ -15,7 +12,7 @@ import numpy as np
 from benchmarks.tables import figure, table
 from groupcomm import rounds
 from tests import namespaces
-from tests.cluster import Cluster, hear, tell
+from tests.cluster import hear, own_cluster, tell
 from tests.integration.transport.hosts import enter
 
 NBYTES, READERS, RATE, REPEATS = 200_000_000, 8, "400mbit", 3
@@ -51,8 +48,7 @@ def push(trainer, readers, awaited):
 
 def measure(forward):
     with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Cluster(Path(folder))) as cluster,
+        own_cluster() as cluster,
         namespaces.Hosts(READERS + 1, RATE) as hosts,
     ):
         cluster.address = f"{namespaces.DRIVER_HOST}:7570"

@@ -1,17 +1,14 @@
 """Collectives on uneven networks, with no labels, beside Gloo and Open MPI on the same links."""
 
-import contextlib
 import random
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.tables import cell, figure, table
 from benchmarks.teams import Team, race
 from tests import namespaces
-from tests.cluster import Cluster
+from tests.cluster import own_cluster
 from tests.integration.transport import hosts as tasks
 from tests.survey import MadeUpNetwork
 
@@ -68,8 +65,7 @@ def pauses(trials=3):
         seconds = []
         for _ in range(trials):
             with (
-                tempfile.TemporaryDirectory() as folder,
-                contextlib.closing(Cluster(Path(folder))) as cluster,
+                own_cluster() as cluster,
                 tasks.network(
                     cluster, 10, 4, flags=("--insecure", "--log-level", "warning")
                 ) as hosts,

@@ -5,11 +5,9 @@ import os
 import resource
 import signal
 import statistics
-import tempfile
 import time
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from subprocess import DEVNULL
 
 import numpy as np
@@ -20,22 +18,16 @@ from groupcomm.protocol import messages as m
 from groupcomm.protocol.task.commit_state import CommitState
 from groupcomm.protocol.task.list_follower import ListFollower
 from tests import namespaces
-from tests.cluster import Cluster, hear, tell
+from tests.cluster import hear, own_cluster, tell
 from tests.integration.transport.hosts import count, count_on_request, enter
 
 REPEATS, HEARTBEAT, CLIENTS = 5, 10, 1000
 QUIET = {"before": lambda: __import__("logging").disable()}
 
 
-@contextmanager
-def fresh_cluster():
-    with tempfile.TemporaryDirectory() as folder, closing(Cluster(Path(folder))) as cluster:
-        yield cluster
-
-
 def killed():
     """The driver and a task are killed together. The time is until the others' call returns."""
-    with fresh_cluster() as cluster:
+    with own_cluster() as cluster:
         cluster.start_drivers(stderr=DEVNULL)
         workers = cluster.start(4, count_on_request, **QUIET)
         count(workers)
@@ -47,7 +39,7 @@ def killed():
 
 def vanished(with_task):
     """The driver's host falls silent. A task is killed elsewhere, or vanishes with the host."""
-    with fresh_cluster() as cluster, namespaces.Hosts(5) as hosts:
+    with own_cluster() as cluster, namespaces.Hosts(5) as hosts:
         binds, prefixes = zip(
             *((f"{hosts.address(i)}:7570", hosts.prefix(i)) for i in range(3)), strict=True
         )
@@ -113,7 +105,7 @@ def light_clients(address, pipe):
 
 
 def at_scale():
-    with fresh_cluster() as cluster:
+    with own_cluster() as cluster:
         cluster.start_drivers(stderr=DEVNULL)
         pipe, theirs = multiprocessing.Pipe()
         clients = multiprocessing.get_context("spawn").Process(
@@ -152,7 +144,7 @@ def healthy_calls():
             os.kill(process.pid, signal.SIGSTOP)
         return microseconds
 
-    with fresh_cluster() as single, fresh_cluster() as listed:
+    with own_cluster() as single, own_cluster() as listed:
         single.start_daemon(stderr=DEVNULL), listed.start_drivers(stderr=DEVNULL)
         single.start(2, work), listed.start(2, work)
         for size, order in {"4 B": (1, 100_000), "1 MiB": (1 << 18, 1000)}.items():

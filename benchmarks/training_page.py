@@ -1,11 +1,8 @@
 """What an open page costs a `Training` step, and how the driver's memory goes with the run."""
 
-import contextlib
 import itertools
 import os
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
 from torch import nn
@@ -13,7 +10,7 @@ from torch import nn
 from benchmarks.page import show, take_turns
 from benchmarks.tables import table
 from tests import browser
-from tests.cluster import Cluster, hear, tell
+from tests.cluster import hear, own_cluster, tell
 from tests.training_jobs import named, training
 
 STEPS = 400  # in a turn, which then spans at least one poll
@@ -37,7 +34,7 @@ def main():
         print("\nSkipped the page: it needs Chromium and its driver.")
         return
     os.environ["OMP_NUM_THREADS"], address, memory = "1", browser.free_address(), []
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Cluster(Path(folder))) as job:
+    with own_cluster() as job:
         job.start_daemon("--http", address, "--log-level", "warning")
         workers, driver = job.start(2, train, join=named), psutil.Process(job.daemon.pid)
 

@@ -31,7 +31,7 @@ from groupcomm.torch.training.health.shadow import Shadow
 from groupcomm.torch.training.health.state_checks import StateChecks
 from groupcomm.torch.training.health.step_checks import StepChecks
 from groupcomm.torch.training.passes import Passes
-from tests.cluster import Cluster, die, tell
+from tests.cluster import die, own_cluster, tell
 from tests.training_jobs import named
 
 WARM_UP, STEPS, MICRO_BATCH, STRUCK = 3, 40, 2, 4
@@ -215,11 +215,8 @@ def lose_a_task(sharded, tasks, task):
 
 
 def in_cluster(tasks, work, use):
-    cluster = Cluster(None)
-    try:
+    with own_cluster() as cluster:
         return use(cluster.start(tasks, work, join=named))
-    finally:
-        cluster.close()
 
 
 def step_rows():

@@ -1,10 +1,7 @@
 """`Training` through faults, beside one undisturbed task."""
 
-import contextlib
 import functools
-import tempfile
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from groupcomm import DeviceFailed
 from groupcomm.torch import Training
 from tests import training_jobs
-from tests.cluster import Cluster, die, freeze
+from tests.cluster import die, freeze, own_cluster
 from tests.gpu import DEVICE, as_host, needs_gpu
 from tests.training_jobs import KINDS, end_the_job, hold, named
 
@@ -39,7 +36,7 @@ def add_newcomer(cluster, host, number, work):
 
 
 def alone(work):
-    with tempfile.TemporaryDirectory() as own, contextlib.closing(Cluster(Path(own))) as cluster:
+    with own_cluster() as cluster:
         return start(cluster, 1, work)[0].result()
 
 

@@ -24,7 +24,16 @@ from groupcomm.protocol.messages import Command
 from groupcomm.torch.backend.store import DriverStore
 from groupcomm.torch.state.storage import Storage
 from tests import ROOT, slow
-from tests.cluster import Cluster, caught, die, freeze, hear, tell, tell_warnings, until
+from tests.cluster import (
+    caught,
+    die,
+    freeze,
+    hear,
+    own_cluster,
+    tell,
+    tell_warnings,
+    until,
+)
 from tests.training_jobs import KINDS, STEPS, flat, hold, job, named, network, training
 
 # torch 2.9's own clip_grad_norm_ adds its epsilon to each shard's norm.
@@ -35,11 +44,8 @@ both_kinds = pytest.mark.parametrize("kind", ["replicated", "fsdp"])
 
 @functools.cache
 def undisturbed():
-    cluster = Cluster(None)
-    try:
+    with own_cluster() as cluster:
         return cluster.run(1, job("replicated"), join=named)[0]
-    finally:
-        cluster.close()
 
 
 def check(results):
