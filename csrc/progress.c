@@ -316,8 +316,11 @@ int progress_wait(Progress *self, size_t nbytes, int64_t tick_ns) {
         if (!until) until = now + tick_ns;
         if (now > until) return BLOCKED;
         if (status == BLOCKED && yield_within(&self->backoff, awake, nbytes, &self->waited_ns)) continue;
-        if (status == BLOCKED && (status = doze(self, until - now)) != MOVED) return status;
+        if (status == BLOCKED) {
+            if ((status = doze(self, until - now)) != MOVED) return status;
+            /* The tasks are far apart, so from now on a peer gets only the time to copy: a nanosecond a byte. */
+            awake = Py_MIN(awake, (int64_t)nbytes);
+        }
         self->backoff = (Backoff){0};
-        awake = Py_MIN(awake, (int64_t)nbytes); /* the tasks are far apart, so the next one will not come soon either */
     }
 }
