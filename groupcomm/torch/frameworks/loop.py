@@ -335,6 +335,6 @@ class Loop:
         if self._latest:
             self._latest.checks.remove_guards()
         self._run.replica.stop_intercepting()
-        self._run.replica.replay.stop_watching()
+        self._run.replica.stop_watching_shards()
         if not self._sharding:
             self._run.release()

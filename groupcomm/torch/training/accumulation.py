@@ -322,29 +322,32 @@ class Accumulation:
         unruled = self._rules.end(generation) if self._rules else ""
         outline = self._buffers.send(self._rules.ruled_paths if self._rules else (), source)
         # The report is a replicated step's vote.
-        total, is_finite = self._add_up(
-            waits=bool(not passes or self._looks_closely or self._ordered)
-        )
+        waits = not passes or self._looks_closely or bool(self._ordered)
+        total, is_finite = self._add_up(waits=waits)
         terms = [(w, local(loss).item()) for loss, w in self._losses] if self._ordered else []
         own = self._weight, (*self._kinds,), flags, plan, outline, total, is_finite, unruled
         return LoopReport(*own, terms)
 
     def _add_up(self, *, waits: bool) -> tuple[float | None, bool]:
-        """Return the weighted loss and whether the gradient is finite, unless a device has them."""
+        """Return the weighted loss, and whether the gradient is finite.
+
+        Unless this `waits` for an accelerator, both stay there, and it returns None and True.
+        """
         generation = self._generation
         gradient = 0.0 if self.has_scaler else self._add_up_gradient()  # scalers expect overflows
-        if generation.device != CPU:
-            self._totals = torch.zeros(2, dtype=torch.float64, device=generation.device)
-            for loss, weight in self._losses:
-                self._totals[0].add_(local(loss).reshape(()), alpha=weight)
-            self._totals[1].add_(gradient)
-        if waits:
-            generation.confirm()
-        total: float | None
-        if generation.device == CPU:
+        if generation.device.type == "cpu":
+            if waits:
+                generation.confirm()
             total = sum(weight * local(loss).item() for loss, weight in self._losses)
-        else:
-            total, gradient = self._totals.tolist() if waits else (None, 0.0)
+            return total, math.isfinite(gradient)
+        self._totals = torch.zeros(2, dtype=torch.float64, device=generation.device)
+        for loss, weight in self._losses:
+            self._totals[0].add_(local(loss).reshape(()), alpha=weight)
+        self._totals[1].add_(gradient)
+        if not waits:
+            return None, True
+        generation.confirm()
+        total, gradient = self._totals.tolist()
         return total, math.isfinite(gradient)
 
     def _add_up_gradient(self) -> Tensor | float:
@@ -382,7 +385,7 @@ class Accumulation:
         outline = next((each.buffers for each in reports if each.buffers is not None), None)
         self._buffers.take(outline)
         self.in_loop = False
-        divisor = (weight if is_weighted else self._batches) or math.nan
+        divisor = (weight if is_weighted else self._batches) or math.nan  # no weight, no mean
         if reports[0].loss is None:
             dist.all_reduce(self._totals, group=generation.data)
             mean: Tensor | float = self._totals[0] / divisor
@@ -390,7 +393,8 @@ class Accumulation:
         else:
             mean = add_up_losses(reports) / divisor
         if len(scalers := self._list_scalers()) == 1 and scalers[0].is_enabled():
-            mean /= scalers[0].scale(torch.ones((), dtype=torch.float64, device=generation.device))
+            scale = scalers[0].scale(torch.ones((), dtype=torch.float64, device=generation.device))
+            mean = torch.div(mean, scale)  # `/` would multiply a float by the reciprocal
         has_late_sums = any(flag & (LATE | LATE_AND_SPARSE) for flag in set(flags[:count]))
         return mean, weight, has_late_sums or outline is not None
 

@@ -51,7 +51,7 @@ class ModuleContents:
 
 
 class OptimizerContents:
-    """The tensors in an optimizer's state. It `is_flat` if each parameter has a dict of those."""
+    """The tensors in an optimizer's state, which `is_flat` if it has only dicts of tensors."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._state = optimizer, getattr(optimizer, "state", {})
@@ -63,7 +63,7 @@ class OptimizerContents:
         self._dicts = DictWatch([self._state, *states] if self.is_flat else ())
 
     def is_current(self) -> bool:
-        """Return whether no tensor has been added, removed or replaced, if that can be told."""
+        """Return whether the state is flat, and no tensor has been added, removed or replaced."""
         is_same = getattr(self._optimizer, "state", None) is self._state
         return self.is_flat and is_same and self._dicts.is_unchanged()
 
@@ -90,6 +90,7 @@ class Template:
         self,
         parts: Mapping[str, Any],
         contents: ModuleContents,
+        optimizers: Mapping[str, OptimizerContents],
         collected: Collected,
         leaves_out: Callable[[Tensor, str], bool],
     ) -> None:
@@ -99,7 +100,7 @@ class Template:
         buffers = {path: contents.buffers[path][-1] for path in collected["buffers"]}
         self._header = collected | ready | {"state": {}, "buffers": buffers}
         self._modules: dict[str, Any] = {}
-        self._held: list[OptimizerContents] = []
+        self._optimizer_contents = {n: each for n, each in optimizers.items() if each.is_flat}
         self._moments: dict[str, tuple[Prepared, list[Prepared]]] = {}
         for name, part in parts.items():
             state = collected["state"][name]
@@ -110,12 +111,7 @@ class Template:
                 is_all_out = len(taken.left_out) == len(state)
                 prepared = Prepared(taken.skeleton["state"][name], taken.left_out)
                 self._modules[name] = prepared if is_all_out else state
-            elif (
-                isinstance(part, Optimizer)
-                and private.has_plain_state_dict(part)
-                and (held := OptimizerContents(part)).is_flat
-            ):
-                self._held.append(held)
+            elif name in self._optimizer_contents and private.has_plain_state_dict(part):
                 taken = Snapshot.take({"state": {name: state}}, leaves_out=leaves_out)
                 moments = {p: t for p, t in taken.left_out.items() if ".param_groups." not in p}
                 numbers = [Prepared(group["params"], {}) for group in state["param_groups"]]
@@ -133,7 +129,7 @@ class Template:
     def fits(self, contents: ModuleContents) -> bool:
         """Return whether `take` gives what a new template's would."""
         is_same = contents is self._contents and are_same(self._list_inputs(), self._inputs)
-        return is_same and all(each.is_current() for each in self._held)
+        return is_same and all(each.is_current() for each in self._optimizer_contents.values())
 
     def take(self, flags: Collected) -> Snapshot:
         """Return the present state, with these further keys."""

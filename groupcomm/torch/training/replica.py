@@ -281,6 +281,12 @@ class Replica:
         if self.mirrors and self.state:
             self.replay.start_watching(self.state)
 
+    def stop_watching_shards(self) -> None:
+        """At the end of a loop, after which the program may free its optimizers' state."""
+        self.replay.stop_watching()
+        if self.state:
+            self.state.forget_moments()
+
     def stop_intercepting(self) -> None:
         """Stop looking at the program's calls of torch, before the batches or between steps."""
         if self.rollback:

@@ -127,6 +127,10 @@ class RunState(Entries):
             known = self._optimizer_contents[name] = OptimizerContents(self.parts[name])
         return known
 
+    def forget_moments(self) -> None:
+        """Drop the lists that would keep the optimizers' present tensors alive."""
+        self._template, self._optimizer_contents = None, {}
+
     def submodules(self) -> list[nn.Module]:
         """Return every module in the entries, once each."""
         return self.contents().modules
@@ -219,7 +223,8 @@ class RunState(Entries):
         contents = self.contents()
         if not (self._template and self._template.fits(contents)):
             collected = self.collect(keeps_parameters=True)
-            self._template = Template(self.parts, contents, collected, leaves_out)
+            optimizers = {name: self.optimizer_contents(name) for name in self.optimizers}
+            self._template = Template(self.parts, contents, optimizers, collected, leaves_out)
         return self._template.take(self._list_flags(contents))
 
     def frozen_shards(self) -> set[int]:
@@ -274,7 +279,8 @@ class RunState(Entries):
         return super()._place(spec, piece, device, copy)
 
     def _apply(self, saved: Collected) -> None:
-        self._is_filled, self._template, self._optimizer_contents = True, None, {}
+        self._is_filled = True
+        self.forget_moments()
         self._first_settings = saved.get("built", self._first_settings)
         for name, module in self.modules.items() if not self.is_sharded else ():
             prune_alike(module, saved["state"].get(name, ()))
@@ -317,7 +323,8 @@ class RunState(Entries):
                 private.strip_fsdp_module(module)
         self.parts, self.modules, self.optimizers, self._unchecked = {}, {}, {}, set()
         self.attributes = Attributes({}, only_simple=False)
-        self._contents, self._template, self._optimizer_contents = None, None, {}
+        self._contents = None
+        self.forget_moments()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, module in self.modules.items():

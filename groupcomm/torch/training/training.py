@@ -257,7 +257,7 @@ class Training:
 
     def _forget_steps(self) -> None:
         """Another loop may have another body, so it cannot replay this one's steps."""
-        self._run.replica.replay.stop_watching()
+        self._run.replica.stop_watching_shards()
         self._run.replica.replay.forget_before()
 
     def _return_to_program(self) -> None:

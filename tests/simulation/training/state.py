@@ -85,6 +85,9 @@ class SimulatedState:
     def initialize(self, _):
         pass
 
+    def forget_moments(self):
+        pass
+
 
 class SimulatedRollback:
     def __init__(self, state, _):

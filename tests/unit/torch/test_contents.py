@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from groupcomm.torch.state.snapshot import CPU, Snapshot
+from groupcomm.torch.state.tensors import are_same, tensors_in
 from groupcomm.torch.training.state import RunState
 
 
@@ -35,6 +36,11 @@ CHANGES = [
     lambda _, optimizer: optimizer.state.clear(),
     lambda _, optimizer: [each.update(count=len(each)) for each in optimizer.state.values()],
     lambda _, optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+    lambda _, optimizer: [s.update(exp_avg=s["exp_avg"] + 1) for s in optimizer.state.values()],
+    lambda _, optimizer: optimizer.state.update({p: dict(s) for p, s in optimizer.state.items()}),
+    lambda _, optimizer: [
+        each.setdefault("history", []).append(torch.rand(2)) for each in optimizer.state.values()
+    ],
 ]
 
 
@@ -45,7 +51,7 @@ def as_lists(snapshot):
 
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(CHANGES), max_size=8))
-def test_the_template_is_never_stale(changes):
+def test_the_template_and_the_list_of_moments_are_never_stale(changes):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     optimizer = torch.optim.AdamW(model.parameters())
     state = RunState({"model": model, "optimizer": optimizer}, None, CPU, False)
@@ -53,3 +59,5 @@ def test_the_template_is_never_stale(changes):
         change(model, optimizer)
         small = state.small_snapshot(lambda tensor, _: isinstance(tensor, nn.Parameter))
         assert as_lists(small) == as_lists(state.snapshot())
+        moments = tensors_in(list(optimizer.state.values())).values()
+        assert are_same(moments, state.optimizer_contents("optimizer").moments)

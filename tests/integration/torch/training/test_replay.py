@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -198,6 +199,19 @@ def test_a_run_that_leaves_its_weights_alone_does_not_read_them_between_steps(cl
         return has_read
 
     assert cluster.run(4, work, join=named) == [[False] * 6] * 4
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_program_can_free_its_optimizers_state_after_the_loop(cluster, every):
+    def work(_):
+        optimizers = []
+        run = training("fsdp", snapshot_every=every)
+        loop(run, 3, inside=lambda step: optimizers.append(step.optimizer))
+        moments = [weakref.ref(each["exp_avg"]) for each in optimizers[-1].state.values()]
+        optimizers[-1].state.clear()
+        return [each() is None for each in moments]
+
+    assert cluster.run(2, work, join=named) == [[True] * 6] * 2
 
 
 @pytest.mark.parametrize("how", ["assigned", "through NumPy"])
