@@ -4,6 +4,7 @@ When a release of torch breaks the backend, the cause is most likely here. `make
 the tests on the oldest and the newest release that the project declares.
 """
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -401,6 +402,30 @@ def is_persistent(module: nn.Module, key: str) -> bool:
 def registries_of(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     """Return the very dicts of a module's own submodules, parameters, buffers and saving hooks."""
     return module._modules, module._parameters, module._buffers, module._state_dict_hooks
+
+
+_OPTIMIZER_HOOKS = [
+    f"_optimizer_{kind}_{when}_hooks"
+    for kind in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
+# What torch's optimizers, schedulers and scalers set on an optimizer, but for its state and groups.
+OPTIMIZER_ATTRIBUTES = {
+    *_OPTIMIZER_HOOKS,
+    *("defaults", "step", "grad_scale", "found_inf", "_opt_called", "_step_supports_amp_scaling"),
+    *("_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"),
+}
+
+
+def enable_step_hooks(optimizer: Any) -> None:
+    """Make up for `Optimizer.__init__`, which wrappers such as Lookahead do not call."""
+    if hasattr(optimizer, _OPTIMIZER_HOOKS[0]):
+        return
+    vars(optimizer).update({name: collections.OrderedDict() for name in _OPTIMIZER_HOOKS})
+    if not getattr(usual := optimizer.step, "hooked", False):
+        # Not on the class, whose function a scheduler may have taken already.
+        step = functools.wraps(usual)(lambda _, *args, **keywords: usual(*args, **keywords))
+        optimizer.step = types.MethodType(torch.optim.Optimizer.profile_hook_step(step), optimizer)
 
 
 def has_plain_state_dict(part: nn.Module | torch.optim.Optimizer) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from groupcomm.errors import OutOfGroup, Retired
 from groupcomm.log import log
-from groupcomm.torch import rescue
+from groupcomm.torch import private, rescue
 from groupcomm.torch.devices import failed_devices
 from groupcomm.torch.frameworks.job import TrainerJob
 from groupcomm.torch.frameworks.shadowing import shadowed
@@ -65,7 +65,9 @@ class FrameworkSaving:
         self._has_stepped = False
         self._noticed_at = math.inf  # when an evaluation first saw that all tasks retire
         self._precaution: Path | str | None = None  # a rescue, until the step that it is for stands
-        optimizers = (part for part in parts if isinstance(part, torch.optim.Optimizer))
+        optimizers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
+        for each in optimizers:
+            private.enable_step_hooks(each)
         self._hooks = [each.register_step_post_hook(self._note_step) for each in optimizers]
 
     def start(self) -> None:

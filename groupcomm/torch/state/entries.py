@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch import private
+from groupcomm.torch.state import optimizers
 from groupcomm.torch.state.description import Description, describe, read_description
 from groupcomm.torch.state.files import Collected, read_state
+from groupcomm.torch.state.optimizers import EXTRAS
 from groupcomm.torch.state.portable import Encoder
 from groupcomm.torch.state.snapshot import CPU, LeftOut, Snapshot, TensorSpec
 
@@ -32,6 +34,8 @@ class Entries:
         self.parts = parts
         self.modules = {n: part for n, part in parts.items() if isinstance(part, nn.Module)}
         self.optimizers = {n: part for n, part in parts.items() if isinstance(part, Optimizer)}
+        for optimizer in self.optimizers.values():
+            optimizers.adopt(optimizer)
         self.step = 0
         self.settled = 0  # the last step that ended with the replicas alike
         self.under_way = False  # the founders have looked for a checkpoint
@@ -175,7 +179,8 @@ def state_of(part: Any, keeps_parameters: bool = False) -> Any:
         return part.state_dict(keep_vars=True)
     if isinstance(part, dict):  # it is filled in place, so its own class does not matter
         return part if type(part) is dict else dict(part)
-    return part.state_dict()
+    state = part.state_dict()
+    return optimizers.with_extras(part, state) if isinstance(part, Optimizer) else state
 
 
 def load_into(part: Any, state: Any) -> None:
@@ -183,15 +188,16 @@ def load_into(part: Any, state: Any) -> None:
     if isinstance(part, dict):
         part.clear()
         part.update(state)
+    elif isinstance(part, Optimizer):
+        optimizers.load_with_extras(part, state)
+        _keep_dtypes(part, state)
     else:
         part.load_state_dict(state)
-    if isinstance(part, Optimizer):
-        _keep_dtypes(part, state)
 
 
 def _keep_dtypes(optimizer: Optimizer, saved: Any) -> None:
     """torch rounds what it loads to the parameter's type, even float32 moments of 16-bit ones."""
-    if not (isinstance(saved, dict) and saved.keys() == {"state", "param_groups"}):
+    if not (isinstance(saved, dict) and saved.keys() - {EXTRAS} == {"state", "param_groups"}):
         return
     numbers = (number for group in saved["param_groups"] for number in group["params"])
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -179,10 +179,12 @@ class Snapshot:
         """Return the nested state. `place` gives what stands for a numbered piece at a path."""
         give = place or (lambda number, _: self.pieces[number])
         live = self.left_out if left_out is None else left_out
+        detached: dict[int, Tensor] = {}  # so that a tensor in two places stays one
 
         def fill(slot: Slot | Tensor, path: str) -> Any:
-            is_left_out = isinstance(slot, Slot) and slot == _LEFT_OUT
-            return live[path].detach() if is_left_out else _fill(give, slot, path)
+            if not (isinstance(slot, Slot) and slot == _LEFT_OUT):
+                return _fill(give, slot, path)
+            return detached.setdefault(id(live[path]), live[path].detach())
 
         return map_tensors(self.skeleton, fill)
 
@@ -315,16 +317,16 @@ class _PieceFinder:
     def __init__(self, split: Split) -> None:
         self._split = split
         self._found: list[_Found] = []
+        self._sharded: dict[int, _Found] = {}  # by the owner's id
 
     def slot_for(self, tensor: Tensor | LocalPart, path: str, owner: Tensor | None = None) -> Any:
         """Return a slot or, for a tensor that cannot be cut into plain memory, a copy."""
         if isinstance(tensor, LocalPart):
             spec = TensorSpec(path, tensor.shape, tensor.values.dtype, tensor.axis, True)
-            return self._add(Slot(), spec, tensor.values, owner)
+            return self._add_sharded(spec, tensor.values, tensor.values)
         is_plain, owner = type(tensor) in (Tensor, nn.Parameter), tensor if owner is None else owner
         if not is_plain and (piece := self._split(tensor, path)):
-            self._found.append(_Found(slot := Slot(), *piece, tensor))
-            return slot
+            return self._add_sharded(*piece, tensor)
         slot = Slot(
             requires_grad=tensor.requires_grad, is_parameter=isinstance(tensor, nn.Parameter)
         )
@@ -334,7 +336,8 @@ class _PieceFinder:
             shape, order = tuple(tensor.shape), _memory_order(tensor)
             slot.attributes = dict(vars(tensor)) or None
             spec = TensorSpec(path, shape, tensor.dtype, None, False, not tensor.is_cpu, order)
-            return self._add(slot, spec, tensor, owner)
+            self._found.append(_Found(slot, spec, tensor.detach(), owner))
+            return slot
         if not hasattr(tensor, "__tensor_flatten__"):
             return _clone(tensor)
         names, context = tensor.__tensor_flatten__()
@@ -342,14 +345,19 @@ class _PieceFinder:
         slot.subclass = type(tensor), slots, context, tuple(tensor.shape), tensor.stride()
         return slot
 
-    def _add(self, slot: Slot, spec: TensorSpec, values: Tensor, owner: Tensor | None) -> Slot:
-        self._found.append(_Found(slot, spec, values.detach(), values if owner is None else owner))
-        return slot
+    def _add_sharded(self, spec: TensorSpec, values: Tensor, owner: Tensor) -> Slot:
+        """A tensor has one piece in each entry, and a parameter one for each of its names."""
+        known = self._sharded.get(id(owner))
+        is_alias = known and known.spec.path.split(".")[:2] == spec.path.split(".")[:2]
+        if not (known and is_alias) or isinstance(owner, nn.Parameter):
+            known = self._sharded[id(owner)] = _Found(Slot(), spec, values, owner)
+            self._found.append(known)
+        return known.slot
 
     def without_aliases(self) -> list[_Found]:
         """Number the pieces. A tensor that lies inside another, as a tied weight does, has none.
 
-        Sharded tensors always have their own, because an empty shard would hide the alias.
+        A sharded tensor shares its piece only with itself, as an empty shard would hide an alias.
         """
         plain = (f for f in self._found if not f.spec.is_distributed and f.values.numel())
         bases: dict[int, _Found] = {}  # by the id of an alias's slot

@@ -15,6 +15,7 @@ from groupcomm.torch import private
 from groupcomm.torch.state.dict_watch import DictWatch
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.files import Collected
+from groupcomm.torch.state.optimizers import with_extras
 from groupcomm.torch.state.snapshot import Prepared, Snapshot
 from groupcomm.torch.state.tensors import are_same, tensors_in
 
@@ -113,7 +114,8 @@ class Template:
                 self._modules[name] = prepared if is_all_out else state
             elif name in self._optimizer_contents and private.has_plain_state_dict(part):
                 taken = Snapshot.take({"state": {name: state}}, leaves_out=leaves_out)
-                moments = {p: t for p, t in taken.left_out.items() if ".param_groups." not in p}
+                own = f"state.{name}.state."
+                moments = {p: t for p, t in taken.left_out.items() if p.startswith(own)}
                 numbers = [Prepared(group["params"], {}) for group in state["param_groups"]]
                 skeleton = taken.skeleton["state"][name]["state"]
                 self._moments[name] = Prepared(skeleton, moments), numbers
@@ -143,4 +145,5 @@ class Template:
             return state_of(part, keeps_parameters=True)
         moments, numbers = self._moments[name]
         pairs = zip(part.param_groups, numbers, strict=True)
-        return {"state": moments, "param_groups": [group | {"params": n} for group, n in pairs]}
+        groups = [group | {"params": n} for group, n in pairs]
+        return with_extras(part, {"state": moments, "param_groups": groups})

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from groupcomm.errors import CollectiveMismatch, ConfigError
+from groupcomm.torch.state.optimizers import list_extras
 from groupcomm.torch.state.tensors import tensors_in
 
 # The steps of each optimizer, the learning rates, and a hash of which parameters have state.
@@ -57,7 +58,10 @@ def describe_plain_state(optimizers: Mapping[str, Optimizer]) -> PlainState:
         own = {
             n: optimizer.state.get(p) for n, p in enumerate(parameters) if isinstance(p, DTensor)
         }
-        for path, tensor in tensors_in({name: own}).items():
+        extras = tensors_in({name: list_extras(optimizer)} if own else {})
+        # A number there may be a statistic of this task's shard.
+        found_here = tensors_in({name: own}) | {p: t for p, t in extras.items() if t.dim()}
+        for path, tensor in found_here.items():
             if type(tensor) is Tensor and tensor.layout == torch.strided:
                 found[path] = tuple(tensor.shape), _sample(tensor)
     return found

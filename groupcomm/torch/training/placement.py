@@ -10,6 +10,7 @@ from torch.optim import Adagrad, Optimizer
 
 from groupcomm.errors import ArgumentError
 from groupcomm.torch.state.entries import load_into, state_of
+from groupcomm.torch.state.optimizers import list_extras
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.tensors import tensors_in
 
@@ -28,8 +29,9 @@ def move_to_device(
             _fill_meta_state(name, part, device)
             if device.type != "cpu":  # torch knows which of an optimizer's tensors must move
                 load_into(part, part.state_dict())
-        elif device.type != "cpu" and not isinstance(part, nn.Module | Optimizer):
-            for tensor in tensors_in(state_of(part)).values():
+        if device.type != "cpu" and not isinstance(part, nn.Module):
+            state = list_extras(part) if isinstance(part, Optimizer) else state_of(part)
+            for tensor in tensors_in(state).values():
                 # A number mixes with any device's tensors, and a generator's state must stay.
                 if tensor.dim() and tensor.dtype != torch.uint8:
                     _move(tensor, device)

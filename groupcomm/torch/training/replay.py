@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from groupcomm.torch.state.entries import state_of
 from groupcomm.torch.state.intercepting import BeforeUse, address_of
+from groupcomm.torch.state.optimizers import list_extras
 from groupcomm.torch.state.sharding import local
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.state.tensors import Fingerprint, are_same, summarize, tensors_in
@@ -170,6 +171,7 @@ def list_large(state: RunState) -> tuple[list[Tensor], list[Tensor]]:
     for name, part in state.parts.items():
         if isinstance(part, Optimizer):
             moments += state.optimizer_contents(name).moments
+            own += tensors_in(list_extras(part)).values()
         elif not isinstance(part, nn.Module):
             own += tensors_in(state_of(part)).values()
     return [*contents.sharded, *filter(is_left_out, own)], moments

@@ -13,6 +13,7 @@ from groupcomm.torch import private
 from groupcomm.torch.state import moving
 from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.mirrors import Mirrors
+from groupcomm.torch.state.optimizers import EXTRAS
 from groupcomm.torch.state.snapshot import CPU, WHOLE, Shard, Snapshot
 from groupcomm.torch.training.accumulation import Accumulation
 from groupcomm.torch.training.exact.shard_guard import ShardGuard
@@ -235,17 +236,18 @@ class Replica:
     def list_compared(self) -> tuple[Entries, set[str]]:
         """Return the state that all tasks should have alike, and the paths that may differ."""
         state = self.built()[0]
+        extras = {f"state.{name}.{EXTRAS}" for name in state.optimizers}  # which may be timings
         if self.in_framework:  # whose own state has clocks in it, and whose buffers are rank 0's
             model = state.parts["model"]
             weights = {key for key, _ in model.named_parameters(remove_duplicate=False)}
-            others = {f"state.model.{key}" for key in model.state_dict().keys() - weights}
+            others = {f"state.model.{key}" for key in model.state_dict().keys() - weights} | extras
             if not state.is_sharded:
                 return Entries({"model": model, **state.optimizers}), others
             own = {"state.framework", "state.draws", "attributes", "buffers", "modes", "built"}
             return state, others | own | {"step"}
         caches = state.attributes.list_uncompared()
         paths = {f"{part}.{path}" for part in ("state", "attributes") for path in caches}
-        return state, paths | {"buffers", "modes", "built", "step"}
+        return state, paths | extras | {"buffers", "modes", "built", "step"}
 
     def intercept_shards(self) -> None:
         """In an exact run, until `stop_intercepting`, give work on shards the bits of wholes."""

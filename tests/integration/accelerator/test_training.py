@@ -19,7 +19,7 @@ from groupcomm import CollectiveFailed, ConfigError, DeviceFailed, MembershipCha
 from groupcomm.torch import Training
 from groupcomm.torch.training import backends
 from groupcomm.torch.training.health.state_checks import StateChecks
-from tests import ROOT, accelerator, exact_jobs, slow
+from tests import ROOT, accelerator, exact_jobs, odd_optimizers, slow
 from tests.accelerator import backend
 from tests.cluster import PATIENCE, die, freeze, own_cluster, until
 from tests.torch_tasks import world
@@ -51,7 +51,7 @@ def script(task, kind, faults=(), on_cpu=False, steps=STEPS, optimizer="AdamW", 
             for module in model[0], model[3], model:
                 fully_shard(module, mesh=mesh)
             torch.rand_like(model[0].weight)  # a process's first draw on a DTensor is special
-        made = getattr(torch.optim, optimizer)(model.parameters())
+        made = (vars(odd_optimizers) | vars(torch.optim))[optimizer](model.parameters())
         tally = {"calls": torch.zeros((), device=mesh.device_type)}
         return {"model": model, "optimizer": made, "tally": tally}
 
@@ -131,6 +131,11 @@ def test_a_kill_and_a_newcomer_leave_no_trace(cluster, kind, count, point, optio
     victim.process.join(PATIENCE)
     results = check([*survivors, spawn(cluster, count, work)], optimizer="Adagrad")
     assert kind == "replicated" or results[0]["counts"]["cache_flushes"]
+
+
+def test_tensors_outside_an_optimizers_state_dict_go_to_the_device(cluster):
+    work = job("replicated", {("w0", "backward", 1): die}, optimizer="Lookahead")
+    check(start(cluster, 2, work)[1:], optimizer="Lookahead")
 
 
 @pytest.mark.parametrize("kind", ["fsdp", slow("replicated"), slow("hsdp")])
