@@ -27,6 +27,8 @@ class Storage:
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
+        if not os.fspath(location):
+            raise ConfigError('checkpoints is empty: give a folder such as ".", a URL, or None')
         # A cache in front of the store would hide what the other tasks have written.
         self._location = re.sub(r"^((simple|file|block)cache::)+", "", os.fspath(location))
         self.label = re.sub(r"://[^/]*@", "://", self._location)  # with no password

@@ -120,7 +120,9 @@ class StepChecks:
         if run.group.size == 1 and not (skips or run.progress.lacks_snapshot or must_stand_in):
             return False
         traceback.clear_frames(error.__traceback__)  # which may hold the memory that has run out
-        run.own_error, cause = error, f"{error!r:.300}"
+        run.own_error, cause = error, repr(error)
+        if len(cause) > 300:  # a loader's worker puts its traceback before its message
+            cause = f"{cause[:100]} ... {cause[-200:]}"
         log.warning(f"{self._me} has raised {cause} in {self._name(self._current)}")
         self._failure = BatchFailure(self._current, self._me, cause)
         return True

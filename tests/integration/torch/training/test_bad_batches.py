@@ -1,6 +1,7 @@
 """A batch that raises, kills or gives a NaN is told from a faulty task, and no step is lost."""
 
 import math
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -122,6 +123,22 @@ def test_a_skipped_batch_leaves_the_mean_of_the_others(cluster, kind, fault):
     work = program(kind, fault, on_bad_batch="skip")
     found = [*outcomes(cluster, 3, work), *outcomes(cluster, 1, work)]
     assert_right(cluster, found, program("replicated", without_it))
+
+
+def test_the_warning_has_the_message_of_an_error_in_a_loaders_worker(cluster):
+    def load(step, batch):
+        if (step, batch) == (1, 1):
+            raise OSError("file 77 is truncated")
+        return DATA[:4]
+
+    def work(task):
+        multiprocessing.set_start_method("fork", force=True)  # as in a script
+        said = collect_warnings()
+        program("replicated", dataset=load, num_workers=1, on_bad_batch="skip")(task)
+        return said
+
+    (said,) = cluster.run(1, work, join=named)
+    assert "file 77 is truncated" in said[0]
 
 
 def test_a_broken_task_and_a_passing_error_condemn_no_batch(cluster):

@@ -153,6 +153,7 @@ def test_a_write_that_fails_leaves_the_object_as_it_was(cluster, tmp_path):
     [
         ("gs://bucket/run", "install gcsfs"),
         ("s4://user:hidden@bucket/run", "in s4://bucket/run: Protocol not known: s4"),
+        ("", "checkpoints is empty"),
         (Path("s3://bucket/run"), "lost a slash"),
         ("memory://old/run", "there is a local folder memory:/old/run"),
     ],
