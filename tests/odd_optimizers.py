@@ -1,8 +1,9 @@
 """Optimizers that keep state where their `state_dict` does not look, as many published ones do."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.optim import SGD, Adam, Optimizer
@@ -18,9 +19,10 @@ class Counting(SGD):
     def step(self):
         assert self.owner == id(self)
         self.count, self.ended = self.count + 1, time.monotonic()
-        self.history = [*getattr(self, "history", [1.0]), 0.9**self.count][-2:]
+        vars(self).setdefault("history", deque([np.ones(1)], maxlen=2)).append(np.full(1, 0.9))
+        vars(self).setdefault("seen", Counter())[1] += 1
         self.rank = torch.tensor(dist.is_initialized() and dist.get_rank())
-        self.param_groups[0]["lr"] = 0.3 * self.history[0] / self.count
+        self.param_groups[0]["lr"] = 0.6 * sum(self.history).item() / (self.count + self.seen[1])
         super().step()
 
 
@@ -35,6 +37,29 @@ class Aliasing(SGD):
                 state["written"] = state["read"] = torch.zeros_like(parameter)
             state["written"].mul_(0.9).add_(parameter.grad)
             parameter.sub_(0.1 * state["read"])
+
+
+class ById(SGD):
+    """It saves one dict itself, which goes by addresses."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.1)
+        self.momenta, self.counts = {}, {}
+
+    def state_dict(self):
+        return super().state_dict() | {"counts": list(self.counts.values())}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.counts = dict(zip(map(id, self.param_groups), state["counts"], strict=False))
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        count = self.counts[id(group)] = self.counts.get(id(group), 0) + 1
+        for parameter in group["params"]:
+            momentum = self.momenta.setdefault(id(parameter), torch.zeros_like(parameter))
+            parameter.sub_(momentum.lerp_(parameter.grad, 0.5), alpha=0.1 / count)
 
 
 class Lookahead(Optimizer):
@@ -71,4 +96,4 @@ class Wrapping(Optimizer):
         self.wrapped[0].step()
 
 
-ODD_OPTIMIZERS = [Counting, Aliasing, Lookahead, Wrapping]
+ODD_OPTIMIZERS = [Counting, Aliasing, ById, Lookahead, Wrapping]

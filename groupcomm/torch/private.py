@@ -419,13 +419,19 @@ OPTIMIZER_ATTRIBUTES = {
 
 def enable_step_hooks(optimizer: Any) -> None:
     """Make up for `Optimizer.__init__`, which wrappers such as Lookahead do not call."""
-    if hasattr(optimizer, _OPTIMIZER_HOOKS[0]):
-        return
-    vars(optimizer).update({name: collections.OrderedDict() for name in _OPTIMIZER_HOOKS})
-    if not getattr(usual := optimizer.step, "hooked", False):
+    own, usual = vars(optimizer), optimizer.step
+    hooks = getattr(optimizer, name := _OPTIMIZER_HOOKS[0], None)
+    wrapped = (each for each in own.values() if isinstance(each, torch.optim.Optimizer))
+    if hooks is not None and any(hooks is vars(each).get(name) for each in wrapped):
+        return  # they are those of the optimizer that it wraps, whose step calls them
+    for name in _OPTIMIZER_HOOKS:
+        own.setdefault(name, collections.OrderedDict())
+    if not (hasattr(type(optimizer).step, "hooked") or hasattr(usual, "hooked")):
         # Not on the class, whose function a scheduler may have taken already.
-        step = functools.wraps(usual)(lambda _, *args, **keywords: usual(*args, **keywords))
-        optimizer.step = types.MethodType(torch.optim.Optimizer.profile_hook_step(step), optimizer)
+        unbound = getattr(usual, "__func__", lambda _, *args, **keywords: usual(*args, **keywords))
+        step: Any = torch.optim.Optimizer.profile_hook_step(unbound)
+        vars(step).update(vars(usual), hooked=True)
+        optimizer.step = types.MethodType(step, optimizer)
 
 
 def has_plain_state_dict(part: nn.Module | torch.optim.Optimizer) -> bool:

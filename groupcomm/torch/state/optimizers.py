@@ -5,8 +5,10 @@ leave out. These *extras* are the attributes with tensors, and the plain ones th
 """
 
 import contextlib
+import copy
+import functools
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,12 +19,14 @@ from torch.optim import Optimizer
 
 from groupcomm.torch import private
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.state.tensors import tensors_in
+from groupcomm.torch.state.tensors import digest_each, leaves_of, tensors_in
 
 EXTRAS = "groupcomm_extras"  # their key in the optimizer's state
 _PARAMETER = "groupcomm:parameter:"  # and its number
-_KEPT = "groupcomm:kept"  # in place of a value that is no state, such as a function
-_SCALARS = bool, int, float, complex, str, bytes, type(None), np.generic
+_PARAMETER_ID = "groupcomm:id:"  # the same, for its `id`
+_KEPT = "groupcomm:kept"  # loading it keeps the present value, as it must for a function
+_SCALARS = bool, int, float, complex, str, bytes, type(None)
+_LEAST_ADDRESS = 1 << 32
 _first_values: "weakref.WeakKeyDictionary[Optimizer, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -34,24 +38,27 @@ def adopt(optimizer: Optimizer) -> None:
         _first_values[optimizer] = {path: _KEPT if tensors_in(v) else v for path, v in values}
 
 
-def list_extras(optimizer: Optimizer) -> dict[str, Any]:
-    """Return them by their paths. Their tensors are the optimizer's own, and no copies."""
+def list_extras(optimizer: Optimizer, state: Any = None) -> dict[str, Any]:
+    """Return the extras by their paths, with no copy of a tensor. `state` is the `state_dict`."""
     if _is_plain(optimizer):
         return {}
-    values, first = _Attributes(optimizer).encode_all(), _first_values.get(optimizer, {})
-    tensors = {path: set(map(id, tensors_in(value).values())) for path, value in values.items()}
-    saved = tensors_in(optimizer.state_dict()).values() if any(tensors.values()) else ()
-    known = set(map(id, saved))
-    return {
-        path: value
-        for path, value in values.items()
-        if (tensors[path] - known if tensors[path] else value != first.get(path, _KEPT))
-    }
+    first = _first_values.get(optimizer, {})
+
+    @functools.cache
+    def list_saved() -> set[int]:
+        return set(map(id, tensors_in(state or optimizer.state_dict()).values()))
+
+    def is_extra(path: str, value: Any) -> bool:
+        if tensors := tensors_in(value).values():
+            return not list_saved().issuperset(map(id, tensors))
+        return digest_each(leaves_of(value)) != digest_each(leaves_of(first.get(path, _KEPT)))
+
+    return {p: v for p, v in _Attributes(optimizer).encode_all().items() if is_extra(p, v)}
 
 
 def with_extras(optimizer: Optimizer, state: Any) -> Any:
-    """Add them to the optimizer's `state_dict`."""
-    extras = list_extras(optimizer) if isinstance(state, dict) else {}
+    """Return the optimizer's `state_dict` with its extras, if it has any."""
+    extras = list_extras(optimizer, state) if isinstance(state, dict) else {}
     return state | {EXTRAS: extras} if extras else state
 
 
@@ -64,7 +71,7 @@ def load_with_extras(optimizer: Optimizer, state: Any) -> None:
             attributes.put(path, first[path])
         else:
             attributes.delete(path)
-    with contextlib.nullcontext() if _is_plain(optimizer) else attributes.keeping_containers():
+    with attributes.keeping_containers():
         optimizer.load_state_dict({k: state[k] for k in state if k != EXTRAS} if extras else state)
     for path, value in extras.items():
         attributes.put(path, value)
@@ -85,6 +92,7 @@ class _Attributes:
         groups = (g for each in self._owners.values() for g in getattr(each, "param_groups", ()))
         self._parameters = list({id(p): p for group in groups for p in group["params"]}.values())
         self._numbers = {id(p): number for number, p in enumerate(self._parameters)}
+        # The values keep these ids from being used again.
         self._weights = {id(storage): storage for storage in map(_storage_of, self._parameters)}
 
     def _add_wrapped(self, path: str, optimizer: Optimizer) -> None:
@@ -100,7 +108,7 @@ class _Attributes:
     def encode_all(self) -> dict[str, Any]:
         """Return each attribute, but for torch's own and for what every `state_dict` has."""
         outer = self._owners[""]
-        covered = {"param_groups", *["state"] * private.has_plain_state_dict(outer)}
+        covered = {"param_groups"} | ({"state"} if private.has_plain_state_dict(outer) else set())
         skipped = {id(vars(outer)[key]) for key in covered & vars(outer).keys()}
         return {
             path + key: self._encode(value)
@@ -110,39 +118,48 @@ class _Attributes:
         }
 
     def _encode(self, value: Any) -> Any:
-        if isinstance(value, _SCALARS):
-            return value
+        if type(value) is int and value in self._numbers:
+            return f"{_PARAMETER_ID}{self._numbers[value]}"
         if id(value) in self._numbers:
             return f"{_PARAMETER}{self._numbers[id(value)]}"
+        if _is_value(value):
+            return copy.copy(value)
         if isinstance(value, Tensor):
             storage = _storage_of(value)
             is_view = storage is not None and id(storage) in self._weights
             return _KEPT if is_view or isinstance(value, nn.Parameter) else value
         if isinstance(value, dict):
-            if all(isinstance(key, _SCALARS) or id(key) in self._numbers for key in value):
-                return {self._encode(key): self._encode(part) for key, part in value.items()}
-        elif type(value) in (list, tuple, deque):
-            return (tuple if type(value) is tuple else list)(map(self._encode, value))
+            encoded = {self._encode(key): self._encode(part) for key, part in value.items()}
+            if all(map(_is_portable_key, encoded)):
+                return Counter(encoded) if type(value) is Counter else encoded
+        elif type(value) is tuple:
+            return tuple(map(self._encode, value))
+        elif type(value) in (list, deque):
+            return _refill(copy.copy(value), list(map(self._encode, value)))
         return _KEPT
 
     def _decode(self, value: Any, present: Any) -> Any:
         """Containers and tensors are filled in place, as other objects may share them."""
-        if isinstance(value, str) and value.startswith(_PARAMETER):
-            return self._parameters[int(value.removeprefix(_PARAMETER))]
+        if isinstance(value, str) and value.startswith((_PARAMETER, _PARAMETER_ID)):
+            parameter = self._parameters[int(value.rpartition(":")[2])]
+            return parameter if value.startswith(_PARAMETER) else id(parameter)
         if isinstance(value, dict):
-            target = present if isinstance(present, dict) else {}
+            target = present if isinstance(present, dict) else type(value)()
             pairs = ((self._decode(key, None), part) for key, part in value.items())
             return _refill(target, {k: self._decode(part, target.get(k)) for k, part in pairs})
-        if isinstance(value, list | tuple):
+        if type(value) in (list, tuple, deque):
             old = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
             parts = [self._decode(part, old.get(number)) for number, part in enumerate(value)]
-            is_mutable = isinstance(present, list | deque)
-            return _refill(present, parts) if is_mutable else type(value)(parts)
+            if type(value) is tuple:
+                return tuple(parts)
+            return _refill(present if type(present) is type(value) else copy.copy(value), parts)
         if isinstance(value, Tensor) and self._may_fill(present, value):
             self._filled.add(present.data_ptr())
             present.data.copy_(value)
             return present
-        return present if isinstance(value, str) and value == _KEPT else value
+        if isinstance(value, str) and value == _KEPT:
+            return present
+        return value if isinstance(value, Tensor) else copy.copy(value)
 
     def _may_fill(self, present: Any, value: Tensor) -> bool:
         if not (type(present) is type(value) is Tensor and self._encode(present) is present):
@@ -171,7 +188,7 @@ class _Attributes:
             (vars(owner), key, vars(owner)[key])
             for owner in self._owners.values()
             for key in ("state", "param_groups")
-            if key in vars(owner)
+            if key in vars(owner) and len(self._owners) > 1
         ]
         yield
         for own, key, old in before:
@@ -179,6 +196,20 @@ class _Attributes:
             if new is not old:
                 is_groups = key == "param_groups" and len(new) == len(old)
                 _refill(old, list(map(_refill, old, new)) if is_groups else new)
+
+
+def _is_value(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    parts = value if type(value) in (set, frozenset) else [value]
+    return all(type(each) in (*_SCALARS, torch.Size, torch.dtype) for each in parts)
+
+
+def _is_portable_key(key: Any) -> bool:
+    """Another process has other addresses, so a dict that goes by them is left to its owner."""
+    if type(key) is tuple:
+        return all(map(_is_portable_key, key))
+    return _is_value(key) and key != _KEPT and not (type(key) is int and key >= _LEAST_ADDRESS)
 
 
 def _refill(container: Any, contents: Any) -> Any:

@@ -6,7 +6,7 @@ from torch import nn
 
 from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.optimizers import EXTRAS
-from tests.odd_optimizers import ODD_OPTIMIZERS, Counting
+from tests.odd_optimizers import ODD_OPTIMIZERS, Counting, Lookahead
 
 
 def make_entries(make):
@@ -72,3 +72,21 @@ def test_what_it_shares_with_the_model_or_the_script_stays_shared():
     entries.restore(saved)
     assert list(map(id, entries.parts["optimizer"].shared)) == list(map(id, before))
     assert mask.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("hooks", ["none", "its own", "shared"])
+@pytest.mark.parametrize("has_scheduler", [False, True])
+def test_a_wrapper_calls_a_step_hook_once(hooks, has_scheduler):
+    def make(parameters):
+        optimizer = Lookahead(parameters)
+        for name, value in vars(optimizer.inner).items() if hooks != "none" else ():
+            if name.endswith("_hooks"):
+                setattr(optimizer, name, value if hooks == "shared" else value.copy())
+        if has_scheduler:
+            torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        return optimizer
+
+    entries, calls = Entries(make_entries(make).parts), []
+    entries.parts["optimizer"].register_step_post_hook(lambda *_: calls.append(1))
+    train(entries, 2)
+    assert len(calls) == 2
