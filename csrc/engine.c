@@ -18,9 +18,14 @@ static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(key
     return (PyObject *)self;
 }
 
+void clear_programs(Engine *self) {
+    for (int i = 0; i < CACHED_PROGRAMS; i++) Py_CLEAR(self->programs[i].program);
+    self->program_count = 0;
+}
+
 static void forget_programs(Engine *self) {
     self->current = NULL;
-    for (int i = 0; i < CACHED_PROGRAMS; i++) Py_CLEAR(self->programs[i].program);
+    clear_programs(self);
 }
 
 /* enter(view, epoch, rank, size, routes, compile, shortcut_bytes, eager_bytes, salt)

@@ -4,7 +4,7 @@
 #include "progress.h"
 #include "tree.h"
 
-#define CACHED_PROGRAMS 64
+#define CACHED_PROGRAMS 128
 #define QUICK_BYTES (64 << 10) /* less than this is moved without releasing the GIL */
 
 /* As `Kind` in groupcomm/collectives/engine.py. */
@@ -32,7 +32,8 @@ typedef struct {
     struct {
         uint64_t key;
         Program *program;
-    } programs[CACHED_PROGRAMS];
+    } programs[CACHED_PROGRAMS]; /* a hash table, which is emptied before it fills up */
+    int program_count;
 
     Operation *first, *last, *current; /* the queue, and whose program `progress` has */
     unsigned long owner, runner, server; /* the threads that drive the queue, run without the GIL, and serve */
@@ -110,6 +111,7 @@ int continue_movement(Operation *op);
 PyObject *finish_movement(Operation *op);
 
 /* What those steps use. */
+void clear_programs(Engine *self);
 int choose_program(Operation *op, int kind, size_t nbytes, int variant);
 void note_pick(Operation *op);
 Block *new_blocks(Operation *op);

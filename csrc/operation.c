@@ -61,20 +61,28 @@ void operation_release(Operation *op) {
     clear_attempt(op);
 }
 
+/* Gives the key's slot, or else the empty one where it belongs. */
+static size_t find_slot(const Engine *engine, uint64_t key) {
+    size_t slot = (key * 0x9e3779b97f4a7c15u >> 56) % CACHED_PROGRAMS;
+    while (engine->programs[slot].program && engine->programs[slot].key != key) slot = (slot + 1) % CACHED_PROGRAMS;
+    return slot;
+}
+
 /* Programs do not depend on lengths, but the choice among them depends on a size's power of two. */
 int choose_program(Operation *op, int kind, size_t nbytes, int variant) {
     Engine *engine = op->engine;
     int size_class = nbytes ? 64 - __builtin_clzll(nbytes) : 0, own = op->programs != Py_None && kind != BARRIER;
     uint64_t key = (uint64_t)op->route << 16 | (uint64_t)(size_class << 5 | variant << 4 | kind);
-    size_t slot = key * 0x9e3779b97f4a7c15u >> 58;
-    PyObject *program = !own && engine->programs[slot].key == key ? Py_XNewRef(engine->programs[slot].program) : NULL;
+    PyObject *program = own ? NULL : Py_XNewRef(engine->programs[find_slot(engine, key)].program);
     if (!program) {
         if (engine->ended) return raise_ended(engine), -1;
         program = PyObject_CallFunction(own ? op->programs : engine->compile, "iiii", kind, op->route, size_class, variant);
         if (!program) return -1;
         if (!Py_IS_TYPE(program, &ProgramType)) return Py_DECREF(program), PyErr_BadArgument(), -1;
         if (!own) {
-            engine->programs[slot].key = key;
+            if (engine->program_count >= CACHED_PROGRAMS * 3 / 4) clear_programs(engine);
+            size_t slot = find_slot(engine, key);
+            engine->programs[slot].key = key, engine->program_count++;
             Py_XSETREF(engine->programs[slot].program, (Program *)Py_NewRef(program));
         }
     }

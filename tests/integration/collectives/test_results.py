@@ -1,6 +1,7 @@
 """Every collective against NumPy. Each call is made three times: the later ones are repeats."""
 
 import functools
+import itertools
 import operator
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from groupcomm.algorithms.cost_model import ALLREDUCES, TREES
+from groupcomm.collectives.planner import Planner
+from groupcomm.native import IS_COMPILED
 from tests import slow
 from tests.cluster import on_machine
 
@@ -285,3 +288,24 @@ def test_stats_name_the_algorithm_of_the_latest_call(cluster):
         return picks
 
     assert cluster.run(3, work) == [["direct", "exchange"] * 2] * 3
+
+
+@pytest.mark.skipif(not IS_COMPILED, reason="the reference asks the planner in every call")
+def test_a_repeated_call_asks_for_no_program_whatever_came_before(cluster):
+    asked = []
+
+    def count_programs():
+        usual = Planner.program
+        Planner.program = lambda *arguments: asked.append(1) or usual(*arguments)
+
+    def work(group):
+        names = "allreduce", "reduce_scatter", "allgather", "broadcast", "reduce", "gather"
+        counts = []
+        for name, power in itertools.product(names, range(1, 19)):
+            for _ in range(3):  # the second may follow the emptying of a full table
+                asked.clear()
+                getattr(group, name)(np.ones(2**power, np.uint8))
+            counts.append(len(asked))
+        return max(counts)
+
+    assert cluster.run(2, work, before=count_programs) == [0, 0]
