@@ -112,24 +112,30 @@ def main():
     parser.add_argument("--period", type=float, default=30, help="seconds between kills")
     arguments = parser.parse_args()
     expected, undisturbed, _ = train("groupcomm", arguments.steps, float("inf"))
-    curves = {"no faults": undisturbed}
+    curves, runs, names = {"no faults": undisturbed}, {name: [] for name in WAYS}, [*WAYS]
+    # A machine's speed drifts by more than the ways differ, so each has each place in the order.
+    for turn in range(len(names)):
+        for name in names[turn:] + names[:turn]:
+            weights, curve, kills = train(WAYS[name], arguments.steps, arguments.period)
+            curves.setdefault(name, curve)
+            distance = (weights - expected).abs().max()
+            runs[name].append((len(kills), *pace_and_useful_share(curve), curve[-1][0], distance))
 
     def rows():
-        for name, way in WAYS.items():
-            weights, curves[name], kills = train(way, arguments.steps, arguments.period)
-            pace, useful = pace_and_useful_share(curves[name])
-            took, distance = curves[name][-1][0], (weights - expected).abs().max()
+        for name, own in runs.items():
+            kills, paces, useful, times, distances = zip(*own, strict=True)
             yield (
                 name,
-                len(kills),
-                f"{pace * 1e3:.0f}",
-                f"{took:.0f}",
-                f"{useful:.0%}",
-                f"{distance:.1e}",
+                sum(kills),
+                f"{statistics.mean(paces) * 1e3:.0f}",
+                f"{statistics.mean(times):.0f} ({min(times):.0f}-{max(times):.0f})",
+                f"{statistics.mean(useful):.0%}",
+                f"{max(distances):.1e}",
             )
 
     headings = ["way", "kills", "ms a step", "s in all", "useful time", "distance of the weights"]
-    table(f"{arguments.steps} steps, with a kill every {arguments.period:g} s", headings, rows())
+    title = f"{arguments.steps} steps, with a kill every {arguments.period:g} s, in three turns"
+    table(title, headings, rows())
     Path("benchmarks/results").mkdir(exist_ok=True)
     Path("benchmarks/results/goodput.json").write_text(json.dumps(curves))
     draw_losses(curves, arguments.period, Path("docs/losses.png"))
