@@ -144,6 +144,8 @@ def make_process_group(
     **more: Any,
 ) -> Any:
     """Return a process group of any backend, which torch's tables do not list."""
+    if options := more.get("backend_options"):
+        options._timeout = timeout  # or torch warns that it does so
     made, _ = _c10d._new_process_group_helper(
         size, rank, [], dist.Backend(backend), store, name, timeout=timeout, **more
     )
