@@ -17,6 +17,7 @@ from torch.nn.functional import mse_loss
 
 from benchmarks.tables import table
 from tests.cluster import Cluster, until
+from tests.gpu import as_host
 from tests.training_jobs import KINDS, flat, named, network, shard, training
 
 FEWEST, MOST = 3, 5
@@ -71,13 +72,17 @@ def soak(kind, backend, every, faults, draw, folder, **checks):
     board, cluster = np.memmap(folder / "board", int, "w+", shape=2), Cluster(folder)
     saving = {"checkpoints": folder / "saved", "checkpoint_every": 20, "snapshot_every": every}
     work = job(kind, folder, backend=backend, **saving, **checks)
-    names = (f"n{number}" for number in itertools.count())
+    names, hosts = (f"n{number}" for number in itertools.count()), itertools.count()
+
+    def spawn(name, work, **arguments):
+        own = as_host(next(hosts)) if backend == "nccl" else {}
+        return cluster.spawn(name, work, NOTICES | own, join=named, **arguments)
+
     try:
         cluster.start_daemon(
             "--heartbeat-timeout", 2, "--log-level", "warning", stderr=subprocess.DEVNULL
         )
-        founders = cluster.start(4, work, join=named, environment=NOTICES)
-        workers = {f"w{rank}": worker for rank, worker in enumerate(founders)}
+        workers = {f"w{rank}": spawn(f"w{rank}", work, min_tasks=4) for rank in range(4)}
 
         def settle():
             def is_whole():
@@ -103,7 +108,7 @@ def soak(kind, backend, every, faults, draw, folder, **checks):
         while struck < faults:
             while len(workers) < draw.randint(FEWEST, MOST):
                 name = next(names)
-                workers[name] = cluster.spawn(name, work, NOTICES, join=named)
+                workers[name] = spawn(name, work)
             settle()
             # A second fault often lands in the rebuild that the first has caused.
             for _ in range(min(draw.choice([1, 2]), len(workers) - 2, faults - struck)):
@@ -115,8 +120,8 @@ def soak(kind, backend, every, faults, draw, folder, **checks):
         results = [worker.result() for worker in workers.values()]
         board[1], (steps,) = 0, {steps for _, steps, _ in results}
         repeats = count_repeats(folder)
-        alone = job("replicated", folder, steps, exact=checks["exact"])
-        ((expected, _, digest),) = cluster.run(1, alone, join=named)
+        alone = job("replicated", folder, steps, exact=checks["exact"], backend=backend)
+        expected, _, digest = spawn("w0", alone, min_tasks=1).result()
         assert not checks["exact"] or {each for *_, each in results} == {digest}
         return steps, repeats, max(abs(weights - expected).max() for weights, *_ in results)
     finally:
@@ -125,16 +130,20 @@ def soak(kind, backend, every, faults, draw, folder, **checks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200, help="in all, shared among ten runs")
+    parser.add_argument("--faults", type=int, default=200, help="in all, shared among the runs")
+    parser.add_argument("--backends", nargs="+", default=["groupcomm", "gloo"], help="or nccl")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--exact", action="store_true", help="in float32, with audits and digests")
     arguments = parser.parse_args()
     checks = {"exact": arguments.exact, "audit": 0.1 * arguments.exact}
-    draw, each = random.Random(arguments.seed), -(-arguments.faults // 10)
+    draw, each = (
+        random.Random(arguments.seed),
+        -(-arguments.faults // (5 * len(arguments.backends))),
+    )
 
     def rows():
         models = [*((kind, 1) for kind in KINDS), ("fsdp", 10), ("hsdp", 10)]
-        for (kind, every), backend in itertools.product(models, ["groupcomm", "gloo"]):
+        for (kind, every), backend in itertools.product(models, arguments.backends):
             with tempfile.TemporaryDirectory() as folder:
                 steps, repeats, distance = soak(
                     kind, backend, every, each, draw, Path(folder), **checks

@@ -5,7 +5,9 @@ import importlib
 
 import lightning
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed as dist
 import transformers
 from torch.utils.data import DataLoader
 
@@ -18,16 +20,23 @@ pytestmark = needs_gpu
 STEPS = 6
 
 
-def with_transformers(strike, precision):
+def with_transformers(strike, precision, **more):
     Trainer = importlib.import_module("groupcomm.transformers").Trainer
     sizes = {"max_steps": STEPS, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    options = {"optim": "sgd", "learning_rate": 0.1, "save_steps": 4, precision: True}
+    options = {"optim": "sgd", "learning_rate": 0.1, "save_steps": 4, precision: True, **more}
     arguments = transformers.TrainingArguments("run", use_cpu=DEVICE == "cpu", **sizes, **options)
     model = jobs.llama(attention_dropout=0.1)
     trainer = Trainer(model, arguments, train_dataset=jobs.texts(40), eval_dataset=jobs.texts(7))
     model.register_forward_hook(lambda *_: strike(trainer.state.global_step))
     trainer.train()
-    return jobs.as_arrays(model.cpu().state_dict()), trainer.evaluate()["eval_loss"]
+    loss = trainer.evaluate()["eval_loss"]
+    trainer.save_model("final")
+    dist.barrier()
+    return jobs.as_arrays(safetensors.torch.load_file("final/model.safetensors")), loss
+
+
+def with_sharding(strike, precision):
+    return with_transformers(strike, precision, fsdp=True)
 
 
 def with_lightning(strike, precision):
@@ -55,8 +64,15 @@ def with_lightning(strike, precision):
     return jobs.as_arrays(module.cpu().state_dict()), trainer.callback_metrics["held_out"].item()
 
 
-@pytest.mark.parametrize(("precision", "exact"), [("bf16", 0), ("fp16", 0), ("bf16", 1)])
-@pytest.mark.parametrize("framework", [with_transformers, with_lightning])
+@pytest.mark.parametrize(
+    ("framework", "precision", "exact"),
+    [
+        (framework, precision, exact)
+        for framework in (with_transformers, with_sharding, with_lightning)
+        for precision, exact in [("bf16", 0), ("fp16", 0), ("bf16", 1)]
+        if (framework, precision) != (with_sharding, "fp16")
+    ],
+)
 def test_a_kill_and_a_newcomer_leave_no_trace(cluster, framework, precision, exact):
     def spawn(number, faults, **variables):
         script = functools.partial(framework, lambda n: faults.pop(n, lambda: None)(), precision)

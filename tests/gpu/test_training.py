@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -12,9 +13,12 @@ from torch.distributed.fsdp import fully_shard
 from groupcomm import DeviceFailed
 from groupcomm.torch import Training
 from tests import training_jobs
-from tests.cluster import die, freeze, own_cluster
+from tests.cluster import die, freeze, own_cluster, until
 from tests.gpu import DEVICE, as_host, needs_gpu
-from tests.training_jobs import KINDS, end_the_job, hold, named
+from tests.integration.torch.training.test_optimizers import in_plain_torch
+from tests.integration.torch.training.test_optimizers import job as optimizer_job
+from tests.odd_optimizers import Lookahead
+from tests.training_jobs import KINDS, end_the_job, hold, named, start_impatient_drivers
 
 pytestmark = needs_gpu
 TEXTS = torch.randint(97, (200, 64), generator=torch.Generator().manual_seed(0))
@@ -118,6 +122,38 @@ def test_a_run_resumes_on_fewer_tasks(cluster, kind):
         worker.result()
     end_the_job(cluster)
     assert [*check(start(cluster, 2, small(kind, **options)))[0][1]] == [3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", ["replicated", "fsdp"])
+def test_a_task_with_no_majority_saves_behind_a_stuck_collective(cluster, kind):
+    start_impatient_drivers(cluster)
+    folder = cluster.folder / "checkpoints"
+    start(cluster, 2, small(kind, {("w0", "backward", 3): freeze}, checkpoints=folder))
+    until(lambda: list(folder.glob("rescue-*")))
+    end_the_job(cluster)
+    assert [*check(start(cluster, 1, small(kind, checkpoints=folder)))[0][1]] == [3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", ["replicated", "fsdp"])
+def test_losses_leave_no_memory_behind_and_give_no_warning_of_torchs(cluster, kind):
+    def work(task):
+        used, faults = [], {("w1", "backward", 1): die, ("w2", "backward", 3): die}
+        note = lambda: used.append(torch.cuda.memory_allocated())  # noqa: E731
+        faults |= {("w0", "between", number): note for number in (0, 5)}
+        with warnings.catch_warnings(record=True) as said:
+            small(kind, faults)(task)
+        return used, [str(each.message) for each in said if "groupcomm" in each.filename]
+
+    (before, after), said = start(cluster, 3, work)[0].result()
+    assert after < before + (1 << 20) and not said
+
+
+@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 4)])
+def test_an_optimizer_keeps_what_its_state_dict_leaves_out(cluster, kind, every):
+    options = {"backend": None, "device": DEVICE, "snapshot_every": every}
+    work = optimizer_job(kind, Lookahead, 10, {("w0", 5): die}, **options)
+    for survivor in start(cluster, 3, work)[1:]:
+        np.testing.assert_allclose(survivor.result(), in_plain_torch(Lookahead), rtol=0, atol=1e-9)
 
 
 def language_model(task, kind, name, faults=(), steps=8, scaled=False, compiled=False, **options):
