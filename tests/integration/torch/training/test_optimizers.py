@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from groupcomm import ConfigError
+from tests import slow
 from tests.cluster import caught, die
-from tests.odd_optimizers import ODD_OPTIMIZERS, Counting, Lookahead
+from tests.odd_optimizers import Aliasing, ById, Counting, Lookahead, Wrapping
 from tests.training_jobs import DATA, end_the_job, flat, hold, named, network, shard, training
 
 STEPS = 10
@@ -49,8 +50,15 @@ def job(kind, make, steps, faults, **options):
     return work
 
 
-@pytest.mark.parametrize(("kind", "every"), [("replicated", 1), ("fsdp", 4)])
-@pytest.mark.parametrize("make", ODD_OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("kind", "every", "make"),
+    [
+        *(("fsdp", 4, make) for make in (Aliasing, Lookahead)),
+        *(slow("fsdp", 4, make) for make in (ById, Counting, Wrapping)),
+        *(("replicated", 1, make) for make in (ById, Counting)),
+        *(slow("replicated", 1, make) for make in (Aliasing, Lookahead, Wrapping)),
+    ],
+)
 def test_two_kills_a_newcomer_and_a_resume_leave_no_trace(cluster, kind, every, make):
     options = {"checkpoints": cluster.folder / "saved", "snapshot_every": every}
     faults = {("w0", 2): die, ("w2", 3): hold, ("w1", 5): die}
