@@ -136,14 +136,12 @@ def main():
     parser.add_argument("--exact", action="store_true", help="in float32, with audits and digests")
     arguments = parser.parse_args()
     checks = {"exact": arguments.exact, "audit": 0.1 * arguments.exact}
-    draw, each = (
-        random.Random(arguments.seed),
-        -(-arguments.faults // (5 * len(arguments.backends))),
-    )
+    models = [*((kind, 1) for kind in KINDS), ("fsdp", 10), ("hsdp", 10)]
+    runs = list(itertools.product(models, arguments.backends))
+    draw, each = random.Random(arguments.seed), -(-arguments.faults // len(runs))
 
     def rows():
-        models = [*((kind, 1) for kind in KINDS), ("fsdp", 10), ("hsdp", 10)]
-        for (kind, every), backend in itertools.product(models, arguments.backends):
+        for (kind, every), backend in runs:
             with tempfile.TemporaryDirectory() as folder:
                 steps, repeats, distance = soak(
                     kind, backend, every, each, draw, Path(folder), **checks

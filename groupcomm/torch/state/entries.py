@@ -11,10 +11,9 @@ from torch.optim import Optimizer
 
 from groupcomm.errors import ArgumentError, ConfigError
 from groupcomm.torch import private
-from groupcomm.torch.state import optimizers
 from groupcomm.torch.state.description import Description, describe, read_description
 from groupcomm.torch.state.files import Collected, read_state
-from groupcomm.torch.state.optimizers import EXTRAS
+from groupcomm.torch.state.optimizers import EXTRAS, adopt, load_with_extras, with_extras
 from groupcomm.torch.state.portable import Encoder
 from groupcomm.torch.state.snapshot import CPU, LeftOut, Snapshot, TensorSpec
 
@@ -35,7 +34,7 @@ class Entries:
         self.modules = {n: part for n, part in parts.items() if isinstance(part, nn.Module)}
         self.optimizers = {n: part for n, part in parts.items() if isinstance(part, Optimizer)}
         for optimizer in self.optimizers.values():
-            optimizers.adopt(optimizer)
+            adopt(optimizer)
         self.step = 0
         self.settled = 0  # the last step that ended with the replicas alike
         self.under_way = False  # the founders have looked for a checkpoint
@@ -180,7 +179,7 @@ def state_of(part: Any, keeps_parameters: bool = False) -> Any:
     if isinstance(part, dict):  # it is filled in place, so its own class does not matter
         return part if type(part) is dict else dict(part)
     state = part.state_dict()
-    return optimizers.with_extras(part, state) if isinstance(part, Optimizer) else state
+    return with_extras(part, state) if isinstance(part, Optimizer) else state
 
 
 def load_into(part: Any, state: Any) -> None:
@@ -189,7 +188,7 @@ def load_into(part: Any, state: Any) -> None:
         part.clear()
         part.update(state)
     elif isinstance(part, Optimizer):
-        optimizers.load_with_extras(part, state)
+        load_with_extras(part, state)
         _keep_dtypes(part, state)
     else:
         part.load_state_dict(state)

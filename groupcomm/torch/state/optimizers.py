@@ -19,13 +19,14 @@ from torch.optim import Optimizer
 
 from groupcomm.torch import private
 from groupcomm.torch.state.sharding import local
-from groupcomm.torch.state.tensors import digest_each, leaves_of, tensors_in
+from groupcomm.torch.state.tensors import IMMUTABLE, digest_each, leaves_of, tensors_in
 
 EXTRAS = "groupcomm_extras"  # their key in the optimizer's state
 _PARAMETER = "groupcomm:parameter:"  # and its number
 _PARAMETER_ID = "groupcomm:id:"  # the same, for its `id`
 _KEPT = "groupcomm:kept"  # loading it keeps the present value, as it must for a function
-_SCALARS = bool, int, float, complex, str, bytes, type(None)
+_VALUE_TYPES = IMMUTABLE | {torch.Size, torch.dtype}
+_USUAL_ATTRIBUTES = private.OPTIMIZER_ATTRIBUTES | {"state", "param_groups"}
 _LEAST_ADDRESS = 1 << 32
 _first_values: "weakref.WeakKeyDictionary[Optimizer, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
@@ -78,8 +79,7 @@ def load_with_extras(optimizer: Optimizer, state: Any) -> None:
 
 
 def _is_plain(optimizer: Optimizer) -> bool:
-    has_no_more = vars(optimizer).keys() <= private.OPTIMIZER_ATTRIBUTES | {"state", "param_groups"}
-    return has_no_more and private.has_plain_state_dict(optimizer)
+    return vars(optimizer).keys() <= _USUAL_ATTRIBUTES and private.has_plain_state_dict(optimizer)
 
 
 class _Attributes:
@@ -202,7 +202,7 @@ def _is_value(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
     parts = value if type(value) in (set, frozenset) else [value]
-    return all(type(each) in (*_SCALARS, torch.Size, torch.dtype) for each in parts)
+    return all(type(each) in _VALUE_TYPES for each in parts)
 
 
 def _is_portable_key(key: Any) -> bool:

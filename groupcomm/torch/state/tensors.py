@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from groupcomm.integration import dtype_for, flat_array
 from groupcomm.torch import private
 
-_IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
+IMMUTABLE = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = Tensor, torch.nn.Parameter
 Array = np.ndarray[Any, Any]
 _SAMPLES, _DEEPEST = 8, 10
@@ -44,7 +44,7 @@ def map_tensors(
 
     A dict, list or deque with more than `longest` items is copied without a look at its items.
     """
-    if type(value) in _IMMUTABLE:
+    if type(value) in IMMUTABLE:
         return value
     if isinstance(value, (Tensor, TensorProxy)):
         return replace(value, path[1:])
@@ -55,7 +55,7 @@ def map_tensors(
         for key, part in items if len(value) <= longest else ():
             if isinstance(part, Tensor):  # most are, and this spares them a call
                 mapped[key] = replace(part, f"{path}.{key}"[1:])
-            elif type(part) not in _IMMUTABLE:
+            elif type(part) not in IMMUTABLE:
                 mapped[key] = map_tensors(part, replace, longest, f"{path}.{key}")
         return mapped
     if type(value) is tuple or hasattr(value, "_make"):
@@ -80,7 +80,7 @@ def leaves_of(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> dict[s
         value = torch.from_numpy(value.copy())
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if type(value) in _IMMUTABLE or isinstance(value, Tensor | TensorProxy):
+    if type(value) in IMMUTABLE or isinstance(value, Tensor | TensorProxy):
         return {path: value}
     if isinstance(value, set | frozenset):
         return {path: repr(sorted(repr(leaves_of(each)) for each in value))}
