@@ -1,12 +1,30 @@
 #include "copy.h"
 
+#include <unistd.h>
+
+#define MOST_CACHED_BYTES (32 << 20) /* a larger cache is shared by many more cores */
+
+static size_t cached_bytes = MOST_CACHED_BYTES;
+
+/* Half, as a call's input takes about as much as its result. */
+__attribute__((constructor)) static void read_cache_size(void) {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    long half = sysconf(_SC_LEVEL3_CACHE_SIZE) / 2;
+    if (half > 0 && half < MOST_CACHED_BYTES) cached_bytes = (size_t)half;
+#endif
+}
+
+int outgrows_cache(size_t result_bytes) { return result_bytes >= cached_bytes; }
+
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 
 #define SMALLEST_BYPASS 4096
 #define TRIAL_BYTES 16384
 #define BYTES_BETWEEN_TRIALS (2 << 20)
 #define VOTES 3
+#define ZEN_5 0x1a
 #define AHEAD_BYTES 4096 /* the processor's own prefetching stops at each page's end */
 
 __attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t length) {
@@ -20,11 +38,22 @@ __attribute__((target("avx2"))) static void copy_vectors(char *to, const char *f
     memcpy(to + length - 64, from + length - 64, 64);
 }
 
-/* On AMD's processors `rep movsb` is slow on another core's lines, and takes ten times as long if the
- * target lies a few bytes further into its page than the source, as a NumPy array's often does. */
+/* `rep movsb` writes whole lines without fetching them first. But on AMD's processors before Zen 5 it is slow on another
+ * core's lines, and takes ten times as long if the target lies a few bytes further into its page than the source. */
+static int prefers_vectors;
+
+__attribute__((constructor)) static void read_processor(void) {
+    unsigned signature, unused;
+    __cpuid(1, signature, unused, unused, unused);
+    unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    __builtin_cpu_init();
+    prefers_vectors = __builtin_cpu_is("amd") && family < ZEN_5 && __builtin_cpu_supports("avx2");
+}
+
+/* glibc's memcpy avoids `rep movsb` on AMD's processors, at some sizes or at all. */
 void copy_long(char *to, const char *from, size_t length) {
-    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) copy_vectors(to, from, length);
-    else memcpy(to, from, length);
+    if (prefers_vectors) copy_vectors(to, from, length);
+    else __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length)::"memory");
 }
 
 void copy_past_cache(char *to, const char *from, size_t length) {

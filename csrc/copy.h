@@ -15,7 +15,7 @@ typedef struct {
     int64_t bytes_until_trial;
 } Copier;
 
-#define LONG_COPY_BYTES 2048 /* from here on, glibc's memcpy uses `rep movsb` */
+#define LONG_COPY_BYTES 2048 /* below this, `rep movsb` takes too long to start */
 
 void copy_long(char *to, const char *from, size_t length);
 
@@ -24,6 +24,8 @@ static inline void copy_cached(char *to, const char *from, size_t length) {
     else copy_long(to, from, length);
 }
 
+/* Whether a result of this size would only flush the cache. */
+int outgrows_cache(size_t result_bytes);
 void copy_past_cache(char *to, const char *from, size_t length);
 void copy_out(Copier *copier, char *to, const char *from, size_t length);
 

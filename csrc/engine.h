@@ -131,7 +131,7 @@ PyObject *operation_finish(Operation *op);
 void operation_release(Operation *op);
 PyObject *operation_exposed(Operation *op);
 
-/* How large blocks are copied, in direct.c. */
+/* How large blocks are copied, in trials.c. */
 void choose_copying(Operation *op);
 void note_copying_time(Operation *op);
 

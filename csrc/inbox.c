@@ -77,6 +77,7 @@ static int read_message(Inbox *self, int64_t patience) {
         if (length < sizeof(Envelope) || length > 2 * MAX_VALUE_BYTES) return refuse("garbled"), fail(self);
         if (!(self->partial = make_array(dtype_of(U8), 1, &(npy_intp){(npy_intp)length}, NULL, NULL))) return fail(self);
         block_over(&self->block, envelope_of(self->partial), length), self->position = 0;
+        self->block.is_uncached = outgrows_cache(length);
         status = length > SHARED_FRAME_BYTES ? MOVED : link_receive(link, &self->transfer, length, (Slice){&self->block, 0, length});
         if (status == DONE) self->transfer = (Transfer){0};
     }

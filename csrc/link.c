@@ -6,7 +6,6 @@
 #define SPINS 48                  /* looks at a link before the core is offered to others */
 #define SWITCH_NS 1500            /* a yield that takes longer has let another task run */
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
-#define UNCACHED_BYTES (16 << 20) /* a result this large would only flush the cache */
 #define PARTS 32
 #define OWN_WORK_NS 15000000      /* a thread that has not yielded for so long has been computing, or asleep */
 #define AWAKE_AFTER_WORK_NS 100000
@@ -32,8 +31,8 @@ static void copy_slice(Slice slice, char *other, int into_slice) {
     for (int count; (count = slice_parts(slice, parts, PARTS));)
         for (struct iovec *part = parts; part < parts + count; part++) {
             if (!into_slice) copy_cached(other, part->iov_base, part->iov_len);
-            else if (slice.block->length < UNCACHED_BYTES) copy_cached(part->iov_base, other, part->iov_len);
-            else copy_past_cache(part->iov_base, other, part->iov_len);
+            else if (slice.block->is_uncached) copy_past_cache(part->iov_base, other, part->iov_len);
+            else copy_cached(part->iov_base, other, part->iov_len);
             other += part->iov_len, slice.position += part->iov_len, slice.length -= part->iov_len;
         }
 }

@@ -27,6 +27,7 @@ typedef struct {
     int is_scratch;              /* it has no memory of its own */
     int is_open;                 /* its length is a limit, until a message has given the true one */
     int is_stable;               /* nothing writes it during the call, so a peer may read it itself */
+    int is_uncached;             /* it is written past the cache */
 } Block;
 
 typedef struct {
@@ -64,6 +65,7 @@ typedef struct {
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t epoch;
     uint64_t address, nonce; /* by which a peer finds out whether it can read the owner's memory */
+    _Atomic uint64_t choices; /* where its trials have found the unusual way of sending quicker */
     _Alignas(CACHE_LINE) char bytes[];
 } SharedArena;
 

@@ -34,9 +34,17 @@ void progress_free(Progress *self) {
     *self = (Progress){.waited_ns = self->waited_ns, .attention = self->attention};
 }
 
+void progress_bypass_cache(Progress *self, int bypasses) {
+    for (int i = 0; i < self->program->block_count; i++) self->blocks[i].is_uncached = bypasses;
+}
+
 int progress_start(Progress *self, const Program *program, Block *blocks, Kernel kernel, uint64_t tag) {
     size_t longest = 0, slice = (size_t)program->slice_bytes, width = (size_t)program->widest_round + 1;
-    for (int i = 0; i < program->block_count; i++) longest = Py_MAX(longest, blocks[i].length);
+    self->result_bytes = 0;
+    for (int i = 0; i < program->block_count; i++) {
+        longest = Py_MAX(longest, blocks[i].length);
+        if (program->blocks[i].space == OUTPUT) self->result_bytes += blocks[i].length;
+    }
     self->stride = (Py_MIN(longest, slice) + CACHE_LINE) / CACHE_LINE * CACHE_LINE;
     self->slices = !program->length ? 0 : longest <= slice ? 1 : (longest + slice - 1) / slice;
     self->scratch_slices = program->has_scratch ? Py_MIN(self->slices, (size_t)program->window) : 0;
@@ -55,6 +63,7 @@ int progress_start(Progress *self, const Program *program, Block *blocks, Kernel
     self->longest = longest, self->is_direct = self->is_lending = 0;
     self->sending = self->receiving = (Cursor){.fresh = 1};
     self->backoff = (Backoff){0};
+    if (outgrows_cache(self->result_bytes)) progress_bypass_cache(self, 1);
     return 0;
 }
 

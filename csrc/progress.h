@@ -36,12 +36,13 @@ typedef struct {
 } Cursor;
 
 #define TRIAL_KINDS 5 /* the calls that move data unchanged */
-#define TRIAL_SIZES 12
+#define TRIAL_SIZES 12 /* each kind and size has a bit in an arena's `choices` */
 
-/* What direct.c has measured for one kind of call and one size. */
+/* What trials.c has measured for one kind of call and one size. */
 typedef struct {
     unsigned calls;
-    double least[2]; /* nanoseconds a byte through the arena and directly, or 0 */
+    int is_unusual;  /* the result is cached if it outgrows the cache, and the reverse */
+    double least[3]; /* nanoseconds a byte with each change, or 0 */
 } Trial;
 
 typedef struct {
@@ -59,6 +60,7 @@ typedef struct {
     Kernel kernel; /* without one, empty blocks are no messages */
     uint64_t tag;
     size_t longest, slices, stride; /* a slice takes `stride` bytes of the scratch space */
+    size_t result_bytes;
     size_t scratch_slices;          /* how many of those are for scratch blocks; the rest are landings */
     int is_direct;  /* peers are to read the large blocks themselves */
     int is_lending; /* a peer may still have to read this task's memory */
@@ -68,13 +70,15 @@ typedef struct {
     double *scales;
     char *scratch;
     size_t round_capacity, scratch_capacity;
-    Trial trials[TRIAL_KINDS][TRIAL_SIZES];
+    Trial trials[TRIAL_KINDS * TRIAL_SIZES];
 } Progress;
 
 /* These need the GIL, and raise MemoryError. */
 int progress_reset(Progress *progress, int link_count, uint64_t epoch);
 int progress_start(Progress *progress, const Program *program, Block *blocks, Kernel kernel, uint64_t tag);
 void progress_free(Progress *progress);
+
+void progress_bypass_cache(Progress *progress, int bypasses);
 
 /* Whether every link of the program is attached. Those that are not become `awaited`. */
 int progress_connected(Progress *progress);

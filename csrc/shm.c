@@ -29,7 +29,7 @@ int arena_open(Arena *arena, PyObject *memory) {
 
 void arena_reset(Arena *arena, uint64_t epoch) {
     arena->head = arena->first_lease = arena->next_lease = 0;
-    if (arena->shared) atomic_store(&arena->shared->epoch, epoch);
+    if (arena->shared) atomic_store(&arena->shared->epoch, epoch), atomic_store(&arena->shared->choices, 0);
     atomic_thread_fence(memory_order_seq_cst); /* before the arena is written again */
 }
 
