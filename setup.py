@@ -1,9 +1,16 @@
 """The C extension. It is optional: without it, data goes over sockets."""
 
+import os
+import sysconfig
 from glob import glob
 
 import numpy
 from setuptools import Extension, setup
+
+# Inlining across files takes a twentieth off a small call. Other compilers need a plugin for it.
+LINK_TIME = ["-flto"] if "gcc" in os.environ.get("CC", sysconfig.get_config_var("CC")) else []
+# Fused multiply-adds would give different bits on different processors.
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"]
 
 setup(
     ext_modules=[
@@ -12,15 +19,8 @@ setup(
             sources=sorted(glob("csrc/*.c")),
             depends=sorted(glob("csrc/*.h")),
             include_dirs=[numpy.get_include()],
-            # Fused multiply-adds would give different bits on different processors.
-            extra_compile_args=[
-                "-std=gnu11",
-                "-O3",
-                "-g0",
-                "-ffp-contract=off",
-                "-fvisibility=hidden",
-                "-fno-plt",
-            ],
+            extra_compile_args=FLAGS + LINK_TIME,
+            extra_link_args=FLAGS + LINK_TIME,
             optional=True,
         )
     ],

@@ -6,7 +6,7 @@ static const int TYPE_NUMBERS[ELEMENTS] = {
     NPY_UINT64, NPY_HALF, NPY_VOID,  NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128, NPY_INT64,
 };
 
-int element_of(PyArray_Descr *dtype) {
+int classify_dtype(PyArray_Descr *dtype) {
     if ((PyObject *)dtype == hooks.bfloat16) return BF16;
     if (!PyArray_ISNBO(dtype->byteorder) || dtype->type_num >= NPY_NTYPES_LEGACY) return OTHER_ELEMENT;
     int size = (int)PyDataType_ELSIZE(dtype), step = size == 1 ? 0 : size == 2 ? 1 : size == 4 ? 2 : 3;

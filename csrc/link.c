@@ -6,17 +6,22 @@
 #define SPINS 48                  /* looks at a link before the core is offered to others */
 #define SWITCH_NS 1500            /* a yield that takes longer has let another task run */
 #define CROWDED_YIELDS 64         /* how many yields must find nobody before spinning resumes */
-#define PARTS 32
 #define OWN_WORK_NS 15000000      /* a thread that has not yielded for so long has been computing, or asleep */
 #define AWAKE_AFTER_WORK_NS 100000
+
+/* Moves the block's cursor to the slice's first piece, and gives the slice's place in that. */
+static size_t seek(Slice slice) {
+    Block *block = slice.block;
+    while (block->cursor_start > slice.position) block->cursor_start -= block->pieces[--block->cursor].iov_len;
+    while (block->cursor_start + block->pieces[block->cursor].iov_len <= slice.position)
+        block->cursor_start += block->pieces[block->cursor++].iov_len;
+    return slice.position - block->cursor_start;
+}
 
 int slice_parts(Slice slice, struct iovec *parts, int most) {
     Block *block = slice.block;
     if (!slice.length) return 0;
-    while (block->cursor_start > slice.position) block->cursor_start -= block->pieces[--block->cursor].iov_len;
-    while (block->cursor_start + block->pieces[block->cursor].iov_len <= slice.position)
-        block->cursor_start += block->pieces[block->cursor++].iov_len;
-    size_t skip = slice.position - block->cursor_start;
+    size_t skip = seek(slice);
     int count = 0;
     for (const struct iovec *piece = &block->pieces[block->cursor]; slice.length && count < most; piece++, skip = 0) {
         size_t length = piece->iov_len - skip < slice.length ? piece->iov_len - skip : slice.length;
@@ -26,19 +31,19 @@ int slice_parts(Slice slice, struct iovec *parts, int most) {
     return count;
 }
 
-static void copy_slice(Slice slice, char *other, int into_slice) {
-    struct iovec parts[PARTS];
-    for (int count; (count = slice_parts(slice, parts, PARTS));)
-        for (struct iovec *part = parts; part < parts + count; part++) {
-            if (!into_slice) copy_cached(other, part->iov_base, part->iov_len);
-            else if (slice.block->is_uncached) copy_past_cache(part->iov_base, other, part->iov_len);
-            else copy_cached(part->iov_base, other, part->iov_len);
-            other += part->iov_len, slice.position += part->iov_len, slice.length -= part->iov_len;
-        }
+void copy_pieces(Slice slice, char *other, int into_slice) {
+    if (!slice.length) return;
+    size_t skip = seek(slice);
+    for (const struct iovec *piece = &slice.block->pieces[slice.block->cursor]; slice.length; piece++, skip = 0) {
+        size_t length = Py_MIN(piece->iov_len - skip, slice.length);
+        if (!length) continue;
+        char *own = (char *)piece->iov_base + skip;
+        if (!into_slice) copy_cached(other, own, length);
+        else if (slice.block->is_uncached) copy_past_cache(own, other, length);
+        else copy_cached(own, other, length);
+        other += length, slice.length -= length;
+    }
 }
-
-void copy_from_slice(char *to, Slice from) { copy_slice(from, to, 0); }
-void copy_to_slice(Slice to, const char *from) { copy_slice(to, (char *)from, 1); }
 
 /* Whether the kernel lets this process read the peer's memory, and the pid is truly the peer's. */
 static int can_read_peer(Link *link) {

@@ -41,8 +41,17 @@ static inline void block_over(Block *block, void *data, size_t length) {
 
 /* Fills `parts` from the start of the slice, and returns how many it used. */
 int slice_parts(Slice slice, struct iovec *parts, int most);
-void copy_from_slice(char *to, Slice from);
-void copy_to_slice(Slice to, const char *from);
+void copy_pieces(Slice slice, char *other, int into_slice);
+
+static inline void copy_from_slice(char *to, Slice from) {
+    if (from.length && from.block->count == 1) copy_cached(to, (char *)from.block->pieces->iov_base + from.position, from.length);
+    else copy_pieces(from, to, 0);
+}
+
+static inline void copy_to_slice(Slice to, const char *from) {
+    if (to.length && to.block->count == 1 && !to.block->is_uncached) copy_cached((char *)to.block->pieces->iov_base + to.position, from, to.length);
+    else copy_pieces(to, (char *)from, 1);
+}
 
 /* One message in shared memory. Its bytes are here if they fit, and else in the sender's arena,
  * or in the sender's own memory at the address that is here. */
@@ -82,9 +91,10 @@ typedef struct {
     Py_buffer view;
     SharedArena *shared;
     size_t capacity;
-    uint64_t head, first_lease, next_lease;
+    uint64_t head, last_start, first_lease, next_lease;
     Lease *leases;
     Copier copier;
+    size_t gap; /* after a small message, or a reader's prefetching would take the next one's lines from the writer */
 } Arena;
 
 struct Link {
@@ -117,12 +127,12 @@ typedef struct {
 } Transfer;
 
 int arena_open(Arena *arena, PyObject *memory);
-void arena_reset(Arena *arena, uint64_t epoch);
+void arena_reset(Arena *arena, uint64_t epoch, size_t readers);
 void arena_close(Arena *arena);
 /* Copies the slice in for this many readers, or returns the link whose lease is in the way. */
 Link *arena_put(Arena *arena, Slice slice, size_t readers, uint32_t *offset);
 /* Gives the link's next message the bytes that were last put. */
-void arena_lease(Arena *arena, Link *link, Transfer *transfer, uint32_t offset, size_t length);
+void arena_lease(Arena *arena, Link *link, Transfer *transfer, uint32_t offset);
 
 /* `connection` is a handshake.Connection. */
 int link_attach(Link *link, PyObject *connection, uint64_t epoch);

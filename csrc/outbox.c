@@ -77,7 +77,7 @@ static int send_frame(Outbox *self, Message *message) {
     if (link->out && slice.length > INLINE_BYTES && !transfer->placed) {
         uint32_t offset;
         if (arena_put(&self->arena, slice, 1, &offset)) return link_blocked(link, POLLIN);
-        arena_lease(&self->arena, link, transfer, offset, slice.length);
+        arena_lease(&self->arena, link, transfer, offset);
     }
     int status = link_send(link, transfer, message->block.length, slice);
     if (status != DONE) return status;

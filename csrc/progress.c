@@ -21,7 +21,7 @@ int progress_reset(Progress *self, int link_count, uint64_t epoch) {
     memset(self->links, 0, count * sizeof(Link));
     memset(self->trials, 0, sizeof self->trials); /* so that they are in step with a newcomer's */
     self->link_count = link_count;
-    arena_reset(&self->arena, epoch);
+    arena_reset(&self->arena, epoch, (size_t)link_count);
     return 0;
 }
 
@@ -128,7 +128,7 @@ static int place(Progress *self, const Instruction *twins, Transfer *transfers, 
         return status == BLOCKED && oldest != self->arena.first_lease ? MOVED : status;
     }
     for (int i = 0; i < twins->count; i++)
-        if (self->links[twins[i].peer].out) arena_lease(&self->arena, &self->links[twins[i].peer], &transfers[i], offset, part.length);
+        if (self->links[twins[i].peer].out) arena_lease(&self->arena, &self->links[twins[i].peer], &transfers[i], offset);
     return DONE;
 }
 

@@ -15,7 +15,7 @@ static int is_weighted(const Operation *op) { return op->weight != Py_None; }
 static int read_fold(PyObject *op) {
     static const char *const NAMES[FOLDS] = {"sum", "prod", "min", "max", "and", "or", "xor", "mean"};
     for (int fold = 0; fold < FOLDS && PyUnicode_Check(op) && PyUnicode_IS_ASCII(op); fold++)
-        if (strlen(NAMES[fold]) == (size_t)PyUnicode_GET_LENGTH(op) && !strcmp(NAMES[fold], PyUnicode_DATA(op))) return fold;
+        if (strlen(NAMES[fold]) == (size_t)PyUnicode_GET_LENGTH(op) && !memcmp(NAMES[fold], PyUnicode_DATA(op), strlen(NAMES[fold]))) return fold;
     return -1;
 }
 
@@ -58,7 +58,8 @@ static int *sort_leaves(const Leaf *leaves, size_t count) {
 }
 
 static int pack_segments(Operation *op, int has_dict) {
-    size_t count = COUNT(Leaf, op->leaves), open[ELEMENTS] = {0}; /* for each type, a segment's index plus 1 */
+    size_t count = COUNT(Leaf, op->leaves);
+    int open[ELEMENTS] = {0}; /* for each type, a segment's index plus 1 */
     int *order = has_dict && count > 1 ? sort_leaves(LEAVES(op), count) : NULL;
     if (has_dict && count > 1 && !order) return -1;
     for (size_t i = 0; i < count; i++) {
@@ -70,7 +71,7 @@ static int pack_segments(Operation *op, int has_dict) {
         else {
             if (!(segment = vector_add(&op->parts, sizeof(Segment)))) return free(order), -1;
             *segment = (Segment){.element = leaf->element, .first = index};
-            if (small) open[leaf->element] = COUNT(Segment, op->parts);
+            if (small) open[leaf->element] = (int)COUNT(Segment, op->parts);
         }
         segment->last = index, segment->count++, segment->nbytes += leaf->nbytes, op->nbytes += leaf->nbytes;
         leaf->segment = -1;

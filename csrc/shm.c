@@ -6,6 +6,8 @@
 
 #define IN_SENDER UINT32_MAX /* in place of an offset */
 #define PARTS 256
+#define PAGE_BYTES 4096
+#define MOST_SPACED_READERS 8 /* with more, a round's messages and their gaps might not fit */
 #define READ_AHEAD_BYTES (4 << 20)
 #define PREFETCH_BYTES 2048 /* less than any copy that bypasses the cache */
 
@@ -27,7 +29,8 @@ int arena_open(Arena *arena, PyObject *memory) {
     return 0;
 }
 
-void arena_reset(Arena *arena, uint64_t epoch) {
+void arena_reset(Arena *arena, uint64_t epoch, size_t readers) {
+    arena->gap = readers <= MOST_SPACED_READERS ? PAGE_BYTES : 0;
     arena->head = arena->first_lease = arena->next_lease = 0;
     if (arena->shared) atomic_store(&arena->shared->epoch, epoch), atomic_store(&arena->shared->choices, 0);
     atomic_thread_fence(memory_order_seq_cst); /* before the arena is written again */
@@ -47,25 +50,30 @@ int link_consumed(Link *link, uint64_t sequence) {
 static uint64_t in_lines(size_t length) { return (length + CACHE_LINE - 1) & ~(uint64_t)(CACHE_LINE - 1); }
 
 Link *arena_put(Arena *arena, Slice slice, size_t readers, uint32_t *offset) {
-    uint64_t size = in_lines(slice.length), start = arena->head, rest = arena->capacity - start % arena->capacity;
-    if (size > rest) start += rest;
+    struct iovec first;
+    int is_long = slice.length > PREFETCH_BYTES && slice_parts(slice, &first, 1) && first.iov_len == slice.length;
+    /* Copies and folds are quicker between the same places in their lines. A reader's arrays often lie as the sender's do. */
+    size_t skew = is_long ? (uintptr_t)first.iov_base % CACHE_LINE : 0;
+    uint64_t size = in_lines(skew + slice.length), start = arena->head, at = start % arena->capacity;
+    if (at + size > arena->capacity) start += arena->capacity - at, at = 0;
     for (; arena->first_lease < arena->next_lease; arena->first_lease++) {
         Lease *oldest = &arena->leases[arena->first_lease % LEASES];
         if (start + size - oldest->start <= arena->capacity && arena->next_lease + readers - arena->first_lease <= LEASES) break;
         if (!link_consumed(oldest->link, oldest->sequence)) return oldest->link;
     }
-    char *place = arena->shared->bytes + (*offset = (uint32_t)(start % arena->capacity));
-    struct iovec first;
-    if (slice_parts(slice, &first, 1) && first.iov_len == slice.length) copy_out(&arena->copier, place, first.iov_base, slice.length);
+    char *place = arena->shared->bytes + (*offset = (uint32_t)(at + skew));
+    if (is_long) copy_out(&arena->copier, place, first.iov_base, slice.length);
     else copy_from_slice(place, slice);
-    arena->head = start + size;
+    arena->last_start = start, arena->head = start + size;
+    if (size > PREFETCH_BYTES) return NULL;
+    arena->head += arena->gap;
     /* The next small message then need not wait until the readers' caches give up these lines. */
-    for (size_t at = 0; size <= PREFETCH_BYTES && at < size; at += CACHE_LINE) prefetch_to_write(place + size + at);
+    for (size_t line = 0; line < size; line += CACHE_LINE) prefetch_to_write(place + size + arena->gap + line);
     return NULL;
 }
 
-void arena_lease(Arena *arena, Link *link, Transfer *transfer, uint32_t offset, size_t length) {
-    arena->leases[arena->next_lease++ % LEASES] = (Lease){link, link->sent + 1, arena->head - in_lines(length)};
+void arena_lease(Arena *arena, Link *link, Transfer *transfer, uint32_t offset) {
+    arena->leases[arena->next_lease++ % LEASES] = (Lease){link, link->sent + 1, arena->last_start};
     transfer->placed = 1, transfer->offset = offset;
 }
 

@@ -75,7 +75,9 @@ PyArrayObject *out_array(PyObject *out, PyObject *converted, PyArray_Descr *dtyp
                          const Path *path);
 PyObject *refuse_out(PyObject *out, PyObject *wanted, const Path *path);
 
-int element_of(PyArray_Descr *dtype);
+int classify_dtype(PyArray_Descr *dtype);
+/* The commonest type is told with no call, as a small reduction asks four times. */
+static inline int element_of(PyArray_Descr *dtype) { return dtype->type_num == NPY_FLOAT32 && dtype->byteorder == '=' ? F32 : classify_dtype(dtype); }
 PyArray_Descr *dtype_of(int element); /* borrowed */
 size_t element_bytes(int element);
 /* `array` as the kind of leaf that `node` names. Takes over the reference. */

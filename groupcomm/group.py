@@ -18,7 +18,7 @@ from groupcomm.runtime.dispatcher import Dispatcher
 from groupcomm.runtime.futures import Starter
 from groupcomm.runtime.membership import Membership
 from groupcomm.runtime.operators import Operator, open_operator
-from groupcomm.runtime.point_to_point import MISSING, TAG_LIMIT
+from groupcomm.runtime.point_to_point import MISSING, TAG_BITS
 from groupcomm.runtime.session import describe
 from groupcomm.runtime.settings import read_settings
 from groupcomm.runtime.stats import Stats, collect_stats
@@ -101,7 +101,7 @@ class Group(Collectives):
     def send(self, value: Any, to: Task, *, tag: int = 0, timeout: float | None = None) -> None:
         """Send a value to one task. This returns once it is on its way, not at the `recv`."""
         is_plain = timeout is None and (type(to) is int or type(to) is str) and type(tag) is int
-        if is_plain and -TAG_LIMIT <= tag < TAG_LIMIT and (outbox := self._outboxes.get(to)):
+        if is_plain and tag.bit_length() < TAG_BITS and (outbox := self._outboxes.get(to)):
             outbox.send(value, tag, None)
         else:
             point_to_point.send(self._dispatcher, value, to, tag, timeout)
@@ -110,7 +110,7 @@ class Group(Collectives):
         """Return the next value that `source` has sent with this tag."""
         is_plain = (type(source) is int or type(source) is str) and type(tag) is int
         is_patient = timeout is None or (type(timeout) in (int, float) and timeout >= 1)
-        if is_plain and is_patient and -TAG_LIMIT <= tag < TAG_LIMIT:
+        if is_plain and is_patient and tag.bit_length() < TAG_BITS:
             inbox = self._inboxes.get(source)
             if inbox and (value := inbox.take(tag, MISSING, True)) is not MISSING:
                 return value

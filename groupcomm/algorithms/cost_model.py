@@ -77,7 +77,7 @@ def allreduce_costs(placement: Placement, size: int) -> dict[str, float]:
     else:
         # In these, each task folds the whole array, which in memory is a part of the time.
         for name in "exchange", "doubling":
-            costs[name] += medium.seconds(0, 0, size / 8)
+            costs[name] += medium.seconds(0, 0, size / 4)
     if placement.two_levels:
         hosts, helpers = len(placement.hosts), placement.crowd - 1
         within = MEMORY.seconds(2, 2 * helpers, size * (helpers + 1))

@@ -13,6 +13,7 @@ from groupcomm.interruptions import CannotContinue, is_interruption
 from groupcomm.runtime.api import guarded
 
 _BASE = concurrent.futures.Future
+_new = object.__new__
 _attaching = threading.RLock()
 
 
@@ -39,11 +40,15 @@ class Starter:
     @guarded
     def start(self, *call: Any) -> "Future":
         """Start a call."""
+        if not self.callbacks:  # as below, without the frames, which take a fifth of a small call
+            self._steps += 1
+            self._latest = (self._steps,)
+            future = _new(Future)
+            future._operation, future._starter = self._start(*call), self
+            return future
         place = self.next_place()
-        if len(place) == 1:
-            self._latest = place
-            return Future(self._start(*call), self)
-        future = Future(self._start(*call), self)
+        future = _new(Future)
+        future._operation, future._starter = self._start(*call), self
         if place < self._latest:
             raise CannotContinue(
                 "a future's callback started a call after another future had been started, so "
@@ -70,9 +75,8 @@ class Future(concurrent.futures.Future[Any]):
     _engine = property(attrgetter("_operation.engine"))  # for `guarded`
 
     _place: tuple[int, ...] = ()  # of its first callback
-
-    def __init__(self, operation: Operation, starter: Starter) -> None:
-        self._operation, self._starter = operation, starter
+    _operation: Operation
+    _starter: Starter
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -84,9 +88,14 @@ class Future(concurrent.futures.Future[Any]):
     @guarded
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the call, and return its result or raise its error."""
-        if error := self._await(timeout):
+        operation = self._operation
+        if timeout is None and operation.wait(None) and operation.view is operation.engine.shown:
+            error = operation.error
+        else:
+            error = self._await(timeout)
+        if error:
             raise error
-        return self._operation.result
+        return operation.result
 
     @guarded
     def exception(self, timeout: float | None = None) -> BaseException | None:

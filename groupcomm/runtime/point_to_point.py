@@ -22,7 +22,8 @@ from groupcomm.transport.messages.framing import TICK_SECONDS
 from groupcomm.transport.messages.peer import Peer
 
 MISSING: Any = object()
-TAG_LIMIT = 2**63
+TAG_BITS = 64
+_TAG_LIMIT = 1 << TAG_BITS - 1
 
 
 def send(dispatcher: Dispatcher, value: Any, to: Any, tag: Any, timeout: Any) -> None:
@@ -100,7 +101,7 @@ class _Wait:
             except CannotContinue as error:
                 dispatcher.abandon(error)
                 raise
-        if not isinstance(tag, int) or not -TAG_LIMIT <= tag < TAG_LIMIT:
+        if not isinstance(tag, int) or not -_TAG_LIMIT <= tag < _TAG_LIMIT:
             raise ArgumentError(f"tag must be a whole number of at most 64 bits, not {tag!r:.200}")
         self.names = tuple(read_task(dispatcher.view, argument, task) for task in tasks)
         self.call = f"{verb}({argument}={listing(self.names)}, tag={tag})"
