@@ -39,15 +39,15 @@ def adopt(optimizer: Optimizer) -> None:
         _first_values[optimizer] = {path: _KEPT if tensors_in(v) else v for path, v in values}
 
 
-def list_extras(optimizer: Optimizer, state: Any = None) -> dict[str, Any]:
-    """Return the extras by their paths, with no copy of a tensor. `state` is the `state_dict`."""
+def list_extras(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the extras by their paths, with no copy of a tensor."""
     if _is_plain(optimizer):
         return {}
     first = _first_values.get(optimizer, {})
 
     @functools.cache
     def list_saved() -> set[int]:
-        return set(map(id, tensors_in(state or optimizer.state_dict()).values()))
+        return set(map(id, tensors_in(optimizer.state_dict()).values()))
 
     def is_extra(path: str, value: Any) -> bool:
         if tensors := tensors_in(value).values():
@@ -59,7 +59,7 @@ def list_extras(optimizer: Optimizer, state: Any = None) -> dict[str, Any]:
 
 def with_extras(optimizer: Optimizer, state: Any) -> Any:
     """Return the optimizer's `state_dict` with its extras, if it has any."""
-    extras = list_extras(optimizer, state) if isinstance(state, dict) else {}
+    extras = list_extras(optimizer) if isinstance(state, dict) else {}
     return state | {EXTRAS: extras} if extras else state
 
 
