@@ -13,6 +13,7 @@ static const int CHANGES[] = {0, DIRECT, UNCACHED, 0};
 #define RUN 4
 #define TRIAL_CALLS (RUN * sizeof CHANGES / sizeof *CHANGES)
 #define PERIOD 128  /* calls from one trial to the next */
+#define WARM_UP 16  /* calls before the first, as those may touch new memory, or be all that there are */
 #define MARGIN 0.95 /* by which a change must win */
 
 /* A task that sent through its arena while the others lent their memory would have the work of both ways.
@@ -37,7 +38,7 @@ void choose_copying(Operation *op) {
     int index = (op->kind - BROADCAST) * TRIAL_SIZES + Py_MIN(63 - __builtin_clzll(multiple), TRIAL_SIZES - 1);
     Trial *trial = &progress->trials[index];
     /* Only a whole call's time includes the readers' work. */
-    unsigned turn = op->whole ? trial->calls++ % PERIOD : PERIOD;
+    unsigned turn = op->whole ? (trial->calls++ + PERIOD - WARM_UP) % PERIOD : PERIOD;
     if (!turn) memset(trial->least, 0, sizeof trial->least);
     int change = turn < TRIAL_CALLS ? CHANGES[turn / RUN] : 0, won = turn == TRIAL_CALLS ? best_change(trial) : 0;
     if (won == DIRECT) atomic_fetch_xor_explicit(&progress->arena.shared->choices, 1ull << index, memory_order_relaxed);

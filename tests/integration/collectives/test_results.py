@@ -14,6 +14,7 @@ from groupcomm.native import IS_COMPILED
 from tests import slow
 from tests.cluster import on_machine
 
+CALLS_THROUGH_A_TRIAL = 34  # of one kind and size, after which each way of copying has been used
 FOLDS = {
     "sum": np.add,
     "prod": np.multiply,
@@ -108,7 +109,7 @@ def test_a_group_past_the_size_of_direct_schedules(each_transport):
 def test_large_blocks_arrive_whichever_way_is_being_tried(cluster):
     def work(group):
         rank = group.rank
-        for turn in range(10):
+        for turn in range(CALLS_THROUGH_A_TRIAL):
             values = np.random.default_rng(turn).integers(0, 99, (3, 3, 80_000), np.int32)
             mine, root = values[rank].copy(), turn % 3
             same(np.stack(group.alltoall(mine)), values[:, rank])
@@ -127,14 +128,14 @@ def test_large_blocks_arrive_whichever_way_is_being_tried(cluster):
 
 
 def test_blocks_longer_than_one_read_arrive_at_any_alignment(cluster):
-    """Of each twelve calls, four read the sender's memory and eight pass through its arena."""
+    """The results are so large that the trial also writes them past the cache."""
 
     def work(group):
         length = (9 << 20) + 77
         values = np.random.default_rng(0).integers(0, 256, (2, length + 70), np.uint8)
         room = np.empty_like(values)
-        for turn in range(12):
-            start, place = 5 * turn + 1, 61 - 3 * turn
+        for turn in range(CALLS_THROUGH_A_TRIAL):
+            start, place = (5 * turn + 1) % 64, (61 - 3 * turn) % 64
             expected = values[:, start : start + length]
             for call, value, wanted, out in (
                 (group.broadcast, expected[group.rank], expected[0], room[0]),
