@@ -40,15 +40,13 @@ class Starter:
     @guarded
     def start(self, *call: Any) -> "Future":
         """Start a call."""
-        if not self.callbacks:  # as below, without the frames, which take a fifth of a small call
-            self._steps += 1
-            self._latest = (self._steps,)
-            future = _new(Future)
-            future._operation, future._starter = self._start(*call), self
-            return future
         place = self.next_place()
-        future = _new(Future)
+        if in_program := len(place) == 1:
+            self._latest = place  # before the call is queued, as a callback may come at any time
+        future = _new(Future)  # an `__init__` would add a tenth to a small call
         future._operation, future._starter = self._start(*call), self
+        if in_program:
+            return future
         if place < self._latest:
             raise CannotContinue(
                 "a future's callback started a call after another future had been started, so "

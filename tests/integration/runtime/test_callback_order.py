@@ -1,5 +1,8 @@
 """Timing must not decide which calls are paired when callbacks start calls."""
 
+import sys
+import threading
+
 import torch
 import torch.distributed as dist
 
@@ -26,6 +29,37 @@ def test_a_task_whose_callback_is_overtaken_leaves_before_it_pairs_the_wrong_cal
     error = late.result()
     assert isinstance(error, GroupShutdown) and "callback" in str(error)
     assert early.result() == (1, 100)
+
+
+def test_a_callback_that_runs_just_as_the_program_has_queued_a_call_is_overtaken_too(cluster):
+    def work(group):
+        calls, (running, queued, ended) = group.nonblocking, (threading.Event() for _ in range(3))
+
+        def chain(_):
+            running.set()
+            queued.wait()
+            caught(calls.allreduce, 1)
+            ended.set()
+
+        def switch_threads(_, event, function):
+            if event == "c_return" and function.__name__ == "start":
+                sys.setprofile(None)
+                queued.set()
+                ended.wait()
+
+        if group.rank:
+            hear()
+            calls.allreduce(0).result()
+            return group.allreduce(1), group.allreduce(100)
+        calls.allreduce(0).add_done_callback(chain)
+        tell()
+        running.wait()
+        sys.setprofile(switch_threads)
+        return caught(lambda: calls.allreduce(100).result())
+
+    late, early = cluster.start(2, work)
+    late.event(), early.say()
+    assert "callback" in str(late.result()) and early.result() == (1, 100)
 
 
 def test_torchs_callbacks_may_chain_calls_and_are_held_to_the_same_order(cluster):
