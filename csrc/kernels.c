@@ -1,5 +1,6 @@
 #include "kernels.h"
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -48,6 +49,8 @@ INLINE uint16_t to_f16(float f) {
 }
 
 #define SAME(x) (x)
+/* Which NaN an operation gives depends on the processor and on the order that the compiler chose. */
+#define ONE_NAN(x) ((x) != (x) ? NAN : (x))
 #define ADD(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define WRAPPING_TIMES(a, b) (1u * (a) * (b)) /* never promoted to a signed int */
@@ -133,6 +136,7 @@ _Atomic uint64_t sums_not_finite;
                 volatile Part ri = x[0] * y[1], ir = x[1] * y[0];                               \
                 x[0] = rr - ii, x[1] = ri + ir;                                                 \
             }                                                                                   \
+            x[0] = ONE_NAN(x[0]), x[1] = ONE_NAN(x[1]);                                         \
             memcpy(dst + at, x, sizeof x);                                                      \
         }                                                                                       \
     }
@@ -141,8 +145,8 @@ INTEGERS(8) INTEGERS(16) INTEGERS(32) INTEGERS(64)
 PLAIN(and_bits, uint8_t, BIT_AND) PLAIN(or_bits, uint8_t, BIT_OR) PLAIN(xor_bits, uint8_t, BIT_XOR)
 FLOATS(f16, uint16_t, float, from_f16, to_f16)
 FLOATS(bf16, uint16_t, float, from_bf16, to_bf16)
-FLOATS(f32, float, float, SAME, SAME)
-FLOATS(f64, double, double, SAME, SAME)
+FLOATS(f32, float, float, SAME, ONE_NAN)
+FLOATS(f64, double, double, SAME, ONE_NAN)
 COMPLEX_PRODUCT(prod_c64, float) COMPLEX_PRODUCT(prod_c128, double)
 
 #define EXACT(name, RESULT)                                       \

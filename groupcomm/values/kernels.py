@@ -83,6 +83,8 @@ def narrow(values: Array, element: str) -> Array:
         bits = values.view(np.uint32)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         values = np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
-    elif element == "float16":
-        values = np.where(np.isnan(values), np.nan, values).astype(np.float16)
+    elif values.dtype.kind in "fc":
+        part = _PARTS.get(element, element)
+        values = values.view(part) if element in _PARTS else values
+        values = np.where(np.isnan(values), np.nan, values).astype(part, copy=False)
     return values.view(np.uint8)

@@ -49,13 +49,16 @@ def test_c_and_numpy_agree_on_random_bits(element, count):
     for fold in (fold for fold in kernels.FOLDS if meaningful(element, fold)):
         expected = np.empty_like(sources[0])
         kernels.merge(expected, sources, element, fold, scales, 0.75)
-        results = [in_c(sources, element, fold, scales, 0.75), expected]
-        if element.startswith(("float", "complex")):
-            # Which of two NaNs an operation passes on is up to the processor.
-            part = {"complex64": "float32", "complex128": "float64"}.get(element, element)
-            for result in results:
-                result.view(part)[np.isnan(result.view(part))] = np.nan
-        assert results[0].tobytes() == results[1].tobytes(), fold
+        assert in_c(sources, element, fold, scales, 0.75).tobytes() == expected.tobytes(), fold
+
+
+@pytest.mark.parametrize("element", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("fold", ["sum", "prod", "min", "mean"])
+def test_every_nan_comes_out_as_one(element, fold):
+    pairs = np.array([[np.nan, -np.nan], [-np.nan, np.nan], [1, -np.nan]] * 37, element)
+    sources = list(pairs.T.copy().view(np.uint8))
+    found = in_c(sources, element, fold, (0.5, 0.5), 1.0)
+    assert found.tobytes() == np.full(len(pairs), np.nan, element).tobytes()
 
 
 @pytest.mark.parametrize("element", kernels.HALVES)
