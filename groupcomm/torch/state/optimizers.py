@@ -39,15 +39,15 @@ def adopt(optimizer: Optimizer) -> None:
         _first_values[optimizer] = {path: _KEPT if tensors_in(v) else v for path, v in values}
 
 
-def list_extras(optimizer: Optimizer) -> dict[str, Any]:
-    """Return the extras by their paths, with no copy of a tensor."""
+def list_extras(optimizer: Optimizer, state: Any = None) -> dict[str, Any]:
+    """Return the extras by their paths, with no copy of a tensor. `state` is the `state_dict`."""
     if _is_plain(optimizer):
         return {}
     first = _first_values.get(optimizer, {})
 
     @functools.cache
     def list_saved() -> set[int]:
-        return set(map(id, tensors_in(optimizer.state_dict()).values()))
+        return set(map(id, tensors_in(state or optimizer.state_dict()).values()))
 
     def is_extra(path: str, value: Any) -> bool:
         if tensors := tensors_in(value).values():
@@ -57,9 +57,11 @@ def list_extras(optimizer: Optimizer) -> dict[str, Any]:
     return {p: v for p, v in _Attributes(optimizer).encode_all().items() if is_extra(p, v)}
 
 
-def with_extras(optimizer: Optimizer, state: Any) -> Any:
-    """Return the optimizer's `state_dict` with its extras, if it has any."""
-    extras = list_extras(optimizer) if isinstance(state, dict) else {}
+def with_extras(optimizer: Optimizer, state: Any, *, is_prepared: bool = False) -> Any:
+    """Return the optimizer's `state_dict` with its extras. A prepared one hides its tensors."""
+    if not isinstance(state, dict):
+        return state
+    extras = list_extras(optimizer, None if is_prepared else state)
     return state | {EXTRAS: extras} if extras else state
 
 

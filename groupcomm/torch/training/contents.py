@@ -146,4 +146,4 @@ class Template:
         moments, numbers = self._moments[name]
         pairs = zip(part.param_groups, numbers, strict=True)
         groups = [group | {"params": n} for group, n in pairs]
-        return with_extras(part, {"state": moments, "param_groups": groups})
+        return with_extras(part, {"state": moments, "param_groups": groups}, is_prepared=True)
