@@ -8,7 +8,8 @@ import numpy
 from setuptools import Extension, setup
 
 # Inlining across files takes a twentieth off a small call. Other compilers need a plugin for it.
-LINK_TIME = ["-flto"] if "gcc" in os.environ.get("CC", sysconfig.get_config_var("CC")) else []
+COMPILER = (os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc").split()[0]
+LINK_TIME = ["-flto"] if "gcc" in os.path.basename(COMPILER) else []
 # Fused multiply-adds would give different bits on different processors.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"]
 

@@ -53,7 +53,11 @@ __attribute__((constructor)) static void read_processor(void) {
 /* glibc's memcpy avoids `rep movsb` on AMD's processors, at some sizes or at all. */
 void copy_long(char *to, const char *from, size_t length) {
     if (prefers_vectors) copy_vectors(to, from, length);
+#ifdef __SANITIZE_ADDRESS__
+    else memcpy(to, from, length); /* it cannot see into assembly */
+#else
     else __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length)::"memory");
+#endif
 }
 
 void copy_past_cache(char *to, const char *from, size_t length) {

@@ -74,7 +74,7 @@ typedef struct {
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t epoch;
     uint64_t address, nonce; /* by which a peer finds out whether it can read the owner's memory */
-    _Atomic uint64_t choices; /* where its trials have found the unusual way of sending quicker */
+    _Atomic uint64_t choices; /* the kinds and sizes of call that it sends in the unusual way */
     _Alignas(CACHE_LINE) char bytes[];
 } SharedArena;
 

@@ -17,11 +17,13 @@ static const int CHANGES[] = {0, DIRECT, UNCACHED, 0};
 #define MARGIN 0.95 /* by which a change must win */
 
 /* A task that sent through its arena while the others lent their memory would have the work of both ways.
- * So all go by the host's lowest rank. */
-static uint64_t shared_choices(const Engine *engine) {
-    const SharedArena *arena = NULL;
-    for (int rank = 0; rank < engine->rank && !arena; rank++) arena = engine->progress.links[rank].peer_arena;
-    return atomic_load_explicit(&(arena ? arena : engine->progress.arena.shared)->choices, memory_order_relaxed);
+ * So each goes by the lowest rank that it shares memory with, and only the lowest `changes` by itself. */
+static int sends_unusually(const Engine *engine, uint64_t bit, int changes) {
+    const SharedArena *lower = NULL;
+    for (int rank = 0; rank < engine->rank && !lower; rank++) lower = engine->progress.links[rank].peer_arena;
+    _Atomic uint64_t *own = &engine->progress.arena.shared->choices;
+    if (lower ? (lower->choices ^ *own) & bit : (uint64_t)changes) *own ^= bit;
+    return (*own & bit) != 0;
 }
 
 static int best_change(const Trial *trial) {
@@ -41,11 +43,10 @@ void choose_copying(Operation *op) {
     unsigned turn = op->whole ? (trial->calls++ + PERIOD - WARM_UP) % PERIOD : PERIOD;
     if (!turn) memset(trial->least, 0, sizeof trial->least);
     int change = turn < TRIAL_CALLS ? CHANGES[turn / RUN] : 0, won = turn == TRIAL_CALLS ? best_change(trial) : 0;
-    if (won == DIRECT) atomic_fetch_xor_explicit(&progress->arena.shared->choices, 1ull << index, memory_order_relaxed);
     trial->is_unusual ^= won == UNCACHED;
 
     int is_usually_direct = op->kind != BROADCAST && op->kind != GATHER; /* in those, the two copies overlap on two cores */
-    progress->is_direct = is_usually_direct ^ (int)(shared_choices(op->engine) >> index & 1) ^ (change == DIRECT);
+    progress->is_direct = is_usually_direct ^ sends_unusually(op->engine, 1ull << index, won == DIRECT) ^ (change == DIRECT);
     if (outgrows_cache(2 * progress->result_bytes))
         progress_bypass_cache(progress, outgrows_cache(progress->result_bytes) ^ trial->is_unusual ^ (change == UNCACHED));
     else if (change == UNCACHED) change = 0;

@@ -12,7 +12,7 @@ from groupcomm.protocol.run_report import IncidentKind, RunReport
 from groupcomm.protocol.task_state import Dismissal
 from groupcomm.protocol.topology import Rearrangement, Topology
 
-PROTOCOL = 4  # drivers refuse a `Hello` or a `Command` with any other
+PROTOCOL = 5  # drivers refuse a `Hello` or a `Command` with any other
 # The roles in a group that runs rounds. A task that makes collective calls has none.
 COORDINATOR, SITE = "coordinator", "site"
 # After an outage, the longest time between the first task's reconnection and the last one's.
