@@ -181,7 +181,10 @@ def _refuse_out(keys: list[Any], out: Any, result: Any) -> NoReturn:
 
 def _outline(value: Any) -> str:
     if found := as_array(value):
-        return leaves.describe(found[1].dtype, found[1].shape)
+        dtype, shape = found[1].dtype, found[1].shape
+        # The name leaves out the byte order and the fields, which may be all that differs.
+        is_plain = leaves.foreign_name(dtype) or (dtype.isnative and not dtype.names)
+        return leaves.describe(dtype, shape) + ("" if is_plain else f" with the dtype {dtype}")
     if isinstance(value, Mapping):
         return f"a dict with the keys {list(value)!r:.300}"
     if isinstance(value, list | tuple | range):

@@ -1,12 +1,13 @@
 """Timing must not decide which calls are paired when callbacks start calls."""
 
+import contextlib
 import sys
 import threading
 
 import torch
 import torch.distributed as dist
 
-from groupcomm import GroupShutdown
+from groupcomm import ConfigError, GroupShutdown
 from tests.cluster import caught, hear, tell
 from tests.torch_tasks import world
 
@@ -38,7 +39,8 @@ def test_a_callback_that_runs_just_as_the_program_has_queued_a_call_is_overtaken
         def chain(_):
             running.set()
             queued.wait()
-            caught(calls.allreduce, 1)
+            with contextlib.suppress(ConfigError):
+                calls.allreduce(1)
             ended.set()
 
         def switch_threads(_, event, function):

@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 
 from groupcomm.values.serialization import SerializedValue
 from tests import slow
+from tests.cluster import caught
 from tests.integration.collectives.test_results import same
 
 Pair = namedtuple("Pair", "left right")
@@ -49,7 +50,9 @@ def test_awkward_arrays_give_what_numpy_gives(each_transport, size):
         for _ in range(3):
             overlapping[:] = np.arange(11)
             same(group.allreduce(overlapping[:10], out=overlapping[1:]), size * np.arange(10.0))
-        assert group.allreduce(np.array([1, 2], ">i4")).tolist() == [size, 2 * size]
+        swapped = np.array([1, 2], ">i4")
+        assert group.allreduce(swapped).tolist() == [size, 2 * size]
+        assert "with the dtype >i4" in str(caught(lambda: group.allreduce(swapped, out=swapped)))
         return True
 
     assert all(each_transport.run(size, work))
