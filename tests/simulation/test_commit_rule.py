@@ -107,6 +107,7 @@ def other_objects(tmp_path_factory):
     return list(folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mutation", NATIVE_MUTATIONS)
 def test_a_broken_native_commit_step_is_caught(mutation, tmp_path, other_objects):
     sources, (old, new, seed) = ROOT / "csrc", NATIVE_MUTATIONS[mutation]

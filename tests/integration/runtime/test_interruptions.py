@@ -197,6 +197,7 @@ def test_a_handler_that_drops_its_arguments_is_still_known():
 
 
 @pytest.mark.parametrize("side", ["send", "recv"])
+@pytest.mark.parametrize("each_transport", ["shm", slow("tcp")], indirect=True)
 def test_an_interrupted_send_or_recv_costs_at_most_its_own_message(each_transport, side):
     each_transport.embed_driver()
     address, lengths = each_transport.address, [1, 1, 3_000_000, 1]
@@ -227,6 +228,7 @@ def test_an_interrupted_send_or_recv_costs_at_most_its_own_message(each_transpor
 
 
 @pytest.mark.parametrize("wait", ["call", "future", "behind a future", "sync", "send", "recv"])
+@pytest.mark.parametrize("each_transport", ["shm", slow("tcp")], indirect=True)
 def test_ctrl_c_ends_every_wait(each_transport, wait):
     def work(group):
         group.sync(None)

@@ -36,7 +36,7 @@ def train_on_gloo(cluster, module, folder):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "framework", ["trainer", slow("accelerate"), slow("lightning"), slow("fabric"), "fsdp2"]
+    "framework", [*map(slow, ("trainer", "accelerate", "lightning", "fabric")), "fsdp2"]
 )
 def test_a_stock_script_ends_with_gloos_weights(cluster, tmp_path, framework):
     def weights(backend):

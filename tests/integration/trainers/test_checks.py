@@ -117,7 +117,9 @@ def test_a_hung_task_goes(cluster, train):
 
 
 @both
-@pytest.mark.parametrize("fault", [lambda *a: 1 / (not a[2]), lambda *a: math.nan if a[2] else 1])
+@pytest.mark.parametrize(
+    "fault", [slow(lambda *a: 1 / (not a[2])), lambda *a: math.nan if a[2] else 1]
+)
 def test_a_bad_row_saves_and_stops(cluster, train, fault):
     errors = [caught(worker.result) for worker in jobs.start(cluster, job(train, fault))]
     assert BadBatch in map(type, errors) and {*map(type, errors)} <= {BadBatch, ZeroDivisionError}

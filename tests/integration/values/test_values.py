@@ -196,7 +196,7 @@ def test_torch_is_not_imported_unless_it_is_used():
     assert done.stdout == "" and "group of one" in done.stderr
 
 
-@pytest.mark.parametrize("each_transport", ["shm", slow("tcp")], indirect=True)
+@pytest.mark.slow
 def test_an_array_over_2_gib_takes_little_extra_memory(each_transport):
     def work(group):
         length = (2 << 30) // 4 + 1001

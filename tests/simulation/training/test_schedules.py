@@ -199,6 +199,7 @@ FIRST_SEEDS = {  # for the rules that few schedules need
         a_checkpoint_that_was_cut_short_counts,
     ],
 )
+@pytest.mark.slow
 def test_a_broken_rule_is_caught(mutate, monkeypatch):
     mutate(monkeypatch.setattr)
     with pytest.raises(Broken):

@@ -120,7 +120,7 @@ def edited(kind, edit, dataset=DATA, **options):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        ("data", "differs from w0's in batch.0"),
+        slow("data", "differs from w0's in batch.0"),
         slow("loss", "gives it the loss"),
         ("clip", "after a step, it differs from w"),
         slow("rate", "learning rates differ"),

@@ -30,7 +30,7 @@ from tests.training_jobs import end_the_job, hold, named, training
 @pytest.mark.parametrize(
     ("kind", "tasks", "backend", "name", "dtype"),
     [
-        ("replicated", 3, "gloo", "llama", "float32"),
+        slow("replicated", 3, "gloo", "llama", "float32"),
         ("fsdp", 2, "groupcomm", "mixtral", "bfloat16"),
         slow("hsdp", 5, "groupcomm", "llama", "float32"),
         slow("fsdp", 1, "groupcomm", "llama", "bfloat16"),

@@ -5,7 +5,7 @@ import pytest
 from tests import random_programs, random_trainers, slow
 
 
-@pytest.mark.parametrize("seed", [*range(16), *map(slow, range(16, 36))])
+@pytest.mark.parametrize("seed", [*range(10), *map(slow, range(10, 36))])
 def test_it_is_right_or_loud(seed, tmp_path):
     is_correct = not random_programs.draw(seed).mistake
     assert random_programs.check(seed, tmp_path / "saved") == "finished" or not is_correct
