@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from groupcomm.values.serialization import SerializedValue
-from tests import slow
 from tests.cluster import caught
 from tests.integration.collectives.test_results import same
 
