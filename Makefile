@@ -143,7 +143,7 @@ $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 
 .venv-torch-%/.ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==$* $(TEST_TOOLS) --editable '.[torch]'
+	$(@D)/bin/pip install --quiet torch==$* $(TEST_TOOLS) torchao --editable '.[lightning,transformers]'
 	touch $@
 
 .venv-floors/.ready: $(SOURCES)

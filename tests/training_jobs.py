@@ -91,6 +91,7 @@ def job(kind, faults=None, steps=STEPS, schedules_late=False, logs=False, **opti
     """
 
     def run(task):
+        task = getattr(task, "task", task)  # `world` gives a group
         pending, seen, now = dict(faults or {}), Counter(), [-1]
 
         def reach(point):

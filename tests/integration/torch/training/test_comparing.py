@@ -320,12 +320,12 @@ def test_a_buffer_with_no_rule_raises_in_the_first_step(cluster, write, tasks):
 
 @pytest.mark.parametrize("backend", ["groupcomm", "gloo"])
 def test_experts_that_are_sharded_one_by_one_are_refused(cluster, backend):
-    class Experts(nn.ModuleList):
+    class Experts(nn.Sequential):
         def forward(self, x):
             return self[torch.distributed.get_rank()](x)[:, :1]
 
     def build(mesh):
-        return entries(shard(Experts(nn.Linear(5, 2) for _ in "ab").double(), mesh, "fsdp"))
+        return entries(shard(Experts(nn.Linear(5, 2), nn.Linear(5, 2)).double(), mesh, "fsdp"))
 
     for error in outcomes(cluster, 2, program("fsdp", build=build, backend=backend)):
         assert isinstance(error, ConfigError) and "each expert is sharded by itself" in str(error)

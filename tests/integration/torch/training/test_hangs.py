@@ -47,6 +47,7 @@ def test_the_late_task_goes_and_the_step_comes_again(cluster, kind, backend, tas
 def test_between_steps_too_it_is_the_late_task_that_goes(cluster):
     work = job("replicated", {("w0", "between", 1): hang})
     check(cluster.run(2, work, [0], join=world, timeout=8))
+    assert cluster.status()["tasks"]["w0"]["reason"].startswith("it is late")
 
 
 def test_first_steps_and_tasks_that_are_slow_alike_are_left_alone(cluster):
