@@ -50,7 +50,8 @@ def train_reference(device: torch.device, folder: Path) -> dict[str, Any]:
         model.load_state_dict(first_weights)
         optimizer = _make_optimizer(model)
         for number in range(STEPS):
-            batches = [batch for share in shares for batch in share[number]]
+            # A slow task may have been dealt no batch.
+            batches = [batch for share in shares for batch in share.get(number, ())]
             inputs, targets = (torch.cat(parts).to(device) for parts in zip(*batches, strict=True))
             optimizer.zero_grad()
             loss: Any = nn.functional.mse_loss(model(inputs), targets)

@@ -46,6 +46,16 @@ if faults.has_killed(pathlib.Path(sys.argv[2]), "FSDP2"):
     torch.optim.AdamW.step = lambda self: None
 runpy.run_module("groupcomm.selftest.task", run_name="__main__")
 """
+# The real tasks, but w1 is so slow that the others take over its batches.
+STRAGGLER = """
+import os, runpy, time
+from groupcomm.selftest import faults
+
+if os.environ["GROUPCOMM_TASK"] == "w1":
+    add_noise = faults._add_noise
+    faults._add_noise = lambda inputs: time.sleep(0.1) or add_noise(inputs)
+runpy.run_module("groupcomm.selftest.task", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -153,6 +163,12 @@ def test_a_newcomer_that_miscomputes_is_found(start):
     code, rows, errors = finish(start("-n", 2, program=SABOTEUR))
     assert code == 1 and "failed in: FSDP2" in errors
     assert rows["replicated"].startswith("ok") and "weights are off" in rows["FSDP2"]
+
+
+@pytest.mark.slow
+def test_a_slow_task_is_no_failure(start):
+    code, rows, errors = finish(start("-n", 2, program=STRAGGLER))
+    assert (code, errors) == (0, ""), rows
 
 
 @pytest.mark.slow
