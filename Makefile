@@ -148,7 +148,7 @@ $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 
 .venv-floors/.ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(TORCH) $(TEST_TOOLS) --editable . \
+	$(@D)/bin/pip install --quiet $(TORCH) $(TEST_TOOLS) scipy torchao --editable . \
 		$$(sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 	touch $@
 
