@@ -36,14 +36,16 @@ for stage in sys.argv[3:]:
     versions = dict(torch="2", CUDA=None, NCCL="", device="cpu", name="")
     report(stage, backend="none", replicated=1, FSDP2=1, **versions)
 """
-# The real tasks, but from FSDP2 on a newcomer does not update its weights.
+# The real tasks, but from FSDP2 on a newcomer updates its shard too far, which no replica shows.
 SABOTEUR = """
 import runpy, sys, pathlib
 from groupcomm.selftest import faults
 import torch
 
 if faults.has_killed(pathlib.Path(sys.argv[2]), "FSDP2"):
-    torch.optim.AdamW.step = lambda self: None
+    module = sys.modules["torch.optim.adam"]
+    adam = module.adam
+    module.adam = lambda *arguments, lr, **options: adam(*arguments, lr=2 * lr, **options)
 runpy.run_module("groupcomm.selftest.task", run_name="__main__")
 """
 # The real tasks, but w1 is so slow that the others take over its batches.

@@ -379,7 +379,8 @@ def test_no_host_succeeds_when_another_dies_in_its_last_save(
     os.killpg(hosts["0"].pid, signal.SIGKILL)
     if with_the_driver:
         cluster.start_daemon("--heartbeat-timeout", 1)
-    replacements = [start()] if flags else []
+    # A driver that saw the loss ends the job by itself, and a later launcher begins a new one.
+    replacements = [start()] if flags and with_the_driver else []
     assert finish(hosts["1"], *replacements)[0][0] == 1
 
 
