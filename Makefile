@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet
 DEV_INSTALL ?= $(INSTALL)
 TORCH := torch==2.13.0
+TORCHAO := torchao
 OUTER_TORCH := 2.9.1 2.14.1
 FLOOR_TESTS := unit $(addprefix integration/,cli collectives driver rounds transport launch/test_restarting.py)
 TEST_TOOLS := hypothesis ml_dtypes pytest pytest-timeout pytest-xdist
@@ -141,9 +142,11 @@ $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 		'opentelemetry-sdk==1.39.*' --editable .
 	touch $@
 
+# torchao 0.18 does not import on torch 2.9.
+.venv-torch-2.9.1/.ready: TORCHAO := 'torchao==0.15.*'
 .venv-torch-%/.ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==$* $(TEST_TOOLS) torchao --editable '.[lightning,transformers]'
+	$(@D)/bin/pip install --quiet torch==$* $(TEST_TOOLS) $(TORCHAO) --editable '.[lightning,transformers]'
 	touch $@
 
 .venv-floors/.ready: $(SOURCES)
