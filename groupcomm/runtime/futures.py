@@ -43,7 +43,7 @@ class Starter:
         place = self.next_place()
         if in_program := len(place) == 1:
             self._latest = place  # before the call is queued, as a callback may come at any time
-        future = _new(Future)  # an `__init__` would add a tenth to a small call
+        future = _new(Future)  # this spares a small call the frame of an `__init__`
         future._operation, future._starter = self._start(*call), self
         if in_program:
             return future
