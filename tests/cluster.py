@@ -71,6 +71,10 @@ def on_machine(letter):
     return {"GROUPCOMM_HOST": letter, "GROUPCOMM_ADVERTISE": address}
 
 
+def sockets(pid):
+    return [each for each in psutil.net_connections() if each.pid == pid]
+
+
 def caught(function, /, *arguments, **keywords):
     """The error that a call must raise."""
     try:

@@ -10,7 +10,6 @@ import sqlite3
 import subprocess
 
 import numpy as np
-import psutil
 import pytest
 import zmq
 from google.protobuf import descriptor_pb2, descriptor_pool
@@ -20,7 +19,7 @@ from groupcomm import ConfigError, DriverUnavailable
 from groupcomm.protocol import codec, messages
 from groupcomm.protocol.driver.group.state import GroupState
 from tests import ROOT
-from tests.cluster import caught, command, die, hear, tell, tell_warnings, until
+from tests.cluster import caught, command, die, hear, sockets, tell, tell_warnings, until
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -286,9 +285,7 @@ def test_a_forked_child_does_not_keep_the_drivers_port(cluster):
             child.start()
         try:
             port = int(driver.address.rpartition(":")[2])
-            return until(
-                lambda: all(c.laddr[1] != port for c in psutil.Process(child.pid).net_connections())
-            )
+            return until(lambda: all(c.laddr[1] != port for c in sockets(child.pid)))
         finally:
             child.kill()
 

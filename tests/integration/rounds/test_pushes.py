@@ -13,7 +13,7 @@ from groupcomm import rounds
 from groupcomm.errors import ArgumentError
 from groupcomm.rounds.push import pushes, slices, transfers
 from groupcomm.transport.messages import framing
-from tests.cluster import caught, die, freeze, hear, tell, tell_warnings, until
+from tests.cluster import caught, die, freeze, hear, sockets, tell, tell_warnings, until
 
 MIB = 1 << 20
 
@@ -85,7 +85,7 @@ def test_forwarding_readers_pass_it_on_and_others_open_no_port(cluster, tls):
     pool.order(push(1))
     pool.expect(1)
     assert pool.flush() == () and pool.order(bytes_sent) < 4 * 24 * MIB
-    links = psutil.Process(plain.process.pid).net_connections()
+    links = sockets(plain.process.pid)
     assert not [link for link in links if link.status == psutil.CONN_LISTEN]
     pool.trainer.say(None)
     assert sum(reader.result() for reader in pool.readers) > 24 * MIB

@@ -13,7 +13,7 @@ import groupcomm
 from groupcomm import GroupSpec, Job, RoundSpec, rounds
 from groupcomm.rounds import remote_functions
 from groupcomm.rounds.coordinator import bodies
-from tests.cluster import PATIENCE, caught, command, die, hear, tell, tell_warnings, until
+from tests.cluster import PATIENCE, caught, command, die, hear, sockets, tell, tell_warnings, until
 
 LARGE = 1 << 21
 
@@ -225,7 +225,7 @@ def test_sites_open_no_port_and_the_coordinators_is_fixed(cluster):
         assert str(port) in str(caught(coordinate, cluster, 1, port=port))
     with coordinate(cluster, 1, port=port) as coordinator:
         coordinator.round("train", 0)
-        links = psutil.Process(worker.process.pid).net_connections("inet")
+        links = sockets(worker.process.pid)
     assert {link.status for link in links} == {"ESTABLISHED"}
     assert {link.raddr.port for link in links} == {port, int(cluster.address.split(":")[-1])}
 
