@@ -25,7 +25,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q groupcomm benchmarks tests
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not slow'
 
-test-slow: $(VENV)/.dev  ## The pretrained model's example, standbys on Ray, and more cases of long tests
+test-slow: $(VENV)/.dev  ## The longer examples, standbys on Ray, and the longest tests
 	$(BIN)/pytest --numprocesses 2 -m slow
 
 test-torch: $(OUTER_TORCH:%=.venv-torch-%/.ready)  ## The torch tests, on the oldest and newest torch

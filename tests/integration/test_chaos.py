@@ -1,6 +1,9 @@
+import pytest
+
 from benchmarks.chaos import Chaos
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run(cluster):
     chaos = Chaos(cluster, seed=1)
     chaos.run(events=60, restarts=2)

@@ -92,6 +92,7 @@ def test_digits_match_one_process_with_or_without_a_death(flags):
     )
 
 
+@pytest.mark.slow
 def test_federated_learning_comes_within_two_points_despite_a_straggler_and_deaths(tmp_path):
     example = ROOT / "examples" / "federated.py"
     done = command("run", "-n", 9, "--respawn", example, "--kill-coordinator", cwd=tmp_path)
@@ -109,11 +110,13 @@ def test_one_process_and_three_that_are_killed_print_one_checksum():
     assert one == other and float(one[0]) < 3 and done.stderr.count("starting it again") == 3
 
 
+@pytest.mark.slow
 def test_two_tiers_give_the_weights_of_one():
     done = command("run", "-n", 11, ROOT / "examples" / "two_tiers.py")
     assert done.returncode == 0 and float(done.stdout.split()[-1]) < 1e-12
 
 
+@pytest.mark.slow
 def test_cyclic_training_learns():
     done = command("run", "-n", 9, ROOT / "examples" / "cyclic.py")
     assert done.returncode == 0 and float(re.search(r"accuracy: (.*)%", done.stdout)[1]) >= 95

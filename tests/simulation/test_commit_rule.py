@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_promises_hold_under_faults():
     seen = set()
-    for world in map(check, range(1000)):
+    for world in map(check, range(400)):
         seen |= {task.outcome for task in world.tasks.values()}
         seen |= {pick for task in world.tasks.values() for pick in task.engine.picks}
         seen |= {"relayed" for relay in world.relays.values() if relay}

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -10,6 +11,7 @@ from tests.accelerator import NAME, backend
 from tests.cluster import caught, until
 
 
+@pytest.mark.slow
 def test_mixed_devices_are_refused_and_a_missing_wait_gives_a_wrong_result(cluster):
     def task(_):
         accelerator.install()

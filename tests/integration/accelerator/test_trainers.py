@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests import accelerator
+from tests import accelerator, slow
 from tests.accelerator import NAME
 from tests.cluster import die
 from tests.integration.trainers import jobs
@@ -104,7 +104,7 @@ def spawn(cluster, framework, number, on_cpu=False, faults=(), resume=None, **va
     return cluster.spawn(f"w{number}", script, environment, join=named)
 
 
-@pytest.mark.parametrize("framework", [with_transformers, with_lightning])
+@pytest.mark.parametrize("framework", [slow(with_transformers), with_lightning])
 def test_a_kill_a_newcomer_and_a_resume_leave_no_trace(cluster, framework):
     start = functools.partial(spawn, cluster, framework)
     expected, _ = (worker.result() for worker in [start(n, on_cpu=True) for n in range(TASKS)])

@@ -318,6 +318,7 @@ def test_a_rescue_has_the_finished_steps_though_work_is_queued(cluster, kind, po
     assert check(start(cluster, 1, job(kind, checkpoints=folder)))[0]["attempts"] == [3, 4]
 
 
+@pytest.mark.slow
 def test_the_groups_are_closed_at_exit():
     text = f"""if True:
         import time, {__name__} as test
@@ -409,7 +410,7 @@ def test_a_change_between_steps_stops_the_run(cluster):
             worker.result()
 
 
-@pytest.mark.parametrize("kind", ["replicated", "fsdp"])
+@pytest.mark.parametrize("kind", ["replicated", slow("fsdp")])
 def test_a_checkpoint_from_the_background_resumes_on_the_device(cluster, kind):
     folder = cluster.folder / "checkpoints"
     check(start(cluster, 2, job(kind, checkpoints=folder, checkpoint_every=3)))
@@ -419,7 +420,8 @@ def test_a_checkpoint_from_the_background_resumes_on_the_device(cluster, kind):
     assert result["attempts"] == [3, 4]
 
 
-@pytest.mark.parametrize(("kind", "count"), [slow("replicated", 3), ("fsdp", 3), slow("hsdp", 4)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "count"), [("replicated", 3), ("fsdp", 3), ("hsdp", 4)])
 def test_an_exact_run_has_one_digest_through_a_kill_and_audits(cluster, kind, count):
     faults = {("w0", "forward", 1): die}
     _, *survivors = start(

@@ -254,6 +254,7 @@ def test_send_and_recv_keep_order_by_tag_and_do_not_deadlock(each_transport):
     assert each_transport.run(2, work) == [expected] * 2
 
 
+@pytest.mark.parametrize("each_transport", ["shm", slow("tcp")], indirect=True)
 def test_rounds_never_mix_however_far_ahead_a_task_could_run(each_transport):
     def work(group):
         return all(

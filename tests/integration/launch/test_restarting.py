@@ -178,7 +178,7 @@ FINISHED = [f"rank {rank} has 3 in attempt 2" for rank in range(3)]
         ("os.kill(os.getpid(), 9)", "raise"),
         ("1 / 0", "pass"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "raise"),
-        ("os.kill(os.getpid(), 9)", "attempt or (group.close(), signal.pause())"),
+        slow("os.kill(os.getpid(), 9)", "attempt or (group.close(), signal.pause())"),
     ],
 )
 def test_a_loss_raises_on_all_hosts_and_every_task_starts_again(launch, fault, then):

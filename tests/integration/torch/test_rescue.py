@@ -34,7 +34,7 @@ def names(folder):
         slow("replicated", "groupcomm", "between", 4),
         slow("replicated", "groupcomm", "logging", 3),
         slow("replicated", "gloo", "forward", 3),
-        ("fsdp", "gloo", "backward", 3),
+        slow("fsdp", "gloo", "backward", 3),
         slow("hsdp", "groupcomm", "stepped", 3),
     ],
 )

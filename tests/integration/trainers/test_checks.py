@@ -147,7 +147,7 @@ def test_a_task_that_raises_leaves_and_one_that_gives_a_nan_stays(cluster, train
     assert_right(train, [first.result(), last.result()])
 
 
-@both
+@pytest.mark.parametrize("train", [slow(with_transformers), with_lightning])
 def test_an_error_in_a_callback_saves(cluster, train):
     for worker in jobs.start(cluster, job(train, between=lambda _, step, __: 1 / (step != 4))):
         assert isinstance(caught(worker.result), ZeroDivisionError)

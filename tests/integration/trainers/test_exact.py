@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from groupcomm import Retired
-from tests import slow
 from tests.cluster import caught
 from tests.integration.trainers import jobs, test_lightning, test_transformers
 from tests.integration.trainers.jobs import assert_same_weights, killed
@@ -51,15 +50,9 @@ def with_lightning(has_buffer, resumes=False, **more):
     return test_lightning.job(kind=kind, to="saved", resume="last" if resumes else None, **more)
 
 
-@pytest.mark.parametrize(
-    ("job", "has_buffer"),
-    [
-        slow(with_transformers, False),
-        slow(with_lightning, True),
-        (with_transformers, True),
-        slow(with_lightning, False),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("has_buffer", [False, True])
+@pytest.mark.parametrize("job", [with_transformers, with_lightning])
 def test_newcomers_kills_and_a_preemption_change_no_bit(cluster, tmp_path_factory, job, has_buffer):
     cluster.environment, folder = EXACT, cluster.folder
     cluster.folder = tmp_path_factory.mktemp("calm")

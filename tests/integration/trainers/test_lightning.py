@@ -459,6 +459,7 @@ def test_what_cannot_heal_is_refused_at_the_start(cluster):
         assert isinstance(error, ConfigError) and cause in str(error)
 
 
+@pytest.mark.slow
 def test_a_notice_ends_an_evaluation_and_saves(cluster):
     def notice():
         saving._EVALUATION_SECONDS = 0

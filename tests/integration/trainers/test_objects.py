@@ -55,6 +55,7 @@ def with_lightning():
 
 
 @pytest.mark.parametrize("set_up", [with_transformers, with_lightning])
+@pytest.mark.slow
 def test_twenty_runs_leave_no_hooks_buffers_or_sockets(cluster, set_up):
     def script():
         (model, train), counts = set_up(), []

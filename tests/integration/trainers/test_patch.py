@@ -72,7 +72,7 @@ def run_script(folder, text, *arguments, flags=("--patch",), tasks=2):
     [
         (TRANSFORMERS, (), "transformers"),
         slow(LIGHTNING_CLI.replace("PACKAGE", "lightning.pytorch"), FIT, "lightning"),
-        (LIGHTNING_CLI.replace("PACKAGE", "pytorch_lightning"), FIT, "pytorch_lightning"),
+        slow(LIGHTNING_CLI.replace("PACKAGE", "pytorch_lightning"), FIT, "pytorch_lightning"),
     ],
     ids=["transformers", "lightning", "pytorch_lightning"],
 )

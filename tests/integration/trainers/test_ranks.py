@@ -47,6 +47,7 @@ def test_the_same_command_goes_on_after_a_preemption_on_other_tasks(cluster, own
         assert not list(cluster.folder.glob("groupcomm_last*"))
 
 
+@pytest.mark.slow
 def test_a_stock_checkpoint_tells_its_ranks_or_the_resume_says_what_it_assumes(cluster):
     own = transformers_tests
     jobs.apart(own.job(module=own.STOCK), folder=cluster.folder)

@@ -379,7 +379,8 @@ def test_weights_that_are_saved_under_other_names_are_loaded(cluster):
     assert_same_weights(best, first, 0)
 
 
-@pytest.mark.parametrize("point", ["end", slow("eval")])
+@pytest.mark.parametrize("point", ["end", "eval"])
+@pytest.mark.slow
 def test_a_preemption_keeps_the_patience_and_every_logged_point(cluster, point):
     def notice():
         saving._EVALUATION_SECONDS = 0

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from groupcomm.torch import enable_healing
-from tests import namespaces, slow
+from tests import namespaces
 from tests.cluster import COMMAND, PATIENCE, caught, hear, tell, until
 from tests.integration.test_docs import ROOT, blocks
 from tests.integration.torch.training.test_faults import check
@@ -157,7 +157,8 @@ def test_in_a_partition_only_the_majority_goes_on_and_the_others_come_back(clust
     assert not {size for host in (0, 3) for _, size in steps(host)} & {1, 2, 3}
 
 
-@pytest.mark.parametrize("kind", [slow("replicated"), "fsdp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["replicated", "fsdp"])
 def test_training_outlives_every_original_host(cluster, kind):
     def pause():
         tell(), hear()

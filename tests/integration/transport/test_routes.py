@@ -84,7 +84,7 @@ def test_a_link_that_drops_only_large_packets_is_relayed(cluster):
         pytest.param(1, "relay", "", marks=slow),
     ],
 )
-@pytest.mark.parametrize("call", ["allreduce", "send"])
+@pytest.mark.parametrize("call", ["allreduce", pytest.param("send", marks=slow)])
 def test_a_silent_leg_of_a_relay_is_named_and_avoided(cluster, call, source, target, matching):
     def exchange(group):
         while hear():

@@ -143,6 +143,7 @@ for step in training.steps(200):
 """
 
 
+@pytest.mark.slow
 def test_the_launcher_does_not_bring_a_faulty_task_back(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = command("run", "-n", 3, "--exact", "--respawn", tmp_path / "job.py")

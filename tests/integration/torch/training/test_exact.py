@@ -123,6 +123,7 @@ def mixed_program(kind):
     return work
 
 
+@pytest.mark.slow
 def test_buffers_passes_and_optimizers_of_all_kinds_give_one_digest(cluster):
     assert (
         cluster.run(3, mixed_program("fsdp"), join=named)

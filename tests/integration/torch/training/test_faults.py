@@ -78,7 +78,7 @@ def test_kills_in_each_pass_and_after_the_optimizer(cluster, kind, backend):
 
 @pytest.mark.parametrize(
     ("backend", "point"),
-    [("groupcomm", "connecting"), ("gloo", "connecting"), ("groupcomm", "resharding")],
+    [("groupcomm", "connecting"), slow("gloo", "connecting"), ("groupcomm", "resharding")],
 )
 def test_a_kill_while_mirroring_and_another_during_the_rebuild(cluster, backend, point):
     faults = {("w0", "mirroring", 2): die, ("w2", point, 2): die}
@@ -100,7 +100,8 @@ def test_the_store_of_a_generation_that_was_given_up_fails_as_a_backend_does(clu
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend"), [("replicated", "gloo"), ("fsdp", "groupcomm"), slow("hsdp", "groupcomm")]
+    ("kind", "backend"),
+    [slow("replicated", "gloo"), ("fsdp", "groupcomm"), slow("hsdp", "groupcomm")],
 )
 def test_a_frozen_task_is_left_behind_and_comes_back(cluster, kind, backend):
     cluster.embed_driver(heartbeat_timeout=4)

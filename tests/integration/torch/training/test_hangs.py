@@ -32,7 +32,7 @@ def hang_with_the_gil():
     [
         ("replicated", "groupcomm", 2, hang),
         slow("replicated", "gloo", 3, hang_with_the_gil),
-        ("fsdp", "gloo", 3, hang),
+        slow("fsdp", "gloo", 3, hang),
         slow("hsdp", "groupcomm", 5, hang_with_the_gil),
     ],
 )
