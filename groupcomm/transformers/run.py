@@ -160,6 +160,8 @@ class TrainingRun:
         )
         self.loop.start()
         if self.sharded:
+            # A sharded start copies no task's state, and each has named folders by its own clock.
+            self._state.follow_boards(self._job.gather(self._state.for_resume())[0])
             self._stack.enter_context(self.sharded.in_charge(self.loop))
         return self._position
 

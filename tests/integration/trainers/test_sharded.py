@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import os
+import time
 
 import pytest
 import transformers
@@ -68,6 +70,18 @@ def test_a_value_that_a_hook_sets_at_the_start_of_a_step_outlives_a_loss_in_it(c
     script = sharded(faults={"w1": killed("forward", 1)}, change=change, **settings)
     (result,) = jobs.run(cluster, script, [1], tasks=2)
     assert max(each.max() for each in result["weights"].values()) == pytest.approx(5, abs=0.01)
+
+
+@pytest.mark.parametrize("fsdp", [True, slow(False)])
+def test_tensorboard_has_one_curve_though_the_tasks_clocks_differ(cluster, fsdp):
+    def change(*_):  # the folder's name has the time and the host
+        os.environ["TZ"] = f"UTC+{os.environ['RANK']}"
+        time.tzset()
+
+    settings = {"max_steps": 3, "eval_strategy": "no", "report_to": "tensorboard", "fsdp": fsdp}
+    jobs.run(cluster, job(faults={"w0": killed("forward", 2)}, change=change, **settings), [0], 2)
+    (board,) = (cluster.folder / "run/runs").iterdir()
+    assert jobs.list_steps(board, "train/loss") == [1, 2, 3]
 
 
 OTHERS = {
