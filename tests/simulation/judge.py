@@ -10,6 +10,9 @@ class Judge:
 
     def see_view(self, view, verdict, task_of):
         """A driver holds this view to be confirmed."""
+        before = verdict and self.views.get((view.group_id, verdict.epoch - 1))
+        if before and not view.members:  # the group has ended, perhaps right after that verdict
+            view = before[0].after(verdict)
         if not view.members or self.views.get((view.group_id, view.epoch), [None])[0] is view:
             return
         known = self.views.setdefault((view.group_id, view.epoch), (view, verdict))

@@ -11,7 +11,7 @@ from tests.simulation.world import check, first_failure
 
 def test_two_sides_never_both_go_on():
     outcomes, terms = set(), set()
-    for seed in range(150):
+    for seed in (*range(150), 42288):  # in which a group ends right after a verdict
         tasks = check(seed, drivers=3).tasks.values()
         outcomes |= {task.outcome for task in tasks}
         terms.add(len({task.follower.term for task in tasks if task.outcome}))

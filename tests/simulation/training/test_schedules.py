@@ -26,8 +26,8 @@ def simulation():
 
 def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
-    # The last one kills a task that waits for its checkpoint to be written, which few do.
-    for seed in (*SEEDS, 5980):
+    # Few schedules kill a task that waits for its checkpoint, or release one before a replay.
+    for seed in (*SEEDS, 5980, 9314):
         run = check(seed)
         outcomes |= {process.outcome for process in run.processes}
         outcomes |= {f"newcomer {p.outcome}" for p in run.processes if p.name[0] == "n"}
