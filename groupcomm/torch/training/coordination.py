@@ -330,6 +330,7 @@ class RunCoordinator:
         if joined := [each.name for each in run.handle.view.members if each not in before]:
             size = f"the job has {run.group.size} tasks"
             run.journal.note(IncidentKind.ARRIVAL, joined, size)
+            run.progress = run.progress._replace(trial=run.progress.trial.after_arrivals(joined))
         if run.handle.view.regions != regions:
             run.close_generation()  # its groups keep the regions that they began with
 

@@ -1,11 +1,12 @@
 """The job's group and a generation's groups, with the guarantees that the real ones give."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict, namedtuple
 from types import SimpleNamespace
 
 from groupcomm.errors import Evicted, GroupShutdown, MembershipChanged, Retired, RootLost
 
 TIMEOUT = 2.0  # of simulated time, of which only a pause takes any
+Identity = namedtuple("Identity", "name incarnation")
 
 
 class Broken(BaseException):
@@ -27,6 +28,7 @@ class SimulatedJob:
     def __init__(self, world):
         self.world, self.members, self.queue, self.lost = world, [], [], []
         self.version = self.calls = 0
+        self.incarnations = Counter()
         self.has_driver, self.has_started, self.store = True, False, {}
 
     def remove(self, member, *, is_lost):
@@ -47,6 +49,7 @@ class SimulatedJob:
         (label,), self.calls = set(labels.values()), self.calls + 1
         if label == "admit":
             self.members += self.queue
+            self.incarnations.update(member.task for member in self.queue)
             self.version, self.queue = self.version + bool(self.queue), []
         elif label.startswith("release"):
             self._release(only=self.members[0].call[1])
@@ -99,6 +102,8 @@ class Member:
     def _take_reply(self):
         (self.members, self.version, self.calls_completed, values), self.reply = self.reply, None
         self.size, self.rank = len(self.members), self.members.index(self.task)
+        members = tuple(Identity(task, self.job.incarnations[task]) for task in self.members)
+        self.view = SimpleNamespace(**{**vars(self.view), "members": members})
         return values
 
     def make_call(self, label, value=None, *, root=None, on_failure=None):

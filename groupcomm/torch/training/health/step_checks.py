@@ -201,7 +201,7 @@ class StepChecks:
         elif has_looked:
             self._overflowing = self.batches[0]
         if failures and self._overflowing is None and self._run.is_main:
-            batch, task, _ = failures[0]
+            batch, task, *_ = failures[0]
             log.warning(f"{self._name(batch)} gives {NOT_FINITE} on {task}, and is tried elsewhere")
         self._is_repeated = self._overflowing is None
         return not self._is_repeated

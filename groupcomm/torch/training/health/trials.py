@@ -22,6 +22,7 @@ class BatchFailure(NamedTuple):
     batch: int
     task: str
     cause: str  # an exception as text, or `NOT_FINITE`
+    is_replaced: bool = False  # so the task that has this name now is not to blame
 
 
 class Trial(NamedTuple):
@@ -150,6 +151,13 @@ class Trial(NamedTuple):
         verdict = f"has {how} {trial.deaths} tasks in a row"
         return trial._replace(bad_batch=common[0], verdict=verdict)
 
+    def after_arrivals(self, tasks: Collection[str]) -> "Trial":
+        """Return the record once these have joined, perhaps under the names of lost tasks."""
+        failures = tuple(
+            f._replace(is_replaced=f.is_replaced or f.task in tasks) for f in self.failures
+        )
+        return self if failures == self.failures else self._with(failures=failures)
+
     def after_dispute(
         self, dispute: Sequence[BatchDigest], places: Mapping[str, object], verdict: str
     ) -> "Trial":
@@ -162,7 +170,7 @@ class Trial(NamedTuple):
 
     def after_commit(self, workers: Collection[str], *, is_finite: bool, batches: int) -> "Trial":
         """Return the record once the `workers` have made the step. Who has failed was at fault."""
-        failures = [failure for failure in self.failures if failure.task not in workers]
+        failures = [f for f in self.failures if f.task not in workers and not f.is_replaced]
         raised = {f.task for f in failures if f.cause != NOT_FINITE}
         overflowed = {f.task for f in failures if f.cause == NOT_FINITE and is_finite}
         return Trial(
