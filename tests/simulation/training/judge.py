@@ -95,9 +95,11 @@ class Judge:
         staying = [member for member in members if member not in leaving]
         if not staying and not self._program.options["checkpoints"]:
             return
-        is_saved = self.committed <= max(self._world.checkpoints, default=0)
         # After a failed batch, the state may be a snapshot whose later steps await their replay.
         earlier = range(self.committed if self._program.replays and self._has_had_trouble else 0)
+        saved = max(self._world.checkpoints, default=0)
+        is_saved = self.committed <= saved
+        is_saved |= not staying and saved in earlier and self._is_held_by(members, saved)
         is_held = any(self._is_held_by(staying, step) for step in (self.committed, *earlier))
         # A task that has just been given the state may have been lost with it.
         is_safe = is_saved or is_held or self._world.losses

@@ -26,9 +26,9 @@ def simulation():
 
 def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
-    # Few schedules kill a task that waits for its checkpoint, release one before a replay, or
+    # Few schedules kill a task that waits for its checkpoint, release some before a replay, or
     # replace one that has failed before its step is made.
-    for seed in (*SEEDS, 5980, 9314, 17655):
+    for seed in (*SEEDS, 5980, 9314, 41867, 17655):
         run = check(seed)
         outcomes |= {process.outcome for process in run.processes}
         outcomes |= {f"newcomer {p.outcome}" for p in run.processes if p.name[0] == "n"}
