@@ -193,7 +193,8 @@ class Run:
     def _take_place(self, job: ProcessGroup) -> None:
         self.job, has_trained = job, job.handle.begin_safe_points()
         self.is_behind = not (job.handle.is_founder or has_trained)
-        self.proof, self.own_error = Proof.NEEDED if self.is_behind else Proof.GIVEN, None
+        self.proof = Proof.NEEDED if self.is_behind else Proof.GIVEN
+        self.own_error = self.own_error if self.is_turned_away else None  # which it will raise
         own = weakref.ref(self)
         self.watchdog.holders = lambda: run._list_holders() if (run := own()) else None
         self.watchdog.watch(job.handle, saves_in_batches=self.rescues)

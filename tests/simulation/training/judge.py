@@ -204,4 +204,5 @@ class Judge:
         require(not self._is_held_by(world.job.members), f"{event}, though the state is there")
         is_exposed = self._program.is_sharded and self._program.edits  # until they are mirrored
         has_been_alone = world.smallest_layout <= 1
-        require(world.losses > 1 or is_exposed or has_been_alone, f"{event} after one loss")
+        losses = max(world.losses, len(world.job.lost))  # one that has crashed may still be saving
+        require(losses > 1 or is_exposed or has_been_alone, f"{event} after one loss")

@@ -15,6 +15,14 @@ from tests.simulation.training.state import SimulatedState
 from tests.simulation.training.world import PLACES, check, simulated
 
 SEEDS = range(800)
+RARE_SEEDS = (
+    5980,  # kills a task that waits for its checkpoint to be written
+    9314,  # releases one task before a replay
+    41867,  # releases all of them before a replay
+    17655,  # replaces a task that has failed, before its step is made
+    55984,  # evicts a newcomer that was turned away, which then comes back
+    59251,  # loses both copies of a shard to a crash
+)
 FOUNDERS = [f"w{number}" for number in range(5)]
 
 
@@ -26,9 +34,7 @@ def simulation():
 
 def test_every_schedule_ends_with_one_state_and_each_step_once():
     outcomes, struck = set(), set()
-    # Few schedules kill a task that waits for its checkpoint, release some before a replay, or
-    # replace one that has failed before its step is made.
-    for seed in (*SEEDS, 5980, 9314, 41867, 17655):
+    for seed in (*SEEDS, *RARE_SEEDS):
         run = check(seed)
         outcomes |= {process.outcome for process in run.processes}
         outcomes |= {f"newcomer {p.outcome}" for p in run.processes if p.name[0] == "n"}
