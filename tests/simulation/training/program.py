@@ -52,6 +52,8 @@ class Program:
             self.edits.discard(self.crash[0])
         self.skips = random.random() < 0.5 and not self.faulty  # or a lone one would skip all
         self.options["on_bad_batch"] = "skip" if self.skips else "stop"
+        if self.loops[-1][0] > self.steps:  # a resume from there would pass over the `break`
+            self.saves.discard(self.steps - 1)
         self.edited_share = random.choice([0, 0, 0, 0.5])
 
     def _some_place(self, random, choices):
