@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from groupcomm.torch.training import batches
 from groupcomm.torch.training.dealing import Balancer, choose_dealing
-from groupcomm.torch.training.health.trials import Trial
+from groupcomm.torch.training.health.trials import NOT_FINITE, BatchFailure, Trial
 
 TASKS = "abcde"
 
@@ -63,3 +63,13 @@ def test_only_deaths_in_one_batch_in_a_row_condemn_it():
     assert verdict([1, 4], [4], [4]) == 4
     assert verdict([1, 4], [4]) == verdict([1, 4], [4], [1]) == verdict([4], [], [4], [4]) == -1
     assert verdict([1, 4], [4], is_hang=True) == 4
+
+
+def test_a_replacement_is_not_blamed_for_the_nans_of_the_task_whose_name_it_has():
+    def overflow_on_b(trial, step):
+        trial = trial.of_step(step).after_overflow([BatchFailure(0, "b", NOT_FINITE)])
+        return trial.after_commit("ac", is_finite=True, batches=3)
+
+    doubting = overflow_on_b(Trial(), 0)
+    assert overflow_on_b(doubting.after_arrivals("d"), 1).at_fault == ("b",)
+    assert overflow_on_b(doubting.after_arrivals("b"), 1).at_fault == ()

@@ -41,9 +41,7 @@ class Trial(NamedTuple):
     bad_batch: int = -1
     verdict: str = ""  # what is wrong with that batch. It stops the run.
     at_fault: tuple[str, ...] = ()  # after a commit: the tasks that must leave
-    doubted: tuple[
-        str, ...
-    ] = ()  # tasks that have once been alone in a gradient's not being finite
+    doubted: tuple[str, ...] = ()  # tasks that have once been alone in giving `NOT_FINITE`
     skipped_in_row: int = 0  # in earlier steps that had no other batch
     dispute: tuple[BatchDigest, ...] = ()  # over one batch, whose audit has yet to be settled
 
@@ -156,7 +154,9 @@ class Trial(NamedTuple):
         failures = tuple(
             f._replace(is_replaced=f.is_replaced or f.task in tasks) for f in self.failures
         )
-        return self if failures == self.failures else self._with(failures=failures)
+        doubted = tuple(task for task in self.doubted if task not in tasks)
+        is_same = (failures, doubted) == (self.failures, self.doubted)
+        return self if is_same else self._with(failures=failures, doubted=doubted)
 
     def after_dispute(
         self, dispute: Sequence[BatchDigest], places: Mapping[str, object], verdict: str
