@@ -96,7 +96,9 @@ class Judge:
         if not staying and not self._program.options["checkpoints"]:
             return
         # After a failed batch, the state may be a snapshot whose later steps await their replay.
-        earlier = range(self.committed if self._program.replays and self._has_had_trouble else 0)
+        runs = [member.process.task_run for member in members]
+        reached = max((run.progress.step for run in runs if run and not run.is_behind), default=0)
+        earlier = (reached,) * (self._program.replays and reached < self.committed)
         saved = max(self._world.checkpoints, default=0)
         is_saved = self.committed <= saved
         is_saved |= not staying and saved in earlier and self._is_held_by(members, saved)
@@ -204,5 +206,6 @@ class Judge:
         require(not self._is_held_by(world.job.members), f"{event}, though the state is there")
         is_exposed = self._program.is_sharded and self._program.edits  # until they are mirrored
         has_been_alone = world.smallest_layout <= 1
-        losses = max(world.losses, len(world.job.lost))  # one that has crashed may still be saving
+        still_saving = sum(each.has_crashed and not each.outcome for each in world.processes)
+        losses = world.losses + still_saving
         require(losses > 1 or is_exposed or has_been_alone, f"{event} after one loss")

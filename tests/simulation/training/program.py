@@ -103,8 +103,9 @@ class Program:
         if self.asks_for_weights:
             judge.note_result(training.state_dict())
 
-    def _may_crash(self, step, place):
+    def _may_crash(self, process, step, place):
         if self.crash == (step.number, place):
+            process.has_crashed = True
             raise Crash
 
     def _make_step(self, process, training, step, judge):
@@ -118,11 +119,11 @@ class Program:
                 if turn[:2] == self.poison or is_faulty:
                     raise BatchError(*turn[:2])
                 step.backward(turn)
-            self._may_crash(step, "before")
+            self._may_crash(process, step, "before")
             if step.number in self.own_calls:
                 process.task_run.active().allgather(None, "the program's call")
             process.task_run.replica.accumulation.step_optimizer()
-            self._may_crash(step, "within")
+            self._may_crash(process, step, "within")
         process.member.has_missed_a_commit = (
             process.task_run.progress.step > step.number + step.committed
         )
@@ -131,7 +132,7 @@ class Program:
         if not step.committed:
             return
         judge.note_commit(process, step, step.model.history)
-        self._may_crash(step, "after")
+        self._may_crash(process, step, "after")
         if step.number in self.edits:
             step.model.history += ("edit",)
         step.model.begun += 100 * (step.number in self.schedules)

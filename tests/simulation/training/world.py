@@ -64,7 +64,7 @@ class Process(greenlet):
         self.host = world.random.choice(world.hosts)
         self.member = self.replica = self.outcome = self.task_run = None
         self.is_edited = not is_founder and world.random.random() < world.program.edited_share
-        self.is_retiring = self.is_stopped = self.was_frozen = False
+        self.is_retiring = self.is_stopped = self.was_frozen = self.has_crashed = False
         self.place, self.is_ready = "starting", None
 
     def _main(self):
