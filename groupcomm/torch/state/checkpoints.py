@@ -142,6 +142,19 @@ class Checkpoints:
             self._write(name := self._name("rescue", step), take())
         return self.storage.show(name)
 
+    def save_one_of_two(self, step: int, snapshot: Snapshot, *, is_first: bool) -> None:
+        """Write what another task writes too, in case either dies. They cannot wait for each other.
+
+        The second makes a rescue, as some stores mix two writes of one file. The slower deletes it.
+        """
+        name, spare = self._name("step", step), self._name("rescue", step)
+        if is_first:
+            self.save(step, snapshot)
+        elif not self.rescue(step, lambda: snapshot):
+            return
+        if self.storage.exists(spare) and self._is_whole(name):
+            self.storage.remove(spare)
+
     def clear_drafts(self, step: int) -> None:
         """Delete the unfinished checkpoints up to this step, but for a rescue of this very step."""
         for draft in filter(None, map(_DRAFT.fullmatch, self.storage.names())):

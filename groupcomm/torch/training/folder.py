@@ -109,7 +109,7 @@ class Folder:
         """Write a stamped state with no other task. Return whether the checkpoint is whole."""
         step = _require_finite(run, snapshot).skeleton["step"]
         if not run.progress.is_sharded:
-            self._whole.save(step, snapshot)
+            self._whole.save_one_of_two(step, snapshot, is_first=run.saves_on_leaving)
             return True
         save = functools.partial(self._sharded.save_shard, step, _attempt(run), snapshot, held)
         return self._sharded.has(step) or save()

@@ -118,9 +118,13 @@ class Run:
     @property
     def saves_on_leaving(self) -> bool:
         """Whether this task has shards, or is the main one by the driver's latest word."""
+        return self.is_among_savers(1)
+
+    def is_among_savers(self, count: int) -> bool:
+        """Return whether this task has shards, or is among so many first ones that are left."""
         members = self.handle.newest_view.names
-        first = next((task for task in self.progress.layout.tasks if task in members), "")
-        return not self.has_stopped and (self.progress.is_sharded or self.group.task == first)
+        first = [task for task in self.progress.layout.tasks if task in members][:count]
+        return not self.has_stopped and (self.progress.is_sharded or self.group.task in first)
 
     @property
     def is_alone(self) -> bool:

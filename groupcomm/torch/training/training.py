@@ -244,7 +244,8 @@ class Training:
     def _save_if_left_early(self) -> None:
         """The loop cannot tell a `break` from an error in its body, which may end the whole run."""
         run = self._run
-        if self._final and not run.ended and run.saves_on_leaving:
+        # No call may follow in which the others would notice that the main task has died.
+        if self._final and not run.ended and run.is_among_savers(2):
             self._final.write(is_quiet=True)
 
     def _at_exit(self) -> None:

@@ -41,6 +41,9 @@ class SimulatedFiles:
         self._world.judge.note_checkpoint(step, snapshot)
         self._saved[step] = snapshot
 
+    def save_one_of_two(self, step, snapshot, is_first):
+        self.save(step, snapshot)
+
     def has(self, step):
         return step in self._saved
 

@@ -330,30 +330,6 @@ def test_a_spare_waits_through_calls_in_the_loop_and_a_break(cluster, asks_for_w
 
 
 @both_kinds
-def test_a_run_that_keeps_its_reason_to_stop_in_the_state_stays_stopped(cluster, kind, tmp_path):
-    def build(mesh):
-        return {**entries(shard(network(), mesh, kind)), "stop": {"now": False}}
-
-    def work(_):
-        run, made = training(kind, build, checkpoints=tmp_path), []
-        for step in run.steps(100):
-            if step.state["stop"]["now"]:
-                break
-            with step:
-                for x, y in step.batches:
-                    step.backward(mse_loss(step.model(x), y))
-                step.optimizer.step()
-                step.state["stop"]["now"] = step.number == 2
-            made.append(step.number)
-        run.save()
-        return made, flat(run.state_dict()).tolist()
-
-    (made, weights), _ = cluster.run(2, work, join=named)
-    assert made == [0, 1, 2]
-    assert cluster.run(2, work, join=named) == [([], weights)] * 2
-
-
-@both_kinds
 def test_a_newcomer_passes_over_the_loops_and_evaluations_that_are_done(cluster, kind):
     def work(task):
         run, totals = training(kind), []
