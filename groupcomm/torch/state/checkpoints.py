@@ -20,18 +20,18 @@ from groupcomm.torch.state.files import write_state
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.state.storage import Storage
 
-_DRAFT = re.compile(r"\.(?:unfinished|rescuing)-(?:((step|rescue)-(\d+)(?:\.pt)?)-)?.*")
+_DRAFT = re.compile(r"\.(?:unfinished|rescuing)-(?:((step|rescue|backup)-(\d+)(?:\.pt)?)-)?.*")
 
 
 class Checkpoints:
-    """The files `step-N.pt`, of which the last `kept` stay, or all, and any `rescue-N.pt`."""
+    """The files `step-N.pt`, of which the last `kept` stay, or all, and rescues and backups."""
 
     _suffix = ".pt"
 
     def __init__(self, storage: Storage, kept: int | None = 2) -> None:
         self.storage, self._kept = storage, kept
 
-    def by_step(self, kinds: str = "step|rescue") -> list[tuple[int, str]]:
+    def by_step(self, kinds: str = "step|rescue|backup") -> list[tuple[int, str]]:
         """Return the step and the name of each finished checkpoint, the newest first."""
         names = self.storage.names()
         pattern = re.compile(rf"(?:{kinds})-(\d+){re.escape(self._suffix)}")
@@ -142,18 +142,16 @@ class Checkpoints:
             self._write(name := self._name("rescue", step), take())
         return self.storage.show(name)
 
-    def save_one_of_two(self, step: int, snapshot: Snapshot, *, is_first: bool) -> None:
-        """Write what another task writes too, in case either dies. They cannot wait for each other.
+    def back_up(self, step: int, snapshot: Snapshot) -> None:
+        """Write a copy in case the task that saves this step dies. The slower one deletes it.
 
-        The second makes a rescue, as some stores mix two writes of one file. The slower deletes it.
+        Two writes of one file would not do, as some stores mix them.
         """
-        name, spare = self._name("step", step), self._name("rescue", step)
-        if is_first:
-            self.save(step, snapshot)
-        elif not self.rescue(step, lambda: snapshot):
-            return
-        if self.storage.exists(spare) and self._is_whole(name):
-            self.storage.remove(spare)
+        saved = step, self._name("step", step)
+        if saved not in self.by_step("step"):
+            self._write(self._name("backup", step), snapshot)
+        if saved in self.by_step("step"):
+            self._remove_backups(step)
 
     def clear_drafts(self, step: int) -> None:
         """Delete the unfinished checkpoints up to this step, but for a rescue of this very step."""
@@ -191,11 +189,17 @@ class Checkpoints:
     def _clean_up(self, step: int) -> None:
         try:
             self.clear_drafts(step)
+            self._remove_backups(step)
             earlier = [name for number, name in self.by_step("step") if number <= step]
             for name in earlier[self._kept :] if self._kept else ():
                 self._remove(name)
         except Exception as error:  # the new checkpoint stands all the same
             log.warning(f"cannot delete old checkpoints in {self.storage.label}: {error}")
+
+    def _remove_backups(self, step: int) -> None:
+        for number, name in self.by_step("backup"):
+            if number <= step:
+                self.storage.remove(name)
 
     def _remove(self, name: str) -> None:
         if self.storage.is_local:  # so that no half of a folder is left under its name

@@ -1,9 +1,10 @@
 """Saves the state of a task that leaves its loop early, with no call that other tasks must answer.
 
-The task cannot know whether the others go on. So the main task saves a replicated model, and every
-task adds the shards that it has to a sharded one's checkpoint, which counts once all are there.
+The task cannot know whether the others go on. So the first two tasks save a replicated model, and
+every task adds its shards to a sharded one's checkpoint, which counts once all are there.
 """
 
+import contextlib
 import threading
 from collections.abc import Mapping
 
@@ -54,12 +55,32 @@ class FinalCheckpoint:
             return False
         return bool(found and found[0].skeleton["step"] >= self._run.progress.step - 1)
 
+    def _is_needed(self) -> bool:
+        """A replicated checkpoint that another task has yet to finish may never be finished."""
+        run, progress = self._run, self._run.progress
+        is_own = progress.is_sharded or self._saver.is_writer
+        enough = LastSave.UNDER_WAY if is_own else LastSave.DONE
+        is_saved = progress.saved == progress.step and progress.last_save <= enough
+        return not is_saved and run.replica.has_state and not run.is_turned_away
+
+    def write_backup(self) -> None:
+        """Save a replicated model in case the main task dies. That one reports any trouble."""
+        run, saver = self._run, self._saver
+        if not self._is_needed() or run.device in failed_devices:
+            return
+        with contextlib.suppress(Exception):
+            saver.wait_alone()
+            if found := self._find_state():
+                run.await_device()
+                if saver.is_writer:  # in a folder of its own
+                    saver.folder.save_alone(run, *found)
+                else:
+                    saver.folder.back_up(run, found[0])
+
     def write(self, *, is_quiet: bool = False) -> None:
         """Save, and say how that went. Nothing in here may hide the error that ends the task."""
         run, progress = self._run, self._run.progress
-        is_saved = progress.saved == progress.step and progress.last_save <= LastSave.UNDER_WAY
-        is_usable = run.replica.has_state and not run.is_turned_away
-        if is_saved or not is_usable or self._tried == progress.step:
+        if not self._is_needed() or self._tried == progress.step:
             return
         self._tried, self.has_saved, storage = progress.step, False, self._saver.folder.storage
         try:

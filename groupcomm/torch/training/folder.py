@@ -109,10 +109,14 @@ class Folder:
         """Write a stamped state with no other task. Return whether the checkpoint is whole."""
         step = _require_finite(run, snapshot).skeleton["step"]
         if not run.progress.is_sharded:
-            self._whole.save_one_of_two(step, snapshot, is_first=run.saves_on_leaving)
+            self._whole.save(step, snapshot)
             return True
         save = functools.partial(self._sharded.save_shard, step, _attempt(run), snapshot, held)
         return self._sharded.has(step) or save()
+
+    def back_up(self, run: Run, snapshot: Snapshot) -> None:
+        """Write a stamped, replicated state that another task of this folder is to write too."""
+        self._whole.back_up(_require_finite(run, snapshot).skeleton["step"], snapshot)
 
 
 def _attempt(run: Run) -> str:

@@ -42,6 +42,7 @@ class Saver:
         self._writes: list[Future[_Outcome]] = []  # since the last `finish`
         self._rooms: Future[dict[TensorSpec, Tensor]] | None = None  # for the next copy
         self._has_looked = False  # ahead to that copy
+        self.is_writer = False  # of the checkpoints, as of the latest step
         self._nbytes, self._latest_call = 0, -1
         self._was_unseen = False  # all parts of the checkpoint before were written, but never met
         self._began, self._took = 0.0, 0.0  # the write that is under way, and the one before it
@@ -73,7 +74,8 @@ class Saver:
         """Shortly before a checkpoint, touch its memory: page faults cost more than the copy."""
         run, every = self._run, self._run.settings.checkpoint_every or 1
         is_near = 0 < -run.progress.step % every <= every // _LEAD and not self._has_looked
-        if not is_near or self.backlog or run.group.task not in self._list_writers(standings):
+        self.is_writer = run.group.task in self._list_writers(standings)
+        if not is_near or self.backlog or not self.is_writer:
             return
         self._has_looked = True
         if (snapshot := run.replica.built()[0].snapshot()).nbytes >= _LARGE_BYTES:

@@ -244,9 +244,12 @@ class Training:
     def _save_if_left_early(self) -> None:
         """The loop cannot tell a `break` from an error in its body, which may end the whole run."""
         run = self._run
-        # No call may follow in which the others would notice that the main task has died.
-        if self._final and not run.ended and run.is_among_savers(2):
+        if not self._final or run.ended:
+            return
+        if run.saves_on_leaving:
             self._final.write(is_quiet=True)
+        elif run.is_among_savers(2):  # no call may follow that would notice the main task's death
+            self._final.write_backup()
 
     def _at_exit(self) -> None:
         if self._loop is not None:

@@ -41,7 +41,7 @@ class SimulatedFiles:
         self._world.judge.note_checkpoint(step, snapshot)
         self._saved[step] = snapshot
 
-    def save_one_of_two(self, step, snapshot, is_first):
+    def back_up(self, step, snapshot):
         self.save(step, snapshot)
 
     def has(self, step):

@@ -8,12 +8,20 @@ from tests.cluster import die, until
 from tests.training_jobs import end_the_job, entries, flat, named, network, shard, training
 
 
-def stop_after_three_steps(kind, folder, at_break=lambda task: None, after=lambda task: None):
+def nothing(task):
+    pass
+
+
+def names_in(folder):
+    return sorted(each.name for each in folder.iterdir() if each.name != ".folder-id")
+
+
+def stop_after_three_steps(kind, folder, at_break=nothing, after=nothing, **options):
     def build(mesh):
         return {**entries(shard(network(), mesh, kind)), "stop": {"now": False}}
 
     def work(task):
-        run, made = training(kind, build, checkpoints=folder), []
+        run, made = training(kind, build, checkpoints=str(folder).format(task), **options), []
         for step in run.steps(100):
             if step.state["stop"]["now"]:
                 at_break(task)
@@ -61,17 +69,27 @@ def test_a_break_leaves_one_checkpoint_whichever_task_is_slower(cluster, tmp_pat
     folder = tmp_path / "run"
     work = stop_after_three_steps("replicated", folder, at_break, lambda _: has_saved.touch())
     cluster.run(2, work, join=named)
-    assert sorted(each.name for each in folder.iterdir()) == [".folder-id", "step-000000003.pt"]
+    assert names_in(folder) == ["step-000000003.pt"]
 
 
-def test_the_steps_outlive_a_main_task_that_dies_at_the_break(cluster, tmp_path):
+def test_a_task_with_a_folder_of_its_own_leaves_an_ordinary_checkpoint(cluster, tmp_path):
+    cluster.run(2, stop_after_three_steps("replicated", tmp_path / "of-{}"), join=named)
+    assert names_in(tmp_path / "of-w0") == names_in(tmp_path / "of-w1") == ["step-000000003.pt"]
+
+
+@pytest.mark.parametrize("every", [3, 1000])  # with 3, it dies in a background write
+def test_the_steps_outlive_a_main_task_that_dies_in_its_last_write(cluster, tmp_path, every):
     has_left = cluster.folder / "left"
 
-    def at_break(task):
-        if task == "w0":
-            until(has_left.exists)  # so the other has taken it to be alive
-            die()
+    def die_late(*_):
+        until(has_left.exists)  # so the other has taken it to be alive
+        die()
 
-    work = stop_after_three_steps("replicated", tmp_path, at_break, lambda _: has_left.touch())
+    def work(task):
+        if task == "w0":
+            Checkpoints._write = die_late
+        options = {"after": lambda _: has_left.touch(), "checkpoint_every": every}
+        return stop_after_three_steps("replicated", tmp_path, **options)(task)
+
     _, survivor = cluster.start(2, work, join=named)
     assert_stays_stopped(cluster, "replicated", tmp_path, survivor.result())
