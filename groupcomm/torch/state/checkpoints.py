@@ -20,7 +20,9 @@ from groupcomm.torch.state.files import write_state
 from groupcomm.torch.state.snapshot import Snapshot
 from groupcomm.torch.state.storage import Storage
 
-_DRAFT = re.compile(r"\.(?:unfinished|rescuing)-(?:((step|rescue|backup)-(\d+)(?:\.pt)?)-)?.*")
+_BACKUP = "second-task"  # not "backup", which users call their own copies
+_KINDS = f"step|rescue|{_BACKUP}"
+_DRAFT = re.compile(rf"\.(?:unfinished|rescuing)-(?:(({_KINDS})-(\d+)(?:\.pt)?)-)?.*")
 
 
 class Checkpoints:
@@ -31,7 +33,7 @@ class Checkpoints:
     def __init__(self, storage: Storage, kept: int | None = 2) -> None:
         self.storage, self._kept = storage, kept
 
-    def by_step(self, kinds: str = "step|rescue|backup") -> list[tuple[int, str]]:
+    def by_step(self, kinds: str = _KINDS) -> list[tuple[int, str]]:
         """Return the step and the name of each finished checkpoint, the newest first."""
         names = self.storage.names()
         pattern = re.compile(rf"(?:{kinds})-(\d+){re.escape(self._suffix)}")
@@ -147,10 +149,11 @@ class Checkpoints:
 
         Two writes of one file would not do, as some stores mix them.
         """
-        saved = step, self._name("step", step)
-        if saved not in self.by_step("step"):
-            self._write(self._name("backup", step), snapshot)
-        if saved in self.by_step("step"):
+        name = self._name("step", step)
+        if self._is_whole(name) or not self.storage.has_room(2 * snapshot.nbytes):
+            return
+        self._write(self._name(_BACKUP, step), snapshot)
+        if self._is_whole(name):
             self._remove_backups(step)
 
     def clear_drafts(self, step: int) -> None:
@@ -197,7 +200,7 @@ class Checkpoints:
             log.warning(f"cannot delete old checkpoints in {self.storage.label}: {error}")
 
     def _remove_backups(self, step: int) -> None:
-        for number, name in self.by_step("backup"):
+        for number, name in self.by_step(_BACKUP):
             if number <= step:
                 self.storage.remove(name)
 

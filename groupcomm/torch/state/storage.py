@@ -99,6 +99,10 @@ class Storage:
         self._files.invalidate_cache()
         return bool(self._files.exists(self._full(name)))
 
+    def has_room(self, nbytes: int) -> bool:
+        """Return whether so much can be written, which only a local folder can deny."""
+        return not self.is_local or shutil.disk_usage(self._root).free > nbytes
+
     def size(self, name: str) -> int:
         """Return a file's length."""
         return int(self._files.size(self._full(name)))

@@ -225,6 +225,7 @@ class RunCoordinator:
             settings=self._settings,
             platform=run.platform,
             fewest=run.fixed_size,
+            uncompared_save=run.uncompared_save if self._saver else 0,
         )
 
     def _fate_of_layout(self) -> Fate:
@@ -365,10 +366,11 @@ class RunCoordinator:
 
     def _start_save(self, standings: Standings) -> None:
         run, progress = self._run, self._run.progress
-        assert self._saver and run.settings.checkpoint_every
+        every = run.settings.checkpoint_every
+        assert self._saver and every
         self._saver.start(standings, in_background=True)
         run.progress = progress._replace(saved=progress.step, last_save=LastSave.UNDER_WAY.value)
-        is_late = progress.step % run.settings.checkpoint_every
+        is_late = progress.step % every and progress.step // every > progress.saved // every
         if is_late and progress.last_save != LastSave.CUT_SHORT and run.is_main:
             warn_once(
                 "a checkpoint takes longer to write than checkpoint_every steps take, so each one "

@@ -401,7 +401,7 @@ def _maintain(
     if faulty and sound != staying:
         return Dismiss(faulty)
     is_now = is_unsaved and (is_urgent or is_last)
-    is_due = is_unsaved and _is_due(progress, settings)
+    is_due = is_unsaved and _is_due(standings, progress, settings)
     backlog = max(each.backlog for each in standings.values())
     must_wait = is_now or plan.intent is Intent.SAVE or (is_due and backlog == WriteQueue.FULL)
     if progress.last_save == LastSave.UNDER_WAY and (must_wait or not backlog):
@@ -448,9 +448,12 @@ def _is_unsaved(progress: RunProgress, settings: TrainingSettings, is_last: bool
     return settings.checkpoint_every is not None and not is_saved
 
 
-def _is_due(progress: RunProgress, settings: TrainingSettings) -> bool:
+def _is_due(standings: Standings, progress: RunProgress, settings: TrainingSettings) -> bool:
+    """A task may have left because its state was bad, so what it saved must not stay the newest."""
     every = settings.checkpoint_every or 1
-    is_owed = progress.last_save == LastSave.CUT_SHORT
+    uncompared = max(each.uncompared_save for each in standings.values())
+    is_owed = progress.saved < uncompared < progress.step
+    is_owed |= progress.last_save == LastSave.CUT_SHORT
     return is_owed or progress.step // every > progress.saved // every
 
 

@@ -20,6 +20,7 @@ from groupcomm.errors import (
 from groupcomm.group import Group
 from groupcomm.integration import GroupHandle, IncidentKind
 from groupcomm.interruptions import is_interruption
+from groupcomm.protocol.task_state import Dismissal
 from groupcomm.runtime.settings import read_seconds
 from groupcomm.torch import rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
@@ -92,6 +93,7 @@ class Run:
         self.newcomers: tuple[str, ...] = ()  # the layout's tasks that must shadow the next step
         self.own_error: BaseException | None = None  # of a batch on trial, or of a failed proof
         self.is_turned_away = self.has_stopped = False
+        self.uncompared_save = 0  # as in a `Standing`
         self.findings: dict[str, Any] = {}  # as the tasks gave them in the last vote that failed
         self.list_examples: Callable[[int, int], list[Any]] = lambda step, batch: []
         self.save_alone: Callable[[], object] = lambda: None
@@ -212,6 +214,8 @@ class Run:
             is_newcomer = is_unproven or gone.task in self.turned_away
             self.journal.note_departure(gone, is_newcomer=is_newcomer, waited=waited)
             self._departures += 1
+            if gone.dismissal == Dismissal.LEFT and not (is_newcomer or self.progress.is_sharded):
+                self.uncompared_save = self.progress.step
 
     def _list_holders(self) -> tuple[str, ...] | None:
         """Return the tasks that have each part of the state, if this task may have any evicted."""

@@ -132,6 +132,7 @@ class Standing(NamedTuple):
     settings: str
     platform: str = ""  # of an exact run
     fewest: int = 0  # tasks that its step needs, beyond what the settings say
+    uncompared_save: int = 0  # a step that a task may have saved as it left the others
 
     @property
     def can_compare(self) -> bool:

@@ -1,11 +1,14 @@
 """A run that leaves its loop with `break` keeps its steps, and stays stopped."""
 
+import shutil
+from types import SimpleNamespace
+
 import pytest
 from torch.nn.functional import mse_loss
 
 from groupcomm.torch.state.checkpoints import Checkpoints
 from tests.cluster import die, until
-from tests.training_jobs import end_the_job, entries, flat, named, network, shard, training
+from tests.training_jobs import end_the_job, entries, flat, job, named, network, shard, training
 
 
 def nothing(task):
@@ -93,3 +96,53 @@ def test_the_steps_outlive_a_main_task_that_dies_in_its_last_write(cluster, tmp_
 
     _, survivor = cluster.start(2, work, join=named)
     assert_stays_stopped(cluster, "replicated", tmp_path, survivor.result())
+
+
+def test_the_second_task_leaves_the_last_room_to_the_main_one(cluster, tmp_path):
+    has_left, folder = cluster.folder / "left", tmp_path / "run"
+
+    def at_break(task):
+        shutil.disk_usage = lambda _: SimpleNamespace(free=100)
+        if task == "w0":
+            until(has_left.exists)
+            assert names_in(folder) == []
+
+    work = stop_after_three_steps("replicated", folder, at_break, lambda _: has_left.touch())
+    cluster.run(2, work, join=named)
+    assert names_in(folder) == ["step-000000003.pt"]
+
+
+def test_the_users_own_backups_are_neither_deleted_nor_resumed(cluster, tmp_path):
+    copies = ["backup-000000002.pt", "backup-20270103.pt"]
+    for name in copies:
+        (tmp_path / name).write_text("the user's")
+    cluster.run(2, job("replicated", steps=3, checkpoints=tmp_path), join=named)
+    assert names_in(tmp_path) == [*copies, "step-000000003.pt"]
+
+
+@pytest.mark.parametrize("spoilt", ["w0", "w1"])
+def test_a_task_that_leaves_over_its_bad_state_is_not_resumed_from(cluster, tmp_path, spoilt):
+    def work(task):
+        run = training("replicated", checkpoints=tmp_path)
+        for step in run.steps(100):
+            with step:
+                for x, y in step.batches:
+                    step.backward(mse_loss(step.model(x), y))
+                step.optimizer.step()
+                if (task, step.number) == (spoilt, 5):
+                    step.model[0].weight.data[0, 0] = 1e6
+            assert step.model[0].weight.abs().max() < 1e3, "a weight has run away"
+            if step.committed and step.number == 7:
+                until((tmp_path / "step-000000007.pt").exists)
+                die()
+
+    def resume(task):
+        step = next(steps := training("replicated", checkpoints=tmp_path).steps(100))
+        found = step.number, step.model[0].weight.abs().max().item() < 1e3
+        steps.close()
+        return found
+
+    for worker in cluster.start(2, work, join=named):
+        worker.process.join()
+    end_the_job(cluster)
+    assert cluster.run(1, resume, join=named) == [(7, True)]
