@@ -468,11 +468,16 @@ class Departure:
     incarnation: int = 0
     last_call: int = 0
 
+    @property
+    def has_left(self) -> bool:
+        """Whether it went of its own accord, with or without an error."""
+        return self.dismissal == Dismissal.LEFT
+
     def classify(self, *, is_newcomer: bool) -> IncidentKind | None:
         """Return what this is to a training run, or None if the task has merely finished."""
         if self.graceful:
             return IncidentKind.RETIREMENT if self.dismissal == Dismissal.RETIRED else None
-        if self.dismissal == Dismissal.LEFT:
+        if self.has_left:
             return IncidentKind.TURNED_AWAY if is_newcomer else IncidentKind.ERROR
         if self.by_operator:
             return IncidentKind.EVICTION

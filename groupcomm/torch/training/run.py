@@ -20,7 +20,6 @@ from groupcomm.errors import (
 from groupcomm.group import Group
 from groupcomm.integration import GroupHandle, IncidentKind
 from groupcomm.interruptions import is_interruption
-from groupcomm.protocol.task_state import Dismissal
 from groupcomm.runtime.settings import read_seconds
 from groupcomm.torch import rescue
 from groupcomm.torch.backend.process_group import ProcessGroup
@@ -214,7 +213,7 @@ class Run:
             is_newcomer = is_unproven or gone.task in self.turned_away
             self.journal.note_departure(gone, is_newcomer=is_newcomer, waited=waited)
             self._departures += 1
-            if gone.dismissal == Dismissal.LEFT and not (is_newcomer or self.progress.is_sharded):
+            if gone.has_left and not (is_newcomer or self.progress.is_sharded):
                 self.uncompared_save = self.progress.step
 
     def _list_holders(self) -> tuple[str, ...] | None:
