@@ -225,7 +225,7 @@ class RunCoordinator:
             settings=self._settings,
             platform=run.platform,
             fewest=run.fixed_size,
-            uncompared_save=run.uncompared_save if self._saver else 0,
+            uncompared_save=run.uncompared_save,
         )
 
     def _fate_of_layout(self) -> Fate:
@@ -277,8 +277,10 @@ class RunCoordinator:
                 self._mirror_again()
             case actions.Save(is_last):
                 self._note_save(self._save_now(standings), run.progress.step, is_last=is_last)
-            case actions.StartSave():
+            case actions.StartSave() if self._saver:
                 self._start_save(standings)
+            case actions.StartSave():  # a framework cannot write in the background
+                return self._carry_out(actions.Save(is_last=False), standings)
             case actions.FinishSaves():
                 assert self._saver
                 self._note_save(self._saver.finish(), run.progress.saved, is_last=False)

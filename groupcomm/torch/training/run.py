@@ -92,6 +92,7 @@ class Run:
         self.newcomers: tuple[str, ...] = ()  # the layout's tasks that must shadow the next step
         self.own_error: BaseException | None = None  # of a batch on trial, or of a failed proof
         self.is_turned_away = self.has_stopped = False
+        self.savers = 1  # how many of the first tasks write a replicated model as they leave
         self.uncompared_save = 0  # as in a `Standing`
         self.findings: dict[str, Any] = {}  # as the tasks gave them in the last vote that failed
         self.list_examples: Callable[[int, int], list[Any]] = lambda step, batch: []
@@ -119,13 +120,17 @@ class Run:
     @property
     def saves_on_leaving(self) -> bool:
         """Whether this task has shards, or is the main one by the driver's latest word."""
-        return self.is_among_savers(1)
+        is_main = self.group.task in self._list_remaining()[:1]
+        return not self.has_stopped and (self.progress.is_sharded or is_main)
 
-    def is_among_savers(self, count: int) -> bool:
-        """Return whether this task has shards, or is among so many first ones that are left."""
-        members = self.handle.newest_view.names
-        first = [task for task in self.progress.layout.tasks if task in members][:count]
-        return not self.has_stopped and (self.progress.is_sharded or self.group.task in first)
+    @property
+    def backs_up_on_leaving(self) -> bool:
+        """Whether this task is next after the main one."""
+        return not self.has_stopped and self.group.task in self._list_remaining()[1 : self.savers]
+
+    def _list_remaining(self, *others: str) -> list[str]:
+        members = {*self.handle.newest_view.names, *others}
+        return [task for task in self.progress.layout.tasks if task in members]
 
     @property
     def is_alone(self) -> bool:
@@ -213,7 +218,8 @@ class Run:
             is_newcomer = is_unproven or gone.task in self.turned_away
             self.journal.note_departure(gone, is_newcomer=is_newcomer, waited=waited)
             self._departures += 1
-            if gone.has_left and not (is_newcomer or self.progress.is_sharded):
+            is_saver = gone.task in self._list_remaining(gone.task)[: self.savers]
+            if gone.has_left and is_saver and not (is_newcomer or self.progress.is_sharded):
                 self.uncompared_save = self.progress.step
 
     def _list_holders(self) -> tuple[str, ...] | None:

@@ -111,7 +111,7 @@ class Training:
         if keep_checkpoints is not None:
             check_count("keep_checkpoints", keep_checkpoints)
         self._folder = None if checkpoints is None else Folder(checkpoints, keep_checkpoints)
-        run.rescues = checkpoints is not None
+        run.rescues, run.savers = checkpoints is not None, 2
         self._saver = Saver(run, self._folder) if self._folder else None
         self._coordinator = RunCoordinator(run, self._saver)
         self._coordinator.has_data = self._loader.count_batches
@@ -248,7 +248,7 @@ class Training:
             return
         if run.saves_on_leaving:
             self._final.write(is_quiet=True)
-        elif run.is_among_savers(2):  # no call may follow that would notice the main task's death
+        elif run.backs_up_on_leaving:  # no call may follow that would notice the main task's death
             self._final.write_backup()
 
     def _at_exit(self) -> None:

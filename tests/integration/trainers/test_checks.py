@@ -176,3 +176,18 @@ def test_a_newcomer_gets_changed_attributes_and_must_prove_itself(cluster, train
         error = caught(newcomer.result)
         assert isinstance(error, StateDiverged) and "gives it the loss" in str(error)
     assert_right(train, [each.result() for each in [*workers, *[newcomer] * (not is_edited)]])
+
+
+@both
+def test_a_main_task_that_leaves_over_its_bad_state_is_not_resumed_from(cluster, train):
+    def spoil(task, step, line):
+        if (task, step) == ("w0", 5):
+            line.weight.data += 1e6
+            raise OverflowError("a weight has run away")
+        if step == 7:
+            die()
+
+    errors = [caught(worker.result) for worker in jobs.start(cluster, job(train, between=spoil))]
+    assert [*map(type, errors)] == [OverflowError, EOFError, EOFError]
+    end_the_job(cluster)
+    assert_right(train, jobs.run(cluster, job(train, resumes=True)))
