@@ -452,7 +452,7 @@ def _is_due(standings: Standings, progress: RunProgress, settings: TrainingSetti
     """A task may have left because its state was bad, so what it saved must not stay the newest."""
     every = settings.checkpoint_every or 1
     uncompared = max(each.uncompared_save for each in standings.values())
-    is_owed = progress.saved < uncompared < progress.step
+    is_owed = max(progress.saved, 1) <= uncompared < progress.step
     is_owed |= progress.last_save == LastSave.CUT_SHORT
     return is_owed or progress.step // every > progress.saved // every
 

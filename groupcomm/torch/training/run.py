@@ -219,7 +219,9 @@ class Run:
             self.journal.note_departure(gone, is_newcomer=is_newcomer, waited=waited)
             self._departures += 1
             is_saver = gone.task in self._list_remaining(gone.task)[: self.savers]
-            if gone.has_left and is_saver and not (is_newcomer or self.progress.is_sharded):
+            # One that is lost may have saved first. A Trainer's loss must not show in its folder.
+            may_have_saved = gone.has_left or (self.rescues and not gone.graceful)
+            if is_saver and may_have_saved and not (is_newcomer or self.progress.is_sharded):
                 self.uncompared_save = self.progress.step
 
     def _list_holders(self) -> tuple[str, ...] | None:

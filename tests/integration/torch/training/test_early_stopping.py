@@ -1,13 +1,14 @@
 """A run that leaves its loop with `break` keeps its steps, and stays stopped."""
 
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
 from torch.nn.functional import mse_loss
 
 from groupcomm.torch.state.checkpoints import Checkpoints
-from tests.cluster import die, until
+from tests.cluster import die, tell, until
 from tests.training_jobs import end_the_job, entries, flat, job, named, network, shard, training
 
 
@@ -120,29 +121,49 @@ def test_the_users_own_backups_are_neither_deleted_nor_resumed(cluster, tmp_path
     assert names_in(tmp_path) == [*copies, "step-000000003.pt"]
 
 
-@pytest.mark.parametrize("spoilt", ["w0", "w1"])
-def test_a_task_that_leaves_over_its_bad_state_is_not_resumed_from(cluster, tmp_path, spoilt):
+@pytest.mark.parametrize(
+    ("spoilt", "folder", "every", "leave"),
+    [
+        ("w0", "run", 100, sys.exit),
+        ("w1", "run", 100, sys.exit),
+        ("w0", "run", 100, die),
+        ("w0", "{}", 6, sys.exit),  # the other task saves the same step, in a folder of its own
+    ],
+)
+def test_a_task_that_leaves_over_its_bad_state_is_not_resumed_from(
+    cluster, tmp_path, spoilt, folder, every, leave
+):
+    def begin(task):
+        own = tmp_path / folder.format(task)
+        return own, training("replicated", checkpoints=own, checkpoint_every=every)
+
     def work(task):
-        run = training("replicated", checkpoints=tmp_path)
+        own, run = begin(task)
         for step in run.steps(100):
             with step:
                 for x, y in step.batches:
                     step.backward(mse_loss(step.model(x), y))
                 step.optimizer.step()
+                step.state["scheduler"].step()
                 if (task, step.number) == (spoilt, 5):
                     step.model[0].weight.data[0, 0] = 1e6
-            assert step.model[0].weight.abs().max() < 1e3, "a weight has run away"
+            if step.model[0].weight.abs().max() > 1e3:
+                break
             if step.committed and step.number == 7:
-                until((tmp_path / "step-000000007.pt").exists)
+                until((own / "step-000000007.pt").exists)
                 die()
+        tell([name[-4:] for name in names_in(own)])
+        leave()
 
     def resume(task):
-        step = next(steps := training("replicated", checkpoints=tmp_path).steps(100))
+        step = next(steps := begin(task)[1].steps(100))
         found = step.number, step.model[0].weight.abs().max().item() < 1e3
         steps.close()
         return found
 
-    for worker in cluster.start(2, work, join=named):
+    workers = cluster.start(2, work, join=named)
+    assert workers[int(spoilt[1])].event() == ["6.pt"]
+    for worker in workers:
         worker.process.join()
     end_the_job(cluster)
-    assert cluster.run(1, resume, join=named) == [(7, True)]
+    assert cluster.run(2, resume, join=named) == [(7, True)] * 2
