@@ -30,7 +30,7 @@ from groupcomm.torch.frameworks.loop import Loop
 from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
-from groupcomm.torch.rescue import rescuing_name, sole_writer
+from groupcomm.torch.rescue import clear_unfinished_rescues, rescuing_name, sole_writer
 from groupcomm.torch.training.seeds import derive_seed, seed_generators
 
 # Is sent the stock loop's batch, or None to give the step up, and yields that batch's result.
@@ -385,8 +385,10 @@ class FitRun(private.Fetcher):
     def note_checkpoint(self, path: Any) -> None:
         """`ModelCheckpoint` has saved one that can be resumed."""
         self.loop.journal.note_checkpoint(self.count_steps())
-        if self._job.is_main and self._trainer.pointer.is_asked_for:
-            self._trainer.pointer.leave(str(path))
+        if self._job.is_main:
+            if self._trainer.pointer.is_asked_for:
+                self._trainer.pointer.leave(str(path))
+            clear_unfinished_rescues(resuming.find_folder(self._trainer), self.count_steps())
 
     def write_rescue(self, *, is_final: bool) -> str | None:
         """Write `last-rescue-N.ckpt`, which `ckpt_path="last"` takes if it is the newest."""

@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import math
 import os
+import re
 import secrets
 import threading
 import time
@@ -24,6 +25,7 @@ from groupcomm.integration import GroupHandle
 from groupcomm.log import log
 from groupcomm.torch import private
 from groupcomm.torch.scope import Scope
+from groupcomm.torch.state.storage import Storage
 from groupcomm.transport.resources import start_thread
 
 # A takeover, or a launcher's report of a death, ends a shortage sooner than this.
@@ -231,6 +233,17 @@ def take_late_calls() -> bool:
 def rescuing_name(step: int) -> str:
     """Return a hidden name for a framework's rescue checkpoint, until it is whole."""
     return f".rescuing-{step:09}-{secrets.token_hex(8)}"
+
+
+def clear_unfinished_rescues(folder: str | os.PathLike[str], saved_step: int) -> None:
+    """Delete what tasks that died have left of their rescues of earlier steps."""
+    with contextlib.suppress(Exception):  # the next checkpoint tries again
+        storage = Storage(folder)
+        for name in storage.names():
+            found = re.fullmatch(r"\.rescuing-(\d+)-\w+", name)
+            if found and int(found[1]) < saved_step:
+                with sole_writer(folder):
+                    storage.remove(name)
 
 
 @contextlib.contextmanager

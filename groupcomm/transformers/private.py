@@ -153,7 +153,7 @@ class PrivateHooks(_stock):  # type: ignore[misc]
         else:
             self.state.best_model_checkpoint = job.broadcast_from_main(write_alone)
         if run and not self.args.save_only_model:
-            run.loop.journal.note_checkpoint(self.state.global_step)
+            run.note_checkpoint()
 
     def _track_num_input_tokens(self, _: Any) -> None:
         """`tokens_in` counts them, for each batch that a step has committed."""

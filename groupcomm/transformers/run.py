@@ -27,7 +27,7 @@ from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.frameworks.stream import Stream
-from groupcomm.torch.rescue import rescuing_name, sole_writer
+from groupcomm.torch.rescue import clear_unfinished_rescues, rescuing_name, sole_writer
 from groupcomm.torch.training.seeds import derive_seed
 from groupcomm.transformers import checkpoints, private
 from groupcomm.transformers.attributes import RankAttributes
@@ -378,6 +378,12 @@ class TrainingRun:
         """Return the indices of a batch's examples."""
         indices = self._source.indices(place)
         return list(indices) if isinstance(indices, list | tuple) else [indices]
+
+    def note_checkpoint(self) -> None:
+        """The trainer has saved one that can be resumed."""
+        self.loop.journal.note_checkpoint(step := self._trainer.state.global_step)
+        if self._job.is_main:
+            clear_unfinished_rescues(private.checkpoint_folder(self._trainer), step)
 
     def write_rescue(self, *, is_final: bool) -> Path | None:
         """Write `checkpoint-N` if it is final, or else `rescue-N`, which rotation passes over."""

@@ -12,7 +12,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from groupcomm import DriverUnavailable
 from groupcomm.torch import Elastic, ElasticSampler, LocalSGD
 from groupcomm.torch.elastic.step_start import StepStart
-from groupcomm.torch.rescue import MidStep, _Busy, sole_writer
+from groupcomm.torch.rescue import (
+    MidStep,
+    _Busy,
+    clear_unfinished_rescues,
+    rescuing_name,
+    sole_writer,
+)
 from groupcomm.torch.state.checkpoints import Checkpoints
 from groupcomm.torch.state.entries import Entries
 from groupcomm.torch.state.storage import Storage
@@ -178,3 +184,14 @@ def test_a_survivor_saves_when_the_leading_driver_goes_too_and_fails_later(clust
     until((tmp_path / "checkpoints/rescue-000000003.pt").exists)
     assert not survivor.pipe.poll(1)  # it is still waiting
     assert isinstance(caught(survivor.result), DriverUnavailable)
+
+
+def test_only_an_abandoned_rescue_of_an_earlier_step_is_deleted(tmp_path):
+    kept = sorted([rescuing_name(5), ".rescuing-notes", "rescue-4"])
+    for name in (abandoned := rescuing_name(4), *kept):
+        (tmp_path / name).mkdir()
+    with sole_writer(tmp_path):
+        clear_unfinished_rescues(tmp_path, 5)
+    assert (tmp_path / abandoned).exists()
+    clear_unfinished_rescues(tmp_path, 5)
+    assert names(tmp_path) == kept

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 from groupcomm import ConfigError, Retired
 from groupcomm.torch.frameworks import saving
 from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.rescue import rescuing_name
 from tests import slow
 from tests.cluster import caught, hear, tell, until
 from tests.integration.trainers import jobs
@@ -245,7 +246,9 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
 def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step, callbacks):
     settings = {"to": "saved", "callbacks": callbacks}
     jobs.lose_the_majority(cluster, job, point, step, f"saved/last-rescue-{step}.ckpt", **settings)
+    (cluster.folder / "saved" / rescuing_name(step)).write_bytes(b"half of a checkpoint")
     resumed = jobs.apart(job(resume="last", **settings), folder=cluster.folder)
+    assert not list(cluster.folder.glob("saved/.rescuing-*"))
     assert resumed["ends"][-1] == STEPS and resumed["ends"][0] >= step
     right = stock() if callbacks is list else stock(callbacks=callbacks)
     assert_same_weights(resumed["weights"], right["weights"])

@@ -15,6 +15,7 @@ import transformers
 from groupcomm import Retired
 from groupcomm.torch.frameworks import saving
 from groupcomm.torch.frameworks.job import the_job
+from groupcomm.torch.rescue import rescuing_name
 from tests import ROOT, exact_jobs, slow
 from tests.cluster import caught, command, hear, tell, until
 from tests.integration.trainers import jobs
@@ -199,7 +200,9 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
 @pytest.mark.parametrize(("point", "step"), [("forward", 5), slow("end", 4), slow("eval", 6)])
 def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step):
     jobs.lose_the_majority(cluster, job, point, step, f"run/rescue-{step}", save_total_limit=1)
-    assert sorted(os.listdir(cluster.folder / "run")) == ["checkpoint-3", f"rescue-{step}"]
+    visible = [name for name in os.listdir(cluster.folder / "run") if not name.startswith(".")]
+    assert sorted(visible) == ["checkpoint-3", f"rescue-{step}"]
+    (cluster.folder / "run" / rescuing_name(step) / f"checkpoint-{step}").mkdir(parents=True)
     half_written = cluster.folder / f"run/checkpoint-{step}"
     if point == "end":
         half_written.mkdir()
@@ -209,6 +212,7 @@ def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, poin
     )
     assert_same_weights(resumed["weights"], stock()["weights"])
     assert resumed["ends"] == list(range(step + 1, STEPS + 1))
+    assert not list(cluster.folder.glob("run/.rescuing-*"))
 
 
 def with_lora(_, parts):
