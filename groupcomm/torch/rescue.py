@@ -35,6 +35,7 @@ LOOK_SECONDS = 0.25
 MOST_COPIED_BYTES = 256 << 20
 _GAP_SECONDS = 1.0  # a shortage may lapse this long while the task asks another driver
 _SETTLING_SECONDS = 1.0  # for the device to finish the work that is ahead of a stuck collective
+_ABANDONED_SECONDS = 3600  # till then its writer may be alive, and not all stores have locks
 _NOT_WAITING = contextlib.nullcontext()
 
 # Writes the checkpoint and returns its path, or returns None if there is nothing new to save.
@@ -241,9 +242,8 @@ def clear_unfinished_rescues(folder: str | os.PathLike[str], saved_step: int) ->
         storage = Storage(folder)
         for name in storage.names():
             found = re.fullmatch(r"\.rescuing-(\d+)-\w+", name)
-            if found and int(found[1]) < saved_step:
-                with sole_writer(folder):
-                    storage.remove(name)
+            if found and int(found[1]) < saved_step and storage.age(name) > _ABANDONED_SECONDS:
+                storage.remove(name)
 
 
 @contextlib.contextmanager

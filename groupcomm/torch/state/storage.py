@@ -7,6 +7,7 @@ import posixpath
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
@@ -102,6 +103,10 @@ class Storage:
     def has_room(self, nbytes: int) -> bool:
         """Return whether so much can be written, which only a local folder can deny."""
         return not self.is_local or shutil.disk_usage(self._root).free > nbytes
+
+    def age(self, name: str) -> float:
+        """Return the seconds since a file or a local folder was last changed."""
+        return time.time() - float(self._files.modified(self._full(name)).timestamp())
 
     def size(self, name: str) -> int:
         """Return a file's length."""

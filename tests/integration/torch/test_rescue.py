@@ -187,11 +187,10 @@ def test_a_survivor_saves_when_the_leading_driver_goes_too_and_fails_later(clust
 
 
 def test_only_an_abandoned_rescue_of_an_earlier_step_is_deleted(tmp_path):
-    kept = sorted([rescuing_name(5), ".rescuing-notes", "rescue-4"])
-    for name in (abandoned := rescuing_name(4), *kept):
+    kept = [rescuing_name(5), ".rescuing-notes", "rescue-4"]
+    for name in (rescuing_name(4), *kept):
         (tmp_path / name).mkdir()
-    with sole_writer(tmp_path):
-        clear_unfinished_rescues(tmp_path, 5)
-    assert (tmp_path / abandoned).exists()
+        os.utime(tmp_path / name, (0, 0))
+    (live := tmp_path / rescuing_name(4)).mkdir()
     clear_unfinished_rescues(tmp_path, 5)
-    assert names(tmp_path) == kept
+    assert names(tmp_path) == sorted([*kept, live.name])

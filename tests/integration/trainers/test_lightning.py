@@ -246,9 +246,10 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
 def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step, callbacks):
     settings = {"to": "saved", "callbacks": callbacks}
     jobs.lose_the_majority(cluster, job, point, step, f"saved/last-rescue-{step}.ckpt", **settings)
-    (cluster.folder / "saved" / rescuing_name(step)).write_bytes(b"half of a checkpoint")
+    (abandoned := cluster.folder / "saved" / rescuing_name(step)).touch()
+    os.utime(abandoned, (0, 0))
     resumed = jobs.apart(job(resume="last", **settings), folder=cluster.folder)
-    assert not list(cluster.folder.glob("saved/.rescuing-*"))
+    assert not abandoned.exists()
     assert resumed["ends"][-1] == STEPS and resumed["ends"][0] >= step
     right = stock() if callbacks is list else stock(callbacks=callbacks)
     assert_same_weights(resumed["weights"], right["weights"])

@@ -202,7 +202,9 @@ def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, poin
     jobs.lose_the_majority(cluster, job, point, step, f"run/rescue-{step}", save_total_limit=1)
     visible = [name for name in os.listdir(cluster.folder / "run") if not name.startswith(".")]
     assert sorted(visible) == ["checkpoint-3", f"rescue-{step}"]
-    (cluster.folder / "run" / rescuing_name(step) / f"checkpoint-{step}").mkdir(parents=True)
+    abandoned = cluster.folder / "run" / rescuing_name(step)
+    (abandoned / f"checkpoint-{step}").mkdir(parents=True)
+    os.utime(abandoned, (0, 0))
     half_written = cluster.folder / f"run/checkpoint-{step}"
     if point == "end":
         half_written.mkdir()
@@ -212,7 +214,7 @@ def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, poin
     )
     assert_same_weights(resumed["weights"], stock()["weights"])
     assert resumed["ends"] == list(range(step + 1, STEPS + 1))
-    assert not list(cluster.folder.glob("run/.rescuing-*"))
+    assert not abandoned.exists()
 
 
 def with_lora(_, parts):
