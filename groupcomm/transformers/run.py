@@ -381,7 +381,7 @@ class TrainingRun:
 
     def note_checkpoint(self) -> None:
         """The trainer has saved one that can be resumed."""
-        self.loop.journal.note_checkpoint(step := self._trainer.state.global_step)
+        self.loop.journal.note_checkpoint(step := self.count_steps())
         if self._job.is_main:
             clear_unfinished_rescues(private.checkpoint_folder(self._trainer), step)
 

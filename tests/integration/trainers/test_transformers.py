@@ -200,8 +200,9 @@ def test_preemption_ends_in_a_checkpoint_that_either_class_resumes(cluster, modu
 @pytest.mark.parametrize(("point", "step"), [("forward", 5), slow("end", 4), slow("eval", 6)])
 def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, point, step):
     jobs.lose_the_majority(cluster, job, point, step, f"run/rescue-{step}", save_total_limit=1)
-    visible = [name for name in os.listdir(cluster.folder / "run") if not name.startswith(".")]
-    assert sorted(visible) == ["checkpoint-3", f"rescue-{step}"]
+    # The kill may come before the survivor has removed the folder that it wrote the rescue in.
+    left = [n for n in os.listdir(cluster.folder / "run") if not n.startswith(".rescuing-")]
+    assert sorted(left) == ["checkpoint-3", f"rescue-{step}"]
     abandoned = cluster.folder / "run" / rescuing_name(step)
     (abandoned / f"checkpoint-{step}").mkdir(parents=True)
     os.utime(abandoned, (0, 0))
