@@ -27,32 +27,35 @@ int outgrows_cache(size_t result_bytes) { return result_bytes >= cached_bytes; }
 #define ZEN_5 0x1a
 #define AHEAD_BYTES 4096 /* the processor's own prefetching stops at each page's end */
 
+__attribute__((target("avx2"))) static inline void copy_line(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from), high = _mm256_loadu_si256((const __m256i *)(from + 32));
+    _mm256_store_si256((__m256i *)to, low), _mm256_store_si256((__m256i *)(to + 32), high);
+}
+
+/* Copies the two halves side by side, as the processor then fetches more lines at a time. */
 __attribute__((target("avx2"))) static void copy_vectors(char *to, const char *from, size_t length) {
-    size_t at = -(uintptr_t)to % 64;
+    size_t head = -(uintptr_t)to % 64, half = (length - head) / 128 * 64;
     memcpy(to, from, 64);
-    for (; at + 64 <= length; at += 64) {
-        if (at + AHEAD_BYTES < length) __builtin_prefetch(from + at + AHEAD_BYTES);
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at)), high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
-        _mm256_store_si256((__m256i *)(to + at), low), _mm256_store_si256((__m256i *)(to + at + 32), high);
-    }
-    memcpy(to + length - 64, from + length - 64, 64);
+    for (size_t at = head; at < head + half; at += 64) copy_line(to + at, from + at), copy_line(to + half + at, from + half + at);
+    memcpy(to + length - 128, from + length - 128, 128);
 }
 
 /* `rep movsb` writes whole lines without fetching them first. But on AMD's processors before Zen 5 it is slow on another
- * core's lines, and takes ten times as long if the target lies a few bytes further into its page than the source. */
-static int prefers_vectors;
+ * core's lines, and takes ten times as long if the target lies a few bytes further into its page than the source.
+ * Prefetch instructions also slow a long copy there. */
+static int is_early_zen;
 
 __attribute__((constructor)) static void read_processor(void) {
     unsigned signature, unused;
     __cpuid(1, signature, unused, unused, unused);
     unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
     __builtin_cpu_init();
-    prefers_vectors = __builtin_cpu_is("amd") && family < ZEN_5 && __builtin_cpu_supports("avx2");
+    is_early_zen = __builtin_cpu_is("amd") && family < ZEN_5 && __builtin_cpu_supports("avx2");
 }
 
 /* glibc's memcpy avoids `rep movsb` on AMD's processors, at some sizes or at all. */
 void copy_long(char *to, const char *from, size_t length) {
-    if (prefers_vectors) copy_vectors(to, from, length);
+    if (is_early_zen) copy_vectors(to, from, length);
 #ifdef __SANITIZE_ADDRESS__
     else memcpy(to, from, length); /* it cannot see into assembly */
 #else
@@ -64,11 +67,12 @@ void copy_past_cache(char *to, const char *from, size_t length) {
     size_t head = -(uintptr_t)to % 64 < length ? -(uintptr_t)to % 64 : length;
     memcpy(to, from, head);
     to += head, from += head, length -= head;
-    size_t whole = length & ~(size_t)63;
+    size_t whole = length & ~(size_t)63, ahead = is_early_zen ? 0 : AHEAD_BYTES;
     for (size_t line = 0; line < whole; line += 64) {
-        __builtin_prefetch(from + line + AHEAD_BYTES);
-        for (size_t at = line; at < line + 64; at += 16)
-            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+        if (ahead) __builtin_prefetch(from + line + ahead);
+        __m128i parts[4]; /* all loads first, or each waits for a store to the same place in another page */
+        for (int i = 0; i < 4; i++) parts[i] = _mm_loadu_si128((const __m128i *)(from + line) + i);
+        for (int i = 0; i < 4; i++) _mm_stream_si128((__m128i *)(to + line) + i, parts[i]);
     }
     memcpy(to + whole, from + whole, length - whole);
     _mm_sfence();
