@@ -110,6 +110,8 @@ struct Link {
     const SharedArena *peer_arena;
     uint64_t epoch, slots, sent, received, seen_consumed;
     uint64_t bytes_sent, bytes_received;
+    uint64_t next_offset; /* where the peer's next small message should lie in its arena */
+    uint64_t looks, hits; /* looks in vain for the next message; messages in a row that came soon, and to `next_offset` */
 };
 
 typedef struct {

@@ -10,6 +10,8 @@
 #define MOST_SPACED_READERS 8 /* with more, a round's messages and their gaps might not fit */
 #define READ_AHEAD_BYTES (4 << 20)
 #define PREFETCH_BYTES 2048 /* less than any copy that bypasses the cache */
+#define HITS_TO_PREDICT 8
+#define MOST_LOOKS 6 /* for a message that counts as a hit */
 
 int direct_reads_fail;
 
@@ -84,6 +86,31 @@ static void wake_if_asleep(Link *link) {
     if (atomic_load_explicit(&link->in->asleep, memory_order_relaxed) && atomic_exchange(&link->in->asleep, 0)) link_wake(link);
 }
 
+static void prefetch_message(const char *bytes, size_t length) {
+    for (size_t at = 0; at < Py_MIN(length, PREFETCH_BYTES); at += CACHE_LINE) __builtin_prefetch(bytes + at, 0, 2);
+}
+
+/* In an exchange, this fetches the peer's bytes along with its slot, and not after it. That takes the lines from
+ * a peer that has yet to write them, so it is only for one that has kept in step. */
+static void prefetch_answer(Link *link, size_t length) {
+#ifdef __x86_64__
+    if (link->hits < HITS_TO_PREDICT || length <= INLINE_BYTES || length > PREFETCH_BYTES) return;
+    __builtin_ia32_lfence(); /* or the prefetches would run while this task's own message is still on its way */
+    __builtin_prefetch(next_slot(link));
+    prefetch_message(link->peer_arena->bytes + link->next_offset, length);
+#else
+    (void)link, (void)length;
+#endif
+}
+
+static void predict_offset(Link *link, const Slot *slot) {
+    if (slot->length > INLINE_BYTES) {
+        link->hits = slot->offset == link->next_offset && link->looks <= MOST_LOOKS ? link->hits + 1 : 0;
+        link->next_offset = in_lines((size_t)slot->offset + slot->length) + PAGE_BYTES;
+    }
+    link->looks = 0;
+}
+
 static int shm_send(Link *link, Transfer *transfer, uint64_t tag, Slice slice) {
     if (link->sent >= link->slots && !link_consumed(link, link->sent - link->slots + 1)) return link_blocked(link, POLLIN);
     Slot *slot = &link->out->slots[link->sent & (link->slots - 1)];
@@ -93,6 +120,7 @@ static int shm_send(Link *link, Transfer *transfer, uint64_t tag, Slice slice) {
     atomic_store_explicit(&slot->sequence, ++link->sent, memory_order_release);
     __builtin_prefetch(next_slot(link)); /* so that this miss overlaps the one that the fence waits for */
     wake_if_asleep(link);
+    prefetch_answer(link, slice.length);
     return DONE;
 }
 
@@ -106,16 +134,13 @@ int link_send(Link *link, Transfer *transfer, uint64_t tag, Slice slice) {
 int link_peek(Link *link, Transfer *transfer) {
     if (!link->out) return tcp_move(link, transfer, (Slice){0}, POLLIN);
     Slot *slot = next_slot(link);
-    if (atomic_load_explicit(&slot->sequence, memory_order_acquire) != link->received + 1) return link_blocked(link, POLLIN);
+    if (atomic_load_explicit(&slot->sequence, memory_order_acquire) != link->received + 1) return link->looks++, link_blocked(link, POLLIN);
     size_t length = slot->length, offset = slot->offset;
     transfer->frame = (Frame){slot->tag, length};
     if (length <= INLINE_BYTES) transfer->arrived = slot->bytes;
     else if (offset == IN_SENDER) transfer->arrived = NULL;
     else if (offset + length > (size_t)link->peer_view.len - sizeof(SharedArena)) return BROKEN;
-    else {
-        transfer->arrived = link->peer_arena->bytes + offset;
-        for (size_t at = 0; at < Py_MIN(length, PREFETCH_BYTES); at += CACHE_LINE) __builtin_prefetch(transfer->arrived + at, 0, 2);
-    }
+    else prefetch_message(transfer->arrived = link->peer_arena->bytes + offset, length);
     return DONE;
 }
 
@@ -123,6 +148,7 @@ int link_release(Link *link) {
     if (!link->out) return DONE;
     atomic_thread_fence(memory_order_acquire); /* the bytes were read before the epoch is */
     if (atomic_load_explicit(&link->peer_arena->epoch, memory_order_relaxed) != link->epoch) return BROKEN;
+    predict_offset(link, next_slot(link));
     atomic_store_explicit(&link->in->consumed, ++link->received, memory_order_release);
     wake_if_asleep(link);
     return DONE;
