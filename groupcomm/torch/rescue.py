@@ -242,8 +242,20 @@ def clear_unfinished_rescues(folder: str | os.PathLike[str], saved_step: int) ->
         storage = Storage(folder)
         for name in storage.names():
             found = re.fullmatch(r"\.rescuing-(\d+)-\w+", name)
-            if found and int(found[1]) < saved_step and storage.age(name) > _ABANDONED_SECONDS:
-                storage.remove(name)
+            if found and int(found[1]) < saved_step:
+                with contextlib.suppress(Exception):  # so that one entry keeps no others
+                    _remove_if_abandoned(storage, name, int(found[1]))
+
+
+def _remove_if_abandoned(storage: Storage, name: str, step: int) -> None:
+    if storage.age(name) < _ABANDONED_SECONDS:
+        return
+    if storage.is_local:
+        # A writer that the lock does not reach then loses all of its files at once, and can tell.
+        with sole_writer(storage.locate("")):
+            storage.rename(name, aside := rescuing_name(step))
+        name = aside
+    storage.remove(name)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,12 @@ from groupcomm.torch.frameworks.shadowing import shadowed
 from groupcomm.torch.frameworks.sources import Indexed, Place, places_in
 from groupcomm.torch.frameworks.step import FrameworkStep
 from groupcomm.torch.frameworks.stream import Stream
-from groupcomm.torch.rescue import clear_unfinished_rescues, rescuing_name, sole_writer
+from groupcomm.torch.rescue import (
+    CannotRescue,
+    clear_unfinished_rescues,
+    rescuing_name,
+    sole_writer,
+)
 from groupcomm.torch.training.seeds import derive_seed
 from groupcomm.transformers import checkpoints, private
 from groupcomm.transformers.attributes import RankAttributes
@@ -395,7 +400,13 @@ class TrainingRun:
             with sole_writer(folder):
                 if path.exists():
                     return None
-                private.save_checkpoint_in(self._trainer, unfinished).rename(path)
+                # If the folder is deleted as abandoned, the Trainer makes it again and writes on.
+                unfinished.mkdir()
+                (marker := unfinished / "marker").touch()
+                written = private.save_checkpoint_in(self._trainer, unfinished)
+                if not marker.exists():
+                    raise CannotRescue(f"{unfinished} was deleted while it was being written")
+                written.rename(path)
         except OSError:
             if not path.exists():  # or another survivor was quicker
                 raise

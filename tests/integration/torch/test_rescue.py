@@ -192,5 +192,19 @@ def test_only_an_abandoned_rescue_of_an_earlier_step_is_deleted(tmp_path):
         (tmp_path / name).mkdir()
         os.utime(tmp_path / name, (0, 0))
     (live := tmp_path / rescuing_name(4)).mkdir()
+    before = names(tmp_path)
+    with sole_writer(tmp_path):  # as by a writer that has stalled
+        clear_unfinished_rescues(tmp_path, 5)
+    assert names(tmp_path) == before
     clear_unfinished_rescues(tmp_path, 5)
     assert names(tmp_path) == sorted([*kept, live.name])
+
+
+def test_an_entry_that_cannot_be_read_keeps_no_other_abandoned_rescue(tmp_path):
+    dangling = [rescuing_name(4) for _ in range(10)]
+    for name in dangling:
+        (tmp_path / name).symlink_to("gone")
+        (abandoned := tmp_path / rescuing_name(4)).touch()
+        os.utime(abandoned, (0, 0))
+    clear_unfinished_rescues(tmp_path, 5)
+    assert names(tmp_path) == sorted(dangling)

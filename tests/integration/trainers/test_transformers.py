@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -216,6 +217,31 @@ def test_a_survivor_with_no_majority_saves_and_a_resume_finds_that(cluster, poin
     assert_same_weights(resumed["weights"], stock()["weights"])
     assert resumed["ends"] == list(range(step + 1, STEPS + 1))
     assert not abandoned.exists()
+
+
+def with_a_cleaner_on_another_host(Trainer, _):
+    class Own(Trainer):
+        def _save_rng_state(self, output_dir):
+            for unfinished in Path("run").glob(".rescuing-*"):
+                shutil.rmtree(unfinished)
+            super()._save_rng_state(output_dir)
+
+    return Own
+
+
+def test_a_rescue_whose_first_files_were_deleted_is_not_published(cluster):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    faults = {"w0": [("forward", 4, interrupt)]}
+    script = job(faults=faults, change=with_a_cleaner_on_another_host)
+
+    def run():
+        with pytest.raises(KeyboardInterrupt):
+            script()
+
+    jobs.run(cluster, run, tasks=1)
+    assert os.listdir(cluster.folder / "run") == ["checkpoint-3"]
 
 
 def with_lora(_, parts):
