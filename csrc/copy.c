@@ -70,7 +70,7 @@ void copy_past_cache(char *to, const char *from, size_t length) {
     size_t whole = length & ~(size_t)63, ahead = is_early_zen ? 0 : AHEAD_BYTES;
     for (size_t line = 0; line < whole; line += 64) {
         if (ahead) __builtin_prefetch(from + line + ahead);
-        __m128i parts[4]; /* all loads first, or each waits for a store to the same place in another page */
+        __m128i parts[4]; /* loads go first, as one would wait for an earlier store at the same offset in another page */
         for (int i = 0; i < 4; i++) parts[i] = _mm_loadu_si128((const __m128i *)(from + line) + i);
         for (int i = 0; i < 4; i++) _mm_stream_si128((__m128i *)(to + line) + i, parts[i]);
     }

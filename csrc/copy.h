@@ -17,6 +17,7 @@ typedef struct {
 
 #define LONG_COPY_BYTES 2048 /* below this, `rep movsb` takes too long to start */
 
+/* For at least LONG_COPY_BYTES. */
 void copy_long(char *to, const char *from, size_t length);
 
 static inline void copy_cached(char *to, const char *from, size_t length) {

@@ -111,7 +111,8 @@ struct Link {
     uint64_t epoch, slots, sent, received, seen_consumed;
     uint64_t bytes_sent, bytes_received;
     uint64_t next_offset; /* where the peer's next small message should lie in its arena */
-    uint64_t looks, hits; /* looks in vain for the next message; messages in a row that came soon, and to `next_offset` */
+    uint64_t looks;       /* failed looks for the next message */
+    uint64_t hits;        /* messages in a row that came within a few looks, and lay at `next_offset` */
 };
 
 typedef struct {

@@ -97,7 +97,7 @@ static void prefetch_answer(Link *link, size_t length) {
     if (link->hits < HITS_TO_PREDICT || length <= INLINE_BYTES || length > PREFETCH_BYTES) return;
     __builtin_ia32_lfence(); /* or the prefetches would run while this task's own message is still on its way */
     __builtin_prefetch(next_slot(link));
-    prefetch_message(link->peer_arena->bytes + link->next_offset, length);
+    prefetch_message(link->peer_arena->bytes + link->next_offset, length); /* this cannot fault, even past the arena's end */
 #else
     (void)link, (void)length;
 #endif
